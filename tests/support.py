@@ -1,0 +1,77 @@
+"""Helpers that let one test body serve every backend and every output."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+import fastbuf
+from fastbuf import Field
+
+
+def host(value):
+    """Return a result as NumPy, wherever it lives. A batch becomes a dict; nesting is kept."""
+    if hasattr(value, "items"):
+        plain = {name: host(part) for name, part in value.items()}
+        if isinstance(value, fastbuf.Batch):
+            plain.update(ids=host(value.ids), weight=host(value.weight))
+        return plain
+    if isinstance(value, tuple):
+        return tuple(host(part) for part in value)
+    if hasattr(value, "detach"):  # torch
+        return value.detach().cpu().numpy()
+    if hasattr(value, "get"):  # CuPy
+        return value.get()
+    return np.asarray(value)
+
+
+def listed(value):
+    """Return one array of any backend as plain lists and numbers."""
+    return host(value).tolist()
+
+
+def assert_same(actual, expected, path="result"):
+    """Assert equal nesting, dtypes, shapes and bytes: -0.0 is not 0.0, and NaN equals itself."""
+    if isinstance(expected, Mapping | fastbuf.Batch):
+        actual, expected = host(actual), host(expected)
+        assert isinstance(actual, dict), path
+        assert sorted(actual) == sorted(expected), path
+        for name in expected:
+            assert_same(actual[name], expected[name], f"{path}.{name}")
+    elif isinstance(expected, tuple):
+        assert isinstance(actual, tuple), path
+        assert len(actual) == len(expected), path
+        for index, part in enumerate(expected):
+            assert_same(actual[index], part, f"{path}[{index}]")
+    else:
+        actual, expected = host(actual), host(expected)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
+        assert actual.tobytes() == expected.tobytes(), f"{path}:\n{actual}\nis not\n{expected}"
+
+
+def make_buffer(backend, capacity=8, fields=None, **options):
+    """Return a seeded Buffer with NumPy output. By default it has one float field, `x`."""
+    fields = {"x": Field()} if fields is None else fields
+    return fastbuf.Buffer(capacity, fields, **{"backend": backend, "output": "numpy", "seed": 0, **options})
+
+
+def make_replay(backend, capacity=8, obs=None, action=None, **options):
+    """Return a seeded ReplayBuffer with NumPy output. Its gamma of 0.5 keeps sums exact."""
+    obs = Field() if obs is None else obs
+    action = Field((), "int64") if action is None else action
+    options = {"backend": backend, "output": "numpy", "seed": 0, "gamma": 0.5, **options}
+    return fastbuf.ReplayBuffer(capacity, obs, action, **options)
+
+
+def proportional(**options):
+    """Return priority options under which a record's mass is simply its priority."""
+    return fastbuf.Prioritized(**{"alpha": 1.0, "eps": 0.0, **options})
+
+
+def add_step(buffer, obs, next_obs, reward=0.0, *, terminated=False, truncated=False, **options):
+    """Add the step obs -> next_obs to a single-env buffer whose action does not matter."""
+    return buffer.add(obs, 0, reward, next_obs, terminated, truncated, **options)
+
+
+def held(buffer, **options):
+    """Return everything that a buffer holds, oldest first, as a dict of NumPy arrays."""
+    return host(buffer.get(buffer.ids(), **options))
