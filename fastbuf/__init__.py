@@ -1,0 +1,22 @@
+"""An exact, small and fast experience replay buffer for reinforcement learning."""
+
+from fastbuf.batch import Batch
+from fastbuf.buffer import Buffer
+from fastbuf.errors import BufferWarning, EmptyBufferError
+from fastbuf.fields import Field
+from fastbuf.integrations.record import record
+from fastbuf.priority import Prioritized
+from fastbuf.replay import ReplayBuffer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "BufferWarning",
+    "EmptyBufferError",
+    "Field",
+    "Prioritized",
+    "ReplayBuffer",
+    "record",
+]

@@ -1,0 +1,1 @@
+"""The Numba backend: data in host memory, moved by compiled kernels."""

@@ -1,0 +1,189 @@
+"""Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames."""
+
+from fastbuf.backends.cpu.intake import intake_at, read_outputs
+from fastbuf.backends.cpu.intrinsics import (
+    as_flags,
+    as_float32s,
+    as_ints,
+    atomic_add,
+    copy,
+    ints_at,
+    part,
+    prefetch,
+    release_gil,
+    restore_gil,
+    yield_core,
+)
+from fastbuf.backends.cpu.jit import inlined, kernel
+from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
+from fastbuf.backends.cpu.rows import (
+    HEADER_SIZE,
+    head_obs,
+    header_of,
+    pool_entry,
+    row_after,
+    row_bytes,
+    row_of,
+    state_at,
+)
+from fastbuf.backends.cpu.sampling import draw
+from fastbuf.backends.layout import CACHE_LINE, DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf.backends.structs import Bytes, Leaf, Span, State
+
+# What a call of `fill` does: draw ids, take those already in the outputs, or share another call's copying.
+DRAW, GIVEN, HELP = range(3)
+# The words of a job that threads share. It is open once it has rows.
+JOB_WORDS = 4
+_ROWS, _CHUNK, _CLAIMED, _DONE = range(JOB_WORDS)
+
+_CHUNK_BYTES = 1 << 17
+# Each link is followed this many draws after its row was asked for, when it has had time to arrive.
+_LEAD = 8
+_MAX_HOPS = 5
+_MAX_PREFETCH_BYTES = 512
+
+
+def fill(
+    state: int, intake: int, arrays: int, task: int, n_step: int, gamma: float, beta: float, job_address: int
+) -> bool:
+    """Fill a tuple of arrays with a batch. False if there is nothing to draw, or a given id is not held."""
+    s, outputs, job = state_at(state), intake_at(intake).outputs, ints_at(job_address, JOB_WORDS)
+    if task == HELP:
+        if job[_ROWS] == 0:
+            return True
+    else:
+        read_outputs(intake_at(intake), arrays)
+        ids, weights = as_ints(outputs[IDS]), as_float32s(outputs[WEIGHT])
+        if not (draw(s, intake_at(intake), ids, weights, beta) if task == DRAW else _accept(s, ids, weights)):
+            return False
+        size = 0
+        for column in range(len(outputs)):
+            size += len(outputs[column])
+        if size < LONG_CALL_BYTES or job_address == 0:
+            token = release_gil(size >= LONG_CALL_BYTES)
+            _gather(s, outputs, 0, len(ids), n_step, gamma)
+            restore_gil(token)
+            return True
+        job[_CHUNK] = max(1, len(ids) * _CHUNK_BYTES // size)
+        job[_ROWS] = len(ids)
+
+    # A helper touches the buffer only while it holds a chunk, and the caller waits for every chunk. So one
+    # that wakes late costs nothing and harms nothing.
+    token = release_gil(True)
+    while True:
+        first = atomic_add(job, _CLAIMED, job[_CHUNK])
+        if first >= job[_ROWS]:
+            break
+        stop = min(first + job[_CHUNK], job[_ROWS])
+        _gather(s, outputs, first, stop, n_step, gamma)
+        atomic_add(job, _DONE, stop - first)
+    while task != HELP and atomic_add(job, _DONE, 0) < job[_ROWS]:
+        yield_core()
+    restore_gil(token)
+    return True
+
+
+@inlined
+def _accept(s: State, ids: Span[int], weights: Span[float]) -> bool:
+    for i in range(len(ids)):
+        if not s.oldest <= ids[i] < s.count:
+            return False
+        weights[i] = 1.0
+    return True
+
+
+@inlined
+def _prefetch_row(s: State, row: int, size: int) -> None:
+    start = row * s.row_size
+    for offset in range(start & -CACHE_LINE, start + size, CACHE_LINE):
+        prefetch(s.rows, offset)
+
+
+@kernel
+def _gather(s: State, outputs: Span[Bytes], first: int, stop: int, n_step: int, gamma: float) -> None:
+    """Copy draws `first` to `stop`, asking for each row and its successors well before they are needed."""
+    ids, linked = as_ints(outputs[IDS]), len(s.obs) > 0
+    scouts = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
+    hops = min(n_step, _MAX_HOPS) if linked else 0
+    lead = _LEAD * max(hops + 1, 2)
+    row_size, obs_end = min(s.row_size, _MAX_PREFETCH_BYTES), HEADER_SIZE
+    for k in range(len(s.obs)):
+        obs_end = min(max(obs_end, s.obs[k].offset + s.obs[k].frame), _MAX_PREFETCH_BYTES)
+
+    for i in range(first - lead, stop):
+        if i + lead < stop:
+            row = row_of(s, ids[i + lead])
+            _prefetch_row(s, row, row_size)
+            if linked:
+                scouts[i + lead] = row
+        for hop in range(1, hops + 1):
+            j = i + lead - hop * _LEAD
+            if first <= j < stop:
+                scouts[j] = row_after(s, scouts[j], header_of(s, scouts[j]).next)
+                _prefetch_row(s, scouts[j], obs_end if hop == hops else HEADER_SIZE)
+        if i < first:
+            continue
+
+        row = row_of(s, ids[i])
+        for k in range(len(s.plain)):
+            leaf = s.plain[k]
+            copy(
+                part(outputs[leaf.column], i * leaf.size, leaf.size),
+                part(row_bytes(s, row), leaf.offset, leaf.size),
+            )
+        if linked:
+            last = _fold_steps(s, outputs, i, row, n_step, gamma)
+            for k in range(len(s.obs)):
+                leaf = s.obs[k]
+                _copy_obs(s, leaf, row, False, part(outputs[leaf.column], i * leaf.size, leaf.size))
+                _copy_obs(s, leaf, last, True, part(outputs[leaf.next_column], i * leaf.size, leaf.size))
+
+
+@inlined
+def _fold_steps(s: State, outputs: Span[Bytes], i: int, row: int, n_step: int, gamma: float) -> int:
+    """Sum up to `n_step` steps that continue each other from `row`, and return the row of the last."""
+    header = header_of(s, row)
+    reward, discount, steps = header.reward, gamma, 1
+    while steps < n_step and header.next:
+        following = row_after(s, row, header.next)
+        if header_of(s, following).step == 0:
+            break
+        row, header = following, header_of(s, following)
+        reward += discount * header.reward
+        discount *= gamma
+        steps += 1
+    as_float32s(outputs[REWARD])[i] = reward
+    as_float32s(outputs[DISCOUNT])[i] = 0.0 if header.terminated else discount
+    as_ints(outputs[STEPS])[i] = steps
+    as_flags(outputs[TERMINATED])[i] = header.terminated
+    as_flags(outputs[TRUNCATED])[i] = header.truncated
+    return row
+
+
+@inlined
+def _copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None:
+    """Copy a leaf of a row's obs, or of the observation `after` it.
+
+    A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame
+    from each row until it has them all, or meets a whole observation in a head or in the pool.
+    """
+    header, done = header_of(s, row), 0
+    while True:
+        if after:
+            if header.next == 0:
+                whole = head_obs(s, header.env)
+                break
+            row = row_after(s, row, header.next)
+            header = header_of(s, row)
+            if header.broke:
+                whole = pool_entry(s, header.pool)
+                break
+        if header.unshifted:
+            whole = pool_entry(s, header.pool + header.broke)
+            break
+        copy(part(target, done, leaf.frame), part(row_bytes(s, row), leaf.offset, leaf.frame))
+        done += leaf.frame
+        if done == leaf.size:
+            return
+        after = True
+    copy(part(target, done, leaf.size - done), part(whole, leaf.obs_offset, leaf.size - done))

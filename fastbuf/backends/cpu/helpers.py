@@ -1,0 +1,59 @@
+"""Threads that share the copying of a large batch.
+
+They are plain Python threads that sleep between batches and end when idle, so they neither break `fork` nor
+spin against torch's thread pool. The caller never waits for one to start.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+from fastbuf import options
+
+# A few threads saturate the memory bus.
+_MAX_THREADS = 4
+_IDLE_SECONDS = 2.0
+
+_tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+_threads: list[threading.Thread] = []
+
+
+def helper_count() -> int:
+    """How many threads may help the caller. FASTBUF_THREADS sets the total."""
+    if setting := os.environ.get("FASTBUF_THREADS"):
+        return options.whole("FASTBUF_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256) - 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_THREADS) - 1
+
+
+def offer(task: Callable[[], object], count: int) -> None:
+    """Have up to `count` threads call `task` soon. The task must be harmless when it runs late."""
+    _threads[:] = [thread for thread in _threads if thread.is_alive()]
+    while len(_threads) < count:
+        thread = threading.Thread(target=_serve, args=(_tasks,), name="fastbuf-copy", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # no more threads, or the interpreter is exiting: the caller copies alone
+            break
+        _threads.append(thread)
+    for _ in range(min(count, len(_threads) - _tasks.qsize())):
+        _tasks.put(task)
+
+
+def _serve(tasks: queue.SimpleQueue[Callable[[], object]]) -> None:
+    try:
+        while True:
+            tasks.get(timeout=_IDLE_SECONDS)()
+    except queue.Empty:
+        pass
+
+
+def _forget() -> None:
+    global _tasks
+    _tasks = queue.SimpleQueue()
+    _threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

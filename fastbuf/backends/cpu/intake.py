@@ -1,0 +1,293 @@
+"""Read a call's arguments straight from the Python objects, checking types and shapes on the way.
+
+Doing this in Python, or through Numba's dispatcher, would cost several times the rest of an `add`. Only the
+usual forms are read here: C-contiguous NumPy arrays and Python and NumPy scalars. The rest are declined, and
+come back converted. The structs below are part of NumPy's stable ABI.
+"""
+
+import ctypes
+import math
+import sys
+
+import numpy as np
+
+from fastbuf.arrays import EXACT_INTEGERS, squeezed
+from fastbuf.backends.cpu.intrinsics import (
+    as_flags,
+    as_float32s,
+    as_floats,
+    as_int32s,
+    as_ints,
+    bytes_at,
+    ints_at,
+    part,
+    python_int,
+)
+from fastbuf.backends.cpu.jit import inlined, kernel
+from fastbuf.backends.cpu.pointers import struct_at
+from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
+from fastbuf.backends.state import Memory, table
+from fastbuf.backends.structs import Byte, Bytes, Flag, Float, Int, Int32, Source, Span, Struct, struct
+
+# What every object starts with, the last word of which is its type.
+_OBJECT = object.__basicsize__
+_TUPLE_ITEMS = tuple.__basicsize__
+_C_CONTIGUOUS = 1
+_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+
+# The types that are cast here. NumPy casts the others.
+_KINDS = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
+FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_KINDS))
+OTHER = -1
+_ITEM_SIZES = tuple(np.dtype(kind).itemsize for kind in _KINDS)
+
+# Larger casts are left to NumPy, whose overhead no longer counts by then.
+_SCRATCH_BYTES = 1 << 20
+# The tree nodes of this many rows stay in the first-level cache.
+_TREE_CHUNK = 256
+
+
+@struct
+class ArrayBody(Struct):
+    data: Int
+    ndim: Int32
+    shape: Int
+    strides: Int
+    base: Int
+    dtype: Int
+    flags: Int32
+
+
+@struct
+class DtypeBody(Struct):
+    scalar_type: Int
+    kind: Byte
+    code: Byte
+    byte_order: Byte
+
+
+@struct
+class Expected(Struct):
+    """What one input column takes."""
+
+    scalar_type: Int
+    kind: Int
+    shape: Span[Int]  # without axes of length 1
+    items: Int
+    size: Int
+    default: Bytes
+    has_default: Flag
+    broadcast: Flag
+
+
+@struct
+class Intake(Struct):
+    """What a buffer expects, and where the arrays of the current call are."""
+
+    expected: Span[Expected]
+    sources: Span[Source]
+    output_item_sizes: Span[Int]
+    outputs: Span[Bytes]
+    scratch: Bytes
+    scratch_used: Int
+    nodes: Span[Int]  # with `numbers`, room for the part of a batch that is on its way through the tree
+    numbers: Span[Float]
+    # The addresses of Python objects, which differ from one process to the next.
+    kinds: Span[Int]
+    ndarray: Int
+    float_type: Int
+    int_type: Int
+    none: Int
+    true: Int
+    false: Int
+
+
+def new_intake(layout: Layout, memory: Memory) -> Intake:
+    def ints(values: tuple[int, ...]) -> Span[int]:
+        return table(memory, [ctypes.c_int64(value) for value in values])
+
+    expected = []
+    for column in layout.inputs:
+        field = column.field
+        default = b"" if field.default is None else np.broadcast_to(field.default, field.shape).tobytes()
+        expected.append(
+            Expected(
+                scalar_type=id(field.dtype.type),
+                kind=_KINDS.index(field.dtype.type) if field.dtype.type in _KINDS else OTHER,
+                shape=ints(squeezed(field.shape)),
+                items=math.prod(field.shape),
+                size=field.nbytes,
+                default=Span(memory.copy_of(default), len(default)),
+                has_default=field.default is not None,
+                broadcast=column.broadcast,
+            )
+        )
+    return Intake(
+        expected=table(memory, expected),
+        sources=table(memory, [Source()] * len(expected)),
+        output_item_sizes=ints(tuple(field.dtype.itemsize for field in layout.outputs)),
+        outputs=table(memory, [Span()] * len(layout.outputs)),
+        scratch=Span(memory.empty(_SCRATCH_BYTES), _SCRATCH_BYTES),
+        nodes=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
+        numbers=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
+        kinds=ints(tuple(map(id, _KINDS))),
+        ndarray=id(np.ndarray),
+        float_type=id(float),
+        int_type=id(int),
+        none=id(None),
+        true=id(True),
+        false=id(False),
+    )
+
+
+intake_at = struct_at(Intake)
+_array_at = struct_at(ArrayBody)
+_dtype_at = struct_at(DtypeBody)
+
+
+@inlined
+def _tuple_items(address: int) -> Span[int]:
+    return ints_at(address + _TUPLE_ITEMS, ints_at(address + _OBJECT, 1)[0])
+
+
+@inlined
+def array_bytes(address: int, item_size: int) -> Bytes:
+    """The memory of a contiguous array that the store made itself."""
+    array = _array_at(address + _OBJECT)
+    shape = ints_at(array.shape, array.ndim)
+    size = item_size
+    for axis in range(len(shape)):
+        size *= shape[axis]
+    return bytes_at(array.data, size)
+
+
+@inlined
+def read_outputs(intake: Intake, address: int) -> None:
+    """Point `intake.outputs` at the arrays in a tuple."""
+    arrays = _tuple_items(address)
+    for column in range(len(intake.outputs)):
+        intake.outputs[column] = array_bytes(arrays[column], intake.output_item_sizes[column])
+
+
+@kernel
+def read_inputs(intake: Intake, address: int, rows: int, partial: bool) -> bool:
+    """Point `intake.sources` at the values in a tuple, or decline. A `partial` call may leave out fields."""
+    values = _tuple_items(address)
+    intake.scratch_used = 0
+    for column in range(len(intake.sources)):
+        expected, source = intake.expected[column], intake.sources[column]
+        source.given = column < len(values) and values[column] != intake.none
+        if source.given:
+            if not _read_value(intake, values[column], expected, source, rows, column in (IDS, ENV_IDS)):
+                return False
+        elif column >= FIRST_FIELD and not partial:
+            if not expected.has_default:
+                return False
+            source.data = expected.default
+            source.stride = 0
+    return True
+
+
+@inlined
+def _read_value(
+    intake: Intake, value: int, expected: Expected, source: Source, rows: int, is_id: bool
+) -> bool:
+    scalar_type = ints_at(value + _OBJECT - 8, 1)[0]
+    if scalar_type == intake.ndarray:
+        array = _array_at(value + _OBJECT)
+        dtype = _dtype_at(array.dtype + _OBJECT)
+        if not array.flags & _C_CONTIGUOUS or dtype.byte_order == _SWAPPED:
+            return False
+        if not _shape_fits(ints_at(array.shape, array.ndim), rows, expected.shape):
+            return False
+        scalar_type, data = dtype.scalar_type, array.data
+        source.stride = expected.size
+    elif expected.items == 1 and (rows == 1 or expected.broadcast):
+        data = value + _OBJECT  # where Python floats and NumPy scalars keep their value
+        rows = 1
+        source.stride = 0
+    else:
+        return False
+
+    if scalar_type == expected.scalar_type:
+        source.data = bytes_at(data, rows * expected.size)
+        return True
+
+    if expected.kind == OTHER or intake.scratch_used + rows * expected.size > len(intake.scratch):
+        return False
+    source.data = part(intake.scratch, intake.scratch_used, rows * expected.size)
+    intake.scratch_used += (rows * expected.size + 7) & -8
+    if scalar_type == intake.int_type:
+        number = python_int(value)
+        return abs(number) < EXACT_INTEGERS and _put(source.data, expected.kind, 0, number)
+    if value == intake.true or value == intake.false:
+        return not is_id and _put(source.data, expected.kind, 0, 1.0 if value == intake.true else 0.0)
+    kind = FLOAT64 if scalar_type == intake.float_type else OTHER
+    for known in range(len(intake.kinds)):
+        if scalar_type == intake.kinds[known]:
+            kind = known
+    if kind == OTHER or (is_id and kind != INT32):
+        return False
+    items = rows * expected.items
+    return _cast(source.data, expected.kind, bytes_at(data, items * _ITEM_SIZES[kind]), kind, items)
+
+
+@inlined
+def _shape_fits(shape: Span[int], rows: int, expected: Span[int]) -> bool:
+    """Whether `shape` is `(rows, *expected)`, axes of length 1 aside."""
+    place = 0 if rows == 1 else -1  # -1 stands for the axis of rows
+    for axis in range(len(shape)):
+        if shape[axis] != 1:
+            if place == len(expected) or shape[axis] != (rows if place < 0 else expected[place]):
+                return False
+            place += 1
+    return place == len(expected)
+
+
+@kernel
+def _cast(target: Bytes, target_kind: int, source: Bytes, kind: int, items: int) -> bool:
+    """Cast as NumPy would, or decline if a value might change on its way into an integer or bool."""
+    if kind == FLOAT64 and target_kind == FLOAT32:
+        for i in range(items):
+            as_float32s(target)[i] = as_floats(source)[i]
+        return True
+    for i in range(items):
+        if kind == FLOAT32:
+            number = as_float32s(source)[i]
+        elif kind == FLOAT64:
+            number = as_floats(source)[i]
+        elif kind == INT64:
+            number = float(as_ints(source)[i])
+            if abs(number) >= EXACT_INTEGERS:
+                return False
+        elif kind == INT32:
+            number = float(as_int32s(source)[i])
+        elif kind == UINT8:
+            number = float(source[i])
+        else:
+            number = 1.0 if as_flags(source)[i] else 0.0
+        if not _put(target, target_kind, i, number):
+            return False
+    return True
+
+
+@kernel
+def _put(target: Bytes, kind: int, i: int, number: float) -> bool:
+    if kind == FLOAT32:
+        as_float32s(target)[i] = number
+        return True
+    if kind == FLOAT64:
+        as_floats(target)[i] = number
+        return True
+    if not abs(number) < EXACT_INTEGERS:
+        return False
+    whole = int(number)
+    if kind == INT64:
+        as_ints(target)[i] = whole
+    elif kind == INT32:
+        as_int32s(target)[i] = whole
+        whole = as_int32s(target)[i]
+    else:
+        whole &= 1 if kind == BOOL else 0xFF
+        target[i] = whole
+    return whole == number

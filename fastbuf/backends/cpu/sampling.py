@@ -1,0 +1,60 @@
+"""Choose the ids of a batch. Every held row is a whole transition, so no draw is ever rejected."""
+
+from typing import Any
+
+import numpy as np
+
+from fastbuf.backends.cpu.intake import Intake
+from fastbuf.backends.cpu.intrinsics import multiply_high, part
+from fastbuf.backends.cpu.jit import inlined, kernel
+from fastbuf.backends.cpu.rows import id_of
+from fastbuf.backends.cpu.tree import descend, masses
+from fastbuf.backends.structs import Span, State
+
+_FLOAT_STEPS = 2**53
+
+
+@inlined
+def _random_bits(s: State, i: int) -> Any:
+    """Draw `s.draws + i` of SplitMix64. It depends on no other draw, so any backend can repeat it."""
+    bits = np.uint64(s.key) + np.uint64(s.draws + i) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@kernel
+def draw(s: State, intake: Intake, ids: Span[int], weights: Span[float], beta: float) -> bool:
+    """Fill in `ids` and `weights`, unless there is nothing to draw."""
+    if s.prioritized:
+        if not s.tree.sums[0] > 0.0:
+            return False
+        _draw_by_mass(s, intake, ids, weights, beta)
+    else:
+        if s.count == s.oldest:
+            return False
+        for i in range(len(ids)):
+            ids[i] = s.oldest + multiply_high(_random_bits(s, i), s.count - s.oldest)
+            weights[i] = 1.0
+    s.draws += len(ids)
+    s.sampled += len(ids)
+    return True
+
+
+@inlined
+def _draw_by_mass(s: State, intake: Intake, ids: Span[int], weights: Span[float], beta: float) -> None:
+    tree, leaves = s.tree, masses(s.tree)
+    least = total = tree.sums[0]
+    for first in range(0, len(ids), len(intake.numbers)):
+        rows = part(ids, first, min(len(intake.numbers), len(ids) - first))
+        for i in range(len(rows)):
+            intake.numbers[i] = multiply_high(_random_bits(s, first + i), _FLOAT_STEPS) / _FLOAT_STEPS * total
+        descend(tree, intake.numbers, rows)
+        for i in range(len(rows)):
+            least = min(least, leaves[rows[i]])
+    if len(tree.mins):
+        least = tree.mins[0]
+    for i in range(len(ids)):
+        # (len * P) ** -beta over its largest value: len and the total cancel out.
+        weights[i] = (least / leaves[ids[i]]) ** beta
+        ids[i] = id_of(s, ids[i])

@@ -1,0 +1,89 @@
+"""Change rows that are already held: overwrite their fields or priorities, or evict them all."""
+
+from fastbuf.backends.cpu.intake import Intake, intake_at, read_inputs
+from fastbuf.backends.cpu.intrinsics import as_float32s, as_ints, copy, part, prefetch
+from fastbuf.backends.cpu.jit import kernel
+from fastbuf.backends.cpu.ring import priority_of
+from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at, value_of
+from fastbuf.backends.cpu.tree import mass_of, masses, refresh_leaves, refresh_range
+from fastbuf.backends.layout import IDS, PRIORITY, REWARD
+from fastbuf.backends.structs import Source, Span, State
+
+
+def update(state: int, intake: int, inputs: int, rows: int) -> bool:
+    """Write the given columns to the given ids, in order, so that the last duplicate wins."""
+    s, sources = state_at(state), intake_at(intake).sources
+    if not read_inputs(intake_at(intake), inputs, rows, True) or not sources[IDS].given:
+        return False
+    ids, priority = as_ints(sources[IDS].data), sources[PRIORITY]
+    stale = 0
+    for i in range(rows):
+        if not -1 <= ids[i] < s.count:
+            return False
+        if priority.given and not (s.prioritized and priority_of(priority, i) <= s.priority_limit):
+            return False
+        stale += 0 <= ids[i] < s.oldest
+    s.stale_updates += stale
+    if priority.given:
+        _update_priorities(s, intake_at(intake), ids, priority)
+    else:
+        _update_fields(s, sources, ids)
+    return True
+
+
+@kernel
+def _update_fields(s: State, sources: Span[Source], ids: Span[int]) -> None:
+    for i in range(len(ids)):
+        if ids[i] < s.oldest:
+            continue
+        row = row_of(s, ids[i])
+        for k in range(len(s.plain)):
+            leaf = s.plain[k]
+            if sources[leaf.column].given:
+                copy(
+                    part(row_bytes(s, row), leaf.offset, leaf.size),
+                    value_of(sources[leaf.column], i, leaf.size),
+                )
+        if len(s.obs) and sources[REWARD].given:
+            header_of(s, row).reward = as_float32s(value_of(sources[REWARD], i, 4))[0]
+
+
+@kernel
+def _update_priorities(s: State, intake: Intake, ids: Span[int], source: Source) -> None:
+    tree, leaves = s.tree, masses(s.tree)
+    for first in range(0, len(ids), len(intake.nodes)):
+        held = 0
+        for i in range(first, min(first + len(intake.nodes), len(ids))):
+            if ids[i] >= s.oldest:
+                row = row_of(s, ids[i])
+                prefetch(tree.priorities, row)
+                prefetch(leaves, row)
+                intake.nodes[held] = row
+                intake.numbers[held] = priority_of(source, i)
+                held += 1
+        for k in range(held):
+            tree.priorities[intake.nodes[k]] = intake.numbers[k]
+            leaves[intake.nodes[k]] = mass_of(s, intake.numbers[k])
+        refresh_leaves(tree, part(intake.nodes, 0, held))
+    for i in range(len(ids)):  # read back, because a duplicate that lost was never stored
+        if ids[i] >= s.oldest:
+            s.max_priority = max(s.max_priority, tree.priorities[row_of(s, ids[i])])
+
+
+def clear(state: int) -> bool:
+    """Evict every row and end every episode."""
+    s = state_at(state)
+    if s.prioritized and s.count > s.oldest:
+        first, last = row_of(s, s.oldest), row_of(s, s.count - 1)
+        if first > last:
+            first, last = 0, s.capacity - 1
+        for row in range(first, last + 1):
+            s.tree.priorities[row] = 0.0
+            masses(s.tree)[row] = 0.0
+        refresh_range(s.tree, first, last)
+    for env in range(len(s.heads)):
+        s.heads[env].open = False
+    s.oldest = s.count
+    s.origin = s.oldest - s.oldest % s.capacity
+    s.pool.start = s.pool.end
+    return True

@@ -1,0 +1,70 @@
+"""Fill in the `State` of a new buffer, wherever its memory is."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from fastbuf.backends.layout import Layout
+from fastbuf.backends.protocol import Counters
+from fastbuf.backends.structs import Head, Span, State
+
+
+class Memory(Protocol):
+    """Allocates blocks that start on a cache line and live as long as it does."""
+
+    def empty(self, nbytes: int) -> int:
+        """The address of a new block."""
+
+    def zeros(self, nbytes: int) -> int:
+        """The address of a new block of zeros."""
+
+    def copy_of(self, data: bytes) -> int:
+        """The address of a new block that holds `data`."""
+
+
+def new_state(layout: Layout, key: int, memory: Memory) -> State:
+    """The state of an empty buffer."""
+
+    def zeros(count: int, item: Any) -> Span[Any]:
+        return Span(memory.zeros(count * ctypes.sizeof(item)), count)
+
+    s = State(capacity=layout.capacity, row_size=layout.row_size, key=key)
+    s.rows = Span(memory.empty(layout.capacity * layout.row_size), layout.capacity * layout.row_size)
+    s.plain = table(memory, layout.plain)
+    s.obs = table(memory, layout.obs)
+    s.obs_size = layout.obs_size
+    s.stacked = layout.stacked
+    s.heads = zeros(layout.envs, Head)
+    s.head_obs = zeros(layout.envs * layout.obs_size, ctypes.c_uint8)
+    s.pool.page_entries = layout.page_entries
+    if priority := layout.priority:
+        s.prioritized = True
+        s.alpha, s.eps, s.floor = priority.alpha, priority.eps, priority.floor
+        s.priority_limit = priority.limit
+        s.max_priority = 1.0
+        s.tree.starts = table(memory, [ctypes.c_int64(start) for start in layout.tree_starts])
+        s.tree.sums = zeros(layout.tree_nodes, ctypes.c_double)
+        s.tree.mins = zeros(layout.min_nodes, ctypes.c_double)
+        s.tree.maxes = zeros(layout.max_nodes, ctypes.c_double)
+        s.tree.priorities = zeros(layout.priority_nodes, ctypes.c_double)
+    return s
+
+
+def table(memory: Memory, items: Sequence[Any]) -> Span[Any]:
+    """A copy of these ctypes objects, one after the other."""
+    return Span(memory.copy_of(b"".join(map(bytes, items))), len(items))
+
+
+def counters_of(s: State, total_mass: float) -> Counters:
+    return Counters(
+        s.count,
+        s.oldest,
+        s.sampled,
+        s.stale_updates,
+        s.episodes,
+        s.breaks,
+        s.unshifted,
+        s.pool.end - s.pool.start,
+        s.max_priority,
+        total_mass,
+    )

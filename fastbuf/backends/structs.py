@@ -1,0 +1,156 @@
+"""The C structs that Python and the kernels share. Each backend derives its view of them from here."""
+
+import ctypes
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar, get_args, get_origin
+
+T = TypeVar("T")
+
+Byte: TypeAlias = Annotated[int, ctypes.c_uint8]
+Flag: TypeAlias = Annotated[bool, ctypes.c_bool]
+Int32: TypeAlias = Annotated[int, ctypes.c_int32]
+Int: TypeAlias = Annotated[int, ctypes.c_int64]
+Float32: TypeAlias = Annotated[float, ctypes.c_float]
+Float: TypeAlias = Annotated[float, ctypes.c_double]
+
+
+class Span(ctypes.Structure, Generic[T]):
+    """`count` items at `address`. Kernels index it like an array."""
+
+    _fields_ = (("address", ctypes.c_int64), ("count", ctypes.c_int64))
+
+    if TYPE_CHECKING:
+
+        def __len__(self) -> int: ...
+        def __getitem__(self, index: int) -> T: ...
+        def __setitem__(self, index: int, value: T) -> None: ...
+
+
+Bytes: TypeAlias = Span[Byte]
+
+
+class Struct(ctypes.Structure):
+    """The base of classes that `@struct` lays out."""
+
+    members: ClassVar[dict[str, Any]]
+
+
+S = TypeVar("S", bound=Struct)
+
+
+def struct(cls: type[S]) -> type[S]:
+    """Lay a class out as the C struct that its annotations describe."""
+    cls.members = dict(cls.__annotations__)
+    cls._fields_ = [(name, ctype_of(hint)) for name, hint in cls.members.items()]
+    return cls
+
+
+def ctype_of(hint: Any) -> Any:
+    """The ctypes type that stores a member with this annotation."""
+    return get_args(hint)[1] if get_origin(hint) is Annotated else get_origin(hint) or hint
+
+
+@struct
+class Header(Struct):
+    """The start of each row of a `ReplayBuffer`. The rows of a `Buffer` have none."""
+
+    pool: Int  # where this row's pool entries start, whether or not it has any
+    step: Int  # its number in its episode
+    next: Int32  # the distance to the same env's following row, or 0 if there is none yet
+    env: Int32
+    reward: Float32
+    terminated: Flag
+    truncated: Flag
+    broke: Flag  # obs differs from the predecessor's next_obs, which is this row's first pool entry
+    unshifted: Flag  # next_obs is not obs shifted by a frame, so the whole obs is its last pool entry
+
+
+@struct
+class Head(Struct):
+    """The newest step of one env. Its next_obs is in `State.head_obs`. It outlives that step's row."""
+
+    newest: Int  # the step's id
+    steps: Int  # the number of steps in its episode so far
+    mark: Int  # the last call that named this env, to catch one that names it twice
+    started: Flag  # whether the env has ever had a step
+    open: Flag  # whether the episode may go on
+
+
+@struct
+class Leaf(Struct):
+    """Where one field lies."""
+
+    column: Int  # its place among a call's inputs and outputs
+    size: Int  # the bytes of one whole value
+    offset: Int  # within a row
+    frame: Int  # the bytes that a row stores: `size`, or the oldest frame of a stack
+    next_column: Int  # observations only: the column of next_obs
+    obs_offset: Int  # observations only: within a whole observation, in a head or in the pool
+
+
+@struct
+class Pool(Struct):
+    """A queue of whole observations, in pages that are used in a circle."""
+
+    pages: Span[Bytes]
+    page_entries: Int
+    start: Int  # entries before this position belong to evicted rows
+    end: Int
+    pages_needed: Int  # set by an add that found too few
+
+
+@struct
+class Tree(Struct):
+    """A segment tree with eight children to a node, stored root first. Leaves are the rows' masses."""
+
+    starts: Span[Int]  # where each level begins
+    sums: Span[Float]
+    mins: Span[Float]  # the least positive mass below each inner node, or 0; empty unless needed
+    maxes: Span[Float]  # the largest priority below each inner node; empty unless needed
+    priorities: Span[Float]  # abs(p) of each row
+
+
+@struct
+class Source(Struct):
+    """One input of the current call, in its column's dtype."""
+
+    data: Bytes
+    stride: Int  # bytes from one row's value to the next, or 0 if one value serves all
+    given: Flag
+
+
+@struct
+class State(Struct):
+    """A whole buffer. Ids from `oldest` up to `count` are held, each in row `id % capacity`."""
+
+    capacity: Int
+    count: Int
+    oldest: Int
+    origin: Int  # `oldest` rounded down to a multiple of `capacity`, which saves a division for each draw
+    rows: Bytes
+    row_size: Int
+    plain: Span[Leaf]  # the fields that a row stores whole and for itself
+
+    obs: Span[Leaf]  # empty in a `Buffer`, like the rest of this group
+    obs_size: Int
+    stacked: Flag
+    heads: Span[Head]
+    head_obs: Bytes
+    pool: Pool
+
+    prioritized: Flag
+    tree: Tree
+    alpha: Float
+    eps: Float
+    floor: Float
+    priority_limit: Float
+    max_priority: Float
+
+    key: Int
+    draws: Int  # how many random numbers have been used
+
+    calls: Int
+    sampled: Int
+    stale_updates: Int
+    episodes: Int
+    breaks: Int
+    unshifted: Int

@@ -1,0 +1,317 @@
+"""What `Buffer` and `ReplayBuffer` share: everything but the way that rows come in."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fastbuf import backends, inputs, nesting, options
+from fastbuf.arrays import Array, Shape, as_array, is_tensor
+from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
+from fastbuf.backends.protocol import Columns
+from fastbuf.batch import Batch, describe
+from fastbuf.errors import EmptyBufferError
+from fastbuf.fields import Spec, leaves
+from fastbuf.handoff import Handoff
+from fastbuf.locks import new_lock
+from fastbuf.priority import Prioritized
+
+
+def columns_of(specs: dict[str, Spec]) -> list[Column]:
+    return [Column(path, field) for name, spec in specs.items() for path, field in leaves(spec, name)]
+
+
+class BaseBuffer:
+    """A ring of rows with ids, priorities and a private random generator. Any thread may call any method."""
+
+    _n_step = 1
+    _gamma = 1.0
+
+    def __init__(
+        self,
+        capacity: float,
+        fields: dict[str, Spec],
+        columns: Sequence[Column],
+        priority: Prioritized | None,
+        backend: str,
+        output: str,
+        device: Any,
+        seed: int | None,
+        stacks: Sequence[int] = (),
+        envs: int = 0,
+    ) -> None:
+        """`fields` is in the order of `columns`."""
+        if priority is not None and not isinstance(priority, Prioritized):
+            raise TypeError(f"priority must be None or fastbuf.Prioritized(...), but got {priority!r}")
+        if seed is not None:
+            seed = options.whole("seed", seed, 0, 2**128 - 1)
+        store_class = backends.store_class(backend)
+        self._fields = fields
+        self._backend, self._output = backend, output
+        self._layout = Layout(options.whole("capacity", capacity, 1), columns, priority, stacks, envs)
+        numbers = count(FIRST_FIELD)
+        names = self._batch_names({name: nesting.numbered(spec, numbers) for name, spec in fields.items()})
+        self._handoff = Handoff(self._layout, {**names, "ids": IDS, "weight": WEIGHT}, output, device)
+        self._store = store_class(
+            self._layout, int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+        )
+        self._beta = priority.beta if priority else 0.0
+        self._beta_increment = priority.beta_increment if priority else 0.0
+        self._lock = new_lock()
+
+    def _batch_names(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """The names that a batch shows, in order, given each field's columns."""
+        return columns
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that are held."""
+        return self._layout.capacity
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What a row holds, as nested dicts and tuples of `Field`."""
+        return nesting.map_leaves(lambda field: field, self._fields)  # type: ignore[no-any-return]
+
+    @property
+    def priority(self) -> Prioritized | None:
+        """The options of prioritized replay, or None if draws are uniform."""
+        return self._layout.priority
+
+    @property
+    def backend(self) -> str:
+        """Where the data lives."""
+        return self._backend
+
+    @property
+    def output(self) -> str:
+        """The library whose arrays a batch holds."""
+        return self._output
+
+    @property
+    def nbytes(self) -> int:
+        """The memory allocated for stored data. It grows a little with the number of resets held."""
+        with self._lock:
+            return self._store.nbytes
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. It can be assigned."""
+        if self.priority is None:
+            raise AttributeError(str(inputs.not_prioritized("beta")))
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        with self._lock:
+            self._beta = self._read_beta(beta)
+
+    def _read_beta(self, beta: float) -> float:
+        if self._layout.priority is None:
+            raise inputs.not_prioritized("beta")
+        return options.real("beta", beta, 0.0, 1.0)
+
+    def __len__(self) -> int:
+        with self._lock:
+            counters = self._store.counters()
+        return counters.added - counters.oldest
+
+    def _add_one(self, values: Columns) -> int:
+        with self._lock:
+            id_ = self._store.add_one(values)
+            if id_ is None:
+                id_ = self._store.add_one(inputs.convert(self._layout, values, ()))
+        return _declined_twice() if id_ is None else id_
+
+    def _add(self, values: Columns, rows: int, env: int) -> Any:
+        with self._lock:
+            ids = self._store.add(values, rows, env)
+            if ids is None:
+                ids = self._store.add(inputs.convert(self._layout, values, (rows,)), rows, env)
+        return _declined_twice() if ids is None else ids
+
+    def sample(self, batch_size: int, *, beta: float | None = None, out: Batch | None = None) -> Batch:
+        """Draw `batch_size` rows, independently and with replacement.
+
+        Args:
+            batch_size: The number of draws. It may exceed the number of rows held.
+            beta: Replaces `buffer.beta` for this call.
+            out: An earlier batch of this size, to overwrite and return.
+
+        Raises:
+            EmptyBufferError: No row is held, or all have mass 0.
+        """
+        if type(batch_size) is not int or not 0 < batch_size <= options.MAX_CAPACITY:
+            batch_size = options.whole("batch_size", batch_size, 1)
+        if beta is not None:
+            beta = self._read_beta(beta)
+        store = self._store
+        with self._lock:
+            arrays = store.outputs((batch_size,)) if out is None else self._handoff.arrays_of(out, batch_size)
+            if not store.sample(
+                arrays, batch_size, self._n_step, self._gamma, self._beta if beta is None else beta
+            ):
+                raise EmptyBufferError(
+                    "Every record has priority 0, so none can be drawn. Give one a priority, or set eps above 0."
+                    if len(self)
+                    else "The buffer is empty. Add to it before sampling."
+                )
+            if self._beta_increment:
+                self._beta = min(self._beta + self._beta_increment, 1.0)
+        return self._handoff.batch(arrays) if out is None else self._handoff.refilled(out)  # type: ignore[arg-type]
+
+    def get(self, ids: Any) -> Batch:
+        """The rows with these ids, as a batch in the shape of `ids`, with weights of 1.
+
+        Raises:
+            IndexError: An id is not held.
+        """
+        return self._get(inputs.read_integers("ids", ids), self._n_step)
+
+    def _get(self, ids: Array, n_step: int) -> Batch:
+        with self._lock:
+            arrays = self._store.outputs(ids.shape)
+            if not self._store.get(arrays, ids, n_step, self._gamma):
+                inputs.check_held(ids, self._store.counters())
+                _declined_twice()
+        return self._handoff.batch(arrays)
+
+    def epoch(self, batch_size: int, *, shuffle: bool = True, drop_last: bool = False) -> Iterator[Batch]:
+        """Iterate once over the rows held now, without replacement. Rows evicted meanwhile are skipped.
+
+        Every batch but the last has `batch_size` rows. `drop_last` leaves out a shorter last one.
+        """
+        batch_size = options.whole("batch_size", batch_size, 1)
+        shuffle, drop_last = options.flag("shuffle", shuffle), options.flag("drop_last", drop_last)
+        with self._lock:
+            counters = self._store.counters()
+            order = np.arange(counters.oldest, counters.added, dtype=np.int64)
+            seed = self._store.random_words() if shuffle else None
+        if seed is not None:
+            np.random.default_rng(seed).shuffle(order)
+        return self._batches(order, batch_size, batch_size if drop_last else 1)
+
+    def _batches(self, order: Array, batch_size: int, least: int) -> Iterator[Batch]:
+        while True:
+            with self._lock:
+                oldest = self._store.counters().oldest
+                window = batch_size
+                while len(held := np.flatnonzero(order[:window] >= oldest)) < batch_size and window < len(
+                    order
+                ):
+                    window *= 2
+                if len(held) < least:
+                    return
+                held = held[:batch_size]
+                batch = self._get(order[held], self._n_step)
+            order = order[held[-1] + 1 :]
+            yield batch
+
+    def update(self, ids: Any, **fields: Any) -> None:
+        """Overwrite fields of the rows with these ids. Fields and nested leaves that are left out are kept.
+
+        `ids` may have any shape, and each value has that shape in front of its own. Evicted ids and the
+        padding id -1 are skipped, and the last of several equal ids wins.
+
+        Raises:
+            IndexError: An id was never issued.
+        """
+        if "priority" in fields:
+            raise ValueError("priority is not a field. Call update_priorities(ids, priorities).")
+        ids = inputs.read_integers("ids", ids)
+        self._update(
+            (ids, None, None, None, *nesting.flatten(self._fields, fields, "", partial=True)), ids.shape
+        )
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set the priorities of these ids to `abs(priorities)`. Ids are treated as in `update`.
+
+        Raises:
+            IndexError: An id was never issued.
+            ValueError: A priority is NaN or infinite.
+        """
+        if self._layout.priority is None:
+            raise inputs.not_prioritized("update_priorities")
+        if priorities is None:
+            raise TypeError("priorities must be a number, or an array in the shape of ids, but got None")
+        if is_tensor(priorities):
+            priorities = as_array("priorities", priorities)
+        ids = inputs.read_integers("ids", ids)
+        self._update((ids, None, None, priorities), ids.shape)
+
+    def _update(self, values: Columns, shape: Shape) -> None:
+        rows = math.prod(shape)
+        with self._lock:
+            if not self._store.update(values, rows):
+                ids = values[IDS].reshape(-1)
+                inputs.check_issued(ids, self._store.counters())
+                if not self._store.update(
+                    inputs.convert(self._layout, (ids, *values[1:]), shape, True), rows
+                ):
+                    _declined_twice()
+
+    def priorities(self, ids: Any) -> Any:
+        """The stored `abs(p)` of these ids, as a float64 array of the backend.
+
+        Raises:
+            IndexError: An id is not held.
+        """
+        if self._layout.priority is None:
+            raise inputs.not_prioritized("priorities")
+        ids = inputs.read_integers("ids", ids)
+        with self._lock:
+            inputs.check_held(ids, self._store.counters())
+            return self._store.priorities(ids)
+
+    def ids(self) -> Any:
+        """The ids held, oldest first, as an int64 array of the backend."""
+        with self._lock:
+            return self._store.ids()
+
+    def clear(self) -> None:
+        """Evict every row and end every episode. Ids, beta and the largest priority seen carry on."""
+        with self._lock:
+            self._store.clear()
+
+    def check(self) -> None:
+        """Raise the error of an earlier call that could not be checked at once. On the CPU there is none."""
+
+    def stats(self) -> dict[str, Any]:
+        """Sizes and counters, ready for a logger.
+
+        Always: `size`, `capacity`, `nbytes`, and the rows `added`, `sampled` and skipped as `stale_updates`.
+        When prioritized: `beta`, the `max_priority` seen and the `total_mass`. For transitions: `episodes`
+        started, `breaks` (resets without a flag), steps with `unshifted` stacks, and the observations that
+        are now `pooled` outside the ring.
+        """
+        with self._lock:
+            counters = self._store.counters()
+            stats: dict[str, Any] = {"size": counters.added - counters.oldest, "capacity": self.capacity}
+            stats["nbytes"] = self._store.nbytes
+            names = ["added", "sampled", "stale_updates"]
+            if self._layout.obs:
+                names += ["episodes", "breaks", "unshifted", "pooled"]
+            if self.priority:
+                names += ["max_priority", "total_mass"]
+                stats["beta"] = self._beta
+        return stats | {name: getattr(counters, name) for name in names}
+
+    def _described(self) -> list[str]:
+        """What `repr` says between the size and the options that every buffer has."""
+        return [f"{name}={describe(spec)}" for name, spec in self._fields.items()]
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self):,} of {self.capacity:,}", *self._described()]
+        if self.priority:
+            parts.append(f"priority={self.priority}")
+        parts += [f"backend={self._backend!r}", f"output={self._output!r}", options.size_text(self.nbytes)]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A buffer cannot be pickled or copied. Read its rows with get(buffer.ids()).")
+
+
+def _declined_twice() -> NoReturn:
+    raise RuntimeError("An input changed while it was being read. Do not write to it from another thread.")

@@ -1,0 +1,53 @@
+"""`Buffer`: a ring of records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastbuf import inputs, nesting
+from fastbuf.backends.layout import FIRST_FIELD
+from fastbuf.base import BaseBuffer, columns_of
+from fastbuf.fields import read_named_specs
+from fastbuf.priority import Prioritized
+
+
+class Buffer(BaseBuffer):
+    """Holds the newest `capacity` records, each with the same fields.
+
+    Args:
+        capacity: The number of records, below 2**31. A whole float such as `1e6` will do.
+        fields: A dict of specs: `Field`s, Gymnasium spaces, or dicts and tuples of those.
+        priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
+        backend: Where the data lives: `"numba"`.
+        output: What batches hold: `"torch"` tensors or `"numpy"` arrays.
+        device: Where batches arrive. By default, where the data lives.
+        seed: Fixes the buffer's own random generator. No global generator is used.
+
+    Raises:
+        MemoryError: The buffer cannot fit this machine or container.
+    """
+
+    def __init__(
+        self,
+        capacity: float,
+        fields: Mapping[str, Any],
+        *,
+        priority: Prioritized | None = None,
+        backend: str = "numba",
+        output: str = "torch",
+        device: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        specs = read_named_specs("fields", fields)
+        if not specs:
+            raise ValueError("fields is empty. Declare at least one, such as {'x': fastbuf.Field((3,))}.")
+        super().__init__(capacity, specs, columns_of(specs), priority, backend, output, device, seed)
+        self._flatten = nesting.flattener(specs, "")
+
+    def add(self, *, priority: Any = None, **fields: Any) -> int:
+        """Copy one record in, evicting the oldest if the buffer is full, and return its id."""
+        return self._add_one((None, None, None, priority, *self._flatten(fields)))
+
+    def extend(self, *, priority: Any = None, **fields: Any) -> Any:
+        """Add many records, given along a leading axis, as if one by one. Returns their ids."""
+        values = (None, None, None, priority, *self._flatten(fields))
+        return self._add(values, inputs.leading_length(self._layout, values, FIRST_FIELD), 0)

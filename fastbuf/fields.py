@@ -1,0 +1,178 @@
+"""What a buffer stores: `Field`, and the reading of Gymnasium spaces and nested specs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastbuf import arrays, options
+from fastbuf.arrays import Array, Shape
+
+MAX_DEPTH = 32
+MAX_AXES = 16
+MAX_LEAVES = 1024
+
+RESERVED = frozenset(
+    {
+        "self",
+        "priority",
+        "ids",
+        "weight",
+        "steps",
+        "valid",
+        "is_first",
+        "relabeled",
+        "source",
+        "keys",
+        "items",
+    }
+)
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Field:
+    """One array of a record.
+
+    Args:
+        shape: The shape of one record's value; `()` for a scalar.
+        dtype: bool, an integer of any width, float16, float32 or float64.
+        default: Stored when a call leaves the field out: a scalar, or a value of the field's shape.
+            Without one the field is required.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    default: Array | None
+
+    def __init__(self, shape: Any = (), dtype: Any = "float32", default: Any = None) -> None:
+        object.__setattr__(self, "shape", _read_shape(shape))
+        object.__setattr__(self, "dtype", _read_dtype(dtype))
+        if default is not None:
+            default = arrays.as_array("default", default)
+            if default.ndim:
+                arrays.check_shape("default", default.shape, self.shape)
+                default = default.reshape(self.shape)
+            default = arrays.cast("default", default, self.dtype).copy()
+            default.flags.writeable = False
+        object.__setattr__(self, "default", default)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one record's value."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def _key(self) -> tuple[Shape, str, bytes | None]:
+        return self.shape, self.dtype.name, None if self.default is None else self.default.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Field) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        default = "" if self.default is None else f", default={self.default.tolist()!r}"
+        return f"Field({self.shape}, {self.dtype.name!r}{default})"
+
+
+Spec: TypeAlias = "Field | dict[Any, Spec] | tuple[Spec, ...]"
+
+
+def _read_shape(shape: Any) -> Shape:
+    lengths = tuple(shape) if isinstance(shape, tuple | list) or np.ndim(shape) == 1 else (shape,)
+    if len(lengths) > MAX_AXES:
+        raise ValueError(f"shape may have at most {MAX_AXES} axes, but got {len(lengths)}. Merge some.")
+    return tuple(options.whole(f"each length in shape {shape!r}", length, 0, 2**48) for length in lengths)
+
+
+def _read_dtype(dtype: Any) -> np.dtype[Any]:
+    problem = f"dtype must be bool, an integer type, float16, float32 or float64, but got {dtype!r}"
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    try:
+        known = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(problem) from None
+    if dtype is None or known.kind not in "biuf" or known.itemsize > 8:
+        raise ValueError(problem)
+    return np.dtype(known.name)  # native byte order, and one type for each width
+
+
+def read_spec(spec: Any, path: str) -> Spec:
+    """Reduce spaces, and dicts and tuples of specs, to plain dicts and tuples of `Field`."""
+    count = 0
+
+    def read(node: Any, where: str, depth: int) -> Spec:
+        nonlocal count
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{path} nests deeper than {MAX_DEPTH} levels. Flatten it.")
+        is_choice = any(cls.__name__ == "OneOf" for cls in type(node).__mro__)  # has `spaces`, like Tuple
+        parts = node if is_choice else getattr(node, "spaces", node)
+        if isinstance(parts, Mapping | tuple | list) and not parts:
+            raise ValueError(f"{where} is empty. Give it at least one field, or leave it out.")
+        if isinstance(parts, Mapping):
+            return {key: read(part, f"{where}[{key!r}]", depth + 1) for key, part in parts.items()}
+        if isinstance(parts, tuple) or (isinstance(parts, list) and parts is not node):
+            return tuple(read(part, f"{where}[{i}]", depth + 1) for i, part in enumerate(parts))
+        count += 1
+        if count > MAX_LEAVES:
+            raise ValueError(f"{path} has more than {MAX_LEAVES} arrays. Concatenate some of them.")
+        return node if isinstance(node, Field) else _read_space(node, where)
+
+    return read(spec, path, 0)
+
+
+def _read_space(space: Any, path: str) -> Field:
+    """Spaces are known by their attributes, so that old `gym` works and Gymnasium is not needed."""
+    shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
+    if shape is None and isinstance(getattr(space, "n", None), int | np.integer):
+        shape, dtype = (), "int64" if dtype is None else dtype
+    if shape is not None and dtype is not None and not hasattr(space, "__array__"):
+        try:
+            field = Field(shape, dtype)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{path}: {error}") from None
+        return Field(shape, "float32") if field.dtype == np.float64 else field
+    if hasattr(space, "sample"):
+        raise ValueError(
+            f"{path} is a {type(space).__name__} space, whose values have no fixed shape. Encode them as "
+            "arrays, and declare those with a Box or a fastbuf.Field."
+        )
+    raise TypeError(
+        f"{path} must be a fastbuf.Field, a Gymnasium space, or a dict or tuple of those, but got a "
+        f"{type(space).__name__}. For an array, write fastbuf.Field(shape, dtype)."
+    )
+
+
+def read_named_specs(argument: str, specs: Any, reserved: frozenset[str] = RESERVED) -> dict[str, Spec]:
+    """Read a dict of specs whose keys become keyword arguments and attributes of a batch."""
+    specs = getattr(specs, "spaces", specs)
+    if not isinstance(specs, Mapping):
+        raise TypeError(
+            f"{argument} must be a dict such as {{'x': fastbuf.Field((3,))}}, but got a {type(specs).__name__}"
+        )
+    for name in specs:
+        if not isinstance(name, str):
+            raise TypeError(f"the names in {argument} must be strings, but got {name!r}")
+        if name in reserved or name.startswith("_") or not name:
+            raise ValueError(
+                f"{name!r} cannot name a field in {argument}. Choose a name that does not start with '_' and "
+                f"is none of the reserved {', '.join(sorted(reserved))}."
+            )
+    return {name: read_spec(spec, name) for name, spec in specs.items()}
+
+
+def parts(spec: "dict[Any, Any] | tuple[Any, ...]") -> Iterator[tuple[Any, Any]]:
+    """The (key, part) pairs of a dict or tuple."""
+    return iter(spec.items()) if isinstance(spec, dict) else enumerate(spec)
+
+
+def leaves(spec: Spec, path: str) -> Iterator[tuple[str, Field]]:
+    """Every field in `spec`, in order, with the path that errors call it by."""
+    if isinstance(spec, Field):
+        yield path, spec
+    else:
+        for key, part in parts(spec):
+            yield from leaves(part, f"{path}[{key!r}]")

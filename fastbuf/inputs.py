@@ -1,0 +1,125 @@
+"""The slow path of a call: explain what is wrong with its inputs, or convert them to what any backend takes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastbuf import arrays, nesting, options
+from fastbuf.arrays import Array, Shape
+from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, PRIORITY, WHERE, Column, Layout
+from fastbuf.backends.protocol import Columns, Counters
+
+_INT64 = np.dtype(np.int64)
+
+
+def convert(layout: Layout, inputs: Columns, shape: Shape, partial: bool = False) -> Columns:
+    """Check the inputs for rows of `shape`, and return them as contiguous arrays with one axis of rows.
+
+    Ids pass through: `read_ids` has dealt with them. Only a `partial` call may leave out required fields.
+    """
+    converted = list(inputs)
+    active = None
+    if inputs[WHERE] is not None:
+        active = converted[WHERE] = _convert(layout.inputs[WHERE], inputs[WHERE], shape, None)
+    if inputs[ENV_IDS] is not None:
+        envs = converted[ENV_IDS] = read_integers("env_ids", inputs[ENV_IDS]).reshape(-1)
+        check_envs(envs if active is None else envs[active], layout.envs, distinct=True)
+    if inputs[PRIORITY] is not None:
+        if layout.priority is None:
+            raise not_prioritized("priority=")
+        priorities = converted[PRIORITY] = _convert(layout.inputs[PRIORITY], inputs[PRIORITY], shape, active)
+        _check_priorities(priorities if active is None else priorities[active], layout.priority.limit)
+    for index in range(FIRST_FIELD, len(inputs)):
+        column = layout.inputs[index]
+        if inputs[index] is not None:
+            converted[index] = _convert(column, inputs[index], shape, active)
+        elif column.field.default is None and not partial:
+            raise nesting.missing(column.name)
+    return tuple(converted)
+
+
+def _convert(column: Column, value: Any, shape: Shape, active: Array | None) -> Array:
+    array, field = arrays.as_array(column.name, value), column.field
+    rows = math.prod(shape)
+    if column.broadcast and isinstance(value, int | float | np.generic):
+        array = np.full(rows, array)
+    else:
+        arrays.check_shape(column.name, array.shape, shape + field.shape)
+    return arrays.cast(column.name, array.reshape((rows, *field.shape)), field.dtype, active)
+
+
+def leading_length(layout: Layout, inputs: Columns, first: int) -> int:
+    """The number of rows in an `extend`: the leading axis of the first input given from column `first` on."""
+    for column in range(first, len(inputs)):
+        name, value = layout.inputs[column].name, inputs[column]
+        if value is None:
+            continue
+        shape = value.shape if hasattr(value, "shape") else arrays.as_array(name, value).shape
+        if not shape:
+            raise ValueError(
+                f"extend takes rows along a leading axis, but {name} is a scalar. Use add for one."
+            )
+        return options.whole(f"the number of rows in {name}", shape[0], 0)
+    raise ValueError("extend needs at least one field, to know how many rows to add")
+
+
+def read_integers(name: str, value: Any) -> Array:
+    """Ids or env ids as a contiguous int64 array. Floats and masks are mistakes here, whatever their values."""
+    array = arrays.as_array(name, value)
+    if array.dtype is _INT64 and array.flags.c_contiguous:
+        return array
+    if array.size and array.dtype.kind not in "iuO":
+        raise TypeError(
+            f"{name} must be integers, but got {array.dtype}. Pass the ids themselves, not a mask."
+        )
+    if array.dtype.kind in "uO" and array.size and not -(2**63) <= array.min() <= int(array.max()) < 2**63:
+        raise IndexError(f"{name} holds a number beyond int64, which names nothing in this buffer.")
+    return arrays.cast(name, array, _INT64)
+
+
+def check_envs(envs: Array, count: int, distinct: bool) -> None:
+    outside = envs[(envs < 0) | (envs >= count)]
+    if outside.size:
+        raise ValueError(
+            f"env_ids holds {outside[0]}, but this buffer has envs 0 to {count - 1}. See num_envs."
+        )
+    if distinct and envs.size and (counts := np.bincount(envs)).max() > 1:
+        raise ValueError(
+            f"env_ids names env {counts.argmax()} more than once. Pass each env at most once in a call, or use "
+            "extend for consecutive steps of one env."
+        )
+
+
+def check_issued(ids: Array, counters: Counters) -> None:
+    """Refuse ids that this buffer never gave out. The padding id -1 passes."""
+    unknown = ids[(ids < -1) | (ids >= counters.added)]
+    if unknown.size:
+        issued = f"ids 0 to {counters.added - 1}" if counters.added else "no ids yet"
+        raise IndexError(
+            f"id {unknown[0]} was never issued: this buffer has given out {issued}. Pass batch.ids."
+        )
+
+
+def check_held(ids: Array, counters: Counters) -> None:
+    absent = ids[(ids < counters.oldest) | (ids >= counters.added)]
+    if absent.size:
+        held = (
+            f"ids {counters.oldest} to {counters.added - 1}"
+            if counters.added > counters.oldest
+            else "nothing"
+        )
+        raise IndexError(f"id {absent[0]} is not held: the buffer holds {held}. Pass ids from buffer.ids().")
+
+
+def _check_priorities(priorities: Array, limit: float) -> None:
+    bad = priorities[~(np.abs(priorities) <= limit)]
+    if bad.size:
+        raise ValueError(
+            f"priority must be finite, and at most {limit:.3g} in size, but got {bad[0]}. Check the loss for "
+            "divergence, or clip it."
+        )
+
+
+def not_prioritized(what: str) -> ValueError:
+    return ValueError(f"{what} needs a prioritized buffer. Make it with priority=fastbuf.Prioritized().")

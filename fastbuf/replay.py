@@ -1,0 +1,262 @@
+"""`ReplayBuffer`: transitions from environments."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from fastbuf import inputs, nesting, options
+from fastbuf.advice import Adviser
+from fastbuf.backends.layout import DISCOUNT, FIRST_OBS, STEPS
+from fastbuf.backends.protocol import EACH_ENV, Columns
+from fastbuf.base import BaseBuffer, columns_of
+from fastbuf.batch import Batch, describe
+from fastbuf.fields import RESERVED, Field, Spec, read_named_specs, read_spec
+from fastbuf.frames import stack_depths
+from fastbuf.priority import Prioritized
+
+MAX_ENVS = 2**24
+
+_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+# Links and shared observations were built on these, so they cannot change afterwards.
+_FIXED_FIELDS = ("obs", "next_obs", "terminated", "truncated")
+_RESERVED_EXTRAS = RESERVED | {*_STEP_FIELDS, "discount", "env_id", "env_ids", "where"}
+
+
+class ReplayBuffer(BaseBuffer):
+    """Holds the newest `capacity` transitions of one or many envs, storing each observation once.
+
+    A step *continues* its env's previous step if that one was neither terminated nor truncated,
+    `end_episode` and `clear` were not called in between, and `obs` equals its `next_obs` byte for byte.
+
+    From a drawn step t, a batch takes the k <= `n_step` stored steps that continue each other. It has
+    `reward = sum(gamma**i * r[t + i])`, the last step's `next_obs`, `terminated` and `truncated`,
+    `discount = gamma**k` (0 if terminated), `steps = k`, and step t's `obs`, `action` and extras.
+
+    Args:
+        capacity: The number of transitions over all envs, below 2**31.
+        observation_space: A spec for one env's observation. A float64 space is stored as float32.
+        action_space: A spec for one env's action.
+        extras: A dict of specs for further values of each step, which `add` takes by name.
+        num_envs: The length of the env axis of `add`'s arguments, or None if they have no such axis.
+        frame_stack: How many frames the leading axis of an observation holds, oldest first, so that each
+            is stored once. For some leaves of a dict: `{"pixels": 4}`.
+        n_step: The most steps in a return.
+        gamma: The discount factor.
+        priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
+        backend: Where the data lives: `"numba"`.
+        output: What batches hold: `"torch"` tensors or `"numpy"` arrays.
+        device: Where batches arrive. By default, where the data lives.
+        seed: Fixes the buffer's own random generator. No global generator is used.
+
+    Raises:
+        MemoryError: The buffer cannot fit this machine or container.
+    """
+
+    def __init__(
+        self,
+        capacity: float,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        num_envs: int | None = None,
+        frame_stack: Any = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        priority: Prioritized | None = None,
+        backend: str = "numba",
+        output: str = "torch",
+        device: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        obs, action = read_spec(observation_space, "obs"), read_spec(action_space, "action")
+        self._extras = read_named_specs("extras", {} if extras is None else extras, _RESERVED_EXTRAS)
+        self._num_envs = None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS)
+        self._frame_stack = frame_stack
+        self.n_step, self.gamma = n_step, gamma
+        fields: dict[str, Spec] = {
+            "reward": Field(),
+            "terminated": Field((), "bool"),
+            "truncated": Field((), "bool", default=False),
+            "obs": obs,
+            "next_obs": obs,
+            "action": action,
+            **self._extras,
+        }
+        columns = [replace(c, broadcast=c.name in ("terminated", "truncated")) for c in columns_of(fields)]
+        stacks = stack_depths(obs, frame_stack)
+        super().__init__(
+            capacity, fields, columns, priority, backend, output, device, seed, stacks, self._num_envs or 1
+        )
+        self._flat = isinstance(obs, Field) and isinstance(action, Field) and not self._extras
+        self._flatten_obs = nesting.flattener(obs, "obs")
+        self._flatten_next_obs = nesting.flattener(obs, "next_obs")
+        self._flatten_action = nesting.flattener(action, "action")
+        self._flatten_extras = nesting.flattener(self._extras, "")
+        self._adviser = Adviser(self._layout)
+        self._until_review = 0
+
+    @classmethod
+    def from_env(cls, env: Any, capacity: float, **options: Any) -> Self:
+        """A buffer with the spaces of an env, and the `num_envs` of a vector env."""
+        spaces = [
+            getattr(env, f"single_{name}", None) or getattr(env, name, None)
+            for name in ("observation_space", "action_space")
+        ]
+        if any(space is None for space in spaces):
+            raise TypeError(
+                f"from_env needs an env with observation_space and action_space, but got a {type(env).__name__}. "
+                "Make one with gymnasium.make or gymnasium.make_vec."
+            )
+        options.setdefault("num_envs", getattr(env, "num_envs", None))
+        return cls(capacity, *spaces, **options)
+
+    def _batch_names(self, columns: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {name: columns[name] for name in _STEP_FIELDS} | {"discount": DISCOUNT, "steps": STEPS} | columns
+        )
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of the env axis, or None if there is none."""
+        return self._num_envs
+
+    @property
+    def n_step(self) -> int:
+        """The most steps in a return. It can be assigned at any time."""
+        return self._n_step
+
+    @n_step.setter
+    def n_step(self, n_step: int) -> None:
+        self._n_step = options.whole("n_step", n_step, 1)
+
+    @property
+    def gamma(self) -> float:
+        """The discount factor. It can be assigned at any time."""
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._gamma = options.real("gamma", gamma, 0.0, 1.0)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        env_ids: Any = None,
+        where: Any = None,
+        priority: Any = None,
+        **extras: Any,
+    ) -> Any:
+        """Copy in one step, or with `num_envs` one step of each env, and return the id or ids.
+
+        `next_obs` is the observation that the step led to, also when it ends an episode.
+
+        Args:
+            env_ids: The distinct envs that the rows belong to, if they are not all envs in order.
+            where: Rows that are False here are skipped unchecked, and get id -1.
+            priority: One for each row, or a scalar for all.
+        """
+        if self._flat and not extras:
+            values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action)
+        else:
+            values = (None, env_ids, where, priority, reward, terminated, truncated)  # type: ignore[assignment]
+            values += self._leaves(obs, next_obs, action, extras)  # type: ignore[assignment]
+        rows = self._num_envs
+        if env_ids is not None:
+            rows = self._count_envs(env_ids)
+        ids = self._add_one(values) if rows is None else self._add(values, rows, EACH_ENV)
+        self._until_review -= rows or 1
+        if self._until_review <= 0 or (obs is next_obs and type(obs) is not int):
+            self._review(values, rows or 1)
+        return ids
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        env_id: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> Any:
+        """Add consecutive steps of one env, given along a leading axis, as if one by one. Returns their ids."""
+        env = options.whole("env_id", env_id, 0, self._layout.envs - 1)
+        values = (None, None, None, priority, reward, terminated, truncated)
+        values += self._leaves(obs, next_obs, action, extras)  # type: ignore[assignment]
+        rows = inputs.leading_length(self._layout, values, FIRST_OBS)
+        ids = self._add(values, rows, env)
+        self._until_review -= rows
+        if self._until_review <= 0 or obs is next_obs:
+            self._review(values, rows)
+        return ids
+
+    def _leaves(self, obs: Any, next_obs: Any, action: Any, extras: dict[str, Any]) -> Columns:
+        return (
+            *self._flatten_obs(obs),
+            *self._flatten_next_obs(next_obs),
+            *self._flatten_action(action),
+            *(self._flatten_extras(extras) if extras or self._extras else ()),
+        )
+
+    def _count_envs(self, env_ids: Any) -> int:
+        if self._num_envs is None:
+            raise ValueError(
+                "env_ids needs an env axis. Make the buffer with num_envs=..., or leave env_ids out."
+            )
+        shape = env_ids.shape if hasattr(env_ids, "shape") else inputs.read_integers("env_ids", env_ids).shape
+        if sum(length != 1 for length in shape) > 1:
+            raise ValueError(
+                f"env_ids has shape {tuple(shape)}, but one axis is expected. Pass an id for each row."
+            )
+        return options.whole("the number of env_ids", math.prod(shape), 0)
+
+    def _review(self, values: Columns, rows: int) -> None:
+        with self._lock:
+            self._until_review = self._adviser.review(values, self._store.counters(), self._n_step, rows)
+
+    def end_episode(self, env_ids: Any = None) -> None:
+        """Make the next step of these envs (by default, all) start a new episode. Stored flags stay."""
+        envs = np.arange(self._layout.envs) if env_ids is None else inputs.read_integers("env_ids", env_ids)
+        inputs.check_envs(envs.reshape(-1), self._layout.envs, distinct=False)
+        with self._lock:
+            self._store.end_episodes(envs.reshape(-1))
+
+    def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
+        """The transitions that start at these ids, in the shape of `ids`. `n_step=1` gives the stored steps.
+
+        Raises:
+            IndexError: An id is not held.
+        """
+        n_step = self._n_step if n_step is None else options.whole("n_step", n_step, 1)
+        return self._get(inputs.read_integers("ids", ids), n_step)
+
+    def update(self, ids: Any, **fields: Any) -> None:
+        """Overwrite the `action`, single-step `reward` or extras of these ids, as `Buffer.update` does."""
+        for name in _FIXED_FIELDS:
+            if name in fields:
+                raise ValueError(
+                    f"{name} cannot be updated, because neighbouring steps depend on it. Update action, reward "
+                    "or an extra, or add the changed transition as a new one."
+                )
+        super().update(ids, **fields)
+
+    def _described(self) -> list[str]:
+        parts = [f"{name}={describe(self._fields[name])}" for name in ("obs", "action", *self._extras)]
+        if self._num_envs is not None:
+            parts.append(f"num_envs={self._num_envs}")
+        if self._frame_stack is not None:
+            parts.append(f"frame_stack={self._frame_stack}")
+        return [*parts, f"n_step={self._n_step}", f"gamma={self._gamma}"]
