@@ -1,0 +1,69 @@
+"""`fastbuf.record`, kept apart from its wrappers so that importing fastbuf does not load Gymnasium."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+
+if TYPE_CHECKING:
+    from gymnasium import Env
+    from gymnasium.vector import AutoresetMode, VectorEnv
+
+    from fastbuf.integrations.gymnasium import RecordEnv, RecordVectorEnv
+
+ObsT = TypeVar("ObsT")
+ActT = TypeVar("ActT")
+ArrayT = TypeVar("ArrayT")
+
+
+class Writer(Protocol):
+    """The part of `ReplayBuffer` that `record` uses."""
+
+    @property
+    def num_envs(self) -> int | None: ...
+
+    @property
+    def fields(self) -> Mapping[str, Any]: ...
+
+    @property
+    def add(self) -> Callable[..., object]: ...
+
+    def end_episode(self, env_ids: Any = None, /) -> object: ...
+
+
+@overload
+def record(
+    env: VectorEnv[ObsT, ActT, ArrayT], buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None
+) -> RecordVectorEnv[ObsT, ActT, ArrayT]: ...
+
+
+@overload
+def record(
+    env: Env[ObsT, ActT], buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None
+) -> RecordEnv[ObsT, ActT]: ...
+
+
+def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None) -> Any:
+    """Wrap a Gymnasium env or vector env so that every real step is added to `buffer`.
+
+    Each step is stored with its true final observation in all three autoreset modes, and each `reset` ends
+    the open episodes that it interrupts. Apply this wrapper last: it stores what it sees, and only the
+    outermost wrapper can take extras, as in `env.step(action, log_prob=...)`.
+
+    Args:
+        env: A `gymnasium.Env` or `gymnasium.vector.VectorEnv`. Reset it after wrapping.
+        buffer: A `ReplayBuffer` that matches the env, such as `ReplayBuffer.from_env(env, capacity)`.
+        autoreset_mode: An `AutoresetMode` or its name, for an env that declares none or the wrong one.
+
+    Raises:
+        ValueError: The buffer does not match the env, or the env cannot be recorded exactly.
+    """
+    try:
+        from fastbuf.integrations.gymnasium import wrap
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "gymnasium":
+            raise
+        raise ImportError(
+            "fastbuf.record needs Gymnasium 1.1 or later: pip install 'fastbuf[gymnasium]'"
+        ) from error
+    return wrap(env, buffer, autoreset_mode)
