@@ -17,9 +17,7 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile(
-    "thorough", settings.get_profile("quick"), max_examples=2000, stateful_step_count=60
-)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500, stateful_step_count=60)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

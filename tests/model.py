@@ -1,0 +1,207 @@
+"""The contract as a list of transitions: slow, plain, and sharing no logic with the package.
+
+Every record is stored whole and nothing is ever deleted, so an id is an index into the list. Inputs must be
+valid and already of their field's shape and dtype.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastbuf import Field
+
+
+def map_leaves(function, tree, *others):
+    """Apply a function to the matching leaves of nested dicts and tuples."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(tree, *others, strict=True))
+    return function(tree, *others)
+
+
+def overwritten(old, new):
+    """Return `old` with the leaves that `new` has replaced."""
+    if isinstance(old, dict):
+        return {key: overwritten(old[key], new[key]) if key in new else old[key] for key in old}
+    if isinstance(old, tuple):
+        return tuple(overwritten(*parts) for parts in zip(old, new, strict=True))
+    return new
+
+
+def same_bytes(first, second):
+    return map_leaves(np.ndarray.tobytes, first) == map_leaves(np.ndarray.tobytes, second)
+
+
+def default_of(field):
+    return None if field.default is None else np.full(field.shape, field.default, field.dtype)
+
+
+@dataclass
+class Record:
+    values: dict
+    priority: float
+    continued_by: "Record | None" = None
+
+
+class Model:
+    """What `Buffer` does."""
+
+    def __init__(self, capacity, fields, priority=None):
+        self.capacity = capacity
+        self.fields = fields
+        self.batch_fields = fields
+        self.priority = priority
+        self.beta = priority.beta if priority else None
+        self.records = []
+        self.first_after_clear = 0
+        self.largest_seen = 1.0
+        self.stale_updates = 0
+
+    def ids(self):
+        return list(range(self.first_after_clear, len(self.records)))[-self.capacity :]
+
+    def extend(self, rows, priorities=None):
+        if priorities is None:
+            priorities = [self.initial_priority()] * len(rows)
+        first = len(self.records)
+        for values, priority in zip(rows, priorities, strict=True):
+            defaults = map_leaves(default_of, self.fields)
+            self.records.append(Record(overwritten(defaults, values), abs(priority)))
+            self.largest_seen = max(self.largest_seen, abs(priority))
+        return list(range(first, len(self.records)))
+
+    def clear(self):
+        self.first_after_clear = len(self.records)
+
+    def update(self, ids, rows):
+        for index, values in self.last_writes(ids, rows).items():
+            self.records[index].values = overwritten(self.records[index].values, values)
+
+    def update_priorities(self, ids, priorities):
+        for index, priority in self.last_writes(ids, priorities).items():
+            self.records[index].priority = abs(priority)
+            self.largest_seen = max(self.largest_seen, abs(priority))
+
+    def last_writes(self, ids, values):
+        """Pair held ids with their last value, and count the evicted ones."""
+        held = self.ids()
+        self.stale_updates += sum(index != -1 and index not in held for index in ids)
+        return {index: value for index, value in zip(ids, values, strict=True) if index in held}
+
+    def read(self, index):
+        return self.records[index].values
+
+    def get(self, ids, **options):
+        shape = np.shape(ids)
+        rows = [self.read(index, **options) for index in np.ravel(ids)]
+
+        def column(field, *values):
+            return np.array(values, field.dtype).reshape(shape + field.shape)
+
+        return {
+            **map_leaves(column, self.batch_fields, *rows),
+            "ids": np.array(ids, np.int64),
+            "weight": np.ones(shape, np.float32),
+        }
+
+    def priorities(self):
+        return [self.records[index].priority for index in self.ids()]
+
+    def initial_priority(self):
+        if self.priority and self.priority.initial == "held":
+            return max(self.priorities(), default=0.0) or 1.0
+        return self.largest_seen
+
+    def masses(self):
+        """Return the mass of every record that can be drawn, by id."""
+        if not self.priority:
+            return dict.fromkeys(self.ids(), 1.0)
+        bases = [max(priority, self.priority.floor) + self.priority.eps for priority in self.priorities()]
+        return {
+            index: base**self.priority.alpha for index, base in zip(self.ids(), bases, strict=True) if base
+        }
+
+    def drawn(self, ids, beta=None):
+        """Return the weights of a batch that was just sampled, and move beta on."""
+        if not self.priority:
+            return [1.0] * len(ids)
+        beta = self.beta if beta is None else beta
+        self.beta = min(self.beta + self.priority.beta_increment, 1.0)
+        masses = self.masses()
+        total = sum(masses.values())
+        weights = {index: (len(self.ids()) * mass / total) ** -beta for index, mass in masses.items()}
+        largest = max(weights[index] for index in (ids if self.priority.normalize == "batch" else weights))
+        return [weights[index] / largest for index in ids]
+
+    def stats(self):
+        stats = {
+            "size": len(self.ids()),
+            "capacity": self.capacity,
+            "added": len(self.records),
+            "stale_updates": self.stale_updates,
+        }
+        if self.priority:
+            total_mass = sum(self.masses().values())
+            stats.update(beta=self.beta, max_priority=self.largest_seen, total_mass=total_mass)
+        return stats
+
+
+class ReplayModel(Model):
+    """What `ReplayBuffer` does. Frame stacks do not appear, because they must not change any result."""
+
+    def __init__(self, capacity, obs, action, extras, n_step, gamma, priority=None):
+        flag = Field((), "bool")
+        step = {"obs": obs, "action": action, "reward": Field(), "next_obs": obs}
+        super().__init__(capacity, {**step, "terminated": flag, "truncated": flag, **extras}, priority)
+        self.batch_fields = {**self.fields, "discount": Field(), "steps": Field((), "int64")}
+        self.n_step = n_step
+        self.gamma = gamma
+        self.open_steps = {}  # by env: its last step, unless the episode has ended
+        self.episodes = 0
+        self.breaks = 0
+
+    def add_steps(self, envs, rows, priorities=None):
+        ids = self.extend(rows, priorities)
+        for env, index in zip(envs, ids, strict=True):
+            step = self.records[index]
+            previous = self.open_steps.pop(env, None)
+            if previous and same_bytes(previous.values["next_obs"], step.values["obs"]):
+                previous.continued_by = step
+            else:
+                self.episodes += 1
+                self.breaks += previous is not None
+            if not (step.values["terminated"] or step.values["truncated"]):
+                self.open_steps[env] = step
+        return ids
+
+    def end_episode(self, envs=None):
+        for env in list(self.open_steps) if envs is None else envs:
+            self.open_steps.pop(env, None)
+
+    def clear(self):
+        super().clear()
+        self.end_episode()
+
+    def window(self, index, length):
+        """Return the values of up to `length` steps that continue each other, from the given one."""
+        steps = [self.records[index]]
+        while len(steps) < length and steps[-1].continued_by:
+            steps.append(steps[-1].continued_by)
+        return [step.values for step in steps]
+
+    def read(self, index, n_step=None):
+        steps = self.window(index, n_step or self.n_step)
+        last = steps[-1]
+        return {
+            **steps[0],
+            "reward": sum(self.gamma**i * float(step["reward"]) for i, step in enumerate(steps)),
+            "next_obs": last["next_obs"],
+            "terminated": last["terminated"],
+            "truncated": last["truncated"],
+            "discount": 0.0 if last["terminated"] else self.gamma ** len(steps),
+            "steps": len(steps),
+        }
+
+    def stats(self):
+        return {**super().stats(), "episodes": self.episodes, "breaks": self.breaks}

@@ -1,0 +1,446 @@
+"""Random programs, run on a buffer and on the model, must give the same bits.
+
+Hypothesis picks the options and the calls. Bulk data comes from a NumPy generator that it seeds, which is
+many times faster than drawing each value. Set HYPOTHESIS_PROFILE=thorough for a long run.
+"""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from model import Model, ReplayModel, map_leaves
+from support import assert_same, held, host, listed, make_buffer, make_replay
+
+from fastbuf import EmptyBufferError, Field, Prioritized
+
+# The data is odd on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
+
+NESTED = {"a": {"b": Field((), "int16")}, "c": (Field((3,), "bool"), {"d": Field((2, 1), "float64")})}
+RECORDS = [
+    {"x": Field()},
+    {"x": Field((3,), "uint8"), "y": Field((), "int64"), "z": Field((2,), "float16", default=0.5)},
+    {"x": Field((1,), "uint32"), "tree": NESTED, "flag": Field((), "bool", default=True)},
+]
+# Each observation spec with its frame_stack option.
+OBSERVATIONS = [
+    (Field(), None),
+    (Field((3,), "int8"), None),
+    (NESTED, None),
+    (Field((3, 2), "uint8"), 3),
+    (Field((4, 1), "float32"), 2),
+    (Field((5,), "float16"), 5),
+    (Field((1, 2), "int32"), 1),
+    ({"left": Field((2, 3), "uint8"), "right": Field((4,), "float64")}, 2),
+    (
+        {"pixels": Field((4, 3), "uint8"), "state": (Field(), Field((), "bool")), "depth": Field((6,))},
+        {"pixels": 4, "depth": 2},
+    ),
+]
+ACTIONS = [
+    Field((), "int64"),
+    Field((2, 2)),
+    {"move": Field((2,), "float16"), "use": (Field((), "uint8"), Field((), "bool"))},
+]
+EXTRAS = [
+    {},
+    {"log_prob": Field(default=-1.0)},
+    {"mask": Field((3,), "bool", default=True), "memory": {"h": Field((2,)), "age": Field((), "uint16")}},
+]
+PRIORITIES = [0.0, 0.0, 2.0**-20, 0.25, -0.5, 1.0, 3.0, -7.0, 1024.0]
+
+# Tiny rings wrap often. The larger ones reach what only they have: deeper trees, fuller pages of the pool.
+capacities = st.sampled_from([*range(1, 13), 17, 25, 33, 66])
+seeds = st.integers(0, 2**32 - 1)
+n_steps = st.sampled_from([3, 1, 2, 5, 20])
+gammas = st.sampled_from([0.5, 0.99, 0.0, 1.0])
+prioritized = st.builds(
+    Prioritized,
+    alpha=st.sampled_from([0.6, 0.0, 1.0, 2.0]),
+    beta=st.sampled_from([0.4, 0.0, 1.0]),
+    beta_increment=st.sampled_from([0.0, 0.25]),
+    eps=st.sampled_from([0.0, 1e-6, 0.5]),
+    floor=st.sampled_from([0.0, 0.0, 1.0]),
+    normalize=st.sampled_from(["batch", "buffer"]),
+    initial=st.sampled_from(["seen", "held"]),
+)
+id_shapes = st.sampled_from([(4,), (), (1,), (9,), (2, 3), (0,)])
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def random_values(rng, spec, leading=()):
+    """Draw from a few awkward values, so that different observations often share most of their bytes."""
+
+    def leaf(field):
+        dtype = np.dtype(field.dtype)
+        if dtype.kind == "f":
+            values = [0.0, -0.0, 0.1, -3.0, np.nan, np.inf, np.finfo(dtype).max, np.finfo(dtype).tiny]
+        elif dtype.kind == "b":
+            values = [False, True]
+        else:
+            values = [0, 1, 2, 77, np.iinfo(dtype).min, np.iinfo(dtype).max]
+        return np.asarray(np.array(values, dtype)[rng.integers(len(values), size=leading + field.shape)])
+
+    return map_leaves(leaf, spec)
+
+
+def disguised(rng, tree):
+    """Return the same values in the forms that callers use. Half the calls stay exact, for the fast path."""
+
+    def leaf(array):
+        form = pick(rng, ["exact", "wide", "strided", "fortran", "frozen", "python", "numpy", "extra axis"])
+        if form == "wide" and array.dtype != np.int64:  # float64 cannot hold every int64
+            return array.astype(np.float64)
+        if form == "strided":
+            return np.stack([array, np.zeros_like(array)], axis=-1)[..., 0]
+        if form == "fortran":
+            return np.array(array, order="F")
+        if form == "python" and array.size:
+            return array.tolist()
+        if form == "numpy":
+            return array.copy()[()]
+        if form == "extra axis":
+            return array.copy()[..., None]
+        array = array.copy()
+        array.flags.writeable = form != "frozen"
+        return array
+
+    return map_leaves(leaf if rng.random() < 0.5 else np.copy, tree)
+
+
+def some_leaves(rng, spec):
+    """Return a spec with some of its dicts' entries left out."""
+    if isinstance(spec, dict):
+        kept = pick(rng, list(spec))
+        return {key: some_leaves(rng, spec[key]) for key in spec if key == kept or rng.random() < 0.5}
+    return tuple(some_leaves(rng, part) for part in spec) if isinstance(spec, tuple) else spec
+
+
+def rows_of(columns, shape):
+    return [map_leaves(lambda column, at=at: np.asarray(column[at]), columns) for at in np.ndindex(shape)]
+
+
+def columns_of(rows):
+    return map_leaves(lambda *values: np.stack(values), *rows)
+
+
+class CommonRules(RuleBasedStateMachine):
+    """The calls that both buffers have. A subclass sets `buffer`, `model`, `rng` and `updatable`."""
+
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+
+    def write(self):
+        """Make one valid call that adds data."""
+        raise NotImplementedError
+
+    def spoiled_write(self, wrong):
+        """Make a call that would add data, but for the arguments in `wrong`."""
+        raise NotImplementedError
+
+    def supplied(self, fields):
+        """Leave out some of the fields that have a default."""
+        optional = [name for name, spec in fields.items() if getattr(spec, "default", None) is not None]
+        return {name: fields[name] for name in fields if name not in optional or self.rng.random() < 0.5}
+
+    def some_priorities(self, shape):
+        """Return a priority argument and the value that it gives each row."""
+        if self.rng.random() < 0.2:
+            priority = pick(self.rng, PRIORITIES)
+            return pick(self.rng, [float, np.float32])(priority), [priority] * int(np.prod(shape))
+        priorities = np.asarray(self.rng.choice(PRIORITIES, shape), np.float32)
+        return disguised(self.rng, priorities), priorities.ravel().tolist()
+
+    def maybe_priorities(self, shape):
+        return (
+            self.some_priorities(shape) if self.model.priority and self.rng.random() < 0.5 else (None, None)
+        )
+
+    def issued_ids(self, shape):
+        """Return held ids with duplicates, just-evicted ids and the padding id."""
+        recent = range(len(self.model.records))[-self.model.capacity - 2 :]
+        return np.asarray(self.rng.choice([-1, *recent], shape), np.int64)
+
+    def as_ids(self, ids):
+        return pick(self.rng, [ids, ids.astype(np.int32), ids.tolist() if ids.size else ids])
+
+    @invariant()
+    def holds_what_the_model_holds(self):
+        ids = np.array(self.model.ids(), np.int64)
+        assert len(self.buffer) == len(ids)
+        assert_same(held(self.buffer), self.model.get(ids))
+        if self.model.priority:
+            assert_same(self.buffer.priorities(ids), np.array(self.model.priorities(), np.float64))
+        stats, expected = self.buffer.stats(), self.model.stats()
+        assert {name: stats[name] for name in expected} == pytest.approx(expected, rel=1e-12, abs=0)
+
+    @rule(batch_size=st.sampled_from([16, 1, 3, 40]), beta=st.sampled_from([None, None, 0.0, 0.7]))
+    def sample(self, batch_size, beta):
+        beta = beta if self.model.priority else None
+        if not self.model.masses():
+            with pytest.raises(EmptyBufferError):
+                self.buffer.sample(batch_size, beta=beta)
+            return
+        batch = host(self.buffer.sample(batch_size, beta=beta))
+        ids = batch["ids"].tolist()
+        assert len(ids) == batch_size
+        assert set(ids) <= set(self.model.masses())
+        # Weights go through pow, whose last bit is the platform's.
+        np.testing.assert_allclose(batch["weight"], self.model.drawn(ids, beta), rtol=1e-6)
+        assert_same(batch, {**self.model.get(ids), "weight": batch["weight"].astype(np.float32)})
+
+    @precondition(lambda self: self.model.ids())
+    @rule(shape=id_shapes)
+    def get(self, shape):
+        ids = np.asarray(self.rng.choice(self.model.ids(), shape), np.int64)
+        assert_same(self.buffer.get(self.as_ids(ids)), self.model.get(ids))
+
+    @rule(batch_size=st.integers(1, 5), shuffle=st.booleans(), drop_last=st.booleans(), busy=st.booleans())
+    def epoch(self, batch_size, shuffle, drop_last, busy):
+        waiting = self.model.ids()
+        batches = self.buffer.epoch(batch_size, shuffle=shuffle, drop_last=drop_last)
+        while True:
+            if busy and self.rng.random() < 0.5:
+                self.write()
+            waiting = [index for index in waiting if index in self.model.ids()]
+            batch = next(batches, None)
+            if batch is None:
+                break
+            ids = listed(batch.ids)
+            assert len(set(ids)) == len(ids) == (batch_size if drop_last else min(batch_size, len(waiting)))
+            assert set(ids) <= set(waiting)
+            assert shuffle or ids == waiting[:batch_size]
+            assert_same(batch, self.model.get(ids))
+            waiting = [index for index in waiting if index not in ids]
+        assert len(waiting) < (batch_size if drop_last else 1)
+
+    @rule(shape=id_shapes)
+    def update(self, shape):
+        ids = self.issued_ids(shape)
+        columns = self.values(some_leaves(self.rng, self.updatable), shape)
+        self.buffer.update(self.as_ids(ids), **disguised(self.rng, columns))
+        self.model.update(ids.ravel().tolist(), rows_of(columns, shape))
+
+    @precondition(lambda self: self.model.priority)
+    @rule(shape=id_shapes)
+    def update_priorities(self, shape):
+        ids = self.issued_ids(shape)
+        argument, priorities = self.some_priorities(shape)
+        self.buffer.update_priorities(self.as_ids(ids), argument)
+        self.model.update_priorities(ids.ravel().tolist(), priorities)
+
+    # Only once the ring has wrapped, or most programs would never fill it.
+    @precondition(lambda self: len(self.model.records) - self.model.first_after_clear > self.model.capacity)
+    @rule()
+    def clear(self):
+        self.buffer.clear()
+        self.model.clear()
+
+    @rule(fault=st.sampled_from(["shape", "unknown field", "priority", "unknown id", "evicted id"]))
+    def refused_call(self, fault):
+        """The model is left alone, so the invariant shows that nothing changed."""
+        if fault == "unknown id":
+            ids = [*self.model.ids(), len(self.model.records)]
+            with pytest.raises(IndexError):
+                self.buffer.update(ids, **self.values(self.updatable, (len(ids),)))
+            if self.model.priority:
+                with pytest.raises(IndexError):
+                    self.buffer.update_priorities(ids, 5000.0)
+        elif fault == "evicted id":
+            with pytest.raises(IndexError):
+                self.buffer.get([*self.model.ids(), len(self.model.records) - len(self.model.ids()) - 1])
+        else:
+            name = pick(self.rng, list(self.updatable))
+            wrong, message = {
+                "shape": ({name: map_leaves(lambda _: np.zeros((7, 11)), self.updatable[name])}, name),
+                "unknown field": ({"surplus": 1.0}, "surplus"),
+                "priority": ({"priority": np.nan}, "(?i)priorit"),
+            }[fault]
+            with pytest.raises(ValueError, match=message):
+                self.spoiled_write(wrong)
+
+    def values(self, fields, shape):
+        columns = random_values(self.rng, fields, shape)
+        if "reward" in fields:  # finite, because the bits of a sum of NaNs are the platform's
+            columns["reward"] = np.asarray(self.rng.normal(size=shape), np.float32)
+        return columns
+
+
+class BufferMachine(CommonRules):
+    @initialize(
+        capacity=capacities, fields=st.sampled_from(RECORDS), priority=prioritized | st.none(), seed=seeds
+    )
+    def build(self, capacity, fields, priority, seed):
+        self.rng = np.random.default_rng(seed)
+        self.buffer = make_buffer(self.backend, capacity, fields, priority=priority, seed=seed)
+        self.model = Model(capacity, fields, priority)
+        self.updatable = fields
+
+    @rule()
+    def write(self):
+        values = self.values(self.supplied(self.model.fields), ())
+        argument, priorities = self.maybe_priorities(())
+        new_id = self.buffer.add(priority=argument, **disguised(self.rng, values))
+        assert [listed(new_id)] == self.model.extend([values], priorities)
+
+    @rule(count=st.sampled_from([3, 0, 1, 2, 7, 13, 30]))
+    def extend(self, count):
+        columns = self.values(self.supplied(self.model.fields), (count,))
+        argument, priorities = self.maybe_priorities((count,))
+        ids = self.buffer.extend(priority=argument, **disguised(self.rng, columns))
+        assert_same(ids, np.array(self.model.extend(rows_of(columns, (count,)), priorities), np.int64))
+
+    def spoiled_write(self, wrong):
+        self.buffer.add(**{**self.values(self.model.fields, ()), **wrong})
+
+
+class ReplayMachine(CommonRules):
+    @initialize(
+        capacity=capacities,
+        observation=st.sampled_from(OBSERVATIONS),
+        action=st.sampled_from(ACTIONS),
+        extras=st.sampled_from(EXTRAS),
+        num_envs=st.sampled_from([None, 1, 2, 3, 5, 14]),
+        n_step=n_steps,
+        gamma=gammas,
+        priority=prioritized | st.none(),
+        upset=st.sampled_from([0.1, 0.02, 0.3]),
+        seed=seeds,
+    )
+    def build(self, capacity, observation, action, extras, num_envs, n_step, gamma, priority, upset, seed):
+        self.rng = np.random.default_rng(seed)
+        self.obs, frame_stack = observation
+        self.extras, self.num_envs = extras, num_envs
+        self.upset = upset  # the chance of each kind of irregular step
+        options = {"extras": extras, "n_step": n_step, "gamma": gamma, "priority": priority}
+        self.buffer = make_replay(
+            self.backend, capacity, self.obs, action, num_envs=num_envs, frame_stack=frame_stack, **options
+        )
+        self.model = ReplayModel(capacity, self.obs, action, **options)
+        self.updatable = {"action": action, "reward": Field(), **extras}
+        if isinstance(frame_stack, dict):
+            self.depths = {
+                name: map_leaves(lambda _, name=name: frame_stack.get(name, 1), spec)
+                for name, spec in self.obs.items()
+            }
+        else:
+            self.depths = map_leaves(lambda _: frame_stack or 1, self.obs)
+        self.current = [random_values(self.rng, self.obs) for _ in range(num_envs or 1)]
+
+    def rarely(self):
+        return self.rng.random() < self.upset
+
+    def shifted(self, stack, fresh, depth):
+        if depth == 1 or self.rarely():
+            return fresh
+        frame = len(stack) // depth
+        return np.concatenate([stack[frame:], fresh[:frame]])
+
+    def nudged(self, array):
+        """Change at most one element, which a partial comparison would miss."""
+        array = array.copy()
+        field = Field((), array.dtype)
+        array.flat[self.rng.integers(array.size)] = random_values(self.rng, field)
+        return array
+
+    def next_step(self, env, fields):
+        """Make up an env's next step. After an ending it may or may not start from a new observation."""
+        obs = map_leaves(self.nudged, self.current[env]) if self.rarely() else self.current[env]
+        next_obs = map_leaves(self.shifted, obs, random_values(self.rng, self.obs), self.depths)
+        flags = {"terminated": np.array(self.rarely()), "truncated": np.array(self.rarely())}
+        resets = any(flags.values()) and self.rng.random() < 0.7
+        self.current[env] = random_values(self.rng, self.obs) if resets else next_obs
+        return {"obs": obs, "next_obs": next_obs, **flags, **self.values(fields, ())}
+
+    def arguments(self, columns):
+        arguments = disguised(self.rng, columns)
+        for name in ["terminated", "truncated"]:
+            if not columns[name].any() and self.rng.random() < 0.3:
+                arguments[name] = pick(self.rng, [False, np.False_, None if name == "truncated" else 0])
+        return arguments
+
+    def write(self):
+        fields = self.supplied(self.updatable)
+        if self.num_envs is None:
+            envs, shape, options = [0], (), {}
+        elif self.rng.random() < 0.6:
+            envs, shape, options = list(range(self.num_envs)), (self.num_envs,), {}
+        else:
+            chosen = self.rng.permutation(self.num_envs)[: self.rng.integers(self.num_envs) + 1]
+            envs, shape, options = chosen.tolist(), chosen.shape, {"env_ids": self.as_ids(chosen)}
+        where = np.ones(shape, bool)
+        if self.rng.random() < 0.3:
+            where = np.asarray(self.rng.random(shape) < 0.6)
+            options["where"] = disguised(self.rng, where)
+        kept = np.flatnonzero(where)
+        steps = [
+            self.next_step(env, fields) if row in kept else self.junk(fields) for row, env in enumerate(envs)
+        ]
+        argument, priorities = self.maybe_priorities(shape)
+        columns = columns_of(steps) if shape else steps[0]
+        ids = self.buffer.add(**self.arguments(columns), priority=argument, **options)
+
+        expected = np.full(len(envs), -1, np.int64)
+        expected[kept] = self.model.add_steps(
+            [envs[row] for row in kept],
+            [steps[row] for row in kept],
+            priorities and [priorities[row] for row in kept],
+        )
+        assert_same(ids, expected.reshape(shape))
+
+    def junk(self, fields, shape=()):
+        """Return a step that has nothing to do with any env's episode."""
+        step = {name: self.model.fields[name] for name in ["obs", "next_obs", "terminated", "truncated"]}
+        return self.values({**step, **fields}, shape)
+
+    def spoiled_write(self, wrong):
+        shape = () if self.num_envs is None else (self.num_envs,)
+        self.buffer.add(**{**self.junk(self.updatable, shape), **wrong})
+
+    @rule(times=st.sampled_from([2, 1, 4]))
+    def add(self, times):
+        for _ in range(times):
+            self.write()
+
+    @rule(count=st.sampled_from([3, 1, 2, 7, 13, 26]))
+    def extend(self, count):
+        env = int(self.rng.integers(self.num_envs or 1))
+        fields = self.supplied(self.updatable)
+        steps = [self.next_step(env, fields) for _ in range(count)]
+        argument, priorities = self.maybe_priorities((count,))
+        ids = self.buffer.extend(**self.arguments(columns_of(steps)), env_id=env, priority=argument)
+        assert_same(ids, np.array(self.model.add_steps([env] * count, steps, priorities), np.int64))
+
+    @rule(everyone=st.booleans())
+    def end_episode(self, everyone):
+        envs = None
+        if self.num_envs and not everyone:
+            envs = np.flatnonzero(self.rng.random(self.num_envs) < 0.5).tolist()
+        self.buffer.end_episode(envs)
+        self.model.end_episode(envs)
+
+    @rule(n_step=n_steps, gamma=gammas)
+    def reassign(self, n_step, gamma):
+        self.buffer.n_step = self.model.n_step = n_step
+        self.buffer.gamma = self.model.gamma = gamma
+
+    @rule(n_step=n_steps)
+    def get_with_another_n_step(self, n_step):
+        ids = np.array(self.model.ids(), np.int64)
+        assert_same(self.buffer.get(ids, n_step=n_step), self.model.get(ids, n_step=n_step))
+
+
+@pytest.mark.parametrize("machine", [BufferMachine, ReplayMachine])
+def test_random_programs_match_the_model(backend, machine):
+    run_state_machine_as_test(lambda: machine(backend))
