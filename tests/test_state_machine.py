@@ -156,10 +156,12 @@ class CommonRules(RuleBasedStateMachine):
 
     def some_priorities(self, shape):
         """Return a priority argument and the value that it gives each row."""
+        # Some always top the largest so far, so that a mistake in tracking it cannot hide.
+        choices = [*PRIORITIES, self.model.largest_seen + 1, -self.model.largest_seen - 2]
         if self.rng.random() < 0.2:
-            priority = pick(self.rng, PRIORITIES)
+            priority = pick(self.rng, choices)
             return pick(self.rng, [float, np.float32])(priority), [priority] * int(np.prod(shape))
-        priorities = np.asarray(self.rng.choice(PRIORITIES, shape), np.float32)
+        priorities = np.asarray(self.rng.choice(choices, shape), np.float32)
         return disguised(self.rng, priorities), priorities.ravel().tolist()
 
     def maybe_priorities(self, shape):
