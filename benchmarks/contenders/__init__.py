@@ -1,0 +1,20 @@
+"""One adapter for each replay buffer. A library is imported only when its adapter is asked for."""
+
+from importlib import import_module
+
+PEERS = ("SB3", "cpprb", "Tianshou", "TorchRL")  # ratios are to the fastest of these
+CONTENDERS = ("fastbuf", *PEERS, "Flashbax", "NumPy")
+
+
+class Unavailable(Exception):
+    """A contender cannot take part in a work. The report prints the reason."""
+
+
+def full_buffer(name, setup):
+    try:
+        module = import_module(f".{name.lower()}", __name__)
+    except ModuleNotFoundError as error:
+        raise Unavailable(f"{error.name} is not installed") from error
+    buffer = module.Adapter(setup)
+    buffer.fill()
+    return buffer
