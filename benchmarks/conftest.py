@@ -1,0 +1,42 @@
+"""Command-line options, and what the report needs to know about the run."""
+
+from contextlib import suppress
+from importlib import metadata
+
+import psutil
+
+PACKAGES = [
+    "fastbuf",
+    "numpy",
+    "numba",
+    "torch",
+    "stable-baselines3",
+    "cpprb",
+    "tianshou",
+    "torchrl",
+    "flashbax",
+    "jax",
+]
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("replay buffer benchmarks")
+    group.addoption("--contenders", help="run only these, separated by commas, such as fastbuf,cpprb,copy")
+    group.addoption("--scale", type=float, default=1.0, help="multiply every capacity, for a smoke run")
+    group.addoption("--rounds", type=int, default=25, help="timed turns for each contender of a work")
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    machine_info["memory"] = psutil.virtual_memory().total
+    machine_info["scale"] = config.getoption("scale")
+    machine_info["packages"] = {}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            machine_info["packages"][package] = metadata.version(package)
+
+
+def pytest_terminal_summary(terminalreporter):
+    # pytest-benchmark's tables can only show times.
+    for report in terminalreporter.getreports("passed"):
+        for name, value in report.user_properties:
+            terminalreporter.write_line(f"{report.head_line}: {value:,.0f} {name}")

@@ -1,0 +1,167 @@
+"""Every work, by the section of the report that shows it. To measure something new, add a row."""
+
+from functools import partial
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+
+from . import fresh, jobs, loops
+from .contenders import CONTENDERS, full_buffer
+from .data import Setup
+from .measure import Target, Work
+
+
+def floats(count):
+    return Box(-np.inf, np.inf, (count,), np.float32)
+
+
+SMALL = Setup(floats(17), floats(6), 1_000_000)  # HalfCheetah
+LARGE = Setup(floats(348), floats(17), 1_000_000)  # Humanoid
+PRIORITIZED = SMALL.but(prioritized=True)
+GOALS = SMALL.but(obs_space=Dict(observation=floats(25), achieved_goal=floats(3), desired_goal=floats(3)))
+CARTPOLE = Setup(floats(4), Discrete(2), 100_000, episode_length=200)
+ATARI = Setup(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6), 100_000, 8, frame_stack=4, save_memory=True)
+
+ONLY_FASTBUF = ("fastbuf",)
+# 100k whole stacks in the NumPy buffer as well would take the run past 18 GB.
+NOT_NUMPY = tuple(name for name in CONTENDERS if name != "NumPy")
+
+
+def faster(ratio, than=None):
+    return (Target("faster", ratio, than),)
+
+
+def sample(name, title, setup, size, targets=Work.targets, reuse=False, **options):
+    references = {
+        "copy": partial(jobs.copy, size=size),
+        "cold-copy": partial(jobs.copy, size=size, source_bytes=256 << 20),
+    }
+    job = partial(jobs.sample, size=size, reuse=reuse)
+    return Work(name, title, setup, job, targets, references=references, **options)
+
+
+def prioritized(size, ratio):
+    title = f"prioritized sample + update {size}, 17 + 6 floats"
+    job = partial(jobs.sample_prioritized, size=size)
+    return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio), headline=True)
+
+
+def atari(size, ratio):
+    targets = (*faster(ratio, "cpprb"), Target("within", 1.2, "copy"))
+    title = f"sample {size}, Atari stacks"
+    return sample(f"atari_sample_{size}", title, ATARI, size, targets, contenders=NOT_NUMPY, headline=True)
+
+
+def add_envs(count):
+    # Short episodes keep the prepared steps of thousands of envs small.
+    setup = SMALL.but(num_envs=count, episode_length=1000 if count <= 64 else 100)
+    return Work(f"add_{count}_envs", f"add, {count} envs", setup, jobs.add)
+
+
+def record(name, title, setup):
+    return Work(name, title, setup, loops.record, references={"bare-env": loops.bare_env})
+
+
+def scaling(curve, setup, job):
+    return [
+        Work(
+            f"scale_{curve.split()[0]}_1e{power}",
+            f"{curve}, {10**power:,} rows",
+            setup.but(capacity=10**power),
+            job,
+            curve=curve,
+        )
+        for power in range(4, 8)
+    ]
+
+
+def draw(buffer):
+    return jobs.sample_prioritized(buffer, 256, update=False)
+
+
+def draw_from_a_tenth(setup):
+    return draw(full_buffer("fastbuf", setup.scaled(0.1)))
+
+
+def memory(name, title, setup, targets=(), **options):
+    return Work(name, title, setup, targets=targets, measure=fresh.memory, **options)
+
+
+def start_up(cache, seconds):
+    measure = partial(fresh.start_up, warm=cache == "warm")
+    title = f"import, construct, first add and sample; {cache} Numba cache"
+    return Work(
+        f"start_{cache}", title, SMALL, None, (Target("limit", seconds),), ONLY_FASTBUF, measure=measure
+    )
+
+
+# Neighbours with the same set-up share their buffers, which saves filling them again.
+SECTIONS = {
+    "Adding and sampling": [
+        Work("small_add", "add one step, 17 + 6 floats", SMALL, jobs.add, faster(2.5), headline=True),
+        sample("small_sample_256", "sample 256, 17 + 6 floats", SMALL, 256, faster(7), headline=True),
+        sample("small_sample_4096", "sample 4096, 17 + 6 floats", SMALL, 4096, faster(4), headline=True),
+        sample(
+            "three_step",
+            "3-step sample 256, 17 + 6 floats",
+            SMALL.but(n_step=3),
+            256,
+            faster(10, "SB3"),
+            contenders=("fastbuf", "SB3"),  # the others do not sum rewards when they sample
+            headline=True,
+        ),
+        prioritized(256, 7),
+        prioritized(32, 4),
+        sample("large_sample_256", "sample 256, 348 + 17 floats", LARGE, 256, faster(2.5), headline=True),
+        sample("large_sample_4096", "sample 4096, 348 + 17 floats", LARGE, 4096),
+        sample("large_out_4096", "the same with `out=`", LARGE, 4096, reuse=True),
+        atari(32, 1.2),
+        atari(256, 1.4),
+    ],
+    "What users pass": [
+        Work("add_float64", "add, float64 observations", SMALL, partial(jobs.add, form=jobs.as_float64)),
+        Work("add_tensors", "add, torch tensors", SMALL, jobs.add_tensors),
+        Work("extend_1000", "extend by 1000 steps", SMALL, jobs.extend),
+        sample("small_out_256", "sample 256 with `out=`", SMALL, 256, reuse=True),
+        Work("add_scalars", "add, Python scalars", CARTPOLE, partial(jobs.add, form=jobs.as_python)),
+        Work("dict_add", "add, dict of 25 + 3 + 3 floats", GOALS, jobs.add),
+        sample("dict_sample", "sample 256, dict of 25 + 3 + 3 floats", GOALS, 256),
+        Work(
+            "atari_add",
+            "add, Atari stacks, one env, 20k rows",
+            ATARI.but(num_envs=1, capacity=20_000),
+            jobs.add,
+        ),
+        add_envs(8),
+        add_envs(64),
+        Work("tensors_64_envs", "add, 64 envs, torch tensors", SMALL.but(num_envs=64), jobs.add_tensors),
+        sample("sample_64_envs", "sample 256, 64 envs", SMALL.but(num_envs=64), 256),
+        add_envs(512),
+        add_envs(4096),
+    ],
+    "With an env": [
+        record("record_8_envs", "step and record, 8 CartPoles", CARTPOLE.but(num_envs=8)),
+        record("record_1_env", "step and record, one CartPole", CARTPOLE),
+        Work("train_dqn", "a whole DQN step", CARTPOLE, loops.train, targets=(), headline=True),
+    ],
+    "Cost by size": [
+        *scaling("uniform sample 256", SMALL, partial(jobs.sample, size=256)),
+        *scaling("prioritized sample + update 256", PRIORITIZED, partial(jobs.sample_prioritized, size=256)),
+    ],
+    "Growth of a prioritized draw": [
+        Work(
+            "draw_10m",
+            "prioritized sample 256, 10,000,000 rows",
+            PRIORITIZED.but(capacity=10_000_000),
+            draw,
+            (Target("within", 2, "at-1M"),),
+            ONLY_FASTBUF,
+            references={"at-1M": draw_from_a_tenth},
+        ),
+    ],
+    "Resident memory": [
+        memory("memory_atari", "memory a step, Atari stacks", ATARI, (Target("limit", 7300),), headline=True),
+        memory("memory_small", "memory a step, 17 + 6 floats", SMALL.but(save_memory=True)),
+    ],
+    "Start-up": [start_up("warm", 1), start_up("cold", 15)],
+}
