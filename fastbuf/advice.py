@@ -61,7 +61,7 @@ class Adviser:
         pairs = [
             (a, b) for a, b in zip(obs, next_obs, strict=True) if getattr(a, "ndim", 0) or type(a) is list
         ]
-        if not pairs or not all(a is b or _address(a) == _address(b) != 0 for a, b in pairs):
+        if not pairs or not all(_same_memory(a, b) for a, b in pairs):
             return False
         goes_on = (
             _flags(inputs[WHERE], True)
@@ -80,10 +80,10 @@ class Adviser:
         warnings.warn(message, BufferWarning, stacklevel=level)
 
 
-def _address(value: Any) -> int:
-    if isinstance(value, np.ndarray) and value.size:
-        return int(value.__array_interface__["data"][0])
-    return int(value.data_ptr()) if arrays.is_tensor(value) else 0
+def _same_memory(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b) and a.ctypes.data == b.ctypes.data
+    return a is b or (arrays.is_tensor(a) and arrays.is_tensor(b) and a.data_ptr() == b.data_ptr())
 
 
 def _flags(value: Any, default: bool) -> Any:

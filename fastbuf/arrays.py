@@ -48,11 +48,14 @@ def as_array(name: str, value: Any) -> Array:
     raise TypeError(f"{name} must hold real numbers or bools, but got {got}. Convert it to numbers first.")
 
 
+def contiguous(value: Any) -> Array:
+    """`value` as a C-contiguous array of whatever dtype it has."""
+    return np.asarray(_read(value, 0), order="C")
+
+
 def _read(value: Any, depth: int) -> Array:
-    if isinstance(value, np.ndarray | np.generic | int | float):
-        if isinstance(value, np.ndarray) and np.any(getattr(value, "_mask", False)):
-            raise ValueError("it has masked entries")
-        return np.asarray(value)
+    if type(value) is np.ndarray:
+        return value
     if is_tensor(value):
         try:
             return value.numpy(force=True)  # type: ignore[no-any-return]
@@ -60,6 +63,8 @@ def _read(value: Any, depth: int) -> Array:
             if not value.is_floating_point():
                 raise
             return value.float().numpy(force=True)  # type: ignore[no-any-return]  # NumPy has no bfloat16
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "_mask", False)):
+        raise ValueError("it has masked entries")
     if isinstance(value, list | tuple):
         try:
             return np.asarray(value)

@@ -122,12 +122,16 @@ class BaseBuffer:
         with self._lock:
             id_ = self._store.add_one(values)
             if id_ is None:
+                id_ = self._store.add_one(inputs.unwrap(values))
+            if id_ is None:
                 id_ = self._store.add_one(inputs.convert(self._layout, values, ()))
         return _declined_twice() if id_ is None else id_
 
     def _add(self, values: Columns, rows: int, env: int) -> Any:
         with self._lock:
             ids = self._store.add(values, rows, env)
+            if ids is None:
+                ids = self._store.add(inputs.unwrap(values), rows, env)
             if ids is None:
                 ids = self._store.add(inputs.convert(self._layout, values, (rows,)), rows, env)
         return _declined_twice() if ids is None else ids

@@ -1,4 +1,4 @@
-"""The slow path of a call: explain what is wrong with its inputs, or convert them to what any backend takes."""
+"""The slow path of a call: convert its inputs to what any backend takes, or explain what is wrong."""
 
 import math
 from typing import Any
@@ -11,6 +11,15 @@ from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, PRIORITY, WHERE, Colum
 from fastbuf.backends.protocol import Columns, Counters
 
 _INT64 = np.dtype(np.int64)
+_PLAIN = {type(None), bool, int, float, *np.sctypeDict.values()}
+
+
+def unwrap(inputs: Columns) -> Columns:
+    """Tensors, lists and strided arrays as plain arrays, unchecked. Often that is all a store needs."""
+    try:
+        return tuple([value if type(value) in _PLAIN else arrays.contiguous(value) for value in inputs])
+    except (TypeError, ValueError, RuntimeError, BufferError):
+        return inputs  # `convert` will say why
 
 
 def convert(layout: Layout, inputs: Columns, shape: Shape, partial: bool = False) -> Columns:

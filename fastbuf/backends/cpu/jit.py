@@ -19,7 +19,7 @@ CHECKED = bool(numba.config.BOUNDSCHECK)
 
 # Kernels allocate nothing, so they need none of Numba's reference counting. No fastmath: sums must come
 # out the same everywhere.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 _TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 
 

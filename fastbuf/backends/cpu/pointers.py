@@ -121,6 +121,8 @@ def _set_member(context: Any, builder: Any, signature: Any, args: Any, name: str
 
 def pointer_into(context: Any, builder: Any, span_type: SpanType, span: Any, start: Any, count: Any) -> Any:
     """The address of `count` items from `start`. Every access passes through here, and so is checked."""
+    # Loops over spans are short or wait on memory. Unrolling them gains nothing, and doubles compile time.
+    builder.function.attributes.add("optsize")
     address, length = cgutils.unpack_tuple(builder, span, 2)
     if CHECKED:
         negative = builder.icmp_signed("<", builder.or_(start, count), I64(0))
