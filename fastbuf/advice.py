@@ -15,6 +15,7 @@ from fastbuf.errors import BufferWarning
 # Mistakes show from the first step, so every early call is reviewed, and later ones only now and then.
 _EARLY_STEPS = 128
 _REVIEW_INTERVAL = 256
+_MAX_STRETCH = 16  # with many envs, 256 steps would be every call
 _ENOUGH_STEPS = 32
 
 _PACKAGE = str(Path(__file__).parent)
@@ -27,7 +28,7 @@ class Adviser:
         self._layout = layout
         self._given: set[str] = set()
 
-    def review(self, inputs: Columns, counters: Counters, n_step: int, rows: int) -> int:
+    def review(self, inputs: Columns, counters: Counters, n_step: int, envs: int) -> int:
         """Look at a call that succeeded, and return how many steps to let pass before the next review."""
         if "reused" not in self._given and self._reuses_memory(inputs):
             self._warn(
@@ -49,7 +50,7 @@ class Adviser:
                     "returns stop after one step. Add each env's steps in order, under its own env id, and "
                     "preprocess obs and next_obs alike.",
                 )
-        return 0 if counters.added < _EARLY_STEPS else _REVIEW_INTERVAL * min(rows, 16)
+        return 0 if counters.added < _EARLY_STEPS else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
 
     def _reuses_memory(self, inputs: Columns) -> bool:
         count = len(self._layout.obs)

@@ -1,20 +1,18 @@
 """What `Buffer` and `ReplayBuffer` share: everything but the way that rows come in."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fastbuf import backends, inputs, nesting, options
-from fastbuf.arrays import Array, Shape, as_array, is_tensor
+from fastbuf import backends, nesting, options
+from fastbuf.arrays import Array
+from fastbuf.backends import inputs
+from fastbuf.backends.handoff import OUTPUTS
 from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
-from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch, describe
-from fastbuf.errors import EmptyBufferError
 from fastbuf.fields import Spec, leaves
-from fastbuf.handoff import Handoff
 from fastbuf.locks import new_lock
 from fastbuf.priority import Prioritized
 
@@ -49,14 +47,12 @@ class BaseBuffer:
             seed = options.whole("seed", seed, 0, 2**128 - 1)
         store_class = backends.store_class(backend)
         self._fields = fields
-        self._backend, self._output = backend, output
+        self._backend, self._output = backend, options.choice("output", output, OUTPUTS)
         self._layout = Layout(options.whole("capacity", capacity, 1), columns, priority, stacks, envs)
         numbers = count(FIRST_FIELD)
         names = self._batch_names({name: nesting.numbered(spec, numbers) for name, spec in fields.items()})
-        self._handoff = Handoff(self._layout, {**names, "ids": IDS, "weight": WEIGHT}, output, device)
-        self._store = store_class(
-            self._layout, int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
-        )
+        key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+        self._store = store_class(self._layout, key, {**names, "ids": IDS, "weight": WEIGHT}, output, device)
         self._beta = priority.beta if priority else 0.0
         self._beta_increment = priority.beta_increment if priority else 0.0
         self._lock = new_lock()
@@ -115,26 +111,7 @@ class BaseBuffer:
 
     def __len__(self) -> int:
         with self._lock:
-            counters = self._store.counters()
-        return counters.added - counters.oldest
-
-    def _add_one(self, values: Columns) -> int:
-        with self._lock:
-            id_ = self._store.add_one(values)
-            if id_ is None:
-                id_ = self._store.add_one(inputs.unwrap(values))
-            if id_ is None:
-                id_ = self._store.add_one(inputs.convert(self._layout, values, ()))
-        return _declined_twice() if id_ is None else id_
-
-    def _add(self, values: Columns, rows: int, env: int) -> Any:
-        with self._lock:
-            ids = self._store.add(values, rows, env)
-            if ids is None:
-                ids = self._store.add(inputs.unwrap(values), rows, env)
-            if ids is None:
-                ids = self._store.add(inputs.convert(self._layout, values, (rows,)), rows, env)
-        return _declined_twice() if ids is None else ids
+            return len(self._store.held())
 
     def sample(self, batch_size: int, *, beta: float | None = None, out: Batch | None = None) -> Batch:
         """Draw `batch_size` rows, independently and with replacement.
@@ -151,20 +128,13 @@ class BaseBuffer:
             batch_size = options.whole("batch_size", batch_size, 1)
         if beta is not None:
             beta = self._read_beta(beta)
-        store = self._store
         with self._lock:
-            arrays = store.outputs((batch_size,)) if out is None else self._handoff.arrays_of(out, batch_size)
-            if not store.sample(
-                arrays, batch_size, self._n_step, self._gamma, self._beta if beta is None else beta
-            ):
-                raise EmptyBufferError(
-                    "Every record has priority 0, so none can be drawn. Give one a priority, or set eps above 0."
-                    if len(self)
-                    else "The buffer is empty. Add to it before sampling."
-                )
+            batch = self._store.sample(
+                batch_size, self._n_step, self._gamma, self._beta if beta is None else beta, out
+            )
             if self._beta_increment:
                 self._beta = min(self._beta + self._beta_increment, 1.0)
-        return self._handoff.batch(arrays) if out is None else self._handoff.refilled(out)  # type: ignore[arg-type]
+        return batch
 
     def get(self, ids: Any) -> Batch:
         """The rows with these ids, as a batch in the shape of `ids`, with weights of 1.
@@ -172,15 +142,8 @@ class BaseBuffer:
         Raises:
             IndexError: An id is not held.
         """
-        return self._get(inputs.read_integers("ids", ids), self._n_step)
-
-    def _get(self, ids: Array, n_step: int) -> Batch:
         with self._lock:
-            arrays = self._store.outputs(ids.shape)
-            if not self._store.get(arrays, ids, n_step, self._gamma):
-                inputs.check_held(ids, self._store.counters())
-                _declined_twice()
-        return self._handoff.batch(arrays)
+            return self._store.get(ids, self._n_step, self._gamma)
 
     def epoch(self, batch_size: int, *, shuffle: bool = True, drop_last: bool = False) -> Iterator[Batch]:
         """Iterate once over the rows held now, without replacement. Rows evicted meanwhile are skipped.
@@ -190,9 +153,9 @@ class BaseBuffer:
         batch_size = options.whole("batch_size", batch_size, 1)
         shuffle, drop_last = options.flag("shuffle", shuffle), options.flag("drop_last", drop_last)
         with self._lock:
-            counters = self._store.counters()
-            order = np.arange(counters.oldest, counters.added, dtype=np.int64)
+            held = self._store.held()
             seed = self._store.random_words() if shuffle else None
+        order = np.arange(held.start, held.stop, dtype=np.int64)
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
         return self._batches(order, batch_size, batch_size if drop_last else 1)
@@ -200,7 +163,7 @@ class BaseBuffer:
     def _batches(self, order: Array, batch_size: int, least: int) -> Iterator[Batch]:
         while True:
             with self._lock:
-                oldest = self._store.counters().oldest
+                oldest = self._store.held().start
                 window = batch_size
                 while len(held := np.flatnonzero(order[:window] >= oldest)) < batch_size and window < len(
                     order
@@ -209,7 +172,7 @@ class BaseBuffer:
                 if len(held) < least:
                     return
                 held = held[:batch_size]
-                batch = self._get(order[held], self._n_step)
+                batch = self.get(order[held])
             order = order[held[-1] + 1 :]
             yield batch
 
@@ -224,10 +187,12 @@ class BaseBuffer:
         """
         if "priority" in fields:
             raise ValueError("priority is not a field. Call update_priorities(ids, priorities).")
-        ids = inputs.read_integers("ids", ids)
-        self._update(
-            (ids, None, None, None, *nesting.flatten(self._fields, fields, "", partial=True)), ids.shape
-        )
+        for name, value in fields.items():
+            if value is None:
+                raise ValueError(f"{name} is None. Pass its new values, or leave it out to keep the old ones.")
+        values = nesting.flatten(self._fields, fields, "", partial=True)
+        with self._lock:
+            self._store.update(ids, values)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of these ids to `abs(priorities)`. Ids are treated as in `update`.
@@ -240,21 +205,8 @@ class BaseBuffer:
             raise inputs.not_prioritized("update_priorities")
         if priorities is None:
             raise TypeError("priorities must be a number, or an array in the shape of ids, but got None")
-        if is_tensor(priorities):
-            priorities = as_array("priorities", priorities)
-        ids = inputs.read_integers("ids", ids)
-        self._update((ids, None, None, priorities), ids.shape)
-
-    def _update(self, values: Columns, shape: Shape) -> None:
-        rows = math.prod(shape)
         with self._lock:
-            if not self._store.update(values, rows):
-                ids = values[IDS].reshape(-1)
-                inputs.check_issued(ids, self._store.counters())
-                if not self._store.update(
-                    inputs.convert(self._layout, (ids, *values[1:]), shape, True), rows
-                ):
-                    _declined_twice()
+            self._store.update_priorities(ids, priorities)
 
     def priorities(self, ids: Any) -> Any:
         """The stored `abs(p)` of these ids, as a float64 array of the backend.
@@ -264,9 +216,7 @@ class BaseBuffer:
         """
         if self._layout.priority is None:
             raise inputs.not_prioritized("priorities")
-        ids = inputs.read_integers("ids", ids)
         with self._lock:
-            inputs.check_held(ids, self._store.counters())
             return self._store.priorities(ids)
 
     def ids(self) -> Any:
@@ -281,6 +231,8 @@ class BaseBuffer:
 
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once. On the CPU there is none."""
+        with self._lock:
+            self._store.check()
 
     def stats(self) -> dict[str, Any]:
         """Sizes and counters, ready for a logger.
@@ -315,7 +267,3 @@ class BaseBuffer:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A buffer cannot be pickled or copied. Read its rows with get(buffer.ids()).")
-
-
-def _declined_twice() -> NoReturn:
-    raise RuntimeError("An input changed while it was being read. Do not write to it from another thread.")

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from fastbuf.arrays import Shape
 from fastbuf.nesting import map_leaves
 
 
 class Batch:
     """Arrays with a row for each draw, by attribute (`batch.obs`) and by key (`batch["obs"]`).
 
-    Fields are nested as they were declared. `ids` names the rows, and `weight` holds their importance weights.
+    Fields are nested as declared. `ids` names the rows, and `weight` holds their importance weights.
     The arrays are the caller's own: no later call changes them, unless it is given this batch as `out`.
     `len(batch)` is the number of rows, and `batch[a:b]` is a batch of views.
     """
@@ -80,11 +81,13 @@ class LazyBatch(Batch):
     Making a tensor costs more than gathering a column of 256 rows, and few callers read every field.
     """
 
-    __slots__ = ("_addresses", "_arrays", "_wrapped")
+    __slots__ = ("_addresses", "_data", "_shape", "_wrapped")
     _names: ClassVar[tuple[str, ...]]
+    _form: ClassVar[Any]
 
-    def __init__(self, arrays: Any) -> None:
-        self._arrays = arrays
+    def __init__(self, data: Any, shape: Shape) -> None:
+        self._data = data
+        self._shape = shape
         self._wrapped: dict[int, Any] = {}
 
     def keys(self) -> list[str]:
@@ -97,29 +100,33 @@ class LazyBatch(Batch):
 class _Attribute:
     """One name of a lazy batch. It leaves its value in the batch's `__dict__`, which then answers first."""
 
-    def __init__(self, name: str, columns: Any, wrap: Callable[[Any], Any]) -> None:
+    def __init__(self, name: str, columns: Any, wrap: Callable[[Any, Shape, int], Any]) -> None:
         self._name, self._columns, self._wrap = name, columns, wrap
 
     def __get__(self, batch: LazyBatch | None, owner: Any = None) -> Any:
         if batch is None:
             return self
-        wrapped, column = batch._wrapped, self._columns
-        if type(column) is not int:
-            value = map_leaves(lambda leaf: self._leaf(batch, leaf), column)
-        elif column in wrapped:
-            value = wrapped[column]
+        column = self._columns
+        if type(column) is int and column not in batch._wrapped:  # the usual case, spared a call
+            value = batch._wrapped[column] = self._wrap(batch._data, batch._shape, column)
         else:
-            value = wrapped[column] = self._wrap(batch._arrays[column])
+            value = self._nested(batch, column)
         batch.__dict__[self._name] = value
         return value
 
-    def _leaf(self, batch: LazyBatch, column: int) -> Any:
-        if column not in batch._wrapped:
-            batch._wrapped[column] = self._wrap(batch._arrays[column])
-        return batch._wrapped[column]
+    def _nested(self, batch: LazyBatch, columns: Any) -> Any:
+        if type(columns) is dict:
+            return {key: self._nested(batch, part) for key, part in columns.items()}
+        if type(columns) is tuple:
+            return tuple([self._nested(batch, part) for part in columns])
+        if columns not in batch._wrapped:
+            batch._wrapped[columns] = self._wrap(batch._data, batch._shape, columns)
+        return batch._wrapped[columns]
 
 
-def lazy_batch_class(columns: dict[str, Any], wrap: Callable[[Any], Any]) -> type[LazyBatch]:
-    """The class of one buffer's batches. `columns` gives each name's column, or nested columns."""
-    attributes = {name: _Attribute(name, column, wrap) for name, column in columns.items()}
-    return type("Batch", (LazyBatch,), {"__slots__": (), "_names": tuple(columns), **attributes})
+def lazy_batch_class(
+    names: dict[str, Any], wrap: Callable[[Any, Shape, int], Any], form: Any
+) -> type[LazyBatch]:
+    """The class of one buffer's batches. Batches of equal `form` can stand in for each other as `out`."""
+    attributes = {name: _Attribute(name, columns, wrap) for name, columns in names.items()}
+    return type("Batch", (LazyBatch,), {"__slots__": (), "_names": tuple(names), "_form": form, **attributes})

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastbuf import inputs, nesting
+from fastbuf import nesting
+from fastbuf.backends import inputs
 from fastbuf.backends.layout import FIRST_FIELD
 from fastbuf.base import BaseBuffer, columns_of
 from fastbuf.fields import read_named_specs
@@ -45,9 +46,13 @@ class Buffer(BaseBuffer):
 
     def add(self, *, priority: Any = None, **fields: Any) -> int:
         """Copy one record in, evicting the oldest if the buffer is full, and return its id."""
-        return self._add_one((None, None, None, priority, *self._flatten(fields)))
+        values = (None, None, None, priority, *self._flatten(fields))
+        with self._lock:
+            return self._store.add_one(values)
 
     def extend(self, *, priority: Any = None, **fields: Any) -> Any:
         """Add many records, given along a leading axis, as if one by one. Returns their ids."""
         values = (None, None, None, priority, *self._flatten(fields))
-        return self._add(values, inputs.leading_length(self._layout, values, FIRST_FIELD), 0)
+        rows = inputs.leading_length(self._layout, values, FIRST_FIELD)
+        with self._lock:
+            return self._store.add(values, rows, 0)

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastbuf import inputs, nesting, options
+from fastbuf import nesting, options
 from fastbuf.advice import Adviser
+from fastbuf.backends import inputs
 from fastbuf.backends.layout import DISCOUNT, FIRST_OBS, STEPS
 from fastbuf.backends.protocol import EACH_ENV, Columns
 from fastbuf.base import BaseBuffer, columns_of
@@ -165,15 +166,15 @@ class ReplayBuffer(BaseBuffer):
             where: Rows that are False here are skipped unchecked, and get id -1.
             priority: One for each row, or a scalar for all.
         """
+        values: Columns
         if self._flat and not extras:
             values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action)
         else:
-            values = (None, env_ids, where, priority, reward, terminated, truncated)  # type: ignore[assignment]
-            values += self._leaves(obs, next_obs, action, extras)  # type: ignore[assignment]
-        rows = self._num_envs
-        if env_ids is not None:
-            rows = self._count_envs(env_ids)
-        ids = self._add_one(values) if rows is None else self._add(values, rows, EACH_ENV)
+            leaves = self._leaves(obs, next_obs, action, extras)
+            values = (None, env_ids, where, priority, reward, terminated, truncated, *leaves)
+        rows = self._num_envs if env_ids is None else self._count_envs(env_ids)
+        with self._lock:
+            ids = self._store.add_one(values) if rows is None else self._store.add(values, rows, EACH_ENV)
         self._until_review -= rows or 1
         if self._until_review <= 0 or (obs is next_obs and type(obs) is not int):
             self._review(values, rows or 1)
@@ -194,13 +195,14 @@ class ReplayBuffer(BaseBuffer):
     ) -> Any:
         """Add consecutive steps of one env, given along a leading axis, as if one by one. Returns their ids."""
         env = options.whole("env_id", env_id, 0, self._layout.envs - 1)
-        values = (None, None, None, priority, reward, terminated, truncated)
-        values += self._leaves(obs, next_obs, action, extras)  # type: ignore[assignment]
+        leaves = self._leaves(obs, next_obs, action, extras)
+        values = (None, None, None, priority, reward, terminated, truncated, *leaves)
         rows = inputs.leading_length(self._layout, values, FIRST_OBS)
-        ids = self._add(values, rows, env)
+        with self._lock:
+            ids = self._store.add(values, rows, env)
         self._until_review -= rows
         if self._until_review <= 0 or obs is next_obs:
-            self._review(values, rows)
+            self._review(values, 1)
         return ids
 
     def _leaves(self, obs: Any, next_obs: Any, action: Any, extras: dict[str, Any]) -> Columns:
@@ -223,16 +225,15 @@ class ReplayBuffer(BaseBuffer):
             )
         return options.whole("the number of env_ids", math.prod(shape), 0)
 
-    def _review(self, values: Columns, rows: int) -> None:
+    def _review(self, values: Columns, envs: int) -> None:
         with self._lock:
-            self._until_review = self._adviser.review(values, self._store.counters(), self._n_step, rows)
+            counters = self._store.counters(wait=False)
+        self._until_review = self._adviser.review(values, counters, self._n_step, envs)
 
     def end_episode(self, env_ids: Any = None) -> None:
         """Make the next step of these envs (by default, all) start a new episode. Stored flags stay."""
-        envs = np.arange(self._layout.envs) if env_ids is None else inputs.read_integers("env_ids", env_ids)
-        inputs.check_envs(envs.reshape(-1), self._layout.envs, distinct=False)
         with self._lock:
-            self._store.end_episodes(envs.reshape(-1))
+            self._store.end_episodes(np.arange(self._layout.envs) if env_ids is None else env_ids)
 
     def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
         """The transitions that start at these ids, in the shape of `ids`. `n_step=1` gives the stored steps.
@@ -241,7 +242,8 @@ class ReplayBuffer(BaseBuffer):
             IndexError: An id is not held.
         """
         n_step = self._n_step if n_step is None else options.whole("n_step", n_step, 1)
-        return self._get(inputs.read_integers("ids", ids), n_step)
+        with self._lock:
+            return self._store.get(ids, n_step, self._gamma)
 
     def update(self, ids: Any, **fields: Any) -> None:
         """Overwrite the `action`, single-step `reward` or extras of these ids, as `Buffer.update` does."""

@@ -91,6 +91,7 @@ class Layout:
         self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c]) for c in plain]
         # Small buffers get small pages, so that their pool is no larger than their ring.
         self.page_entries = max(1, min(_PAGE_BYTES // max(self.obs_size, 1), capacity // 8))
+        self.page_size = self.page_entries * self.obs_size
 
         levels = _tree_levels(capacity) if priority else []
         self.tree_starts = [0, *accumulate(levels)][:-1]

@@ -5,6 +5,10 @@ from typing import TypeVar
 
 Page = TypeVar("Page")
 
+# The parts of the error for a pool that cannot grow.
+GROWN_BUFFER = "With the observations that it cannot share between steps, the buffer"
+SMALLER_POOL = "Lower the capacity, or check that each obs is the previous next_obs and that stacks shift."
+
 
 def pages_to_add(held: int, needed: int) -> int:
     """Grow by at least an eighth: rare enough to cost nothing, and little enough to waste nothing."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from fastbuf.arrays import Array, Shape
 from fastbuf.backends.layout import Layout
+from fastbuf.batch import Batch
 
 # One value or array for each column of the layout. An input is None where the caller gave none.
 Columns: TypeAlias = tuple[Any, ...]
@@ -14,7 +14,7 @@ EACH_ENV = -1
 
 
 class Counters(NamedTuple):
-    """A buffer's counters at one moment. The ids from `oldest` up to `added` are held."""
+    """A buffer's counters at one moment."""
 
     added: int
     oldest: int
@@ -29,53 +29,57 @@ class Counters(NamedTuple):
 
 
 class Store(Protocol):
-    """The data of one buffer. The buffer holds a lock around every call.
+    """The data of one buffer. The buffer holds a lock around every call, and has checked the scalar options.
 
-    Inputs arrive as the caller passed them. A store takes them if it can read them all directly and finds
-    them valid. Otherwise it *declines*: it changes nothing and returns None or False. The buffer then either
-    raises the error that explains the fault, or calls again with contiguous arrays of the columns' own
-    dtypes, which a store must take. So messages are written once, and cost a good call nothing.
+    Arrays and ids arrive as the caller passed them. A store reads directly what it can, and leaves the rest
+    to `fastbuf.backends.inputs`, which converts it or raises. A call that raises has changed nothing.
     """
 
-    def __init__(self, layout: Layout, key: int) -> None:
-        """Allocate an empty store whose draws depend only on `key`, or raise `MemoryError`."""
+    def __init__(self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any) -> None:
+        """Allocate an empty store, or raise `MemoryError`.
+
+        Its draws depend only on `key`. `names` gives the output column, or nested columns, behind each name
+        of a batch.
+        """
 
     @property
     def nbytes(self) -> int:
         """The bytes allocated for stored data."""
 
-    def add_one(self, inputs: Columns) -> int | None:
+    def add_one(self, values: Columns) -> int:
         """Add one row, of env 0, and return its id."""
 
-    def add(self, inputs: Columns, rows: int, env: int) -> Any | None:
+    def add(self, values: Columns, rows: int, env: int) -> Any:
         """Add consecutive steps of `env`, or a step of `EACH_ENV`, and return their ids."""
 
-    def end_episodes(self, envs: Array) -> None:
+    def end_episodes(self, env_ids: Any) -> None:
         """Make the next step of each of these envs start an episode."""
 
-    def update(self, inputs: Columns, rows: int) -> bool:
-        """Overwrite the given fields and priorities of the given ids. `inputs` may stop early."""
+    def update(self, ids: Any, fields: Sequence[Any]) -> None:
+        """Overwrite those fields that are not None."""
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None: ...
 
     def clear(self) -> None:
         """Evict every row and end every episode."""
 
-    def outputs(self, shape: Shape) -> Columns:
-        """Arrays that nobody else holds, to receive a batch of this shape."""
+    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch: ...
 
-    def sample(self, outputs: Columns, rows: int, n_step: int, gamma: float, beta: float) -> bool:
-        """Draw a batch into `outputs`. False if there is nothing to draw."""
+    def get(self, ids: Any, n_step: int, gamma: float) -> Batch: ...
 
-    def get(self, outputs: Columns, ids: Array, n_step: int, gamma: float) -> bool:
-        """Read the rows with these int64 ids into `outputs`. False if one is not held."""
+    def held(self) -> range:
+        """The ids held."""
 
     def ids(self) -> Any:
-        """The ids held, oldest first."""
+        """The ids held, as an array."""
 
-    def priorities(self, ids: Array) -> Any:
-        """The priorities of these ids, all of which are held."""
+    def priorities(self, ids: Any) -> Any: ...
 
     def random_words(self) -> Sequence[int]:
         """Use up one draw, and return words that identify it, to seed a generator on the host."""
 
-    def counters(self) -> Counters:
-        """The counters as they stand after all earlier calls."""
+    def counters(self, wait: bool = True) -> Counters:
+        """The counters after all earlier calls or, without `wait`, the latest that are known."""
+
+    def check(self) -> None:
+        """Raise the error of an earlier call that could not be checked at once."""

@@ -8,7 +8,10 @@ import numpy as np
 from fastbuf import arrays, nesting, options
 from fastbuf.arrays import Array, Shape
 from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, PRIORITY, WHERE, Column, Layout
-from fastbuf.backends.protocol import Columns, Counters
+from fastbuf.backends.protocol import Columns
+from fastbuf.errors import EmptyBufferError
+
+SMALLER_BUFFER = "Lower the capacity, store smaller dtypes (uint8 for pixels), or use frame_stack."
 
 _INT64 = np.dtype(np.int64)
 _PLAIN = {type(None), bool, int, float, *np.sctypeDict.values()}
@@ -100,25 +103,29 @@ def check_envs(envs: Array, count: int, distinct: bool) -> None:
         )
 
 
-def check_issued(ids: Array, counters: Counters) -> None:
+def check_issued(ids: Array, held: range) -> None:
     """Refuse ids that this buffer never gave out. The padding id -1 passes."""
-    unknown = ids[(ids < -1) | (ids >= counters.added)]
+    unknown = ids[(ids < -1) | (ids >= held.stop)]
     if unknown.size:
-        issued = f"ids 0 to {counters.added - 1}" if counters.added else "no ids yet"
+        issued = f"ids 0 to {held.stop - 1}" if held.stop else "no ids yet"
         raise IndexError(
-            f"id {unknown[0]} was never issued: this buffer has given out {issued}. Pass batch.ids."
+            f"id {unknown[0]} was never issued: the buffer has given out {issued}. Pass batch.ids."
         )
 
 
-def check_held(ids: Array, counters: Counters) -> None:
-    absent = ids[(ids < counters.oldest) | (ids >= counters.added)]
+def check_held(ids: Array, held: range) -> None:
+    absent = ids[(ids < held.start) | (ids >= held.stop)]
     if absent.size:
-        held = (
-            f"ids {counters.oldest} to {counters.added - 1}"
-            if counters.added > counters.oldest
-            else "nothing"
+        holds = f"ids {held.start} to {held.stop - 1}" if held else "nothing"
+        raise IndexError(f"id {absent[0]} is not held: the buffer holds {holds}. Pass ids from buffer.ids().")
+
+
+def nothing_to_draw(held: range) -> EmptyBufferError:
+    if held:
+        return EmptyBufferError(
+            "Every record has priority 0, so none can be drawn. Set one, or use an eps above 0."
         )
-        raise IndexError(f"id {absent[0]} is not held: the buffer holds {held}. Pass ids from buffer.ids().")
+    return EmptyBufferError("The buffer is empty. Add to it before sampling.")
 
 
 def _check_priorities(priorities: Array, limit: float) -> None:

@@ -1,0 +1,82 @@
+"""What every way of handing batches to the caller shares."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from fastbuf.arrays import Shape
+from fastbuf.backends.layout import Layout
+from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
+
+OUTPUTS = ("torch", "numpy")
+
+
+class Handoff:
+    """Makes the batches of one buffer. A subclass says what the data behind a batch is."""
+
+    def __init__(self, layout: Layout, names: dict[str, Any], output: str, device: str) -> None:
+        self._layout = layout
+        self._torch = import_output("torch") if output == "torch" else None
+        self.batch = lazy_batch_class(
+            names, self._wrapper(), (type(self), output, device, names, layout.outputs)
+        )
+
+    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+        """A function from a batch's data and shape, and a column, to that column's array for the caller.
+
+        It must not refer to `self`: a batch would keep that alive, and with it any memory that it holds.
+        """
+        raise NotImplementedError
+
+    def _address(self, data: Any, shape: Shape, column: int) -> int:
+        """Where a column of a batch lies."""
+        raise NotImplementedError
+
+    def data_of(self, out: Any, shape: Shape) -> Any:
+        """The data behind an earlier batch, if that can be refilled in this shape."""
+        if type(out) is not self.batch and not (isinstance(out, LazyBatch) and out._form == self.batch._form):
+            got = "one with other fields, or a copy" if isinstance(out, Batch) else f"a {type(out).__name__}"
+            raise ValueError(f"out must be a batch that this buffer returned, but got {got}")
+        if out._shape != shape:
+            raise ValueError(
+                f"out has shape {out._shape}, but batch_size is {shape[0]}. Pass a batch that size."
+            )
+        return out._data
+
+    def refilled(self, out: Any) -> Batch:
+        """Make a batch show the new contents of its data, whatever the caller has done to it."""
+        out.__dict__.clear()  # drops values that were assigned over the fields
+        if self._torch and out._wrapped:
+            if not hasattr(out, "_addresses"):
+                columns = range(len(self._layout.outputs))
+                out._addresses = [self._address(out._data, out._shape, column) for column in columns]
+            # A tensor may have moved, by `share_memory_` for one.
+            out._wrapped = {
+                c: tensor for c, tensor in out._wrapped.items() if tensor.data_ptr() == out._addresses[c]
+            }
+            # A graph that saved the old values must raise, not use the new ones.
+            self._torch.autograd.graph.increment_version(list(out._wrapped.values()))
+        batch: Batch = out
+        return batch
+
+
+def import_output(output: str) -> Any:
+    try:
+        return import_module(output)
+    except ImportError as error:
+        raise ImportError(f"output={output!r} needs {output}. Install it, or pass output='numpy'.") from error
+
+
+def capsule_reader(torch: Any) -> Callable[[Any], Any]:
+    """A function from a DLPack capsule to a tensor."""
+    # The public function spends a quarter of its time finding out that it was given a capsule.
+    from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+    in_inference_mode = torch.is_inference_mode_enabled
+
+    def to_tensor(capsule: Any) -> Any:
+        if in_inference_mode():  # where a field is first read must not decide whether autograd may use it
+            with torch.inference_mode(False):
+                return from_capsule(capsule)
+        return from_capsule(capsule)
+
+    return to_tensor
