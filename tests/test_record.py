@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import Autoreset, TimeLimit
-from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics, TransformObservation
+from gymnasium.wrappers.vector import DictInfoToList, FlattenObservation, TransformObservation
 from support import held, host, listed
 
 import fastbuf
@@ -224,7 +224,7 @@ def test_resets_at_any_moment(backend, mode, kind, options):
 @every_mode
 def test_info_as_a_list(backend, mode):
     with vector(tidy, mode) as base:
-        envs, buffer = recorded(DictInfoToList(RecordEpisodeStatistics(base)), backend)
+        envs, buffer = recorded(DictInfoToList(base), backend)
         play(envs, 20, mode)
         assert_holds(buffer, logs_of(envs))
 
@@ -409,6 +409,14 @@ def test_a_plain_observation_wrapper_over_same_step_is_refused_at_once(backend):
         envs = TransformObservation(base, lambda obs: 2 * obs)
         with pytest.raises(ValueError, match=r"TransformObservation changes observations.*NEXT_STEP"):
             fastbuf.record(envs, make_buffer(envs, backend))
+
+
+def test_gymnasiums_own_wrapper_is_refused_when_metadata_misleads_it(backend):
+    with vector(tidy, SAME_STEP) as base:
+        base.metadata = {"autoreset_mode": NEXT_STEP}
+        envs, _ = recorded(FlattenObservation(base), backend)
+        with pytest.raises(ValueError, match="FlattenObservation changes observations"):
+            play(envs, 4)
 
 
 # Single envs

@@ -389,7 +389,7 @@ class _FinalObservations:
         for wrapper in wrappers:
             if type(wrapper).step is VectorObservationWrapper.step:
                 raise ValueError(_UNCHANGED_FINAL.format(type(wrapper).__name__))
-        # Gymnasium's other wrappers are known to be sound. Any other has to be watched at work.
+        # Whether any other wrapper that might change observations minds final_obs only shows at work.
         others = [type(wrapper).__name__ for wrapper in wrappers if not _is_trusted(wrapper)]
         self._env, self._base = env, base
         self._watch = _WrapperWatch(" or ".join(others)) if others else None
@@ -428,7 +428,8 @@ class _FinalObservations:
 
 
 def _is_trusted(wrapper: object) -> bool:
-    return type(wrapper).__module__.partition(".")[0] in ("gymnasium", "fastbuf")
+    known = type(wrapper).__module__.partition(".")[0] in ("gymnasium", "fastbuf")
+    return known and not isinstance(wrapper, VectorObservationWrapper)
 
 
 class _CopyFinal:
