@@ -1,0 +1,232 @@
+"""CuPy's arrays. They are opaque: values get out only through `get`, DLPack or a kernel."""
+
+import math
+import types
+
+import numpy as np
+
+from emulator import queues
+from emulator.counting import counts
+from emulator.errors import Fault
+from emulator.memory import ANY_DEVICE, MemoryPointer, UnownedMemory, alloc, check_range
+from emulator.queues import call
+from emulator.runtime_api import HOST_TO_DEVICE, memcpyAsync, memsetAsync
+from emulator.streams import LEGACY_STREAM, Device, current, get_current_stream, queue_for_work
+
+DLPACK_CUDA = 2
+
+
+def _host_view(address, shape, dtype, strides=None, owner=None):
+    interface = {
+        "version": 3,
+        "shape": shape,
+        "typestr": dtype.str,
+        "strides": strides,
+        "data": (address or 1, False),  # NumPy refuses null even for an empty array
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def _address(view):
+    return view.__array_interface__["data"][0]
+
+
+def _check_view(what, view, device):
+    if view.size:
+        reach = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+        first = _address(view) + sum(step for step in reach if step < 0)
+        check_range(what, first, sum(map(abs, reach)) + view.itemsize, device)
+
+
+def _assign(target, source, device):
+    _check_view("array copy", source, device)
+    np.copyto(target, source, casting="unsafe")
+
+
+def _from_view(name):
+    return property(lambda self: getattr(self._view, name))
+
+
+class ndarray:
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        shape = tuple(shape) if np.iterable(shape) else (shape,)
+        dtype = np.dtype(dtype)
+        if min(shape, default=0) < 0:
+            raise ValueError("Negative dimensions are not allowed")
+        if dtype.kind not in "biufc":
+            raise ValueError(f"Unsupported dtype {dtype}")
+        if memptr is None:
+            memptr = alloc(math.prod(shape) * dtype.itemsize)
+        if not isinstance(memptr, MemoryPointer):
+            raise TypeError(f"Cannot convert {type(memptr).__name__} to MemoryPointer")
+        self.data = memptr
+        # It does not own the memory, so that queued work does not keep a block out of the pool.
+        self._view = _host_view(memptr.ptr, shape, dtype, strides and tuple(strides))
+
+    shape = _from_view("shape")
+    strides = _from_view("strides")
+    dtype = _from_view("dtype")
+    ndim = _from_view("ndim")
+    size = _from_view("size")
+    itemsize = _from_view("itemsize")
+    nbytes = _from_view("nbytes")
+    flags = _from_view("flags")
+
+    @property
+    def device(self):
+        return self.data.device
+
+    def __len__(self):
+        return len(self._view)
+
+    def __repr__(self):
+        return f"<emulated cupy.ndarray {self.shape} {self.dtype} on device {self.data.device_id}>"
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def __bool__(self):
+        raise Fault("the truth of a device array is a hidden sync")
+
+    def __eq__(self, other):
+        raise Fault("emulated arrays have no arithmetic; compare what `get()` returns")
+
+    def _like(self, view):
+        offset = _address(view) - self.data.ptr if view.size else 0
+        return ndarray(view.shape, view.dtype, self.data + offset, view.strides)
+
+    def __getitem__(self, index):
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(
+            type(part) in (int, slice, type(None), type(...)) or isinstance(part, np.integer)
+            for part in parts
+        ):
+            raise Fault("emulated arrays have only basic indexing")
+        return self._like(self._view[parts if ... in parts else (*parts, ...)])
+
+    def transpose(self, *axes):
+        return self._like(self._view.transpose(*axes))
+
+    @property
+    def T(self):
+        return self.transpose()
+
+    def reshape(self, *shape):
+        view = self._view.reshape(*shape)
+        if view.size and not np.may_share_memory(view, self._view):
+            return self.copy().reshape(*shape)
+        return self._like(view)
+
+    def copy(self):
+        return _converted(self, self.dtype, self.data.device_id)
+
+    @call
+    def get(self):
+        with self.device:
+            queue = queue_for_work()
+        result = np.empty(self.shape, self.dtype)
+        if result.size:
+            counts.from_device += 1
+            queue.submit(_assign, result, self._view, queue.device)
+            queue.synchronize()
+        return result
+
+    @property
+    def __cuda_array_interface__(self):
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "descr": self.dtype.descr,
+            "strides": None if self.flags.c_contiguous else self.strides,
+            "data": (self.data.ptr if self.size else 0, False),
+            "stream": get_current_stream().ptr or LEGACY_STREAM,
+        }
+
+    def __dlpack_device__(self):
+        return (DLPACK_CUDA, self.data.device_id)
+
+    @call
+    def __dlpack__(self, *, stream=None, max_version=None):
+        """Export as CPU memory, for the CPU build of torch, which will not wait for a stream."""
+        queues.finish()
+        _check_view("__dlpack__", self._view, self.data.device_id)
+        return owning_view(self).__dlpack__()
+
+
+def owning_view(array):
+    """A NumPy array on the same memory, which keeps it allocated."""
+    return _host_view(array.data.ptr, array.shape, array.dtype, array.strides, owner=array)
+
+
+@call
+def _converted(array, dtype, device):
+    with Device(device):
+        result = ndarray(array.shape, dtype)
+        if result.size:
+            counts.launches += 1
+            queue_for_work().submit(_assign, result._view, array._view, ANY_DEVICE)
+    return result
+
+
+def empty(shape, dtype=float):
+    return ndarray(shape, dtype)
+
+
+def zeros(shape, dtype=float):
+    array = ndarray(shape, dtype)
+    memsetAsync(array.data.ptr, 0, array.nbytes, get_current_stream().ptr)
+    return array
+
+
+@call
+def arange(start, stop=None, step=1, dtype=None):
+    values = np.arange(*((0, start) if stop is None else (start, stop)), step, dtype=dtype)
+    array = ndarray(values.shape, values.dtype)
+    if array.size:
+        counts.launches += 1
+        queue_for_work().submit(np.copyto, array._view, values)
+    return array
+
+
+def _borrowed(owner, address, shape, dtype, strides, device=-1):
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = UnownedMemory(address, size, owner, device if size else current.device)
+    return ndarray(shape, dtype, MemoryPointer(memory, 0), strides)
+
+
+def asarray(a, dtype=None):
+    if not isinstance(a, ndarray) and (given := getattr(a, "__cuda_array_interface__", None)):
+        a = _borrowed(a, given["data"][0], given["shape"], given["typestr"], given.get("strides"))
+    if isinstance(a, ndarray):
+        dtype = a.dtype if dtype is None else dtype
+        same = a.dtype == dtype and a.data.device_id == current.device
+        return a if same else _converted(a, dtype, current.device)
+    values = np.asarray(a, dtype)
+    values = values.astype(values.dtype.newbyteorder("="), order="C")
+    array = ndarray(values.shape, values.dtype)
+    memcpyAsync(array.data.ptr, _address(values), array.nbytes, HOST_TO_DEVICE, get_current_stream().ptr)
+    return array
+
+
+def ascontiguousarray(a, dtype=None):
+    if not isinstance(a, ndarray):
+        raise TypeError(f"Argument 'a' has incorrect type {type(a).__name__}")
+    dtype = a.dtype if dtype is None else dtype
+    if a.dtype != dtype or not a.flags.c_contiguous:
+        if a.data.device_id != current.device:
+            raise ValueError("The device where the array resides is different from the current device")
+        a = _converted(a, dtype, current.device)
+    return a if a.ndim else a.reshape(1)
+
+
+def from_dlpack(array):
+    if isinstance(array, ndarray):
+        return array[...]
+    kind, device = array.__dlpack_device__()
+    if kind != DLPACK_CUDA:
+        raise BufferError("Only arrays on a CUDA device can be imported to CuPy")
+    capsule = array.__dlpack__(stream=get_current_stream(device).ptr or LEGACY_STREAM)
+    view = np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **options: capsule))
+    with Device(device):
+        return _borrowed(view, _address(view), view.shape, view.dtype, view.strides, device)
