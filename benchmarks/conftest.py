@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     group = parser.getgroup("replay buffer benchmarks")
     group.addoption("--contenders", help="run only these, separated by commas, such as fastbuf,cpprb,copy")
     group.addoption("--scale", type=float, default=1.0, help="multiply every capacity, for a smoke run")
-    group.addoption("--rounds", type=int, default=25, help="timed turns for each contender of a work")
+    group.addoption("--rounds", type=int, default=20, help="timed turns for each contender of a work")
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):

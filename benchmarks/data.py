@@ -116,7 +116,10 @@ def single_steps(setup):
 
 def history(setup):
     """Yield (time slice, steps) that fill a buffer and end where the trajectory starts again."""
-    steps, period = trajectory(setup), setup.episode_length
+    steps = trajectory(setup)
+    if sum(leaf.nbytes for leaf in leaves(steps.obs)) < 200_000:  # fewer, larger pieces fill sooner
+        steps = steps.map(lambda array: np.concatenate([array] * 50))
+    period = len(steps.reward)
     rest = setup.length % period
     if rest:
         yield slice(0, rest), steps.at(slice(-rest, None))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from time import perf_counter
 
 import psutil
@@ -33,23 +34,27 @@ print(perf_counter() - start)
 
 
 def start_up(work, names, setup, rounds, *, warm):
-    script = START_UP.format(
-        obs=setup.obs_space.shape, action=setup.action_space.shape, capacity=setup.capacity
-    )
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-        seconds = [
-            float(subprocess.check_output([sys.executable, "-c", script], env=environment))
-            for _ in range(1 + min(rounds, 5) if warm else 1)
-        ]
-    return {"fastbuf": Result(seconds[1:] if warm else seconds)}
+    first, *later = _start_up_seconds(setup, 1 + min(rounds, 5))
+    return {"fastbuf": Result(later if warm else [first])}
+
+
+@cache
+def _start_up_seconds(setup, runs):
+    """Run the script several times with one new Numba cache, which the first run fills."""
+    shapes = {"obs": setup.obs_space.shape, "action": setup.action_space.shape}
+    command = [sys.executable, "-c", START_UP.format(capacity=setup.capacity, **shapes)]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"NUMBA_CACHE_DIR": folder}
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(runs)]
 
 
 def memory(work, names, setup, rounds):
     release_buffers()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])  # saves seconds for each process
     results = {}
     for name in names:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with ProcessPoolExecutor(1, context) as process:
             try:
                 results[name] = process.submit(_fill_and_weigh, name, setup).result()
             except Unavailable as reason:
@@ -58,7 +63,7 @@ def memory(work, names, setup, rounds):
 
 
 def _fill_and_weigh(name, setup):
-    full_buffer(name, setup.scaled(0))  # imports and compiled code are no cost of a step
+    full_buffer(name, setup.but(episode_length=10).scaled(0))  # imports and compiled code are not counted
     trajectory(setup)
     before, start = _resident_bytes(), perf_counter()
     buffer = full_buffer(name, setup)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 TURN_SECONDS = 0.01
-FEWEST_CALLS = 3
+FEWEST_CALLS = 2
 
 
 class Job(NamedTuple):

@@ -23,8 +23,11 @@ CARTPOLE = Setup(floats(4), Discrete(2), 100_000, episode_length=200)
 ATARI = Setup(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6), 100_000, 8, frame_stack=4, save_memory=True)
 
 ONLY_FASTBUF = ("fastbuf",)
-# 100k whole stacks in the NumPy buffer as well would take the run past 18 GB.
-NOT_NUMPY = tuple(name for name in CONTENDERS if name != "NumPy")
+
+
+def all_but(name):
+    """The largest set-ups leave out one contender, never a peer, to keep the run within 18 GB."""
+    return tuple(other for other in CONTENDERS if other != name)
 
 
 def faster(ratio, than=None):
@@ -46,10 +49,16 @@ def prioritized(size, ratio):
     return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio), headline=True)
 
 
+def large(name, title, size, **options):
+    return sample(name, f"{title}, 348 + 17 floats", LARGE, size, contenders=all_but("Flashbax"), **options)
+
+
 def atari(size, ratio):
     targets = (*faster(ratio, "cpprb"), Target("within", 1.2, "copy"))
     title = f"sample {size}, Atari stacks"
-    return sample(f"atari_sample_{size}", title, ATARI, size, targets, contenders=NOT_NUMPY, headline=True)
+    return sample(
+        f"atari_sample_{size}", title, ATARI, size, targets, contenders=all_but("NumPy"), headline=True
+    )
 
 
 def add_envs(count):
@@ -112,9 +121,9 @@ SECTIONS = {
         ),
         prioritized(256, 7),
         prioritized(32, 4),
-        sample("large_sample_256", "sample 256, 348 + 17 floats", LARGE, 256, faster(2.5), headline=True),
-        sample("large_sample_4096", "sample 4096, 348 + 17 floats", LARGE, 4096),
-        sample("large_out_4096", "the same with `out=`", LARGE, 4096, reuse=True),
+        large("large_sample_256", "sample 256", 256, targets=faster(2.5), headline=True),
+        large("large_sample_4096", "sample 4096", 4096),
+        large("large_out_4096", "sample 4096 with `out=`", 4096, reuse=True),
         atari(32, 1.2),
         atari(256, 1.4),
     ],
@@ -160,7 +169,13 @@ SECTIONS = {
         ),
     ],
     "Resident memory": [
-        memory("memory_atari", "memory a step, Atari stacks", ATARI, (Target("limit", 7300),), headline=True),
+        memory(
+            "memory_atari",
+            "memory a step, Atari stacks, 32k rows",
+            ATARI.but(capacity=32_000),
+            (Target("limit", 7300),),
+            headline=True,
+        ),
         memory("memory_small", "memory a step, 17 + 6 floats", SMALL.but(save_memory=True)),
     ],
     "Start-up": [start_up("warm", 1), start_up("cold", 15)],

@@ -44,6 +44,9 @@ class ColumnContender(Contender):
         scalar = spaces.Box(-np.inf, np.inf, ())
         self.spaces = self._name(setup.obs_space, setup.action_space, scalar, setup.obs_space, scalar)
 
+    def empty_arrays(self):
+        return {name: np.empty((self.setup.capacity, *s.shape), s.dtype) for name, s in self.spaces.items()}
+
     def pack(self, step):
         discount = GAMMA * (step.terminated == 0)
         return self._name(step.obs, step.action, step.reward, step.next_obs, discount)

@@ -10,7 +10,7 @@ from .base import ColumnContender
 class Adapter(ColumnContender):
     def __init__(self, setup):
         super().__init__(setup)
-        self.arrays = {name: np.empty((setup.capacity, *s.shape), s.dtype) for name, s in self.spaces.items()}
+        self.arrays = self.empty_arrays()
         self.position = 0
         self.rng = np.random.default_rng(0)
         if setup.prioritized:

@@ -1,6 +1,5 @@
 """TorchRL."""
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl import data
@@ -15,10 +14,12 @@ class Adapter(ColumnContender):
 
     def __init__(self, setup):
         super().__init__(setup)
-        self.dtypes = {name: torch.from_numpy(np.empty(0, s.dtype)).dtype for name, s in self.spaces.items()}
+        # NumPy asks for huge pages and torch does not, so this storage is quicker than LazyTensorStorage.
+        tensors = {name: torch.from_numpy(array) for name, array in self.empty_arrays().items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         # TensorDictReplayBuffer does the same and more, and is slower.
         self.buffer = data.ReplayBuffer(
-            storage=data.LazyTensorStorage(setup.capacity),
+            storage=data.TensorStorage(TensorDict(tensors, batch_size=[setup.capacity])),
             sampler=_prioritized_sampler(setup) if setup.prioritized else data.RandomSampler(),
         )
         self.store = self.buffer.add if setup.num_envs == 1 else self.buffer.extend
