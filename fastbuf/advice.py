@@ -27,6 +27,7 @@ class Adviser:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._given: set[str] = set()
+        self.early = True  # while this holds, reviews are worth waiting for a device's counters
 
     def review(self, inputs: Columns, counters: Counters, n_step: int, envs: int) -> int:
         """Look at a call that succeeded, and return how many steps to let pass before the next review."""
@@ -50,7 +51,8 @@ class Adviser:
                     "returns stop after one step. Add each env's steps in order, under its own env id, and "
                     "preprocess obs and next_obs alike.",
                 )
-        return 0 if counters.added < _EARLY_STEPS else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
+        self.early = counters.added < _EARLY_STEPS
+        return 0 if self.early else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
 
     def _reuses_memory(self, inputs: Columns) -> bool:
         count = len(self._layout.obs)

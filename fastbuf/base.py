@@ -9,7 +9,7 @@ import numpy as np
 from fastbuf import backends, nesting, options
 from fastbuf.arrays import Array
 from fastbuf.backends import inputs
-from fastbuf.backends.handoff import OUTPUTS
+from fastbuf.backends.handoff import OUTPUTS, is_host
 from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
 from fastbuf.batch import Batch, describe
 from fastbuf.fields import Spec, leaves
@@ -45,6 +45,8 @@ class BaseBuffer:
             raise TypeError(f"priority must be None or fastbuf.Prioritized(...), but got {priority!r}")
         if seed is not None:
             seed = options.whole("seed", seed, 0, 2**128 - 1)
+        if output == "cupy" and is_host(device):
+            raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         store_class = backends.store_class(backend)
         self._fields = fields
         self._backend, self._output = backend, options.choice("output", output, OUTPUTS)
@@ -189,7 +191,9 @@ class BaseBuffer:
             raise ValueError("priority is not a field. Call update_priorities(ids, priorities).")
         for name, value in fields.items():
             if value is None:
-                raise ValueError(f"{name} is None. Pass its new values, or leave it out to keep the old ones.")
+                raise ValueError(
+                    f"{name} is None. Pass its new values, or leave it out to keep the old ones."
+                )
         values = nesting.flatten(self._fields, fields, "", partial=True)
         with self._lock:
             self._store.update(ids, values)

@@ -63,6 +63,10 @@ class Field:
         """The size of one record's value."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def default_bytes(self) -> bytes:
+        """The default as one record's value, or nothing if there is none."""
+        return b"" if self.default is None else np.broadcast_to(self.default, self.shape).tobytes()
+
     def _key(self) -> tuple[Shape, str, bytes | None]:
         return self.shape, self.dtype.name, None if self.default is None else self.default.tobytes()
 

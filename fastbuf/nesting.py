@@ -24,7 +24,7 @@ def flattener(spec: Spec, path: str) -> Flatten:
     def flatten_dict(value: Any) -> Sequence[Any]:
         if type(value) is dict and len(value) == count:
             try:
-                return take(value)  # type: ignore[no-any-return]
+                return take(value)
             except KeyError:
                 pass
         return flatten(spec, value, path)
@@ -71,9 +71,7 @@ def flatten(spec: Spec, value: Any, path: str, partial: bool = False) -> list[An
                     "it when the buffer is made."
                 )
     return [
-        leaf
-        for key, part in parts(spec)
-        for leaf in flatten(part, value.get(key, None), _join(path, key), partial)
+        leaf for key, part in parts(spec) for leaf in flatten(part, value.get(key), _join(path, key), partial)
     ]
 
 

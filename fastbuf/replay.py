@@ -227,7 +227,7 @@ class ReplayBuffer(BaseBuffer):
 
     def _review(self, values: Columns, envs: int) -> None:
         with self._lock:
-            counters = self._store.counters(wait=False)
+            counters = self._store.counters(wait=self._adviser.early)
         self._until_review = self._adviser.review(values, counters, self._n_step, envs)
 
     def end_episode(self, env_ids: Any = None) -> None:

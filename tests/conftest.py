@@ -1,9 +1,14 @@
 """The backends that the contract is tested on, and how long the state machine runs."""
 
+import importlib
 import os
+import shutil
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import fastbuf
 
 pytest.register_assert_rewrite("support")
 
@@ -21,6 +26,48 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.fixture(scope="session", params=["numba"])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="run the cupy tests on a real GPU, not on the emulator"
+    )
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--gpu"):
+        try:
+            fastbuf.Buffer(1, {"x": fastbuf.Field()}, backend="cupy", output="cupy")
+        except (ImportError, RuntimeError) as error:
+            raise pytest.UsageError(f"--gpu needs a working GPU. {error}") from None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("device_only") and not config.getoption("--gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU, and --gpu"))
+        if "cupy" in item.fixturenames:
+            item.add_marker("cuda")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy(request):
+    """CuPy itself with --gpu, and otherwise the emulator's stand-in."""
+    if request.config.getoption("--gpu"):
+        yield importlib.import_module("cupy")
+        return
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the CUDA emulator needs Linux and g++")
+    with importlib.import_module("emulator").installed() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture(params=["numba", pytest.param("cupy", marks=pytest.mark.cuda)])
 def backend(request):
+    if request.param == "cupy":
+        request.getfixturevalue("cupy")
     return request.param

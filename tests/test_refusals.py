@@ -1,5 +1,7 @@
 """A bad call raises an error that names what is wrong, and leaves the buffer exactly as it was."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import assert_same, held, host, make_buffer, make_replay, proportional
@@ -63,16 +65,20 @@ def present_and_future(buffer):
     return {**now, "draw": host(buffer.sample(32)), "held later": held(buffer)}
 
 
-@pytest.fixture(scope="module")
+@functools.cache
+def never_called(build, backend):
+    return present_and_future(build(backend))
+
+
+@pytest.fixture
 def refused(backend):
     """Check that a call on a new buffer raises, and that the buffer then acts like one never called."""
-    untouched = {build: present_and_future(build(backend)) for build in [busy_replay, busy_buffer]}
 
     def check(build, call, error, match):
         buffer = build(backend)
         with pytest.raises(error, match=match):
             call(buffer)
-        assert_same(present_and_future(buffer), untouched[build])
+        assert_same(present_and_future(buffer), never_called(build, backend))
 
     return check
 

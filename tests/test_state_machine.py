@@ -4,6 +4,8 @@ Hypothesis picks the options and the calls. Bulk data comes from a NumPy generat
 many times faster than drawing each value. Set HYPOTHESIS_PROFILE=thorough for a long run.
 """
 
+import importlib
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -94,7 +96,7 @@ def random_values(rng, spec, leading=()):
     return map_leaves(leaf, spec)
 
 
-def disguised(rng, tree):
+def disguised(rng, tree, backend):
     """Return the same values in the forms that callers use. Half the calls stay exact, for the fast path."""
 
     def leaf(array):
@@ -115,7 +117,22 @@ def disguised(rng, tree):
         array.flags.writeable = form != "frozen"
         return array
 
-    return map_leaves(leaf if rng.random() < 0.5 else np.copy, tree)
+    tree = map_leaves(leaf if rng.random() < 0.5 else np.copy, tree)
+    if backend == "cupy" and rng.random() < 0.6:
+        return map_leaves(lambda value: on_device(rng, value), tree)
+    return tree
+
+
+def on_device(rng, value):
+    """Move most arrays to the GPU, some with gaps between their rows or between their elements."""
+    if not isinstance(value, np.ndarray) or rng.random() < 0.2:
+        return value
+    cupy = importlib.import_module("cupy")
+    gap = pick(rng, [None, None, min(1, value.ndim), value.ndim])
+    if gap is None:
+        return cupy.asarray(np.array(value, order="C"))
+    padded = np.ascontiguousarray(np.stack([value, np.zeros_like(value)], axis=gap))
+    return cupy.asarray(padded)[(*[slice(None)] * gap, 0, ...)]
 
 
 def some_leaves(rng, spec):
@@ -141,6 +158,9 @@ class CommonRules(RuleBasedStateMachine):
         super().__init__()
         self.backend = backend
 
+    def disguised(self, tree):
+        return disguised(self.rng, tree, self.backend)
+
     def write(self):
         """Make one valid call that adds data."""
         raise NotImplementedError
@@ -162,7 +182,7 @@ class CommonRules(RuleBasedStateMachine):
             priority = pick(self.rng, choices)
             return pick(self.rng, [float, np.float32])(priority), [priority] * int(np.prod(shape))
         priorities = np.asarray(self.rng.choice(choices, shape), np.float32)
-        return disguised(self.rng, priorities), priorities.ravel().tolist()
+        return self.disguised(priorities), priorities.ravel().tolist()
 
     def maybe_priorities(self, shape):
         return (
@@ -175,10 +195,12 @@ class CommonRules(RuleBasedStateMachine):
         return np.asarray(self.rng.choice([-1, *recent], shape), np.int64)
 
     def as_ids(self, ids):
-        return pick(self.rng, [ids, ids.astype(np.int32), ids.tolist() if ids.size else ids])
+        ids = pick(self.rng, [ids, ids.astype(np.int32), ids.tolist() if ids.size else ids])
+        return on_device(self.rng, ids) if self.backend == "cupy" and self.rng.random() < 0.5 else ids
 
     @invariant()
     def holds_what_the_model_holds(self):
+        self.buffer.check()
         ids = np.array(self.model.ids(), np.int64)
         assert len(self.buffer) == len(ids)
         assert_same(held(self.buffer), self.model.get(ids))
@@ -231,7 +253,7 @@ class CommonRules(RuleBasedStateMachine):
     def update(self, shape):
         ids = self.issued_ids(shape)
         columns = self.values(some_leaves(self.rng, self.updatable), shape)
-        self.buffer.update(self.as_ids(ids), **disguised(self.rng, columns))
+        self.buffer.update(self.as_ids(ids), **self.disguised(columns))
         self.model.update(ids.ravel().tolist(), rows_of(columns, shape))
 
     @precondition(lambda self: self.model.priority)
@@ -293,14 +315,14 @@ class BufferMachine(CommonRules):
     def write(self):
         values = self.values(self.supplied(self.model.fields), ())
         argument, priorities = self.maybe_priorities(())
-        new_id = self.buffer.add(priority=argument, **disguised(self.rng, values))
+        new_id = self.buffer.add(priority=argument, **self.disguised(values))
         assert [listed(new_id)] == self.model.extend([values], priorities)
 
     @rule(count=st.sampled_from([3, 0, 1, 2, 7, 13, 30]))
     def extend(self, count):
         columns = self.values(self.supplied(self.model.fields), (count,))
         argument, priorities = self.maybe_priorities((count,))
-        ids = self.buffer.extend(priority=argument, **disguised(self.rng, columns))
+        ids = self.buffer.extend(priority=argument, **self.disguised(columns))
         assert_same(ids, np.array(self.model.extend(rows_of(columns, (count,)), priorities), np.int64))
 
     def spoiled_write(self, wrong):
@@ -366,7 +388,7 @@ class ReplayMachine(CommonRules):
         return {"obs": obs, "next_obs": next_obs, **flags, **self.values(fields, ())}
 
     def arguments(self, columns):
-        arguments = disguised(self.rng, columns)
+        arguments = self.disguised(columns)
         for name in ["terminated", "truncated"]:
             if not columns[name].any() and self.rng.random() < 0.3:
                 arguments[name] = pick(self.rng, [False, np.False_, None if name == "truncated" else 0])
@@ -384,7 +406,7 @@ class ReplayMachine(CommonRules):
         where = np.ones(shape, bool)
         if self.rng.random() < 0.3:
             where = np.asarray(self.rng.random(shape) < 0.6)
-            options["where"] = disguised(self.rng, where)
+            options["where"] = self.disguised(where)
         kept = np.flatnonzero(where)
         steps = [
             self.next_step(env, fields) if row in kept else self.junk(fields) for row, env in enumerate(envs)

@@ -5,10 +5,10 @@ from importlib import import_module
 from fastbuf import options
 from fastbuf.backends.protocol import Store
 
-_MODULES = {"numba": "fastbuf.backends.cpu.store"}
+BACKENDS = {"numba": "fastbuf.backends.cpu.store", "cupy": "fastbuf.backends.cuda.store"}
 
 
 def store_class(backend: str) -> type[Store]:
     """The `Store` of the backend with this name."""
-    module = import_module(_MODULES[options.choice("backend", backend, _MODULES)])
+    module = import_module(BACKENDS[options.choice("backend", backend, BACKENDS)])
     return module.Store  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from fastbuf.arrays import Shape
 from fastbuf.backends.layout import Layout
 from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
 
-OUTPUTS = ("torch", "numpy")
+OUTPUTS = ("torch", "numpy", "cupy")
 
 
 class Handoff:
@@ -16,7 +16,7 @@ class Handoff:
 
     def __init__(self, layout: Layout, names: dict[str, Any], output: str, device: str) -> None:
         self._layout = layout
-        self._torch = import_output("torch") if output == "torch" else None
+        self._torch: Any = import_output("torch") if output == "torch" else None
         self.batch = lazy_batch_class(
             names, self._wrapper(), (type(self), output, device, names, layout.outputs)
         )
@@ -58,6 +58,10 @@ class Handoff:
             self._torch.autograd.graph.increment_version(list(out._wrapped.values()))
         batch: Batch = out
         return batch
+
+
+def is_host(device: Any) -> bool:
+    return str(device) in ("cpu", "cpu:0")
 
 
 def import_output(output: str) -> Any:

@@ -1,6 +1,7 @@
 """The slow path of a call: convert its inputs to what any backend takes, or explain what is wrong."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -25,28 +26,31 @@ def unwrap(inputs: Columns) -> Columns:
         return inputs  # `convert` will say why
 
 
-def convert(layout: Layout, inputs: Columns, shape: Shape, partial: bool = False) -> Columns:
+def convert(
+    layout: Layout, inputs: Columns, shape: Shape, partial: bool = False, skip: Container[int] = ()
+) -> Columns:
     """Check the inputs for rows of `shape`, and return them as contiguous arrays with one axis of rows.
 
-    Ids pass through: `read_ids` has dealt with them. Only a `partial` call may leave out required fields.
+    Ids pass through, as do the columns in `skip`. Only a `partial` call may leave out required fields.
     """
     converted = list(inputs)
+    given = [value is not None and column not in skip for column, value in enumerate(inputs)]
     active = None
-    if inputs[WHERE] is not None:
+    if given[WHERE]:
         active = converted[WHERE] = _convert(layout.inputs[WHERE], inputs[WHERE], shape, None)
-    if inputs[ENV_IDS] is not None:
+    if given[ENV_IDS]:
         envs = converted[ENV_IDS] = read_integers("env_ids", inputs[ENV_IDS]).reshape(-1)
         check_envs(envs if active is None else envs[active], layout.envs, distinct=True)
-    if inputs[PRIORITY] is not None:
-        if layout.priority is None:
-            raise not_prioritized("priority=")
+    if inputs[PRIORITY] is not None and layout.priority is None:
+        raise not_prioritized("priority=")
+    if given[PRIORITY] and layout.priority:
         priorities = converted[PRIORITY] = _convert(layout.inputs[PRIORITY], inputs[PRIORITY], shape, active)
         _check_priorities(priorities if active is None else priorities[active], layout.priority.limit)
     for index in range(FIRST_FIELD, len(inputs)):
         column = layout.inputs[index]
-        if inputs[index] is not None:
+        if given[index]:
             converted[index] = _convert(column, inputs[index], shape, active)
-        elif column.field.default is None and not partial:
+        elif inputs[index] is None and column.field.default is None and not partial:
             raise nesting.missing(column.name)
     return tuple(converted)
 
@@ -82,12 +86,14 @@ def read_integers(name: str, value: Any) -> Array:
     if array.dtype is _INT64 and array.flags.c_contiguous:
         return array
     if array.size and array.dtype.kind not in "iuO":
-        raise TypeError(
-            f"{name} must be integers, but got {array.dtype}. Pass the ids themselves, not a mask."
-        )
+        raise not_integers(name, array.dtype)
     if array.dtype.kind in "uO" and array.size and not -(2**63) <= array.min() <= int(array.max()) < 2**63:
         raise IndexError(f"{name} holds a number beyond int64, which names nothing in this buffer.")
     return arrays.cast(name, array, _INT64)
+
+
+def not_integers(name: str, dtype: Any) -> TypeError:
+    return TypeError(f"{name} must be integers, but got {dtype}. Pass the ids themselves, not a mask.")
 
 
 def check_envs(envs: Array, count: int, distinct: bool) -> None:

@@ -1,10 +1,14 @@
 """The columns of a call and the bytes of a row: the one source of offsets for every backend."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
+from fastbuf.arrays import Array, Shape
 from fastbuf.backends.structs import Head, Header, Leaf
 from fastbuf.fields import Field
 from fastbuf.priority import Prioritized
@@ -71,7 +75,8 @@ class Layout:
             Field(per_step, "float32"),
             *(Field(column.field.shape, column.field.dtype) for column in columns),
         )
-        self.output_size = sum(field.nbytes for field in self.outputs)
+        self.block_offsets = [0, *accumulate(field.nbytes for field in self.outputs)]
+        self.output_size = self.block_offsets[-1]
 
         sizes = [column.field.nbytes for column in self.inputs]
         obs = range(FIRST_OBS, FIRST_OBS + len(stacks))
@@ -106,6 +111,22 @@ class Layout:
         """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
         tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes
         return self.capacity * self.row_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
+
+    # A batch that crosses to or from a device is one block: a column after another, each aligned.
+
+    @staticmethod
+    def block_rows(shape: Shape) -> int:
+        """The rows that each column has room for."""
+        return _round_up(math.prod(shape), _WIDEST_MOVE)
+
+    def block_offset(self, shape: Shape, column: int) -> int:
+        """Where a column starts. Column -1 gives the size of the block."""
+        return self.block_rows(shape) * self.block_offsets[column]
+
+    def block_view(self, block: Array, shape: Shape, column: int) -> Array:
+        """A column of a block on the host."""
+        field = self.outputs[column]
+        return np.ndarray(shape + field.shape, field.dtype, block, self.block_offset(shape, column))
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -110,15 +110,6 @@ class Tree(Struct):
 
 
 @struct
-class Source(Struct):
-    """One input of the current call, in its column's dtype."""
-
-    data: Bytes
-    stride: Int  # bytes from one row's value to the next, or 0 if one value serves all
-    given: Flag
-
-
-@struct
 class State(Struct):
     """A whole buffer. Ids from `oldest` up to `count` are held, each in row `id % capacity`."""
 

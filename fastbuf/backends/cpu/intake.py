@@ -27,7 +27,7 @@ from fastbuf.backends.cpu.jit import inlined, kernel
 from fastbuf.backends.cpu.pointers import struct_at
 from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
 from fastbuf.backends.state import Memory, table
-from fastbuf.backends.structs import Byte, Bytes, Flag, Float, Int, Int32, Source, Span, Struct, struct
+from fastbuf.backends.structs import Byte, Bytes, Flag, Float, Int, Int32, Span, Struct, struct
 
 # What every object starts with, the last word of which is its type.
 _OBJECT = object.__basicsize__
@@ -64,6 +64,15 @@ class DtypeBody(Struct):
     kind: Byte
     code: Byte
     byte_order: Byte
+
+
+@struct
+class Source(Struct):
+    """One input of the current call, in its column's dtype."""
+
+    data: Bytes
+    stride: Int  # bytes from one row's value to the next, or 0 if one value serves all
+    given: Flag
 
 
 @struct
@@ -109,7 +118,7 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
     expected = []
     for column in layout.inputs:
         field = column.field
-        default = b"" if field.default is None else np.broadcast_to(field.default, field.shape).tobytes()
+        default = field.default_bytes()
         expected.append(
             Expected(
                 scalar_type=id(field.dtype.type),
@@ -291,3 +300,21 @@ def _put(target: Bytes, kind: int, i: int, number: float) -> bool:
         whole &= 1 if kind == BOOL else 0xFF
         target[i] = whole
     return whole == number
+
+
+@inlined
+def value_of(source: Source, i: int, size: int) -> Bytes:
+    """The bytes that an input gives for its row i."""
+    return part(source.data, i * source.stride, size)
+
+
+@inlined
+def flag_of(source: Source, i: int) -> bool:
+    flag: bool = as_flags(value_of(source, i, 1))[0]
+    return flag
+
+
+@inlined
+def priority_of(source: Source, i: int) -> float:
+    priority: float = as_floats(value_of(source, i, 8))[0]
+    return abs(priority)

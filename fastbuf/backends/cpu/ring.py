@@ -1,10 +1,16 @@
 """Insert rows into the ring. An add first plans without writing, so that it can still be refused."""
 
-from fastbuf.backends.cpu.intake import array_bytes, intake_at, read_inputs
+from fastbuf.backends.cpu.intake import (
+    Source,
+    array_bytes,
+    flag_of,
+    intake_at,
+    priority_of,
+    read_inputs,
+    value_of,
+)
 from fastbuf.backends.cpu.intrinsics import (
-    as_flags,
     as_float32s,
-    as_floats,
     as_ints,
     copy,
     part,
@@ -21,12 +27,11 @@ from fastbuf.backends.cpu.rows import (
     row_bytes,
     row_of,
     state_at,
-    value_of,
 )
 from fastbuf.backends.cpu.tree import initial_priority, mass_of, masses, refresh_range
 from fastbuf.backends.layout import ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
 from fastbuf.backends.protocol import EACH_ENV
-from fastbuf.backends.structs import Bytes, Flag, Int32, Leaf, Source, Span, State, Struct, struct
+from fastbuf.backends.structs import Bytes, Flag, Int32, Leaf, Span, State, Struct, struct
 
 # What `add` returns in place of an id. -1 is the id of a skipped row.
 DECLINED = -2
@@ -77,18 +82,6 @@ def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: in
     return ids[0] if rows else -1
 
 
-@inlined
-def _flag(source: Source, i: int) -> bool:
-    flag: bool = as_flags(value_of(source, i, 1))[0]
-    return flag
-
-
-@inlined
-def priority_of(source: Source, i: int) -> float:
-    priority: float = as_floats(value_of(source, i, 8))[0]
-    return abs(priority)
-
-
 @kernel
 def _check(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
     """Note each row's env, and return how many rows are added, or -1 if an env or a priority is bad."""
@@ -98,7 +91,7 @@ def _check(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
     s.calls += 1
     added = 0
     for i in range(len(plans)):
-        if where.given and not _flag(where, i):
+        if where.given and not flag_of(where, i):
             plans[i].env = _SKIPPED
             continue
         if priority.given and not priority_of(priority, i) <= s.priority_limit:
@@ -206,7 +199,7 @@ def _write_step(
     """Write what a transition has beyond a record: its header, its obs, the link to it, and its env's head."""
     env, broke, unshifted = plan.env, plan.broke, plan.unshifted
     head = s.heads[env]
-    terminated, truncated = _flag(sources[TERMINATED], i), _flag(sources[TRUNCATED], i)
+    terminated, truncated = flag_of(sources[TERMINATED], i), flag_of(sources[TRUNCATED], i)
     step = head.steps if head.open and plan.matches else 0
     if step == 0:
         s.episodes += 1

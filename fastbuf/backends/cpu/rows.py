@@ -5,7 +5,7 @@ import ctypes
 from fastbuf.backends.cpu.intrinsics import part
 from fastbuf.backends.cpu.jit import inlined
 from fastbuf.backends.cpu.pointers import struct_at, viewer
-from fastbuf.backends.structs import Bytes, Header, Source, State
+from fastbuf.backends.structs import Bytes, Header, State
 
 HEADER_SIZE = ctypes.sizeof(Header)
 
@@ -54,9 +54,3 @@ def head_obs(s: State, env: int) -> Bytes:
 def pool_entry(s: State, position: int) -> Bytes:
     page = s.pool.pages[position // s.pool.page_entries % len(s.pool.pages)]
     return part(page, position % s.pool.page_entries * s.obs_size, s.obs_size)
-
-
-@inlined
-def value_of(source: Source, i: int, size: int) -> Bytes:
-    """The bytes that an input gives for its row i."""
-    return part(source.data, i * source.stride, size)

@@ -18,6 +18,8 @@ from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.jit import compiled
 from fastbuf.backends.cpu.memory import HostMemory, check_fits
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
+from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
+from fastbuf.backends.handoff import is_host
 from fastbuf.backends.layout import IDS, Layout
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.backends.state import counters_of, new_state, table
@@ -34,9 +36,7 @@ class Store:
 
     def __init__(self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any) -> None:
         check_fits(f"A buffer of capacity {layout.capacity:,}", layout.nbytes, inputs.SMALLER_BUFFER)
-        if device is not None and str(device).partition(":")[0] != "cpu":
-            raise ValueError(f"device must be None or 'cpu', but got {device!r}")
-        self._handoff = InPlace(layout, names, output)
+        self._handoff = _handoff(layout, names, output, device)
         self._layout = layout
         self._memory = HostMemory()
         self._s = new_state(layout, key, self._memory)
@@ -166,6 +166,18 @@ class Store:
 
     def check(self) -> None:
         """Every call was checked at once."""
+
+
+def _handoff(layout: Layout, names: dict[str, Any], output: str, device: Any) -> InPlace | Upload:
+    if output == "cupy":
+        return ToCupy(layout, names, device)
+    if device is None or is_host(device):
+        return InPlace(layout, names, output)
+    if output == "numpy":
+        raise ValueError(
+            f"NumPy arrays cannot arrive on device={device!r}. Pass output='torch', or no device."
+        )
+    return ToTorch(layout, names, device)
 
 
 def _items(span: Span[Any], item: Any) -> Any:

@@ -1,13 +1,12 @@
 """Change rows that are already held: overwrite their fields or priorities, or evict them all."""
 
-from fastbuf.backends.cpu.intake import Intake, intake_at, read_inputs
+from fastbuf.backends.cpu.intake import Intake, Source, intake_at, priority_of, read_inputs, value_of
 from fastbuf.backends.cpu.intrinsics import as_float32s, as_ints, copy, part, prefetch
 from fastbuf.backends.cpu.jit import kernel
-from fastbuf.backends.cpu.ring import priority_of
-from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at, value_of
+from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at
 from fastbuf.backends.cpu.tree import mass_of, masses, refresh_leaves, refresh_range
 from fastbuf.backends.layout import IDS, PRIORITY, REWARD
-from fastbuf.backends.structs import Source, Span, State
+from fastbuf.backends.structs import Span, State
 
 
 def update(state: int, intake: int, inputs: int, rows: int) -> bool:

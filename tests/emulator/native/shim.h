@@ -4,6 +4,7 @@
 #define __device__
 #define __host__
 #define __forceinline__ inline
+#define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() emulator_barrier(__COUNTER__)
 

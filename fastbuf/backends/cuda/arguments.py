@@ -1,0 +1,128 @@
+"""The structs and numbers that only the CUDA kernels and their launcher share."""
+
+from enum import IntEnum
+from typing import Annotated, Any
+
+from fastbuf.backends.structs import Byte, Flag, Int, Int32, Span, State, Struct, struct
+
+# The inputs of this many columns travel as launch arguments, and any others in device memory.
+DIRECT_INPUTS = 24
+# A scan adds up this many entries at each of its three levels.
+SCAN_RADIX = 32
+SCAN_THREADS = SCAN_RADIX**3
+SCAN_TALLIES = SCAN_RADIX**3 + SCAN_RADIX**2 + SCAN_RADIX
+# The most threads in a block that runs all phases of a kernel.
+PHASED_BLOCK = 512
+
+
+class Kind(IntEnum):
+    """The type of an input's elements, under NumPy's and torch's name for it."""
+
+    ABSENT = 0
+    BOOL = 1
+    UINT8 = 2
+    UINT16 = 3
+    UINT32 = 4
+    UINT64 = 5
+    INT8 = 6
+    INT16 = 7
+    INT32 = 8
+    INT64 = 9
+    FLOAT16 = 10
+    BFLOAT16 = 11
+    FLOAT32 = 12
+    FLOAT64 = 13
+
+
+class AddPhase(IntEnum):
+    """The phases of `plan_add`. From COMMIT on, each also refreshes a level of the tree."""
+
+    COUNT = 0
+    SUM_COUNTS = 1
+    SUM_COUNTS_AGAIN = 2
+    NUMBER = 3
+    SUM_ENTRIES = 4
+    SUM_ENTRIES_AGAIN = 5
+    PLACE = 6
+    COMMIT = 7
+
+
+class UpdatePhase(IntEnum):
+    """The phases of `update_priorities`. From REFRESH on, each refreshes a level of the tree."""
+
+    CLAIM = 0
+    SET_LEAVES = 1
+    REFRESH = 2
+
+
+class Fault(IntEnum):
+    """What only the device could notice. A bad value in input column c counts as `BAD_VALUE + c`."""
+
+    NOTHING_TO_DRAW = 0
+    NOT_HELD = 1
+    BAD_VALUE = 2
+
+
+@struct
+class Input(Struct):
+    """One input of the current call."""
+
+    address: Int
+    stride: Int  # bytes from one row's value to the next, or 0 if one value serves all
+    items: Int  # in one row's value
+    kind: Byte
+    target: Byte  # the kind of its column
+    lossy: Flag  # whether the cast between the two must be checked
+
+
+@struct
+class Inputs(Struct):
+    direct: Annotated[Any, Input * DIRECT_INPUTS]
+    further: Span[Input]
+    columns: Int
+
+
+@struct
+class Plan(Struct):
+    """What to do with one input row of an add."""
+
+    id: Int  # -1 if the row is skipped
+    previous: Int  # the id of a row from an earlier call to link to this one, or -1
+    pool: Int
+    step: Int
+    env: Int32
+    found: Int32  # what `inspect_rows` found. Zero between calls.
+    starts: Flag
+    was_open: Flag
+    broke: Flag
+    unshifted: Flag
+
+
+@struct
+class Tally(Struct):
+    """What a scan carries: a sum and a maximum."""
+
+    sum: Int
+    max: Int
+
+
+@struct
+class Shared(Struct):
+    """The state of a buffer on the device, and what its kernels tell each other and the host."""
+
+    s: State
+    owners: Span[Int]  # for each row, the stamp of the latest update that claimed it
+    tallies: Span[Tally]
+    block_offsets: Span[Int]
+    faults: Span[Int]
+    # The add in progress.
+    first: Int
+    added: Int
+    pool_start: Int
+    pool_end: Int
+    fits: Flag
+    # The complement of the least mass in a batch. Draws take turns, and each resets the other's.
+    next_turn: Int
+    turn: Int
+    least_even: Int
+    least_odd: Int

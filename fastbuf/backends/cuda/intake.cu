@@ -1,0 +1,145 @@
+// Read a call's inputs. Those on the device keep their own dtype, and are cast here as NumPy would.
+
+__device__ i64 size_of(int kind) {
+    if (kind == BOOL || kind == UINT8 || kind == INT8) return 1;
+    if (kind == UINT16 || kind == INT16 || kind == FLOAT16 || kind == BFLOAT16) return 2;
+    return kind == UINT32 || kind == INT32 || kind == FLOAT32 ? 4 : 8;
+}
+
+__device__ u64 load_bits(const u8* at, i64 size) {
+    return size == 1 ? u64(*at) : size == 2 ? u64(*(const u16*)at) : size == 4 ? u64(*(const u32*)at) : *(const u64*)at;
+}
+
+__device__ void store_bits(u8* at, i64 size, u64 bits) {
+    if (size == 1) *at = u8(bits);
+    else if (size == 2) *(u16*)at = u16(bits);
+    else if (size == 4) *(u32*)at = u32(bits);
+    else *(u64*)at = bits;
+}
+
+__device__ double half_to_double(u64 bits) {
+    int exponent = int(bits >> 10 & 31);
+    u64 fraction = bits & 1023;
+    double size = exponent == 31  ? __longlong_as_double(i64(0x7FFULL << 52 | fraction << 42))
+                  : exponent == 0 ? ldexp(double(fraction), -24)
+                                  : ldexp(double(fraction + 1024), exponent - 25);
+    return bits >> 15 ? -size : size;
+}
+
+__device__ u64 double_to_half(double value) {
+    u64 bits = u64(__double_as_longlong(value)), sign = bits >> 63 << 15;
+    if (value != value) return sign | 0x7E00;
+    if (fabs(value) >= 65520.0) return sign | 0x7C00;
+    int exponent = max(int(bits >> 52 & 0x7FF) - 1023, -14);
+    // A fraction that rounds up to 2 carries into the exponent, as it should.
+    return sign | ((u64(exponent + 14) << 10) + u64(rint(ldexp(fabs(value), 10 - exponent))));
+}
+
+// An element in the bits of its target kind, and whether the cast to an integer or bool kept its value.
+struct Cast {
+    u64 bits;
+    bool kept;
+};
+
+__device__ Cast cast(u64 bits, int kind, int target) {
+    bool is_float = kind >= FLOAT16, is_signed = kind >= INT8 && kind <= INT64;
+    if (kind == BOOL) bits = bits != 0;
+    if (is_signed) bits = u64(i64(bits << (64 - 8 * size_of(kind))) >> (64 - 8 * size_of(kind)));
+    double real = kind == FLOAT64    ? __longlong_as_double(i64(bits))
+                  : kind == FLOAT32  ? double(__uint_as_float(u32(bits)))
+                  : kind == BFLOAT16 ? double(__uint_as_float(u32(bits << 16)))
+                  : kind == FLOAT16  ? half_to_double(bits)
+                  : is_signed        ? double(i64(bits))
+                                     : double(bits);
+    if (target == FLOAT64) return {u64(__double_as_longlong(real)), true};
+    if (target == FLOAT16) return {double_to_half(real), true};
+    // Not through `real`, which would round a large integer twice.
+    if (target == FLOAT32) return {__float_as_uint(is_float ? float(real) : is_signed ? float(i64(bits)) : float(bits)), true};
+
+    bool negative = real < 0.0;
+    if (is_float) {
+        if (!(real == trunc(real) && real >= -0x1p63 && real < 0x1p64)) return {0, false};
+        bits = negative ? u64(i64(real)) : u64(real);
+    }
+    bool to_signed = target >= INT8;
+    i64 value_bits = target == BOOL ? 1 : 8 * size_of(target) - to_signed;
+    bool fits = value_bits == 64 || (negative ? ~bits : bits) >> value_bits == 0;
+    bool kept = fits && (to_signed || !negative);
+    return {kept ? bits & (~0ULL >> (64 - 8 * size_of(target))) : 0, kept};
+}
+
+// Not inlined, like the two loops over elements below: that would multiply the time to compile.
+__device__ __noinline__ Cast read_element(const u8* data, i64 index, int kind, int target) {
+    u64 bits = load_bits(data + index * size_of(kind), size_of(kind));
+    return kind == target ? Cast{bits, true} : cast(bits, kind, target);
+}
+
+// Elements of one kind, seen as bytes of the target kind.
+struct Value {
+    const u8* data;
+    int kind, target;
+
+    __device__ Cast element(i64 index) const { return read_element(data, index, kind, target); }
+    __device__ Value after(i64 bytes) const { return {data + bytes / size_of(target) * size_of(kind), kind, target}; }
+};
+
+__device__ __noinline__ void copy_elements(u8* target, Value value, i64 size, Lane lane) {
+    i64 width = size_of(value.target);
+    each_word(size, width, lane, [&](i64 at) { store_bits(target + at, width, value.element(at / width).bits); });
+}
+
+__device__ __noinline__ bool same_elements(Value first, Value second, i64 size, Lane lane) {
+    i64 width = size_of(first.target);
+    bool equal = true;
+    each_word(size, width, lane, [&](i64 at) { equal &= first.element(at / width).bits == second.element(at / width).bits; });
+    return equal;
+}
+
+__device__ void copy(u8* target, Value value, i64 size, Lane lane) {
+    if (value.kind == value.target) copy(target, value.data, size, lane);
+    else copy_elements(target, value, size, lane);
+}
+
+__device__ bool same(Value first, Value second, i64 size, Lane lane) {
+    bool direct = first.kind == first.target && second.kind == second.target;
+    return direct ? same(first.data, second.data, size, lane) : same_elements(first, second, size, lane);
+}
+
+__device__ Input input_of(const Inputs& in, i64 column) {
+    if (column < DIRECT_INPUTS) return in.direct[column];
+    return in.further[column - DIRECT_INPUTS];
+}
+
+__device__ bool given(const Inputs& in, i64 column) { return column < in.columns && input_of(in, column).kind != ABSENT; }
+
+// What an input gives for its row i.
+__device__ Value value_of(const Inputs& in, i64 column, i64 i) {
+    Input input = input_of(in, column);
+    return {(const u8*)input.address + i * input.stride, input.kind, input.target};
+}
+
+__device__ u64 scalar_of(const Inputs& in, i64 column, i64 i) { return value_of(in, column, i).element(0).bits; }
+__device__ bool flag_of(const Inputs& in, i64 column, i64 i) { return scalar_of(in, column, i) != 0; }
+__device__ float reward_of(const Inputs& in, i64 i) { return __uint_as_float(u32(scalar_of(in, REWARD, i))); }
+__device__ double priority_of(const Inputs& in, i64 i) { return fabs(__longlong_as_double(i64(scalar_of(in, PRIORITY, i)))); }
+
+// A kernel must never trap, which would take torch's context with it. It counts a fault, which the host polls.
+__device__ void report(Shared& shared, i64 fault) { add_to(shared.faults[fault], 1); }
+
+// Whether this lane's share of row i has a valid priority and survives its casts. Reports it if not.
+__device__ bool check_values(Shared& shared, const Inputs& in, i64 i, Lane lane) {
+    bool valid = true;
+    if (lane.index == 0 && given(in, PRIORITY) && !(priority_of(in, i) <= shared.s.priority_limit)) {
+        report(shared, BAD_VALUE + PRIORITY);
+        valid = false;
+    }
+    for (i64 column = 0; column < in.columns; column++) {
+        Input input = input_of(in, column);
+        if (!input.lossy) continue;
+        bool kept = true;
+        for (i64 item = lane.index; item < input.items; item += lane.count) kept &= value_of(in, column, i).element(item).kept;
+        if (!kept) report(shared, BAD_VALUE + column);
+        valid &= kept;
+    }
+    return valid;
+}

@@ -1,0 +1,279 @@
+// Insert rows into the ring, in three launches: inspect the inputs, plan without touching a row, then write.
+
+// The bits of Plan::found.
+constexpr u32 INVALID = 1, DIFFERS = 2, UNSHIFTED = 4;
+
+// An add as its kernels see it. `env` is that of all rows, which then follow each other, or EACH_ENV.
+struct Add {
+    Shared& shared;
+    const Inputs& in;
+    Plan* plans;
+    i64 rows, env;
+
+    __device__ bool linked() const { return shared.s.obs.count > 0; }
+    __device__ bool one_env() const { return linked() && env != EACH_ENV; }
+    // Whether the step before row i is input row i - 1.
+    __device__ bool chained(i64 i) const { return one_env() && i > 0; }
+    __device__ bool ends(i64 i) const { return flag_of(in, TERMINATED, i) || flag_of(in, TRUNCATED, i); }
+
+    // Also true of a `where` that is neither 0 nor 1, so that it gets reported.
+    __device__ bool wanted(i64 i) const {
+        if (!given(in, WHERE)) return true;
+        Cast where = value_of(in, WHERE, i).element(0);
+        return where.bits || !where.kept;
+    }
+
+    // The env of row i, or -1 if there is no such env.
+    __device__ i64 env_of(i64 i) const {
+        if (!given(in, ENV_IDS)) return env == EACH_ENV ? i : env;
+        Cast id = value_of(in, ENV_IDS, i).element(0);
+        return id.kept && id.bits < u64(shared.s.heads.count) ? i64(id.bits) : -1;
+    }
+
+    // One leaf of the next_obs of the step before row i.
+    __device__ Value previous_next_obs(const Leaf& leaf, i64 i, i64 row_env) const {
+        if (chained(i)) return value_of(in, leaf.next_column, i - 1);
+        int kind = input_of(in, leaf.column).target;
+        return {head_obs(shared.s, row_env) + leaf.obs_offset, kind, kind};
+    }
+};
+
+extern "C" __global__ void inspect_rows(
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 stamp, i64 lane_bits
+) {
+    const Add add = {*shared, in, plans, rows, env};
+    const State& s = shared->s;
+    each_row(rows, lane_bits, [&](i64 i, Lane lane) {
+        if (!add.wanted(i)) return;
+        u32 found = check_values(*shared, in, i, lane) ? 0 : INVALID;
+        i64 row_env = add.env_of(i);
+        if (row_env >= 0) {
+            // Of the rows that name one env, the last keeps it.
+            if (given(in, ENV_IDS) && lane.index == 0) atomicMax(&s.heads[row_env].mark, stamp + i);
+            for (i64 k = 0; k < s.obs.count; k++) {
+                const Leaf leaf = s.obs[k];
+                Value obs = value_of(in, leaf.column, i);
+                if (!same(obs, add.previous_next_obs(leaf, i, row_env), leaf.size, lane)) found |= DIFFERS;
+                if (!same(obs.after(leaf.frame), value_of(in, leaf.next_column, i), leaf.size - leaf.frame, lane))
+                    found |= UNSHIFTED;
+            }
+        }
+        if (found) atomicOr((u32*)&plans[i].found, found);
+    });
+}
+
+// The phases of plan_add. Each thread has the input rows from `first` up to `stop`.
+struct Planner {
+    const Add& add;
+    State& s;
+    i64 first, stop;
+    Scan counts, entries;
+
+    // Decide which rows are added.
+    __device__ void count(i64 stamp) const {
+        Tally tally = {0, -1};
+        for (i64 i = first; i < stop; i++) {
+            Plan& plan = add.plans[i];
+            plan.env = -1;
+            if (!add.wanted(i)) continue;
+            i64 env = add.env_of(i);
+            if (env < 0 || (given(add.in, ENV_IDS) && s.heads[env].mark != stamp + i)) {
+                report(add.shared, BAD_VALUE + ENV_IDS);
+            } else if (plan.found & INVALID) {
+                tally.max = i;
+                if (add.linked() && !add.one_env()) s.heads[env].open = false;  // its episode now has a gap
+            } else {
+                plan.env = int(env);
+                tally.sum++;
+            }
+        }
+        counts.set(tally);
+    }
+
+    // Consecutive steps are added all or none, since each is compared with the one before.
+    __device__ bool spoiled() const { return add.one_env() && counts.total().max >= 0; }
+    __device__ i64 added() const { return spoiled() ? 0 : counts.total().sum; }
+    __device__ i64 oldest_after() const { return max(s.oldest, s.count + added() - s.capacity); }
+
+    // Give out ids, and decide what goes to the pool.
+    __device__ void number(i64* ids) const {
+        bool skip_all = spoiled();
+        if (skip_all && thread_index() == 0) s.heads[add.env].open = false;
+        i64 id = s.count + counts.before().sum, oldest = oldest_after();
+        Tally tally = {0, -1};
+        for (i64 i = first; i < stop; i++) {
+            Plan& plan = add.plans[i];
+            u32 found = plan.found;
+            plan.found = 0;
+            ids[i] = plan.id = skip_all || plan.env < 0 ? -1 : id++;
+            if (plan.id < 0 || !add.linked()) continue;
+            const Head& head = s.heads[plan.env];
+            bool chained = add.chained(i);
+            i64 previous = chained ? plan.id - 1 : head.started ? head.newest : -1;
+            plan.previous = !chained && previous >= oldest ? previous : -1;
+            plan.was_open = chained ? !add.ends(i - 1) : head.open;
+            plan.starts = !plan.was_open || (found & DIFFERS);
+            plan.broke = (found & DIFFERS) && previous >= oldest;
+            plan.unshifted = found & UNSHIFTED;
+            tally.sum += plan.broke + (plan.unshifted && plan.id >= oldest);
+            if (plan.starts) tally.max = i;
+        }
+        entries.set(tally);
+    }
+
+    // If the pool has room, place each row in it and in its episode, and set its priority.
+    __device__ void place() const {
+        i64 oldest = oldest_after(), start = s.pool.end, end = s.pool.end + entries.total().sum;
+        if (add.linked() && oldest < s.count) start = header_of(s, row_of(s, oldest)).pool;
+        i64 pages = end > s.pool.end ? (end - 1) / s.pool.page_entries - start / s.pool.page_entries + 1 : 0;
+        bool fits = pages <= s.pool.pages.count;
+        if (thread_index() == 0) {
+            add.shared.fits = fits;
+            add.shared.first = s.count;
+            add.shared.added = added();
+            add.shared.pool_start = start;
+            add.shared.pool_end = end;
+            s.pool.pages_needed = pages;
+        }
+        if (!fits) return;
+        if (add.linked()) place_steps(oldest);
+        if (s.prioritized) set_priorities(oldest);
+    }
+
+    __device__ void place_steps(i64 oldest) const {
+        Tally before = entries.before();
+        i64 position = s.pool.end + before.sum, last_start = before.max, episodes = 0, breaks = 0, unshifted = 0;
+        for (i64 i = first; i < stop; i++) {
+            Plan& plan = add.plans[i];
+            if (plan.id < 0) continue;
+            plan.pool = position;
+            position += plan.broke + (plan.unshifted && plan.id >= oldest);
+            if (plan.starts) last_start = i;
+            i64 steps = s.heads[plan.env].steps;
+            if (add.one_env()) plan.step = last_start >= 0 ? i - last_start : steps + i;
+            else plan.step = plan.starts ? 0 : steps;
+            episodes += plan.starts;
+            breaks += plan.starts && plan.was_open;
+            unshifted += plan.unshifted;
+        }
+        add_to(s.episodes, episodes);
+        add_to(s.breaks, breaks);
+        add_to(s.unshifted, unshifted);
+    }
+
+    __device__ void set_priorities(i64 oldest) const {
+        bool own = given(add.in, PRIORITY);
+        double largest = 0.0;
+        for (i64 i = first; i < stop; i++) {
+            i64 id = add.plans[i].id;
+            if (id < 0) continue;
+            double priority = own ? priority_of(add.in, i) : initial_priority(s);
+            largest = max(largest, priority);
+            if (id < oldest) continue;
+            s.tree.priorities[id % s.capacity] = priority;
+            masses(s.tree)[id % s.capacity] = mass_of(s, priority);
+        }
+        if (own && largest > 0.0) raise_to(s.max_priority, largest);
+    }
+
+    __device__ void commit(i64 height) const {
+        const Shared& done = add.shared;
+        if (!done.fits || done.added == 0) return;
+        i64 count = done.first + done.added;
+        if (height == 1 && thread_index() == 0) {
+            s.count = count;
+            set_oldest(s, max(s.oldest, count - s.capacity));
+            s.pool.start = done.pool_start;
+            s.pool.end = done.pool_end;
+        }
+        if (!s.prioritized) return;
+        i64 low = max(done.first, count - s.capacity) % s.capacity, high = (count - 1) % s.capacity;
+        refresh_range(s.tree, height, low, low > high ? s.capacity - 1 : high);
+        if (low > high) refresh_range(s.tree, height, 0, high);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) plan_add(
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 stamp, i64* ids,
+    i64 first_phase, i64 stop_phase
+) {
+    const Add add = {*shared, in, plans, rows, env};
+    i64 share = (rows + thread_count() - 1) / thread_count(), first = thread_index() * share;
+    Tally* tallies = shared->tallies.data;
+    const Planner planner = {add, shared->s, first, min(first + share, rows), {tallies}, {tallies + SCAN_TALLIES}};
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        if (phase == COUNT) planner.count(stamp);
+        else if (phase < NUMBER) planner.counts.sum_up(int(phase - COUNT));
+        else if (phase == NUMBER) planner.number(ids);
+        else if (phase < PLACE) planner.entries.sum_up(int(phase - NUMBER));
+        else if (phase == PLACE) planner.place();
+        else planner.commit(phase - PLACE);
+    });
+}
+
+// What a transition has beyond a record, apart from its observations.
+__device__ void write_header(const Add& add, const Plan& plan, i64 i) {
+    const State& s = add.shared.s;
+    bool followed = add.one_env() && i + 1 < add.rows;
+    if (plan.id >= s.oldest) {
+        Header& header = header_of(s, row_of(s, plan.id));
+        header.pool = plan.pool;
+        header.step = plan.step;
+        header.next = followed;
+        header.env = plan.env;
+        header.reward = reward_of(add.in, i);
+        header.terminated = flag_of(add.in, TERMINATED, i);
+        header.truncated = flag_of(add.in, TRUNCATED, i);
+        header.broke = plan.broke;
+        header.unshifted = plan.unshifted;
+        if (plan.previous >= 0) header_of(s, row_of(s, plan.previous)).next = int(plan.id - plan.previous);
+    }
+    if (!followed) {
+        Head& head = s.heads[plan.env];
+        head.newest = plan.id;
+        head.steps = plan.step + 1;
+        head.started = true;
+        head.open = !add.ends(i);
+    }
+}
+
+// Carry the plans out. Rows that this same call evicts are not written.
+extern "C" __global__ void write_rows(
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 lane_bits
+) {
+    const Add add = {*shared, in, plans, rows, env};
+    const State& s = shared->s;
+    if (!shared->fits) return;
+    each_row(rows, lane_bits, [&](i64 i, Lane lane) {
+        const Plan plan = plans[i];
+        if (plan.id < 0) return;
+        u8* row = plan.id >= s.oldest ? row_bytes(s, row_of(s, plan.id)) : nullptr;
+        for (i64 k = 0; row && k < s.plain.count; k++) {
+            const Leaf leaf = s.plain[k];
+            copy(row + leaf.offset, value_of(in, leaf.column, i), leaf.size, lane);
+        }
+        for (i64 k = 0; k < s.obs.count; k++) {
+            const Leaf leaf = s.obs[k];
+            Value obs = value_of(in, leaf.column, i);
+            if (row) copy(row + leaf.offset, obs, leaf.frame, lane);
+            if (plan.broke)
+                copy(pool_entry(s, plan.pool) + leaf.obs_offset, add.previous_next_obs(leaf, i, plan.env), leaf.size, lane);
+            if (row && plan.unshifted) copy(pool_entry(s, plan.pool + plan.broke) + leaf.obs_offset, obs, leaf.size, lane);
+            // The lanes that read a head also replace it, for consecutive steps with the last one's next_obs.
+            if (!add.chained(i)) {
+                Value newest = value_of(in, leaf.next_column, add.one_env() ? rows - 1 : i);
+                copy(head_obs(s, plan.env) + leaf.obs_offset, newest, leaf.size, lane);
+            }
+        }
+        if (add.linked() && lane.index == 0) write_header(add, plan, i);
+    });
+}
+
+extern "C" __global__ void end_episodes(Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp) {
+    const Add add = {*shared, in, nullptr, rows, EACH_ENV};
+    each(rows, [&](i64 i) {
+        i64 env = add.env_of(i);
+        if (env < 0) report(*shared, BAD_VALUE + ENV_IDS);
+        else if (atomicMax(&shared->s.heads[env].mark, stamp) < stamp) shared->s.heads[env].open = false;
+    });
+}

@@ -1,0 +1,89 @@
+// Change rows that are already held: overwrite their fields or priorities, or evict them all.
+//
+// Entry i of a call claims its row with the stamp `stamp + i`. Stamps only grow, so the last duplicate ends up
+// as the owner, and nothing has to be reset.
+
+// The id of entry i, or -2 if it is beyond int64.
+__device__ i64 entry_id(const Inputs& in, i64 i) {
+    Cast id = value_of(in, IDS, i).element(0);
+    return id.kept ? i64(id.bits) : -2;
+}
+
+__device__ void claim(Shared& shared, const Inputs& in, i64 rows, i64 stamp) {
+    State& s = shared.s;
+    i64 stale = 0;
+    each(rows, [&](i64 i) {
+        i64 id = entry_id(in, i);
+        if (id < -1 || id >= s.count) return report(shared, BAD_VALUE + IDS);
+        if (!check_values(shared, in, i, Lane{0, 1})) return;
+        if (id >= s.oldest) atomicMax(&shared.owners[row_of(s, id)], stamp + i);
+        else stale += id >= 0;
+    });
+    add_to(s.stale_updates, stale);
+}
+
+// The row that entry i owns, or -1.
+__device__ i64 owned_row(const Shared& shared, const Inputs& in, i64 i, i64 stamp) {
+    i64 id = entry_id(in, i);
+    if (id < shared.s.oldest || id >= shared.s.count) return -1;
+    i64 row = row_of(shared.s, id);
+    return shared.owners[row] == stamp + i ? row : -1;
+}
+
+extern "C" __global__ void claim_rows(Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp) {
+    claim(*shared, in, rows, stamp);
+}
+
+extern "C" __global__ void update_fields(
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp, i64 lane_bits
+) {
+    const State& s = shared->s;
+    each_row(rows, lane_bits, [&](i64 i, Lane lane) {
+        i64 row = owned_row(*shared, in, i, stamp);
+        if (row < 0) return;
+        for (i64 k = 0; k < s.plain.count; k++) {
+            const Leaf leaf = s.plain[k];
+            if (given(in, leaf.column)) copy(row_bytes(s, row) + leaf.offset, value_of(in, leaf.column, i), leaf.size, lane);
+        }
+        if (s.obs.count && given(in, REWARD) && lane.index == 0) header_of(s, row).reward = reward_of(in, i);
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp, i64 first_phase, i64 stop_phase
+) {
+    State& s = shared->s;
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        if (phase == CLAIM) return claim(*shared, in, rows, stamp);
+        i64 height = phase - SET_LEAVES;
+        // Near the root, each node would be done many times.
+        if (height && level_width(s.tree, height) <= rows)
+            return each(level_width(s.tree, height), [&](i64 index) { refresh(s.tree, height, index); });
+        double largest = 0.0;
+        each(rows, [&](i64 i) {
+            i64 row = owned_row(*shared, in, i, stamp);
+            if (row < 0) return;
+            if (height) return refresh(s.tree, height, ancestor(row, height));
+            double priority = priority_of(in, i);
+            s.tree.priorities[row] = priority;
+            masses(s.tree)[row] = mass_of(s, priority);
+            largest = max(largest, priority);
+        });
+        if (largest > 1.0) raise_to(s.max_priority, largest);
+    });
+}
+
+// Evict every row and end every episode.
+extern "C" __global__ void clear(Shared* shared) {
+    State& s = shared->s;
+    auto zero = [](Span<double> nodes) { each(nodes.count, [&](i64 i) { nodes[i] = 0.0; }); };
+    zero(s.tree.sums);
+    zero(s.tree.mins);
+    zero(s.tree.maxes);
+    zero(s.tree.priorities);
+    each(s.heads.count, [&](i64 env) { s.heads[env].open = false; });
+    if (thread_index() == 0) {
+        set_oldest(s, s.count);
+        s.pool.start = s.pool.end;
+    }
+}

@@ -1,0 +1,120 @@
+"""Run the same seeded calls on a backend and on the CPU, and compare every result."""
+
+import platform
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import import_module, metadata
+from typing import Any
+
+import numpy as np
+
+import fastbuf
+from fastbuf import Field, Prioritized, ReplayBuffer
+from fastbuf.arrays import Array, as_array
+from fastbuf.nesting import map_leaves
+
+_STEPS = 40
+# At alpha 1 no draw depends on `pow`, which a GPU may round differently.
+_BY_PRIORITY = Prioritized(alpha=1.0, beta_increment=0.01)
+_BY_HELD = Prioritized(alpha=1.0, normalize="buffer", initial="held")
+
+CASES: dict[str, dict[str, Any]] = {
+    "uniform, 3 envs": {"capacity": 50, "num_envs": 3, "obs": Field((17,))},
+    "prioritized, 5-step, 70 envs": {
+        "capacity": 999,
+        "num_envs": 70,
+        "obs": Field((3,), "float16"),
+        "n_step": 5,
+        "priority": _BY_PRIORITY,
+    },
+    "frame stacks, 3-step, held priorities": {
+        "capacity": 100,
+        "num_envs": 4,
+        "obs": Field((4, 20, 21), "uint8"),
+        "frame_stack": 4,
+        "n_step": 3,
+        "priority": _BY_HELD,
+    },
+}
+
+
+def versions(backend: str) -> list[str]:
+    """Lines for a bug report."""
+    lines = [f"fastbuf {fastbuf.__version__}", f"Python {platform.python_version()} on {platform.platform()}"]
+    for name in ("numpy", "numba", "torch"):
+        try:
+            lines.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            lines.append(f"{name} is not installed")
+    if backend == "cupy":
+        try:
+            cupy = import_module("cupy")
+            lines.append(f"cupy {cupy.__version__}")
+            runtime = cupy.cuda.runtime
+            lines.append(f"CUDA driver {runtime.driverGetVersion()}, runtime {runtime.runtimeGetVersion()}")
+            for index in range(runtime.getDeviceCount()):
+                gpu = runtime.getDeviceProperties(index)
+                lines.append(f"cuda:{index} {gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}")
+        except (ImportError, RuntimeError) as error:
+            lines.append(f"no GPU: {error}")
+    return lines
+
+
+def differences(case: str, backend: str, output: str, device: str | None) -> Iterator[str]:
+    """Describe each result of a case that is not the CPU's. Half of the inputs are the backend's arrays."""
+    options = {**CASES[case], "seed": 7}
+    shared = (options.pop("capacity"), options.pop("obs"), Field((2,), "int64"))
+    reference = ReplayBuffer(*shared, **options, output="numpy")
+    buffer = ReplayBuffer(*shared, **options, backend=backend, output=output, device=device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fastbuf.BufferWarning)
+        pairs = zip(_results(reference, np.asarray), _results(buffer, _mover(buffer)), strict=True)
+        for (name, expected), (_, actual) in pairs:
+            if not _agree(name, expected, as_array(name, actual)):
+                yield f"{name} differs from the CPU's"
+    buffer.check()
+
+
+def _mover(buffer: ReplayBuffer) -> Callable[[Array], Any]:
+    if buffer.backend != "cupy":
+        return np.asarray
+    cupy = import_module("cupy")
+
+    def move(array: Array) -> Any:
+        with cupy.cuda.Device(buffer.ids().device.id):
+            return cupy.asarray(array)
+
+    return move
+
+
+def _agree(name: str, expected: Array, actual: Array) -> bool:
+    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return False
+    if name.startswith("weight"):
+        return bool(np.allclose(expected, actual, rtol=1e-6, atol=0))
+    return expected.tobytes() == actual.tobytes()
+
+
+def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Iterator[tuple[str, Any]]:
+    rng, envs, field = np.random.default_rng(0), buffer.num_envs or 1, buffer.fields["obs"]
+
+    def noise() -> Array:
+        return rng.integers(0, 200, (envs, *field.shape)).astype(field.dtype)
+
+    obs = noise()
+    for step in range(_STEPS):
+        next_obs = np.concatenate([obs[:, 1:], noise()[:, :1]], axis=1)
+        ended, where = rng.random((2, envs)) < 0.08, rng.random(envs) < 0.9
+        given = (obs, rng.integers(-9, 9, (envs, 2)), rng.normal(size=envs), next_obs, *ended, where)
+        *arguments, mask = map_leaves(move, given) if step % 2 else given
+        yield f"the ids of add {step}", buffer.add(*arguments, where=mask)
+        obs = np.where(ended.any(axis=0).reshape(-1, *[1] * len(field.shape)), noise(), next_obs)
+
+        batch = buffer.sample(64)
+        for name, values in batch.items():
+            yield f"{name} in batch {step}", values
+        if buffer.priority:
+            buffer.update_priorities(batch.ids, move(rng.normal(size=64).astype(np.float32)))
+            yield f"the priorities after update {step}", buffer.priorities(buffer.ids())
+        if step % 8 == 0:
+            buffer.update(batch.ids, reward=move(rng.normal(size=64)))

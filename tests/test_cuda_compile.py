@@ -1,0 +1,33 @@
+"""NVRTC builds the shipped source for every supported GPU. That needs no GPU and no driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fastbuf.backends.cuda.device import kernel_names
+from fastbuf.backends.cuda.source import OPTIONS, source
+
+nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
+
+
+def build(architecture):
+    """Return the compiler's log and the machine code."""
+    _, program = nvrtc.nvrtcCreateProgram(source().encode(), b"fastbuf.cu", 0, [], [])
+    options = [option.encode() for option in (*OPTIONS, f"-arch={architecture}")]
+    nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, code)
+    nvrtc.nvrtcDestroyProgram(program)
+    return log.decode().strip("\0\n"), code
+
+
+def test_every_kernel_compiles_without_a_warning():
+    assert len(kernel_names()) == source().count("__global__")
+    with ThreadPoolExecutor(2) as pool:
+        for architecture, (log, code) in zip(ARCHITECTURES, pool.map(build, ARCHITECTURES), strict=True):
+            assert log == "", architecture
+            assert all(f".text.{name}\0".encode() in code for name in kernel_names()), architecture

@@ -1,0 +1,240 @@
+"""How the CuPy backend drives the GPU: launches, syncs, streams, devices and failures. On the emulator."""
+
+import sys
+
+import numpy as np
+import pytest
+from support import assert_same, held, listed, make_buffer, make_replay, proportional
+
+from fastbuf import Field, selfcheck
+from fastbuf.__main__ import main
+from fastbuf.backends.cuda import device, source
+
+pytestmark = [pytest.mark.cuda_smoke, pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")]
+
+
+@pytest.fixture
+def emulator(cupy, request):
+    if request.config.getoption("--gpu"):
+        pytest.skip("needs the emulator's counters; test_cuda_device.py has the real device's checks")
+    return sys.modules["emulator"]
+
+
+def step(envs, number):
+    obs = np.full((envs, 17), number, np.float32)
+    return [obs, np.zeros((envs, 6)), np.full(envs, float(number)), obs + 1, np.arange(envs) == number % 50]
+
+
+@pytest.mark.parametrize("inputs", ["host", "device"])
+def test_the_steady_state_takes_few_launches_and_no_sync(emulator, cupy, inputs):
+    options = {"num_envs": 256, "n_step": 3, "priority": proportional(), "output": "cupy"}
+    buffer = make_replay("cupy", 20_000, Field((17,)), Field((6,)), **options)
+    move = cupy.asarray if inputs == "device" else np.asarray
+    errors, where = move(np.ones(256, np.float32)), move(np.arange(256) != 3)
+
+    def iterate(arguments):
+        with emulator.counts.during() as add:
+            buffer.add(*arguments, where=where)
+        with emulator.counts.during() as sample:
+            batch = buffer.sample(256)
+        with emulator.counts.during() as update:
+            buffer.update_priorities(batch.ids, errors)
+        return add, sample, update
+
+    steps = [list(map(move, step(256, number))) for number in range(30)]
+    counted = [iterate(arguments) for arguments in steps[:26]][3:]
+    with emulator.busy():  # as behind a long kernel
+        counted += [iterate(arguments) for arguments in steps[26:]]
+    for add, sample, update in counted:
+        assert (add.launches, sample.launches, update.launches) == (3, 2, 1)
+        assert (add.syncs, sample.syncs, update.syncs) == (0, 0, 0)
+        assert (add.to_device, sample.to_device) == (inputs == "host", 0)
+    assert len(buffer) == 30 * 255
+
+
+def test_len_and_single_adds_need_no_sync_while_the_host_knows_the_count(emulator):
+    buffer = make_buffer("cupy")
+    with emulator.counts.during() as added, emulator.busy():
+        assert [(buffer.add(x=number), len(buffer)) for number in range(10)] == [
+            (n, min(n + 1, 8)) for n in range(10)
+        ]
+    assert added.syncs == 0
+    assert listed(held(buffer)["x"]) == list(range(2, 10))
+
+
+def test_host_inputs_may_change_while_their_copies_wait(emulator):
+    buffer, value = make_buffer("cupy", 200), np.zeros(1, np.float32)
+    with emulator.busy():
+        for number in range(200):  # more than there are pinned slots
+            value[0] = number
+            buffer.extend(x=value)
+    assert listed(held(buffer)["x"]) == list(range(200))
+
+
+def test_inputs_too_large_to_pin_are_copied_before_the_call_returns(emulator, monkeypatch):
+    monkeypatch.setattr("fastbuf.backends.cuda.staging._MAX_SLOT_BYTES", 64)
+    buffer, values = make_buffer("cupy", 200), np.arange(200, dtype=np.float32)
+    with emulator.busy():
+        buffer.extend(x=values)
+        values[:] = 0
+    assert listed(held(buffer)["x"]) == list(range(200))
+
+
+def test_the_pool_keeps_up_when_the_host_runs_far_ahead(emulator):
+    buffers = [
+        make_replay(backend, 300, Field((2,)), num_envs=4, frame_stack=2) for backend in ("cupy", "numba")
+    ]
+    rng = np.random.default_rng(0)
+    with emulator.busy():
+        for obs, next_obs in rng.random((120, 2, 4, 2)):  # nothing continues, and nothing shifts
+            for buffer in buffers:
+                buffer.add(obs, [0] * 4, [0] * 4, next_obs, False)
+    assert_same(*map(held, buffers))
+
+
+def test_work_stays_in_order_when_the_stream_changes(emulator, cupy):
+    buffer = make_buffer("cupy", output="cupy")
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
+    with emulator.busy():
+        for number, stream in enumerate(streams):
+            with stream:
+                buffer.add(x=number)
+        with streams[-1]:
+            assert listed(buffer.get([0, 1, 2]).x) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("output", ["torch", "cupy"])
+def test_tensors_are_read_in_the_order_of_torchs_current_stream(emulator, torch, output):
+    buffer = make_buffer("cupy", output=output)
+    values = emulator.cuda_tensor(torch.zeros(3))
+    with emulator.busy(), torch.cuda.stream(torch.cuda.Stream()):
+        values.add_(5)
+        with emulator.counts.during() as added:
+            ids = buffer.extend(x=values)
+        values.zero_()
+        if output == "cupy":
+            torch.cuda.current_stream().synchronize()
+        assert listed(ids) == [0, 1, 2]  # read on CuPy's stream
+    assert added.syncs == 0
+    assert listed(held(buffer)["x"]) == [5, 5, 5]
+
+
+def test_torch_cupy_and_host_inputs_mix(emulator, cupy, torch):
+    buffer = make_replay("cupy", 8, Field((2, 3)), num_envs=2, priority=proportional(), output="torch")
+    obs = torch.arange(12.0).reshape(2, 3, 2)
+    given = {
+        "obs": emulator.cuda_tensor(obs.clone().requires_grad_()).transpose(1, 2),
+        "action": cupy.asarray(np.array([[3], [4]], np.uint8)),
+        "reward": emulator.cuda_tensor(torch.tensor([0.5, -3], dtype=torch.bfloat16)),
+        "next_obs": np.ones((2, 2, 3)),
+        "terminated": emulator.cuda_tensor(torch.tensor([0, 1])),
+        "priority": torch.tensor([2.0, 3.0]),
+    }
+    buffer.add(**given)
+    batch = buffer.get(emulator.cuda_tensor(torch.tensor([[0, 9], [1, 9]]))[:, 0])
+    assert torch.equal(batch.obs, obs.transpose(1, 2))
+    assert [listed(batch[name]) for name in ("action", "reward", "terminated")] == [
+        [3, 4],
+        [0.5, -3],
+        [False, True],
+    ]
+    assert listed(buffer.priorities([0, 1])) == [2, 3]
+
+
+def test_any_dlpack_producer_on_the_device_is_read_there(emulator, cupy):
+    class Producer:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__, self.shape = (
+                array.__dlpack__,
+                array.__dlpack_device__,
+                array.shape,
+            )
+
+    buffer, values = make_buffer("cupy"), Producer(cupy.asarray(np.array([4.0, 5.0])))
+    with emulator.counts.during() as added:
+        buffer.extend(x=values)
+    assert added.to_device == 0
+    assert listed(held(buffer)["x"]) == [4, 5]
+
+
+def test_a_chosen_device_holds_the_data_and_the_batches(emulator, cupy):
+    buffer = make_buffer("cupy", output="cupy", device="cuda:1")
+    buffer.extend(x=cupy.asarray(np.array([1.0, 2.0])))  # from the other GPU
+    assert cupy.cuda.runtime.getDevice() == 0
+    batch = buffer.get([0, 1])
+    assert (batch.x.device.id, buffer.ids().device.id, listed(batch.x)) == (1, 1, [1, 2])
+    assert list(selfcheck.differences("uniform, 3 envs", "cupy", "cupy", "cuda:1")) == []
+    with pytest.raises(ValueError, match="'cuda:0' to 'cuda:1'"):
+        make_buffer("cupy", device="cuda:2")
+
+
+def test_large_images_and_extends_use_many_blocks(emulator, monkeypatch):
+    images, numbers = make_buffer("cupy", 2, {"x": Field((1 << 20,), "uint8")}), make_buffer("cupy", 20_000)
+    grids, run = [], device.Device.run
+    monkeypatch.setattr(
+        device.Device,
+        "run",
+        staticmethod(lambda launches: (grids.append([launch[1][0] for launch in launches]), run(launches))),
+    )
+    images.add(x=np.ones(1 << 20, np.uint8))
+    assert images.sample(1).x.all()
+    numbers.extend(x=np.zeros(20_000))
+    assert min(grids[0][-1], grids[1][-1], *grids[2]) >= 128
+
+
+def test_construction_says_what_is_missing(emulator, cupy, monkeypatch, capsys):
+    with (
+        emulator.device_memory(1 << 20),
+        pytest.raises(MemoryError, match=r"needs 12\.0 MiB.*backend='numba'"),
+    ):
+        make_buffer("cupy", 1 << 20)
+
+    def no_driver():
+        raise cupy.cuda.runtime.CUDARuntimeError(35)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", no_driver)
+    with pytest.raises(RuntimeError, match=r"no usable NVIDIA driver.*backend='numba'"):
+        make_buffer("cupy")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", None)
+        with pytest.raises(ImportError, match=r"cuda12 or cuda13.*backend='numba'"):
+            make_buffer("cupy")
+        assert main(["check", "--backend", "cupy"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_a_pool_that_cannot_grow_refuses_the_add_whole(emulator, cupy, monkeypatch):
+    buffer, obs = (
+        make_replay("cupy", 400, Field((1000,))),
+        np.arange(400_000, dtype=np.float32).reshape(400, 1000),
+    )
+    buffer.extend(obs[:3], [0] * 3, [0] * 3, obs[1:4], False)
+    before = held(buffer)
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (500_000, 1 << 30))
+    with pytest.raises(MemoryError, match="cannot share"):
+        buffer.extend(obs, [0] * 400, [0] * 400, -obs, False)
+    assert_same(held(buffer), before)
+    assert buffer.add(obs[3], 0, 0, obs[4], False) == 3
+    assert buffer.stats()["episodes"] == 1
+
+
+PLANTED = {
+    "no barrier between phases": ("if (phase > first) __syncthreads();", "", "race"),
+    "a plain store of a shared node": (
+        "atomicExch((u64*)&node, u64(__double_as_longlong(value)));",
+        "node = value;",
+        "race",
+    ),
+    "no wrap at the end of the ring": ("row += distance;", "return row + distance;", "out of bounds"),
+    "wide moves at any address": ("if (bits % 16 == 0)", "if (true)", "misaligned"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_the_emulator_catches_a_planted_bug(emulator, monkeypatch, bug):
+    right, wrong, fault = PLANTED[bug]
+    assert source.source().count(right) == 1
+    monkeypatch.setattr(device, "source", lambda: source.source().replace(right, wrong))
+    monkeypatch.setattr(device, "_modules", {})
+    with pytest.raises(emulator.Fault, match=fault):
+        list(selfcheck.differences("prioritized, 5-step, 70 envs", "cupy", "numpy", None))
