@@ -101,7 +101,8 @@ def _read_dtype(dtype: Any) -> np.dtype[Any]:
         raise TypeError(problem) from None
     if dtype is None or known.kind not in "biuf" or known.itemsize > 8:
         raise ValueError(problem)
-    return np.dtype(known.name)  # native byte order, and one type for each width
+    plain: np.dtype[Any] = np.dtype(known.name)  # native byte order, and one type for each width
+    return plain
 
 
 def read_spec(spec: Any, path: str) -> Spec:

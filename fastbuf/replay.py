@@ -193,7 +193,7 @@ class ReplayBuffer(BaseBuffer):
         priority: Any = None,
         **extras: Any,
     ) -> Any:
-        """Add consecutive steps of one env, given along a leading axis, as if one by one. Returns their ids."""
+        """Add consecutive steps of one env, along a leading axis, as if one by one. Returns their ids."""
         env = options.whole("env_id", env_id, 0, self._layout.envs - 1)
         leaves = self._leaves(obs, next_obs, action, extras)
         values = (None, None, None, priority, reward, terminated, truncated, *leaves)

@@ -19,6 +19,8 @@ class Span(ctypes.Structure, Generic[T]):
     _fields_ = (("address", ctypes.c_int64), ("count", ctypes.c_int64))
 
     if TYPE_CHECKING:
+        address: int
+        count: int
 
         def __len__(self) -> int: ...
         def __getitem__(self, index: int) -> T: ...
@@ -47,6 +49,12 @@ def struct(cls: type[S]) -> type[S]:
 def ctype_of(hint: Any) -> Any:
     """The ctypes type that stores a member with this annotation."""
     return get_args(hint)[1] if get_origin(hint) is Annotated else get_origin(hint) or hint
+
+
+def offset_of(cls: Any, path: str) -> int:
+    """Where a member such as "pool.pages" lies in a struct."""
+    name, _, rest = path.partition(".")
+    return int(getattr(cls, name).offset) + (offset_of(cls.members[name], rest) if rest else 0)
 
 
 @struct

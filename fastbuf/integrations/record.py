@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gymnasium import Env
     from gymnasium.vector import AutoresetMode, VectorEnv
 
-    from fastbuf.integrations.gymnasium import RecordEnv, RecordVectorEnv
+    from fastbuf.integrations.gymnasium.wrappers import RecordEnv, RecordVectorEnv
 
 ObsT = TypeVar("ObsT")
 ActT = TypeVar("ActT")
@@ -59,7 +59,7 @@ def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | No
         ValueError: The buffer does not match the env, or the env cannot be recorded exactly.
     """
     try:
-        from fastbuf.integrations.gymnasium import wrap
+        from fastbuf.integrations.gymnasium.wrappers import wrap
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "gymnasium":
             raise

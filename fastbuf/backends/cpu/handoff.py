@@ -51,10 +51,8 @@ class InPlace(Handoff):
 
     def take(self, shape: Shape, out: Batch | None) -> Columns:
         """Arrays to gather a batch into."""
-        arrays: Columns
         if out is not None:
-            arrays = self.data_of(out, shape)
-            return arrays
+            return self.data_of(out, shape)  # type: ignore[no-any-return]
         for kept_shape, arrays, _, tuple_references, array_references in self._kept:
             if (
                 getrefcount(arrays) == tuple_references

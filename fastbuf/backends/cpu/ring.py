@@ -196,7 +196,7 @@ def _write(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int], o
 def _write_step(
     s: State, sources: Span[Source], plan: Plan, i: int, id_: int, chained: bool, followed: bool
 ) -> None:
-    """Write what a transition has beyond a record: its header, its obs, the link to it, and its env's head."""
+    """Write what a transition has beyond a record: its header and obs, the link to it, and the head."""
     env, broke, unshifted = plan.env, plan.broke, plan.unshifted
     head = s.heads[env]
     terminated, truncated = flag_of(sources[TERMINATED], i), flag_of(sources[TRUNCATED], i)

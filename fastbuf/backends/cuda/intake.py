@@ -152,7 +152,7 @@ class Intake:
         unchecked = any(
             column in (IDS, ENV_IDS, WHERE, PRIORITY) or described[column].lossy for column in on_device
         )
-        return Call(np.frombuffer(call, _INPUTS_ARGUMENT), unchecked, staged.get(WHERE), keep)
+        return Call(np.frombuffer(bytes(call), _INPUTS_ARGUMENT), unchecked, staged.get(WHERE), keep)
 
     def _in_rows(self, value: OnDevice, shape: Shape) -> tuple[OnDevice, int]:
         """`value` with each row contiguous and rows evenly spaced, and that spacing."""
@@ -164,10 +164,7 @@ class Intake:
         packed = _packed(axes[row_axes:], value.item_size) and _packed(axes[:row_axes], spacing)
         if 0 in value.shape or (aligned and packed):
             return value, spacing
-        if arrays.is_tensor(value.array):
-            copy = value.array.detach().contiguous()
-        else:
-            copy = value.array.copy()
+        copy = value.array.detach().contiguous() if arrays.is_tensor(value.array) else value.array.copy()
         return self._in_rows(self.locate(copy), shape)
 
     def _stage(self, staged: dict[int, Array], described: list[Input], call: Inputs) -> Any:

@@ -6,11 +6,11 @@ from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.mirror import Mirror
 from fastbuf.backends.layout import Layout
 from fastbuf.backends.state import table
-from fastbuf.backends.structs import Pool, Span, State
+from fastbuf.backends.structs import Span, offset_of
 
 # The host may run this many adds ahead of the device before it has to wait.
 _ADDS_AHEAD = 8
-_PAGES_OFFSET = Shared.s.offset + State.pool.offset + Pool.pages.offset  # type: ignore[attr-defined]
+_PAGES_OFFSET = offset_of(Shared, "s.pool.pages")
 
 
 class Pages:

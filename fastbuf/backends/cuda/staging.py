@@ -22,7 +22,7 @@ _MAX_PINNED_BYTES = 1 << 28
 class _Slot:
     def __init__(self, cupy: Any, nbytes: int) -> None:
         self.memory = cupy.cuda.PinnedMemory(nbytes)
-        self.bytes = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(self.memory.ptr), np.uint8)
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self.memory.ptr))
         self.copied = cupy.cuda.Event(disable_timing=True)
 
 

@@ -21,7 +21,7 @@ from fastbuf.backends.handoff import import_output, is_host
 from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.backends.state import counters_of, new_state, table
-from fastbuf.backends.structs import Span, State
+from fastbuf.backends.structs import Span, offset_of
 from fastbuf.batch import Batch
 
 # Adds of up to this many rows, or one for each env, plan in memory that is kept.
@@ -157,7 +157,7 @@ class Store:
                 )
 
     def _with_ids(self, ids: Any, check: Any, others: Sequence[Any] = (None,)) -> tuple[Call, Shape]:
-        """Read a call that names rows. `check` is for ids on the host, `others` for columns from the priority."""
+        """Read a call that names rows. `check` is for ids on the host. `others` start at the priority."""
         ids = self._intake.integers("ids", ids)
         if not isinstance(ids, OnDevice):
             check(ids, self.held())
@@ -250,9 +250,7 @@ class Store:
         with self._device:
             self._mirror.refresh()
             draws = self._mirror.s.draws + 1
-            self._memory.write(
-                self._shared + Shared.s.offset + State.draws.offset, bytes(ctypes.c_int64(draws))
-            )  # type: ignore[attr-defined]
+            self._memory.write(self._shared + offset_of(Shared, "s.draws"), bytes(ctypes.c_int64(draws)))
             return self._mirror.s.key % 2**64, draws
 
     def counters(self, wait: bool = True) -> Counters:

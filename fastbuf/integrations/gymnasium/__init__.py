@@ -1,0 +1,1 @@
+"""Recording of Gymnasium envs. Use it through `fastbuf.record`."""

@@ -1,0 +1,178 @@
+"""Get the true final observations of a SAME_STEP vector env."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium import Env
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorObservationWrapper,
+)
+
+from fastbuf.errors import BufferWarning
+from fastbuf.integrations.gymnasium.resets import check_mode
+from fastbuf.integrations.gymnasium.values import (
+    Mask,
+    copy_of,
+    equal,
+    info_column,
+    layers_of,
+    leaves_of,
+    row_of,
+    set_row,
+    to_numpy,
+)
+
+_UNCHANGED_FINAL = (
+    "{} changes observations but not info['final_obs'], so a SAME_STEP episode would end on an observation "
+    "of another kind. Use AutoresetMode.NEXT_STEP, or wrap each sub-env instead of the vector env"
+)
+
+
+class FinalObservations:
+    """Steps a SAME_STEP vector env and makes sure that its `info["final_obs"]` can be trusted."""
+
+    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+        *wrappers, base = layers_of(env)
+        for wrapper in wrappers:
+            if type(wrapper).step is VectorObservationWrapper.step:
+                raise ValueError(_UNCHANGED_FINAL.format(type(wrapper).__name__))
+        # Whether any other wrapper that might change observations minds final_obs only shows at work.
+        others = [type(wrapper).__name__ for wrapper in wrappers if not _is_trusted(wrapper)]
+        self._env, self._base = env, base
+        self._watch = _WrapperWatch(" or ".join(others)) if others else None
+        self._reuse = _ReuseWatch() if isinstance(base, AsyncVectorEnv) else None
+        self._sub_envs: list[Env[Any, Any]] = []
+        self._guards: list[_CopyFinal] = []
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        base, watch = self._base, self._watch
+        # The stand-ins last for one call, so that the caller's env stays as they built it.
+        with ExitStack() as stand_ins:
+            if isinstance(base, SyncVectorEnv):
+                if base.envs != self._sub_envs:
+                    self._sub_envs, self._guards = list(base.envs), [_CopyFinal(env) for env in base.envs]
+                stand_ins.enter_context(_replaced(base, "envs", self._guards))
+            if watch is not None:
+                inner_step = base.step
+                stand_ins.enter_context(_replaced(base, "step", lambda a: watch.inner(inner_step(a))))
+            result = self._env.step(actions)
+        if watch is not None:
+            watch.outer(result[0])
+        return result
+
+    def merge(self, obs: Any, returned: Any, finals: Any, ended: Mask) -> Any:
+        """Return a copy of `returned` in which the envs that ended have their final observation."""
+        merged = copy_of(returned)
+        for index in np.flatnonzero(ended).tolist():
+            final = row_of(finals, index)
+            check_mode(AutoresetMode.SAME_STEP, final is not None)
+            if self._watch is not None:
+                self._watch.check(index, final)
+            set_row(merged, index, final)
+            if self._reuse is not None:
+                self._reuse.check(row_of(obs, index), row_of(merged, index), row_of(returned, index))
+        return merged
+
+
+def _is_trusted(wrapper: object) -> bool:
+    known = type(wrapper).__module__.partition(".")[0] in ("gymnasium", "fastbuf")
+    return known and not isinstance(wrapper, VectorObservationWrapper)
+
+
+class _CopyFinal:
+    """Stands in for a sub-env of SyncVectorEnv, whose reset may overwrite the final observation's memory."""
+
+    def __init__(self, env: Env[Any, Any]) -> None:
+        self._env = env
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        result = self._env.step(action)
+        return (copy_of(result[0]), *result[1:]) if result[2] or result[3] else result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_env"), name)
+
+
+class _ReuseWatch:
+    """Warns of sub-envs in other processes, out of `_CopyFinal`'s reach, that reuse their memory."""
+
+    # A final observation may equal the next first one by chance, but not every time.
+    _ENOUGH = 5
+
+    def __init__(self) -> None:
+        self._repeats: dict[int, int] = {}
+        self._settled: set[int] = set()
+
+    def check(self, obs: Any, final: Any, first: Any) -> None:
+        leaves = zip(leaves_of(obs), leaves_of(final), leaves_of(first), strict=True)
+        for leaf, (before, last, after) in enumerate(leaves):
+            if leaf in self._settled or np.ndim(last) == 0:  # scalars have no memory to reuse
+                continue
+            if not equal(last, after):
+                self._settled.add(leaf)
+            elif not equal(last, before):
+                self._repeats[leaf] = self._repeats.get(leaf, 0) + 1
+                if self._repeats[leaf] == self._ENOUGH:
+                    self._settled.add(leaf)
+                    warnings.warn(
+                        "info['final_obs'] keeps repeating the next episode's first observation: the "
+                        "sub-envs seem to reuse their observation memory, so that reset overwrites it. "
+                        "Return a copy from their step(), or use AutoresetMode.NEXT_STEP",
+                        BufferWarning,
+                        stacklevel=4,
+                    )
+
+
+class _WrapperWatch:
+    """Compares what a vector env returns with what comes out of the wrappers around it."""
+
+    def __init__(self, names: str) -> None:
+        self._names = names
+        self._changes_obs = False
+        self._obs: Any = None
+        self._finals: dict[int, tuple[Any, Any]] = {}  # by env: the object, and a copy of its value
+
+    def inner(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        obs, _, terminated, truncated, info = result
+        self._obs = None if self._changes_obs else copy_of(obs)
+        self._finals = {}
+        finals = info_column(info, "final_obs")
+        if finals is not None:
+            for index in np.flatnonzero(np.logical_or(to_numpy(terminated), to_numpy(truncated))).tolist():
+                final = row_of(finals, index)
+                self._finals[index] = (final, copy_of(final))
+        return result
+
+    def outer(self, obs: Any) -> None:
+        if self._obs is not None and not equal(obs, self._obs):
+            self._changes_obs = True
+
+    def check(self, index: int, final: Any) -> None:
+        if not self._changes_obs or index not in self._finals:
+            return
+        original, value = self._finals[index]
+        # Equal values alone prove nothing: a wrapper that clips leaves most of them as they are.
+        arrays = isinstance(final, np.ndarray) and isinstance(original, np.ndarray)
+        if (final is original or (arrays and np.may_share_memory(final, original))) and equal(final, value):
+            raise ValueError(_UNCHANGED_FINAL.format(self._names))
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    saved = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(saved)

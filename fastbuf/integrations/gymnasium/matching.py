@@ -1,0 +1,97 @@
+"""Check that a buffer matches an env, and that extras match the buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from fastbuf.arrays import squeezed
+from fastbuf.integrations.gymnasium.values import copy_of, layers_of, leaves_of
+from fastbuf.integrations.record import Writer
+
+_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+def check_buffer(
+    buffer: Writer,
+    env: Any,
+    num_envs: int | None,
+    observations: spaces.Space[Any],
+    actions: spaces.Space[Any],
+) -> None:
+    fix = "Build the buffer with ReplayBuffer.from_env(env, capacity), after applying every other wrapper"
+    members = all(hasattr(buffer, name) for name in ("add", "end_episode", "num_envs", "fields"))
+    if not members:
+        raise TypeError(f"buffer: got {type(buffer).__name__}, expected a ReplayBuffer. {fix}")
+    if buffer.num_envs != num_envs:
+        kind = "a single env" if num_envs is None else "this vector env"
+        raise ValueError(f"num_envs: the buffer has {buffer.num_envs}, expected {num_envs} for {kind}. {fix}")
+    for name, space in (("obs", observations), ("action", actions)):
+        for mismatch in _mismatches(name, buffer.fields[name], space):
+            raise ValueError(f"{mismatch}. {fix}")
+    for layer in layers_of(env):
+        if vars(layer).get("buffer") is buffer:
+            raise ValueError(
+                "env already records into this buffer, so each step would be stored twice. Call record once"
+            )
+
+
+def _mismatches(path: str, field: Any, space: spaces.Space[Any]) -> Iterator[str]:
+    """Describe where `space` does not fit `field`. Dtypes may differ: the buffer checks each cast."""
+    if isinstance(field, Mapping):
+        if isinstance(space, spaces.Dict) and set(field) == set(space.spaces):
+            for key, part in field.items():
+                yield from _mismatches(f"{path}[{key!r}]", part, space[key])
+        else:
+            yield f"{path}: the buffer has a dict of {list(field)}, but the env has {space}"
+    elif isinstance(field, tuple):
+        if isinstance(space, spaces.Tuple) and len(field) == len(space):
+            for index, part in enumerate(field):
+                yield from _mismatches(f"{path}[{index}]", part, space[index])
+        else:
+            yield f"{path}: the buffer has a tuple of {len(field)}, but the env has {space}"
+    elif space.shape is None or squeezed(space.shape) != squeezed(field.shape):
+        yield f"{path}: the buffer has shape {field.shape}, but the env has {space}"
+
+
+class Extras:
+    """Catches the usual mistakes in extras before the env moves, while the call can still be repeated."""
+
+    def __init__(self, buffer: Writer) -> None:
+        specs = {name: spec for name, spec in buffer.fields.items() if name not in _STEP_FIELDS}
+        rows = () if buffer.num_envs is None else (buffer.num_envs,)
+        self._names = list(specs)
+        self._required = [
+            name for name, spec in specs.items() if any(leaf.default is None for leaf in leaves_of(spec))
+        ]
+        self._shapes = {
+            name: (*rows, *spec.shape)
+            for name, spec in specs.items()
+            if not isinstance(spec, Mapping | tuple)
+        }
+
+    def snapshot(self, extras: dict[str, Any]) -> dict[str, Any]:
+        """Return a checked copy, since an extra may be a view of memory that the step overwrites."""
+        for name, value in extras.items():
+            if name not in self._names and name != "priority":
+                raise ValueError(
+                    f"{name}: unknown extra, expected one of {self._names}. "
+                    f"Declare it with extras={{{name!r}: Field(...)}} when you build the buffer"
+                )
+            expected = self._shapes.get(name)
+            if expected is not None and value is not None:  # None asks for the default
+                shape = tuple(np.shape(value))
+                if shape != expected and squeezed(shape) != squeezed(expected):
+                    raise ValueError(
+                        f"{name}: got shape {shape}, expected {expected}: one value for each env"
+                    )
+        for name in self._required:
+            if extras.get(name) is None:
+                raise ValueError(
+                    f"{name}: this extra is missing. Call step(action, {name}=...) with record as the "
+                    "outermost wrapper, or give its Field a default"
+                )
+        return {name: copy_of(value) for name, value in extras.items()} if extras else extras

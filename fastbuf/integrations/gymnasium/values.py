@@ -1,0 +1,100 @@
+"""Wrapper chains, infos and nested values, as Gymnasium passes them around."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Wrapper
+from gymnasium.vector import (
+    VectorWrapper,
+)
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """Yield `env` and everything that it wraps, outermost first."""
+    while isinstance(env, Wrapper | VectorWrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def info_column(info: Any, key: str) -> Any:
+    """Return `key` for all envs, or None if none has it. `DictInfoToList` makes `info` a list."""
+    if isinstance(info, Mapping):
+        return info.get(key)
+    return [entry.get(key) for entry in info] if any(key in entry for entry in info) else None
+
+
+def unless_empty(mask: Mask) -> Mask | None:
+    return mask if np.count_nonzero(mask) else None
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    if isinstance(value, np.ndarray):
+        return value
+    if hasattr(value, "detach"):  # torch
+        value = value.detach().cpu()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        value = value.get()
+    return np.asarray(value)
+
+
+def copy_of(value: Any) -> Any:
+    """Copy a nested value, leaving arrays in their library and on their device."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, (int, float, np.generic)):
+        return value
+    if isinstance(value, Mapping):
+        return {key: copy_of(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(copy_of(part) for part in value)
+    if isinstance(value, list):
+        return [copy_of(part) for part in value]
+    if hasattr(value, "detach"):  # torch cannot deepcopy a tensor that has a gradient
+        return value.detach().clone()
+    return copy.deepcopy(value)
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves_of(part)
+    else:
+        yield value
+
+
+def equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Mapping) or isinstance(b, Mapping):
+        both = isinstance(a, Mapping) and isinstance(b, Mapping)
+        return both and set(a) == set(b) and all(equal(a[key], b[key]) for key in a)
+    if isinstance(a, tuple) or isinstance(b, tuple):
+        both = isinstance(a, tuple) and isinstance(b, tuple)
+        return both and len(a) == len(b) and all(map(equal, a, b))
+    a, b = to_numpy(a), to_numpy(b)
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
+
+
+def row_of(batch: Any, index: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: row_of(part, index) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(row_of(part, index) for part in batch)
+    return batch[index]
+
+
+def set_row(batch: Any, index: int, value: Any) -> None:
+    if isinstance(batch, Mapping):
+        for key, part in batch.items():
+            set_row(part, index, value[key])
+    elif isinstance(batch, tuple):
+        for part, item in zip(batch, value, strict=True):
+            set_row(part, index, item)
+    else:
+        batch[index] = value  # casts as the vector env does when it batches observations

@@ -1,0 +1,224 @@
+"""The Gymnasium wrappers behind `fastbuf.record`."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, SupportsFloat
+
+import numpy as np
+from gymnasium import Env, Wrapper
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorWrapper,
+)
+from gymnasium.wrappers import Autoreset
+
+from fastbuf.integrations.gymnasium.finals import FinalObservations
+from fastbuf.integrations.gymnasium.matching import Extras, check_buffer
+from fastbuf.integrations.gymnasium.resets import AtariResets, check_mode, declared_mode, is_atari, parse_mode
+from fastbuf.integrations.gymnasium.values import (
+    Mask,
+    copy_of,
+    equal,
+    info_column,
+    layers_of,
+    row_of,
+    to_numpy,
+    unless_empty,
+)
+from fastbuf.integrations.record import ActT, ArrayT, ObsT, Writer
+
+_RESET_NEEDED = (
+    "record does not know the env's current observation: call reset(), with no reset_mask, on the wrapped "
+    "env before the first step and after an error inside the env"
+)
+_ENDED = (
+    "step() on {} after its episode ended: call {} first. If the env resets itself, say how with "
+    "record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
+)
+
+
+def wrap(env: Any, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> Any:
+    """Return the recording wrapper that fits `env`."""
+    if isinstance(env, VectorEnv):
+        return RecordVectorEnv(env, buffer, autoreset_mode=autoreset_mode)
+    if isinstance(env, Env):
+        return RecordEnv(env, buffer, autoreset_mode=autoreset_mode)
+    raise TypeError(
+        f"env: got {type(env).__name__}, expected a gymnasium.Env or gymnasium.vector.VectorEnv. "
+        "For any other kind of env, call buffer.add(...) yourself"
+    )
+
+
+class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
+    """Adds every real step of one env to `buffer`. Made by `fastbuf.record`."""
+
+    def __init__(
+        self, env: Env[ObsT, ActT], buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None
+    ) -> None:
+        super().__init__(env)
+        check_buffer(buffer, env, None, env.observation_space, env.action_space)
+        self.buffer = buffer
+        self._extras = Extras(buffer)
+        self._autoreset = next((layer for layer in layers_of(env) if isinstance(layer, Autoreset)), None)
+        default = AutoresetMode.DISABLED if self._autoreset is None else AutoresetMode.NEXT_STEP
+        self._mode = default if autoreset_mode is None else parse_mode(autoreset_mode)
+        self._obs: Any = None  # our own copy; None while it is unknown
+        self._ended = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[ObsT, dict[str, Any]]:
+        self._obs = None
+        self.buffer.end_episode()
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs, self._ended = copy_of(obs), False
+        return obs, info
+
+    def step(self, action: ActT, **extras: Any) -> tuple[ObsT, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Step the env and store the step, with `extras` (and `priority`) as `buffer.add` takes them."""
+        obs, dummy = self._obs, self._ended
+        if obs is None:
+            raise ResetNeeded(_RESET_NEEDED)
+        # Autoreset does not see an ending that comes from a wrapper around it, such as a TimeLimit.
+        resets = (
+            self._mode is AutoresetMode.NEXT_STEP if self._autoreset is None else self._autoreset.autoreset
+        )
+        if dummy and not resets:
+            raise ResetNeeded(_ENDED.format("an env", "reset()"))
+        extras = self._extras.snapshot(extras)
+        taken = copy_of(action)
+
+        self._obs = None
+        result = self.env.step(action)
+        returned, reward, terminated, truncated, info = result
+        next_obs = current = copy_of(returned)
+        ended = bool(terminated or truncated)
+        if ended:
+            check_mode(self._mode, "final_obs" in info)
+            if self._mode is AutoresetMode.SAME_STEP:
+                next_obs, ended = info["final_obs"], False
+        self._obs, self._ended = current, ended
+
+        if not dummy:
+            try:
+                self.buffer.add(obs, taken, reward, next_obs, terminated, truncated, **extras)
+            except BaseException as error:
+                _lose_step(self.buffer, error)
+                raise
+        return result
+
+
+class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
+    """Adds every real step of a vector env to `buffer`. Made by `fastbuf.record`."""
+
+    def __init__(
+        self,
+        env: VectorEnv[ObsT, ActT, ArrayT],
+        buffer: Writer,
+        *,
+        autoreset_mode: AutoresetMode | str | None = None,
+    ) -> None:
+        super().__init__(env)
+        check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
+        self.buffer = buffer
+        self._extras = Extras(buffer)
+        self._mode = declared_mode(env) if autoreset_mode is None else parse_mode(autoreset_mode)
+        base = env.unwrapped
+        self._atari = AtariResets(base) if is_atari(base) else None
+        self._final = FinalObservations(env) if self._mode is AutoresetMode.SAME_STEP else None
+        self._obeys_mask = self._atari is not None or isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        # Without shared memory, AsyncVectorEnv's workers still take their dummy step after a reset().
+        self._reset_keeps_dummy = (
+            self._mode is AutoresetMode.NEXT_STEP
+            and isinstance(base, AsyncVectorEnv)
+            and not base.shared_memory
+        )
+        self._obs: Any = None  # our own copy; None while it is unknown
+        self._ended: Mask | None = None  # the envs that have ended and not yet been reset, if any
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[ObsT, dict[str, Any]]:
+        mask = self._reset_mask(options)  # read first: the env pops it
+        before, self._obs = self._obs, None
+        if mask is None:
+            self.buffer.end_episode()
+        elif mask.any():
+            self.buffer.end_episode(np.flatnonzero(mask))
+        obs, info = self.env.reset(seed=seed, options=options)
+
+        if mask is not None and not self._obeys_mask:
+            for index in np.flatnonzero(~mask):
+                if not equal(row_of(obs, index), row_of(before, index)):
+                    raise ValueError(
+                        f"reset_mask: {self.env} changed env {index}, which the mask leaves out, so record "
+                        "cannot tell which envs were reset. Call reset() with no reset_mask"
+                    )
+        if self._atari is not None:
+            self._atari.since_last(info)
+        if self._ended is not None and not self._reset_keeps_dummy:
+            self._ended = None if mask is None else unless_empty(self._ended & ~mask)
+        self._obs = copy_of(obs)
+        return obs, info
+
+    def step(self, actions: ActT, **extras: Any) -> tuple[ObsT, ArrayT, ArrayT, ArrayT, dict[str, Any]]:
+        """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
+        obs, dummy = self._obs, self._ended
+        if obs is None:
+            raise ResetNeeded(_RESET_NEEDED)
+        if dummy is not None and self._mode is AutoresetMode.DISABLED:
+            fix = "reset(options={'reset_mask': terminated | truncated})"
+            raise ResetNeeded(_ENDED.format(f"env {np.argmax(dummy)}", fix))
+        extras = self._extras.snapshot(extras)
+        taken = copy_of(actions)
+
+        self._obs = None
+        result = self.env.step(actions) if self._final is None else self._final.step(actions)
+        returned, reward, terminated, truncated, info = result
+        next_obs = current = copy_of(returned)
+        ended = unless_empty(np.logical_or(to_numpy(terminated), to_numpy(truncated)))
+        if self._atari is not None and (dummy is not None or ended is not None):
+            # ALE's life_loss_info sets terminated without a reset, so its flags do not tell.
+            was_reset = unless_empty(self._atari.since_last(info))
+            dummy, ended = (was_reset, ended) if self._final is None else (None, was_reset)
+        if ended is not None:
+            finals = info_column(info, "final_obs")
+            check_mode(self._mode, finals is not None)
+            if self._final is not None:
+                next_obs, ended = self._final.merge(obs, current, finals, ended), None
+        self._obs, self._ended = current, ended
+
+        if dummy is not None:
+            extras["where"] = ~dummy
+        try:
+            self.buffer.add(obs, taken, reward, next_obs, terminated, truncated, **extras)
+        except BaseException as error:
+            _lose_step(self.buffer, error)
+            raise
+        return result
+
+    def _reset_mask(self, options: dict[str, Any] | None) -> Mask | None:
+        """Return which envs a reset with these options applies to, or None for all of them."""
+        if not options or "reset_mask" not in options:
+            return None
+        mask = to_numpy(options["reset_mask"]).copy()
+        if mask.dtype != np.bool_ or mask.shape != (self.num_envs,):
+            raise ValueError(
+                f"reset_mask: got {mask.dtype} of shape {mask.shape}, expected one bool for each of "
+                f"{self.num_envs} envs, such as terminated | truncated"
+            )
+        if mask.all():
+            return None
+        if self._obs is None:
+            raise ResetNeeded(_RESET_NEEDED)
+        return mask
+
+
+def _lose_step(buffer: Writer, error: BaseException) -> None:
+    """Keep n-step windows from bridging a step that the env took and the buffer refused."""
+    buffer.end_episode()
+    error.add_note("The env has taken this step. Recording goes on from the next one, as a new episode.")
