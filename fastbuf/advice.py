@@ -47,7 +47,8 @@ class Adviser:
             if n_step > 1 and 2 * counters.breaks > counters.added:
                 self._warn(
                     "breaks",
-                    f"Most steps break continuity: obs is not the env's previous next_obs, so n_step={n_step} "
+                    "Most steps break continuity: obs is not the env's previous next_obs, so "
+                    f"n_step={n_step} "
                     "returns stop after one step. Add each env's steps in order, under its own env id, and "
                     "preprocess obs and next_obs alike.",
                 )

@@ -156,7 +156,8 @@ def read_named_specs(argument: str, specs: Any, reserved: frozenset[str] = RESER
     specs = getattr(specs, "spaces", specs)
     if not isinstance(specs, Mapping):
         raise TypeError(
-            f"{argument} must be a dict such as {{'x': fastbuf.Field((3,))}}, but got a {type(specs).__name__}"
+            f"{argument} must be a dict such as {{'x': fastbuf.Field((3,))}}, but got a "
+            f"{type(specs).__name__}"
         )
     for name in specs:
         if not isinstance(name, str):

@@ -13,7 +13,8 @@ def stack_depths(spec: Spec, frame_stack: Any, path: str = "obs") -> list[int]:
         frames = 1 if frame_stack is None else options.whole(f"frame_stack for {path}", frame_stack, 1)
         if frames > 1 and (not spec.shape or spec.shape[0] % frames):
             raise ValueError(
-                f"frame_stack={frames} needs a leading axis of {frames} frames, or a multiple of that, but {path} "
+                f"frame_stack={frames} needs a leading axis of {frames} frames, or a multiple of that, but "
+                f"{path} "
                 f"has shape {spec.shape}. Put the frames first, or name the stacked leaves, as in "
                 f"frame_stack={{'pixels': {frames}}}."
             )

@@ -67,7 +67,8 @@ def flatten(spec: Spec, value: Any, path: str, partial: bool = False) -> list[An
         for key in value.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
             if key not in spec:
                 raise ValueError(
-                    f"{_join(path, key)} is not a field here: expected {list(spec)}. Leave it out, or declare "
+                    f"{_join(path, key)} is not a field here: expected {list(spec)}. Leave it out, or "
+                    "declare "
                     "it when the buffer is made."
                 )
     return [

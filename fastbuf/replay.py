@@ -109,7 +109,8 @@ class ReplayBuffer(BaseBuffer):
         ]
         if any(space is None for space in spaces):
             raise TypeError(
-                f"from_env needs an env with observation_space and action_space, but got a {type(env).__name__}. "
+                "from_env needs an env with observation_space and action_space, but got a "
+                f"{type(env).__name__}. "
                 "Make one with gymnasium.make or gymnasium.make_vec."
             )
         options.setdefault("num_envs", getattr(env, "num_envs", None))
@@ -250,7 +251,8 @@ class ReplayBuffer(BaseBuffer):
         for name in _FIXED_FIELDS:
             if name in fields:
                 raise ValueError(
-                    f"{name} cannot be updated, because neighbouring steps depend on it. Update action, reward "
+                    f"{name} cannot be updated, because neighbouring steps depend on it. Update action, "
+                    "reward "
                     "or an extra, or add the changed transition as a new one."
                 )
         super().update(ids, **fields)

@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU, and --gpu"))
         if "cupy" in item.fixturenames:
             item.add_marker("cuda")
+        if "torch" in item.fixturenames or "torch" in item.name:
+            item.add_marker("with_torch")
 
 
 @pytest.fixture

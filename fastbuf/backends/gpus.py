@@ -16,7 +16,8 @@ def import_cupy() -> Any:
         return import_module("cupy")
     except ImportError as error:
         raise ImportError(
-            "CuPy is not installed, or does not load. Install fastbuf's cuda12 or cuda13 extra, whichever matches the "
+            "CuPy is not installed, or does not load. Install fastbuf's cuda12 or cuda13 extra, whichever "
+            "matches the "
             f"driver. {CPU_WORKS}"
         ) from error
 

@@ -104,7 +104,8 @@ def check_envs(envs: Array, count: int, distinct: bool) -> None:
         )
     if distinct and envs.size and (counts := np.bincount(envs)).max() > 1:
         raise ValueError(
-            f"env_ids names env {counts.argmax()} more than once. Pass each env at most once in a call, or use "
+            f"env_ids names env {counts.argmax()} more than once. Pass each env at most once in a call, or "
+            "use "
             "extend for consecutive steps of one env."
         )
 

@@ -39,7 +39,8 @@ class Store:
         torch = import_output("torch") if output == "torch" and not to_host else None
         if torch and not torch.cuda.is_available():
             raise RuntimeError(
-                f"This torch cannot use a GPU. Install a CUDA build, or pass output='cupy' or device='cpu'. {CPU_WORKS}"
+                "This torch cannot use a GPU. Install a CUDA build, or pass output='cupy' or "
+                f"device='cpu'. {CPU_WORKS}"
             )
         self._device = Device(cupy, index, torch)
         self._handoff = (handoff.Download if to_host else handoff.InPlace)(
