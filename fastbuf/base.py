@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Any, NoReturn
+from os import PathLike
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class BaseBuffer:
         output: str,
         device: Any,
         seed: int | None,
+        storage_dir: Any,
         stacks: Sequence[int] = (),
         envs: int = 0,
     ) -> None:
@@ -49,12 +51,15 @@ class BaseBuffer:
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         store_class = backends.store_class(backend)
         self._fields = fields
+        self._device, self._storage_dir = device, storage_dir
         self._backend, self._output = backend, options.choice("output", output, OUTPUTS)
         self._layout = Layout(options.whole("capacity", capacity, 1), columns, priority, stacks, envs)
         numbers = count(FIRST_FIELD)
         names = self._batch_names({name: nesting.numbered(spec, numbers) for name, spec in fields.items()})
         key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
-        self._store = store_class(self._layout, key, {**names, "ids": IDS, "weight": WEIGHT}, output, device)
+        self._store = store_class(
+            self._layout, key, {**names, "ids": IDS, "weight": WEIGHT}, output, device, storage_dir
+        )
         self._beta = priority.beta if priority else 0.0
         self._beta_increment = priority.beta_increment if priority else 0.0
         self._lock = new_lock()
@@ -269,5 +274,24 @@ class BaseBuffer:
         parts += [f"backend={self._backend!r}", f"output={self._output!r}", options.size_text(self.nbytes)]
         return f"{type(self).__name__}({', '.join(parts)})"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A buffer cannot be pickled or copied. Read its rows with get(buffer.ids()).")
+    def save(self, path: "str | PathLike[str]", *, compress: bool = False, progress: bool = False) -> None:
+        """Write a checkpoint that `fastbuf.load` resumes from. A failed save leaves the previous file whole.
+
+        Args:
+            path: The file to write or replace.
+            compress: Deflate the arrays. Smaller for images, and much slower.
+            progress: Show a progress bar.
+        """
+        from fastbuf import checkpoint  # which builds buffers, and so cannot be imported first
+
+        checkpoint.save(self, path, compress=compress, progress=progress)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from fastbuf import checkpoint
+
+        return checkpoint.reduce(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        from fastbuf import checkpoint
+
+        return checkpoint.duplicate(self, memo)

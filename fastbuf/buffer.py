@@ -1,6 +1,7 @@
 """`Buffer`: a ring of records."""
 
 from collections.abc import Mapping
+from os import PathLike
 from typing import Any
 
 from fastbuf import nesting
@@ -18,10 +19,11 @@ class Buffer(BaseBuffer):
         capacity: The number of records, below 2**31. A whole float such as `1e6` will do.
         fields: A dict of specs: `Field`s, Gymnasium spaces, or dicts and tuples of those.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
-        backend: Where the data lives: `"numba"`.
-        output: What batches hold: `"torch"` tensors or `"numpy"` arrays.
-        device: Where batches arrive. By default, where the data lives.
+        backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
+        output: What batches hold: `"torch"` tensors, or `"numpy"` or `"cupy"` arrays.
+        device: Where batches arrive. By default, where the data lives. It also picks the GPU of `"cupy"`.
         seed: Fixes the buffer's own random generator. No global generator is used.
+        storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.
 
     Raises:
         MemoryError: The buffer cannot fit this machine or container.
@@ -37,11 +39,14 @@ class Buffer(BaseBuffer):
         output: str = "torch",
         device: Any = None,
         seed: int | None = None,
+        storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
         specs = read_named_specs("fields", fields)
         if not specs:
             raise ValueError("fields is empty. Declare at least one, such as {'x': fastbuf.Field((3,))}.")
-        super().__init__(capacity, specs, columns_of(specs), priority, backend, output, device, seed)
+        super().__init__(
+            capacity, specs, columns_of(specs), priority, backend, output, device, seed, storage_dir
+        )
         self._flatten = nesting.flattener(specs, "")
 
     def add(self, *, priority: Any = None, **fields: Any) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -47,10 +48,11 @@ class ReplayBuffer(BaseBuffer):
         n_step: The most steps in a return.
         gamma: The discount factor.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
-        backend: Where the data lives: `"numba"`.
-        output: What batches hold: `"torch"` tensors or `"numpy"` arrays.
-        device: Where batches arrive. By default, where the data lives.
+        backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
+        output: What batches hold: `"torch"` tensors, or `"numpy"` or `"cupy"` arrays.
+        device: Where batches arrive. By default, where the data lives. It also picks the GPU of `"cupy"`.
         seed: Fixes the buffer's own random generator. No global generator is used.
+        storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.
 
     Raises:
         MemoryError: The buffer cannot fit this machine or container.
@@ -72,6 +74,7 @@ class ReplayBuffer(BaseBuffer):
         output: str = "torch",
         device: Any = None,
         seed: int | None = None,
+        storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
         obs, action = read_spec(observation_space, "obs"), read_spec(action_space, "action")
         self._extras = read_named_specs("extras", {} if extras is None else extras, _RESERVED_EXTRAS)
@@ -90,7 +93,17 @@ class ReplayBuffer(BaseBuffer):
         columns = [replace(c, broadcast=c.name in ("terminated", "truncated")) for c in columns_of(fields)]
         stacks = stack_depths(obs, frame_stack)
         super().__init__(
-            capacity, fields, columns, priority, backend, output, device, seed, stacks, self._num_envs or 1
+            capacity,
+            fields,
+            columns,
+            priority,
+            backend,
+            output,
+            device,
+            seed,
+            storage_dir,
+            stacks,
+            self._num_envs or 1,
         )
         self._flat = isinstance(obs, Field) and isinstance(action, Field) and not self._extras
         self._flatten_obs = nesting.flattener(obs, "obs")
@@ -256,6 +269,12 @@ class ReplayBuffer(BaseBuffer):
                     "or an extra, or add the changed transition as a new one."
                 )
         super().update(ids, **fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The held steps as NumPy columns under D4RL's names, which `fastbuf.load_dataset` reads back."""
+        from fastbuf.offline.export import to_dict  # which builds buffers, and so cannot be imported first
+
+        return to_dict(self)
 
     def _described(self) -> list[str]:
         parts = [f"{name}={describe(self._fields[name])}" for name in ("obs", "action", *self._extras)]

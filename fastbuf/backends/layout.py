@@ -91,6 +91,7 @@ class Layout:
         self.row_size = _round_up(self.row_size, max([1, *(_alignment(sizes[c]) for c in plain)]))
         if _round_up(self.row_size, CACHE_LINE) * 8 <= self.row_size * 9:
             self.row_size = _round_up(self.row_size, CACHE_LINE)  # worth up to an eighth more memory
+        self.ring_size = capacity * self.row_size
         self.obs_size = _round_up(obs_end, max([1, *(_alignment(sizes[c]) for c in obs)]))
         self.obs = [Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c]) for c in obs]
         self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c]) for c in plain]
@@ -110,7 +111,7 @@ class Layout:
     def nbytes(self) -> int:
         """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
         tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes
-        return self.capacity * self.row_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
+        return self.ring_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
 
     # A batch that crosses to or from a device is one block: a column after another, each aligned.
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from fastbuf.arrays import Array
 from fastbuf.backends.layout import Layout
+from fastbuf.backends.structs import State
 from fastbuf.batch import Batch
 
 # One value or array for each column of the layout. An input is None where the caller gave none.
@@ -35,7 +37,9 @@ class Store(Protocol):
     to `fastbuf.backends.inputs`, which converts it or raises. A call that raises has changed nothing.
     """
 
-    def __init__(self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any) -> None:
+    def __init__(
+        self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any, storage_dir: Any
+    ) -> None:
         """Allocate an empty store, or raise `MemoryError`.
 
         Its draws depend only on `key`. `names` gives the output column, or nested columns, behind each name
@@ -83,3 +87,20 @@ class Store(Protocol):
 
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once."""
+
+    # Raw access, for checkpoints and exports. Addresses are those in the state, wherever that memory is.
+
+    def state(self) -> State:
+        """A copy of the state after all earlier calls."""
+
+    def read(self, address: int, target: Array) -> None:
+        """Fill a contiguous array from this address."""
+
+    def write(self, address: int, source: Array) -> None:
+        """Copy a contiguous array to this address. Kernels trust what is written."""
+
+    def reserve_pages(self, count: int) -> None:
+        """Give the pool at least this many pages."""
+
+    def restore(self, s: State) -> None:
+        """Replace the state of a new store with a changed copy of it."""

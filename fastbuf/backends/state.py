@@ -22,14 +22,14 @@ class Memory(Protocol):
         """The address of a new block that holds `data`."""
 
 
-def new_state(layout: Layout, key: int, memory: Memory) -> State:
-    """The state of an empty buffer."""
+def new_state(layout: Layout, key: int, memory: Memory, rows: int) -> State:
+    """The state of an empty buffer whose ring is at the address `rows`."""
 
     def zeros(count: int, item: Any) -> Span[Any]:
         return Span(memory.zeros(count * ctypes.sizeof(item)), count)
 
     s = State(capacity=layout.capacity, row_size=layout.row_size, key=key)
-    s.rows = Span(memory.empty(layout.capacity * layout.row_size), layout.capacity * layout.row_size)
+    s.rows = Span(rows, layout.ring_size)
     s.plain = table(memory, layout.plain)
     s.obs = table(memory, layout.obs)
     s.obs_size = layout.obs_size

@@ -16,6 +16,7 @@ from fastbuf.backends.cpu import gather, helpers, ring, update
 from fastbuf.backends.cpu.handoff import InPlace
 from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.jit import compiled
+from fastbuf.backends.cpu.mapped import MappedMemory
 from fastbuf.backends.cpu.memory import HostMemory, check_fits
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
@@ -23,7 +24,7 @@ from fastbuf.backends.handoff import is_host
 from fastbuf.backends.layout import IDS, Layout
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.backends.state import counters_of, new_state, table
-from fastbuf.backends.structs import Head, Span
+from fastbuf.backends.structs import Head, Span, State
 from fastbuf.batch import Batch
 
 # Waking a thread takes about as long as copying a third of this.
@@ -34,12 +35,16 @@ _CHANGED = "An input changed while it was being read. Do not write to it from an
 class Store:
     """See `fastbuf.backends.protocol.Store`. Kernels get Python objects by address, as `id(...)`."""
 
-    def __init__(self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any) -> None:
-        check_fits(f"A buffer of capacity {layout.capacity:,}", layout.nbytes, inputs.SMALLER_BUFFER)
+    def __init__(
+        self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any, storage_dir: Any
+    ) -> None:
+        resident = layout.nbytes - (0 if storage_dir is None else layout.ring_size)
+        check_fits(f"A buffer of capacity {layout.capacity:,}", resident, inputs.SMALLER_BUFFER)
         self._handoff = _handoff(layout, names, output, device)
         self._layout = layout
         self._memory = HostMemory()
-        self._s = new_state(layout, key, self._memory)
+        self._bulk = self._memory if storage_dir is None else MappedMemory(storage_dir, self)  # ring and pool
+        self._s = new_state(layout, key, self._memory, self._bulk.empty(layout.ring_size))
         self._intake_struct = new_intake(layout, self._memory)
         self._state, self._intake = ctypes.addressof(self._s), ctypes.addressof(self._intake_struct)
         self._one_id = np.empty(1, np.int64)
@@ -68,7 +73,7 @@ class Store:
         given, declines = values, 0
         while result in (DECLINED, NEEDS_PAGES):
             if result == NEEDS_PAGES:
-                self._grow_pool()
+                self.reserve_pages(self._s.pool.pages_needed)
             elif (declines := declines + 1) == 1:
                 values = inputs.unwrap(given)
             elif declines == 2:
@@ -78,11 +83,14 @@ class Store:
             result = self._add(self._state, self._intake, id(values), id(ids), len(ids), env)
         return result
 
-    def _grow_pool(self) -> None:
+    def reserve_pages(self, count: int) -> None:
         queue, size = self._s.pool, self._layout.page_size
-        count = pool.pages_to_add(queue.pages.count, queue.pages_needed)
-        check_fits(pool.GROWN_BUFFER, self.nbytes + count * size, pool.SMALLER_POOL)
-        block = self._memory.empty(count * size)
+        if count <= queue.pages.count:
+            return
+        count = pool.pages_to_add(queue.pages.count, count)
+        if self._bulk is self._memory:
+            check_fits(pool.GROWN_BUFFER, self.nbytes + count * size, pool.SMALLER_POOL)
+        block = self._bulk.empty(count * size)
         fresh = [Span[int](block + i * size, size) for i in range(count)]
         pages = pool.widened(_items(queue.pages, Span), fresh, queue.end, queue.page_entries)
         queue.pages = table(self._memory, pages)  # one assignment, which Ctrl-C cannot split
@@ -166,6 +174,18 @@ class Store:
 
     def check(self) -> None:
         """Every call was checked at once."""
+
+    def state(self) -> State:
+        return State.from_buffer_copy(self._s)
+
+    def read(self, address: int, target: Array) -> None:
+        ctypes.memmove(target.ctypes.data, address, target.nbytes)
+
+    def write(self, address: int, source: Array) -> None:
+        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+
+    def restore(self, s: State) -> None:
+        ctypes.memmove(self._state, bytes(s), ctypes.sizeof(State))
 
 
 def _handoff(layout: Layout, names: dict[str, Any], output: str, device: Any) -> InPlace | Upload:

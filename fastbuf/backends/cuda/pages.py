@@ -38,7 +38,7 @@ class Pages:
     def _headroom(self, rows: int) -> int:
         layout = self._layout
         ahead = _ADDS_AHEAD * self._per_row * rows
-        ring_entries = layout.capacity * layout.row_size // max(layout.obs_size, 1)
+        ring_entries = layout.ring_size // max(layout.obs_size, 1)
         if rows > layout.envs:  # a bulk extend, which had better wait than double the memory
             ahead = min(ahead, ring_entries // 16)
         return max(ahead, min(ring_entries // 128, 1024))
@@ -48,7 +48,7 @@ class Pages:
         if not self._suffice(self._per_row * rows):
             self._mirror.refresh()
             queue = self._mirror.s.pool
-            self._grow_to(min(self._pages_for(queue.end - queue.start + self._headroom(rows)), self._most))
+            self.grow_to(min(self._pages_for(queue.end - queue.start + self._headroom(rows)), self._most))
         sure = self._suffice(self._per_row * rows)
         self._mirror.pool_end += self._per_row * rows
         return sure
@@ -66,9 +66,9 @@ class Pages:
     def grow_if_refused(self) -> bool:
         """Wait for the add, and make room for it if it changed nothing for want of pages."""
         self._mirror.refresh()
-        return self._grow_to(self._mirror.s.pool.pages_needed)
+        return self.grow_to(self._mirror.s.pool.pages_needed)
 
-    def _grow_to(self, needed: int) -> bool:
+    def grow_to(self, needed: int) -> bool:
         """The mirror must be fresh."""
         queue, size = self._mirror.s.pool, self._layout.page_size
         if needed <= queue.pages.count:

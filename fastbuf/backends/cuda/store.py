@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.arrays import Shape
+from fastbuf.arrays import Array, Shape
 from fastbuf.backends import inputs
 from fastbuf.backends.cuda import handoff
 from fastbuf.backends.cuda.arguments import SCAN_TALLIES, AddPhase, Plan, Shared, Tally, UpdatePhase
@@ -21,7 +21,7 @@ from fastbuf.backends.handoff import import_output, is_host
 from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.backends.state import counters_of, new_state, table
-from fastbuf.backends.structs import Span, offset_of
+from fastbuf.backends.structs import Span, State, offset_of
 from fastbuf.batch import Batch
 
 # Adds of up to this many rows, or one for each env, plan in memory that is kept.
@@ -31,7 +31,13 @@ _KEPT_PLANS = 1024
 class Store:
     """See `fastbuf.backends.protocol.Store`."""
 
-    def __init__(self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any) -> None:
+    def __init__(
+        self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any, storage_dir: Any
+    ) -> None:
+        if storage_dir is not None:
+            raise ValueError(
+                "storage_dir needs backend='numba'. Add device='cuda' to get its batches on the GPU."
+            )
         self._layout = layout
         self._cupy = cupy = import_cupy()
         index = device_index(cupy, device)
@@ -58,7 +64,7 @@ class Store:
         memory.check_fits(
             f"A buffer of capacity {layout.capacity:,}", self._fixed_bytes, inputs.SMALLER_BUFFER
         )
-        shared = Shared(s=new_state(layout, key, memory))
+        shared = Shared(s=new_state(layout, key, memory, memory.empty(layout.ring_size)))
         shared.owners = Span(memory.zeros(8 * layout.capacity), layout.capacity)
         shared.tallies = Span(memory.empty(2 * SCAN_TALLIES * ctypes.sizeof(Tally)), 2 * SCAN_TALLIES)
         shared.block_offsets = table(memory, [ctypes.c_int64(offset) for offset in layout.block_offsets])
@@ -270,6 +276,31 @@ class Store:
         with self._device:
             self._mirror.refresh()
             self._mirror.raise_faults()
+
+    def state(self) -> State:
+        with self._device:
+            self._mirror.refresh()
+            return State.from_buffer_copy(self._mirror.s)
+
+    def read(self, address: int, target: Array) -> None:
+        with self._device:
+            self._device.copy(target.ctypes.data, address, target.nbytes, "DeviceToHost")
+            self._device.stream.synchronize()
+
+    def write(self, address: int, source: Array) -> None:
+        with self._device:
+            self._device.copy(address, source.ctypes.data, source.nbytes, "HostToDevice")
+            self._device.stream.synchronize()
+
+    def reserve_pages(self, count: int) -> None:
+        with self._device:
+            self._mirror.refresh()
+            self._pages.grow_to(count)
+
+    def restore(self, s: State) -> None:
+        with self._device:
+            self._memory.write(self._shared + offset_of(Shared, "s"), bytes(s))
+            self._mirror.refresh()
 
 
 def _lane_bits(leaf_bytes: int) -> int:
