@@ -2,7 +2,8 @@
 
 from fastbuf.batch import Batch
 from fastbuf.buffer import Buffer
-from fastbuf.errors import BufferWarning, EmptyBufferError
+from fastbuf.checkpoint import load
+from fastbuf.errors import BufferWarning, CheckpointError, EmptyBufferError
 from fastbuf.fields import Field
 from fastbuf.integrations.record import record
 from fastbuf.priority import Prioritized
@@ -14,9 +15,11 @@ __all__ = [
     "Batch",
     "Buffer",
     "BufferWarning",
+    "CheckpointError",
     "EmptyBufferError",
     "Field",
     "Prioritized",
     "ReplayBuffer",
+    "load",
     "record",
 ]

@@ -1,4 +1,4 @@
-"""The command line: `python -m fastbuf check`."""
+"""The command line: `python -m fastbuf check` and `python -m fastbuf info`."""
 
 import argparse
 import sys
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from fastbuf import selfcheck
 from fastbuf.backends import BACKENDS
 from fastbuf.backends.handoff import OUTPUTS
+from fastbuf.checkpoint.info import describe
+from fastbuf.errors import CheckpointError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,6 +19,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check.add_argument("--output", choices=OUTPUTS, default="torch")
     check.add_argument("--device", help="such as cuda:1")
     check.set_defaults(run=_check)
+    info = commands.add_parser("info", help="print a checkpoint's fields, sizes and episode statistics")
+    info.add_argument("file")
+    info.add_argument("--verify", action="store_true", help="also read every array and compare its checksum")
+    info.set_defaults(run=_info)
     options = parser.parse_args(arguments)
     return int(options.run(options))
 
@@ -35,6 +41,15 @@ def _check(options: argparse.Namespace) -> int:
         print(f"FAILED  {case}: {difference}" if difference else f"ok      {case}", flush=True)
         failed |= difference is not None
     return int(failed)
+
+
+def _info(options: argparse.Namespace) -> int:
+    try:
+        print(describe(options.file, options.verify))
+    except (CheckpointError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -7,3 +7,7 @@ class EmptyBufferError(ValueError):
 
 class BufferWarning(UserWarning):
     """The data is stored exactly as given, but is probably not what was meant."""
+
+
+class CheckpointError(ValueError):
+    """A file is not a checkpoint, is damaged, or needs a newer fastbuf."""

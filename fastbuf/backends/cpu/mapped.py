@@ -1,11 +1,129 @@
-"""Memory that lies in scratch files."""
+"""Memory that lies in a scratch file, for a buffer that is larger than the machine's memory."""
 
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
 from typing import Any
+
+from fastbuf.backends.layout import CACHE_LINE
+from fastbuf.options import size_text
+
+# Each mapping costs a file descriptor, so small blocks share one of at least this part of the file.
+_LEAST_GROWTH = 64
+_ZEROS_BYTES = 1 << 20
+
+_live: "weakref.WeakSet[MappedMemory]" = weakref.WeakSet()
 
 
 class MappedMemory:
+    """Blocks that start on a cache line and live as long as this object.
+
+    The file has no name, so the system frees it however the process ends. `owner` is the store that holds
+    the blocks' addresses.
+    """
+
     def __init__(self, folder: Any, owner: Any) -> None:
-        raise NotImplementedError
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise TypeError(f"storage_dir must be the path of a folder, or None, but got {folder!r}")
+        self._folder = os.path.abspath(folder)
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="fastbuf-", dir=self._folder)  # noqa: SIM115
+        except OSError as error:
+            problem = f"storage_dir cannot hold a file ({error.strerror}). Pass a writable folder"
+            raise OSError(error.errno, problem, self._folder) from None
+        weakref.finalize(self, self._file.close)
+        self._owner = weakref.ref(owner)
+        self._maps: list[mmap.mmap] = []
+        self._size = 0
+        self._spare = range(0)  # the addresses in the newest mapping that no block has yet
+        _live.add(self)
 
     def empty(self, nbytes: int) -> int:
-        raise NotImplementedError
+        """The address of a new block. Raises `OSError` if the disk has no room for it."""
+        nbytes = -(-max(nbytes, 1) // CACHE_LINE) * CACHE_LINE
+        if nbytes > len(self._spare):
+            self._grow(max(nbytes, self._size // _LEAST_GROWTH))
+        address, self._spare = self._spare.start, self._spare[nbytes:]
+        return address
+
+    def read_ahead(self, address: int, nbytes: int) -> None:
+        """Ask for a long stretch at once, which would otherwise come from the disk a page at a time."""
+        if not hasattr(mmap, "MADV_WILLNEED"):
+            return
+        for mapping in self._maps:
+            if 0 <= (start := address - _address_of(mapping)) < len(mapping):
+                mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, nbytes + mmap.PAGESIZE)
+
+    def _grow(self, nbytes: int) -> None:
+        nbytes += -nbytes % mmap.ALLOCATIONGRANULARITY
+        try:
+            self._reserve(nbytes)
+            mapping = mmap.mmap(self._file.fileno(), nbytes, offset=self._size)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._size)  # gives back what a failed reservation took
+            raise OSError(
+                error.errno,
+                f"The buffer needs {size_text(nbytes)} {'more ' * bool(self._size)}in storage_dir, but "
+                f"cannot have it ({error.strerror}). Free some space, lower the capacity, or choose another "
+                "folder",
+                self._folder,
+            ) from None
+        if hasattr(mmap, "MADV_RANDOM"):  # or each draw would also read up to megabytes around its row
+            mapping.madvise(mmap.MADV_RANDOM)
+        self._maps.append(mapping)
+        self._size += nbytes
+        self._spare = range(_address_of(mapping), _address_of(mapping) + nbytes)
+
+    def _reserve(self, nbytes: int) -> None:
+        """Take the disk's blocks now: a write to a mapped hole on a full disk is a bus error."""
+        with contextlib.suppress(FileNotFoundError):  # the folder looks empty, so it may have been removed
+            free = shutil.disk_usage(self._folder).free
+            if nbytes > free:  # trying would fill the disk for everyone, if only for a moment
+                raise OSError(errno.ENOSPC, f"only {size_text(free)} are free")
+        if hasattr(os, "posix_fallocate"):
+            try:
+                return os.posix_fallocate(self._file.fileno(), self._size, nbytes)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
+        self._file.seek(self._size)
+        while nbytes:
+            nbytes -= self._file.write(bytes(min(nbytes, _ZEROS_BYTES)))
+
+    def _disown(self) -> None:
+        """In a forked child, which shares the rows with its parent but has its own copy of the counters."""
+        if (owner := self._owner()) is not None:
+            owner.__class__ = _Inherited  # costs the parent's calls nothing, unlike a check in each
+        for mapping in self._maps:  # or the file would last as long as the child
+            mapping.close()
+        self._file.close()
+
+
+class _Inherited:
+    """What a store with mapped memory turns into in a forked child."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError(
+            "A buffer with storage_dir cannot be used in a forked process, because its rows belong to the "
+            "parent. Make or load a buffer in this process, or send the data to the parent."
+        )
+
+
+def _address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+
+
+def _after_fork() -> None:
+    while _live:
+        _live.pop()._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,249 @@
+"""The manifest: everything about a buffer but its arrays, and which arrays follow from it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Protocol
+
+from fastbuf import nesting, options
+from fastbuf.arrays import Array
+from fastbuf.backends.handoff import OUTPUTS
+from fastbuf.checkpoint import specs
+from fastbuf.checkpoint.specs import Stored, stored_leaves
+from fastbuf.errors import CheckpointError
+from fastbuf.fields import Field, read_named_specs, read_spec
+from fastbuf.priority import Prioritized
+from fastbuf.replay import _RESERVED_EXTRAS, MAX_ENVS
+
+MANIFEST = "manifest.json"
+FORMAT = "fastbuf"
+VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 24
+
+# Small enough to stay in the processor's cache between the copy, the checksum and the write.
+CHUNK_BYTES = 1 << 22
+_MAX_CHUNK_ROWS = 1 << 16
+MAX_COUNT = 2**62  # leaves int64 room to count on
+
+# Each counter's name in a file, and in `State`.
+COUNTERS = {"added": "count"} | {
+    name: name for name in ("oldest", "draws", "sampled", "stale_updates", "episodes", "breaks", "unshifted")
+}
+
+# The arrays that hold members of `Header` and of `Head`, with those members' names.
+_FLAG, _INT32, _INT64 = Field((), "bool"), Field((), "int32"), Field((), "int64")
+HEADER_ARRAYS = {
+    "rows/reward": Field(),
+    "rows/terminated": _FLAG,
+    "rows/truncated": _FLAG,
+    "rows/_env": _INT32,
+    "rows/_step": _INT64,
+    "rows/_next": _INT32,
+    "rows/_broke": _FLAG,
+    "rows/_unshifted": _FLAG,
+}
+HEAD_ARRAYS = {"heads/_newest": _INT64, "heads/_steps": _INT64, "heads/_started": _FLAG, "heads/_open": _FLAG}
+PRIORITY_ARRAY = "rows/_priority"
+
+
+class Table(NamedTuple):
+    """Arrays of one length, which are streamed side by side."""
+
+    length: int
+    arrays: dict[str, Field]
+
+    @property
+    def row_size(self) -> int:
+        return sum(field.nbytes for field in self.arrays.values())
+
+    def spans(self) -> Iterator[range]:
+        """The rows of each chunk."""
+        rows = max(1, min(CHUNK_BYTES // max(self.row_size, 1), _MAX_CHUNK_ROWS))
+        return (
+            range(i, min(i + rows, self.length)) for i in range(0, self.length if self.arrays else 0, rows)
+        )
+
+
+class Chunk(NamedTuple):
+    """Some rows of a table. Each array is flat and contiguous."""
+
+    rows: range
+    arrays: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """What only a `ReplayBuffer` has."""
+
+    num_envs: int | None
+    n_step: int
+    gamma: float
+    pooled: int
+
+
+@dataclass(frozen=True)
+class Priorities:
+    """What only a prioritized buffer has."""
+
+    options: Prioritized
+    beta: float
+    max_priority: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`fields` is nested `Stored`. For transitions it has obs, action and the extras, in that order."""
+
+    capacity: int
+    output: str
+    key: int
+    counters: dict[str, int]
+    transitions: Transitions | None
+    priorities: Priorities | None
+    fields: dict[str, Any]
+
+    @property
+    def held(self) -> range:
+        return range(self.counters["oldest"], self.counters["added"])
+
+    @property
+    def envs(self) -> int:
+        return (self.transitions.num_envs or 1) if self.transitions else 0
+
+    @property
+    def obs(self) -> list[Stored]:
+        return stored_leaves(self.fields["obs"]) if self.transitions else []
+
+    def tables(self) -> dict[str, Table]:
+        """Every array of the checkpoint, in the order of the file."""
+        leaves, size = stored_leaves(self.fields), len(self.held)
+        rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves}
+        tables = {
+            "defaults": Table(1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}),
+            "rows": Table(size, rows | HEADER_ARRAYS if self.transitions else rows),
+        }
+        if self.priorities:
+            tables["priorities"] = Table(size, {PRIORITY_ARRAY: Field((), "float64")})
+        if self.transitions:
+            tables["pool"] = Table(self.transitions.pooled, {f"pool/{o.name}": o.field for o in self.obs})
+            tables["heads"] = Table(self.envs, {f"heads/{o.name}": o.field for o in self.obs} | HEAD_ARRAYS)
+        return tables
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all arrays."""
+        return sum(table.length * table.row_size for table in self.tables().values())
+
+
+class Source(Protocol):
+    """A checkpoint that can be read once."""
+
+    manifest: Manifest
+
+    def chunks(self, table: str) -> Iterator[Chunk]: ...
+
+
+def damaged(cause: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint is damaged: {cause}. Use another copy, or an earlier checkpoint.")
+
+
+def encode(m: Manifest, objects: list[Any] | None) -> bytes:
+    """See `specs.to_json` for `objects`."""
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "capacity": m.capacity,
+        "output": m.output,
+        "key": f"{m.key:016x}",  # many JSON readers round large numbers
+        "counters": m.counters,
+        "transitions": m.transitions and asdict(m.transitions),
+        "priorities": m.priorities and asdict(m.priorities),
+        "fields": specs.to_json(m.fields, objects),
+    }
+    text = json.dumps(content, allow_nan=False).encode()
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise ValueError(
+            f"The description of the fields takes {options.size_text(len(text))}, but a checkpoint allows "
+            f"{options.size_text(MAX_MANIFEST_BYTES)}. Use fewer fields, or shorter keys."
+        )
+    return text
+
+
+def decode(text: bytes, objects: list[Any]) -> Manifest:
+    """Read and check a manifest, so that a buffer's constructor finds nothing in it to refuse."""
+    try:
+        content = json.loads(text)
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise CheckpointError(
+                f"This is not a fastbuf checkpoint: its {MANIFEST} is another program's. Pass a file that "
+                "buffer.save wrote."
+            )
+        if (version := options.whole("version", content["version"], 1)) > VERSION:
+            raise CheckpointError(
+                f"The checkpoint has format version {version}, which is newer than the version {VERSION} "
+                "that this fastbuf reads. Upgrade fastbuf."
+            )
+        return _manifest(content, objects)
+    except CheckpointError:
+        raise
+    except KeyError as error:
+        raise damaged(f"its manifest lacks {error}") from None
+    except (ValueError, TypeError, IndexError, RecursionError) as error:
+        raise damaged(f"its manifest is invalid ({str(error)[:300]})") from None
+
+
+def _manifest(content: dict[str, Any], objects: list[Any]) -> Manifest:
+    counters = {name: options.whole(name, content["counters"][name], 0, MAX_COUNT) for name in COUNTERS}
+    capacity = options.whole("capacity", content["capacity"], 1)
+    size = options.whole("the number of rows", counters["added"] - counters["oldest"], 0, capacity)
+    transitions, priorities = content["transitions"], content["priorities"]
+    manifest = Manifest(
+        capacity,
+        options.choice("output", content["output"], OUTPUTS),
+        options.whole("key", int(content["key"], 16), 0, 2**64 - 1),
+        counters,
+        None if transitions is None else _transitions(transitions, size),
+        None if priorities is None else _priorities(priorities),
+        specs.from_json(content["fields"], objects),
+    )
+    _check_fields(manifest)
+    return manifest
+
+
+def _transitions(content: Any, size: int) -> Transitions:
+    num_envs = content["num_envs"]
+    return Transitions(
+        None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS),
+        options.whole("n_step", content["n_step"], 1),
+        options.real("gamma", content["gamma"], 0.0, 1.0),
+        options.whole("pooled", content["pooled"], 0, 2 * size),
+    )
+
+
+def _priorities(content: Any) -> Priorities:
+    priority = Prioritized(**content["options"])
+    return Priorities(
+        priority,
+        options.real("beta", content["beta"], 0.0, 1.0),
+        options.real("max_priority", content["max_priority"], 1.0, priority.limit),
+    )
+
+
+def _check_fields(m: Manifest) -> None:
+    fields = nesting.map_leaves(lambda leaf: leaf.field, m.fields)
+    if not isinstance(fields, dict) or not fields:
+        raise ValueError("it has no named fields")
+    if m.transitions:
+        if list(fields)[:2] != ["obs", "action"]:
+            raise ValueError("its fields do not start with obs and action")
+        for name in ("obs", "action"):
+            read_spec(fields.pop(name), name)
+        read_named_specs("extras", fields, _RESERVED_EXTRAS)
+    else:
+        read_named_specs("fields", fields)
+    leaves = stored_leaves(m.fields)
+    if any(leaf.frames > 1 for leaf in leaves[len(m.obs) :]):
+        raise ValueError("a field other than obs has frames")
+    names = {f"rows/{leaf.name}" for leaf in leaves}
+    if len(names) < len(leaves) or (m.transitions and names & HEADER_ARRAYS.keys()):
+        raise ValueError("two fields share an array")

@@ -1,0 +1,37 @@
+"""A progress bar over the bytes of a checkpoint."""
+
+import contextlib
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+from fastbuf.checkpoint.manifest import Chunk, Source
+
+
+class _Counted:
+    def __init__(self, source: Source, bar: Any) -> None:
+        self.manifest, self._source, self._bar = source.manifest, source, bar
+
+    def chunks(self, table: str) -> Iterator[Chunk]:
+        for chunk in self._source.chunks(table):
+            if table != "defaults":
+                self._bar.update(sum(array.nbytes for array in chunk.arrays.values()))
+            yield chunk
+
+
+@contextlib.contextmanager
+def shown(source: Source, label: str, progress: bool) -> Iterator[Source]:
+    """`source`, with a bar that moves as it is read if `progress` is set."""
+    if not progress:
+        yield source
+        return
+    try:
+        tqdm = import_module("tqdm.auto").tqdm
+    except ImportError as error:
+        raise ImportError(
+            "progress=True needs tqdm. Run `pip install 'fastbuf[progress]'`, or leave progress out."
+        ) from error
+    # A reader has taken in the defaults by now.
+    total = source.manifest.nbytes - source.manifest.tables()["defaults"].row_size
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, unit_divisor=1024) as bar:
+        yield _Counted(source, bar)

@@ -1,0 +1,65 @@
+"""A buffer, seen as a checkpoint."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastbuf.base import BaseBuffer
+from fastbuf.checkpoint import specs
+from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, Transitions
+from fastbuf.checkpoint.regions import regions
+from fastbuf.replay import ReplayBuffer
+
+
+class Snapshot:
+    """A `Source` that reads a buffer's own memory. Get one from `frozen`."""
+
+    def __init__(self, buffer: BaseBuffer) -> None:
+        self._layout, self._store = buffer._layout, buffer._store
+        s, fields, transitions = self._store.state(), buffer._fields, None
+        if isinstance(buffer, ReplayBuffer):
+            fields = {name: fields[name] for name in ("obs", "action", *buffer._extras)}
+            transitions = Transitions(
+                buffer._num_envs, buffer._n_step, buffer._gamma, s.pool.end - s.pool.start
+            )
+        priority = self._layout.priority
+        self.manifest = Manifest(
+            s.capacity,
+            buffer._output,
+            s.key % 2**64,
+            {name: getattr(s, member) for name, member in COUNTERS.items()},
+            transitions,
+            Priorities(priority, buffer._beta, s.max_priority) if priority else None,
+            specs.named(fields, (leaf.size // leaf.frame if leaf.frame else 1 for leaf in self._layout.obs)),
+        )
+        self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
+
+    def chunks(self, table: str) -> Iterator[Chunk]:
+        layout = self.manifest.tables()[table]
+        fields = layout.arrays
+        if table == "defaults":
+            yield Chunk(range(1), {n: np.frombuffer(f.default_bytes(), f.dtype) for n, f in fields.items()})
+            return
+        memory = regions(table, self.manifest, self._layout, self._store)
+        for rows in layout.spans():
+            arrays = {
+                name: data.view(fields[name].dtype)
+                for region in memory
+                for name, data in region.read(self._starts[table] + rows.start, len(rows), fields).items()
+            }
+            yield Chunk(rows, arrays)
+
+
+@contextlib.contextmanager
+def frozen(buffer: BaseBuffer) -> Iterator[Snapshot]:
+    """Keep other threads out of a buffer while it is read."""
+    with buffer._lock:
+        buffer._store.check()
+        snapshot = Snapshot(buffer)
+        yield snapshot
+        if buffer._store.held() != snapshot.manifest.held:  # the lock lets this thread's signal handlers in
+            raise RuntimeError(
+                "Rows were added or cleared while the buffer was being saved or copied, probably by a signal "
+                "handler. Let the handler set a flag, and act on it afterwards."
+            )

@@ -1,0 +1,126 @@
+"""Nested fields as JSON."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastbuf import options
+from fastbuf.fields import MAX_DEPTH, Field, Spec, parts
+from fastbuf.frames import stack_depths
+
+_NAME = re.compile(r"[A-Za-z0-9-][\w/~-]*", re.ASCII)  # names that start with "_" are the format's own
+_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
+_MAX_KEY_LENGTH = 48
+_MAX_ITEMS = 2**48
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One field of a checkpoint. Nested in dicts and tuples, these mirror a spec."""
+
+    name: str  # of its arrays
+    field: Field
+    default: str | None  # "scalar" or "array", if the field has one
+    frames: int
+
+    @property
+    def frame(self) -> Field:
+        """What a row holds: the whole value, or the oldest frame of a stack."""
+        shape = self.field.shape
+        return Field((shape[0] // self.frames, *shape[1:]) if shape else (), self.field.dtype)
+
+
+def stored_leaves(nested: Any) -> list[Stored]:
+    if isinstance(nested, Stored):
+        return [nested]
+    return [leaf for _, part in parts(nested) for leaf in stored_leaves(part)]
+
+
+def named(specs: dict[str, Spec], depths: Iterator[int]) -> dict[str, Any]:
+    """`specs` with a `Stored` for each field. The first fields take their frames from `depths`."""
+    taken: dict[str, int] = {}
+
+    def walk(spec: Spec, path: str) -> Any:
+        if isinstance(spec, Field):
+            taken[path] = taken.get(path, 0) + 1
+            default = None if spec.default is None else "array" if spec.default.ndim else "scalar"
+            return Stored(path + f"~{taken[path]}" * (taken[path] > 1), spec, default, next(depths, 1))
+        inner = {key: walk(part, f"{path}/{_word(key)}") for key, part in parts(spec)}
+        return inner if isinstance(spec, dict) else tuple(inner.values())
+
+    return {name: walk(spec, _word(name)) for name, spec in specs.items()}
+
+
+def _word(key: Any) -> str:
+    """A key as part of a name that is safe to unzip anywhere."""
+    return re.sub(r"^_|\W", "-", str(key), flags=re.ASCII)[:_MAX_KEY_LENGTH] or "-"
+
+
+def to_json(nested: Any, objects: list[Any] | None) -> dict[str, Any]:
+    """Keys that JSON cannot hold exactly are appended to `objects`, if there is such a list."""
+    if isinstance(nested, dict):
+        return {
+            "dict": [[_key_to_json(key, objects), to_json(part, objects)] for key, part in nested.items()]
+        }
+    if isinstance(nested, tuple):
+        return {"tuple": [to_json(part, objects) for part in nested]}
+    return {
+        "name": nested.name,
+        "shape": nested.field.shape,
+        "dtype": nested.field.dtype.name,
+        "default": nested.default,
+        "frames": nested.frames,
+    }
+
+
+def _key_to_json(key: Any, objects: list[Any] | None) -> Any:
+    if objects is not None and type(key) is not str:
+        objects.append(key)
+        return {"object": len(objects) - 1}
+    if isinstance(key, np.bool_ | np.number):
+        key = key.item()
+    if key is None or isinstance(key, str | int) or (isinstance(key, float) and math.isfinite(key)):
+        return key
+    if isinstance(key, tuple):
+        return [_key_to_json(part, None) for part in key]
+    if isinstance(key, bytes):
+        return {"bytes": key.hex()}
+    raise TypeError(
+        f"A checkpoint cannot hold the dict key {key!r}. Declare the fields with keys that are strings, "
+        "finite numbers, bytes, None or tuples of those, or pickle the buffer."
+    )
+
+
+def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
+    """The fields come without their defaults, which are arrays. Bad JSON raises Python's usual errors."""
+    if depth > MAX_DEPTH + 1:
+        raise ValueError(f"the fields nest deeper than {MAX_DEPTH} levels")
+    if "dict" in node:
+        pairs = [
+            (_key_from_json(k, objects), from_json(part, objects, depth + 1)) for k, part in node["dict"]
+        ]
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("a dict of fields has a key twice")
+        return dict(pairs)
+    if "tuple" in node:
+        return tuple(from_json(part, objects, depth + 1) for part in node["tuple"])
+    if not _NAME.fullmatch(node["name"]) or not _DTYPE.fullmatch(node["dtype"]):
+        raise ValueError(f"a field has the name {node['name']!r} and the dtype {node['dtype']!r}")
+    field = Field(tuple(node["shape"]), node["dtype"])
+    if math.prod(length or 1 for length in field.shape) > _MAX_ITEMS:
+        raise ValueError(f"the shape {field.shape} is too large")
+    if node["default"] is not None:
+        options.choice("default", node["default"], ("scalar", "array"))
+    return Stored(node["name"], field, node["default"], *stack_depths(field, node["frames"], node["name"]))
+
+
+def _key_from_json(key: Any, objects: list[Any]) -> Any:
+    if isinstance(key, list):
+        return tuple(_key_from_json(part, objects) for part in key)
+    if isinstance(key, dict):
+        return objects[key["object"]] if "object" in key else bytes.fromhex(key["bytes"])
+    return key
