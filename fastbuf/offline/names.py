@@ -1,0 +1,177 @@
+"""Decide which column plays which role, from `keys=` and from the names that datasets commonly use."""
+
+import re
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fastbuf.nesting import map_leaves
+from fastbuf.offline.columns import children, each, find
+from fastbuf.offline.report import listing
+from fastbuf.offline.steps import Request
+
+EXTRAS_GROUP = "extras"
+
+_OBS_FAMILIES = ("obs observation", "state s")
+_NEXT_FORMS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    """A name without letter case or punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _spellings(words: str) -> frozenset[str]:
+    return frozenset(word + ending for word in words.split() for ending in ("", "s"))
+
+
+def _next_spellings(stems: Collection[str]) -> frozenset[str]:
+    return frozenset(form.format(stem) for form in _NEXT_FORMS for stem in stems)
+
+
+# For each role, sets of spellings. A later set counts only if no column matches an earlier one.
+_ROLES: dict[str, list[Collection[str]]] = {
+    "obs": [_spellings(family) for family in _OBS_FAMILIES],
+    "next_obs": [_next_spellings(_spellings(family)) for family in _OBS_FAMILIES],
+    "action": [_spellings("action act ac"), {"a"}],
+    "reward": [_spellings("reward rew"), {"r", "nextreward"}],
+    "terminated": [_spellings("terminal terminated termination term isterminal")],
+    "truncated": [_spellings("timeout truncated truncation trunc timelimittruncated")],
+    "done": [_spellings("done donesfloat islast"), {"d", "nextdone"}],
+    "mask": [{"masks"}, _spellings("discount")],
+    "start": [_spellings("episodestart isfirst")],
+    "episode": [_spellings("episodeid episodeindex episodeidx trajid trajectoryid")],
+}
+
+
+def _role_of(name: str) -> str | None:
+    if name in _ROLES:
+        return name
+    return next((role for role, sets in _ROLES.items() if any(plain(name) in s for s in sets)), None)
+
+
+def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
+    """`keys=` with each role under its own name. An extra that is spelled like a role must be in `extras`."""
+    if not isinstance(keys, Mapping):
+        raise TypeError(f"keys must be a dict such as {{'obs': 'my_column'}}, but got {keys!r}")
+    read: dict[str, Any] = {}
+    for key, names in keys.items():
+        if not isinstance(key, str) or not (names is None or all(isinstance(n, str) for n in each(names))):
+            raise TypeError(
+                "keys must map a role to a column's name, to a dict or tuple of names, or to None, but got "
+                f"{key!r}: {names!r}"
+            )
+        role = f"{EXTRAS_GROUP}/{key}" if key in extras else _role_of(key) or key
+        if role not in _ROLES and "/" not in role:
+            role = f"{EXTRAS_GROUP}/{role}"
+        if role in read:
+            raise ValueError(f"keys names {role} twice, the second time as {key!r}. Keep one.")
+        read[role] = names
+    return read
+
+
+def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:
+    """The names of the columns for each role that has any, and for each extra, as "extras/name"."""
+    names = {role: given for role, given in request.keys.items() if given is not None}
+    for role, given in names.items():
+        for name in each(given):
+            if find(tree, name) is None:
+                raise _not_found(tree, role, name)
+    taken = {name for given in names.values() for name in each(given)}
+    free = [
+        name for name, node in tree.items() if isinstance(name, str) and name not in taken and _rows(node)
+    ]
+    for role, sets in _ROLES.items():
+        if role in request.keys:
+            continue
+        if role == "next_obs":
+            found = _successors(tree, names.get("obs"), free)
+        else:
+            found = _only(role, next(filter(None, (_among(free, s) for s in sets)), []))
+        if found is not None:
+            names[role] = found
+    return names | _extras(tree, request)
+
+
+def _rows(node: Any) -> bool:
+    """False for metadata that only shares a name with a column, such as `timeout=1000`."""
+    if getattr(node, "shape", None) == ():
+        return bool(getattr(node, "dtype", None) == np.dtype(object))  # may be a pickled dict of columns
+    return not (node is None or np.isscalar(node))
+
+
+def _among(names: list[str], spellings: Collection[str]) -> list[str]:
+    return [name for name in names if plain(name) in spellings]
+
+
+def _only(role: str, candidates: list[str]) -> str | None:
+    if len(candidates) > 1:
+        raise ValueError(
+            f"{listing(candidates)} could each be {role}. Choose one, as in "
+            f"keys={{{role!r}: {candidates[0]!r}}}."
+        )
+    return candidates[0] if candidates else None
+
+
+def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
+    """The columns that follow these very observations: `next_state` does not follow `obs` beside `state`."""
+    if obs is None:
+        return None
+
+    def successor(name: str) -> str | None:
+        top, slash, rest = name.partition("/")
+        stems = next((s for s in _ROLES["obs"] if plain(top) in s), {plain(top)})
+        found = _only("next_obs", _among(free, _next_spellings(stems)))
+        return found + slash + rest if found and find(tree, found + slash + rest) is not None else None
+
+    found = map_leaves(successor, obs)
+    if all(each(found)):
+        return found
+    if any(each(found)):
+        raise ValueError(
+            f"Only some parts of the observation have a next observation: {found}. Name them all with "
+            "keys={'next_obs': ...}, or use none with keys={'next_obs': None}."
+        )
+    others = [name for name in free if _role_of(name) == "obs" and name not in each(obs)]
+    return None if others else _only("next_obs", [name for name in free if _role_of(name) == "next_obs"])
+
+
+def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
+    """The columns of the extras that `keys=` does not name."""
+    wanted = request.extras
+    if wanted is None:
+        wanted = dict.fromkeys(children(tree.get(EXTRAS_GROUP)) or ())
+    names = {}
+    for extra, spec in wanted.items():
+        role = f"{EXTRAS_GROUP}/{extra}"
+        if role in request.keys:
+            continue
+        places = [role, extra, f"infos/{extra}"]
+        if found := next((name for name in places if find(tree, name) is not None), None):
+            names[role] = found
+        elif spec is None or any(field.default is None for field in each(spec)):
+            raise ValueError(
+                f"The extra {extra!r} is in none of {listing(places)}. Name its column with "
+                f"keys={{{extra!r}: ...}}, or give its Field a default. {contents(tree)}"
+            )
+    return names
+
+
+def _not_found(tree: Mapping[Any, Any], role: str, name: str) -> ValueError:
+    key = role.removeprefix(f"{EXTRAS_GROUP}/")
+    if _role_of(name) and find(tree, key) is not None:
+        return ValueError(f"keys maps a role to a column, not a column to a role. Write {name!r}: {key!r}.")
+    return ValueError(f"keys gives {name!r} for {key}, but there is no such column. {contents(tree)}")
+
+
+def contents(tree: Mapping[Any, Any]) -> str:
+    """A sentence that lists the names in a tree, down to those in its groups."""
+    names = [
+        name
+        for top, node in tree.items()
+        for name in ([f"{top}/{key}" for key in children(node) or ()] or [top])
+    ]
+    return f"The data has {listing(names, 40)}." if names else "The data has no columns."

@@ -1,0 +1,93 @@
+"""Stream the arrays of an .npz file. `numpy.load` would read each one whole."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from tokenize import TokenError
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fastbuf.arrays import Array, Shape
+
+# zipfile raises RuntimeError for encrypted members, and a subclass of it for unknown compression.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, TokenError)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Give every way in which an archive can be broken one error."""
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(f"{what} is damaged or cut short ({error}). Copy or write the file again.") from None
+
+
+def members(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, "Member"]:
+    """The arrays in an archive, by name. `stack` closes what is opened to read them."""
+    return {
+        info.filename.removesuffix(".npy"): Member(archive, info, stack)
+        for info in archive.infolist()
+        if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
+    }
+
+
+class Member:
+    """One array, of which only the header has been read."""
+
+    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, stack: ExitStack) -> None:
+        self._archive, self._info, self._stack = archive, info, stack
+        self._name = repr(info.filename.removesuffix(".npy"))
+        with reading(self._name), archive.open(info) as stream:
+            old = npy.read_magic(stream) == (1, 0)
+            header = npy.read_array_header_1_0(stream) if old else npy.read_array_header_2_0(stream)
+            self._start = stream.tell()
+        self.shape: Shape = header[0]
+        self._by_column, self.dtype = header[1:]
+
+    def reader(self) -> Callable[[int, int], Array]:
+        """A function that reads a range of rows, from a stream of its own."""
+        if self.dtype.hasobject:
+            raise ValueError(
+                f"{self._name} holds pickled objects, and unpickling can run any code. Save plain arrays, "
+                "under names such as 'observations/pixels' for a dict. If you trust the file, load it "
+                "yourself and pass a dict of arrays."
+            )
+        size, stored = math.prod(self.shape) * self.dtype.itemsize, self._info.file_size - self._start
+        with reading(self._name):
+            if size != stored or min(self.shape, default=0) < 0:
+                raise ValueError(f"shape {self.shape} needs {size:,} bytes, and it has {stored:,}")
+            stream = self._stack.enter_context(self._archive.open(self._info))
+            stream.read(self._start)
+        return self._transposed(stream) if self._by_column and size else self._in_order(stream)
+
+    def _in_order(self, stream: IO[bytes]) -> Callable[[int, int], Array]:
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        position, last_row = 0, b""
+
+        def read(start: int, stop: int) -> Array:
+            nonlocal position, last_row
+            # Chunks of observations overlap by a row, and seeking back would inflate the member anew.
+            data = last_row if start == position - 1 and stop > start else b""
+            with reading(self._name):
+                if not data and start != position:
+                    stream.seek(self._start + start * row_bytes)
+                data += stream.read((stop - start) * row_bytes - len(data))
+                position, last_row = stop, data[len(data) - row_bytes :]
+                return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
+
+        return read
+
+    def _transposed(self, stream: IO[bytes]) -> Callable[[int, int], Array]:
+        """In Fortran order each row is spread over the whole member, so it is unpacked to a scratch file."""
+        with tempfile.TemporaryFile() as scratch:
+            with reading(self._name):
+                shutil.copyfileobj(stream, scratch)
+            scratch.flush()
+            array = np.memmap(scratch, self.dtype, "r", shape=self.shape, order="F")
+        return lambda start, stop: np.ascontiguousarray(array[start:stop])

@@ -1,0 +1,95 @@
+"""Read a Stable-Baselines3 replay buffer: rings of shape (steps, envs, ...), whose oldest row is at `pos`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from fastbuf.arrays import Array, Shape
+from fastbuf.fields import read_spec
+from fastbuf.offline.columns import Column
+from fastbuf.offline.report import NO_STEP, OVER_CAPACITY
+from fastbuf.offline.steps import Request, Steps, merged
+from fastbuf.offline.table import read_table
+
+_NAME = "a Stable-Baselines3 buffer"
+
+
+def is_buffer(source: Any) -> bool:
+    return all(hasattr(source, name) for name in ("buffer_size", "n_envs", "pos", "full"))
+
+
+def read_sb3(buffer: Any, request: Request) -> Steps:
+    """One env's steps follow another's, so that every episode is contiguous."""
+    if not all(isinstance(vars(buffer).get(name), np.ndarray) for name in ("actions", "dones", "timeouts")):
+        raise TypeError(
+            f"A {type(buffer).__name__} does not keep transitions as SB3's ReplayBuffer does. Pass an "
+            "off-policy model's replay_buffer, or a dict of arrays."
+        )
+    if request.alignment or request.max_episode_steps:
+        raise ValueError("An SB3 buffer knows its episodes. Leave out alignment= and max_episode_steps=.")
+    held = int(buffer.buffer_size if buffer.full else buffer.pos)
+    # With one ring for both, the newest next_obs has overwritten the oldest obs.
+    intact = held - bool(buffer.optimize_memory_usage and buffer.full)
+    steps = intact if request.capacity is None else min(intact, -(-request.capacity // buffer.n_envs))
+
+    inferred, keys = [], dict(request.keys)
+    if not buffer.handle_timeout_termination and not {"terminated", "truncated"} & set(keys):
+        keys["terminated"] = "dones"
+        inferred.append(
+            "The buffer did not record time limits, so every ending counts as terminated, as it did in SB3. "
+            "If they are time limits, pass keys={'truncated': 'dones'}."
+        )
+    space = buffer.action_space
+    if hasattr(space, "low") and not (np.all(space.low == -1) and np.all(space.high == 1)):
+        inferred.append(
+            "Actions are loaded as stored. SB3's algorithms store them scaled to [-1, 1], and not to the "
+            "bounds of this action space."
+        )
+    request = replace(
+        request,
+        keys=keys,
+        obs=request.obs or (None if "obs" in keys else read_spec(buffer.observation_space, "obs")),
+        action=request.action or read_spec(space, "action"),
+        alignment="next_row" if buffer.optimize_memory_usage else None,
+    )
+    parts = [read_table(_table(buffer, env, steps), _NAME, request) for env in range(buffer.n_envs)]
+    specs, report = merged(_NAME, parts)
+    report.rows = held * buffer.n_envs
+    report._drop(NO_STEP, (held - intact) * buffer.n_envs)
+    report._drop(OVER_CAPACITY, (intact - steps) * buffer.n_envs)
+    report.inferred += inferred
+    return Steps(specs, report, chain.from_iterable(part.chunks for part in parts))
+
+
+def _table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
+    """The newest `steps` steps of one env."""
+    oldest = buffer.pos - steps
+
+    def column(name: str, ring: Array, shape: Shape = (), rows: int = steps) -> Column:
+        def read(start: int, stop: int) -> Array:
+            order = np.arange(oldest + start, oldest + stop) % buffer.buffer_size
+            return np.reshape(ring[order, env], (stop - start, *shape))  # SB3 flattens actions
+
+        return Column(name, (rows, *shape), ring.dtype, read)
+
+    def observations(name: str, rows: int) -> Any:
+        rings, space = getattr(buffer, name), buffer.observation_space
+        if isinstance(rings, Mapping):
+            return {key: column(f"{name}/{key}", ring, space[key].shape, rows) for key, ring in rings.items()}
+        return column(name, rings, space.shape, rows)
+
+    table = {
+        "observations": observations("observations", steps + bool(buffer.optimize_memory_usage)),
+        "actions": column("actions", buffer.actions, buffer.action_space.shape),
+        "rewards": column("rewards", buffer.rewards),
+    }
+    if not buffer.optimize_memory_usage:
+        table["next_observations"] = observations("next_observations", steps)
+    dones, timeouts = column("dones", buffer.dones), column("timeouts", buffer.timeouts)
+    if not buffer.handle_timeout_termination:
+        return table | {"dones": dones}
+    timed_out = timeouts.read(0, steps) != 0
+    return table | {"terminals": (dones.read(0, steps) != 0) & ~timed_out, "timeouts": timed_out}
