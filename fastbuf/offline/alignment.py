@@ -8,7 +8,7 @@ import numpy as np
 from fastbuf.arrays import Array
 from fastbuf.offline.columns import Column, each
 from fastbuf.offline.endings import Endings
-from fastbuf.offline.names import plain
+from fastbuf.offline.names import has_rows, plain
 from fastbuf.offline.report import NO_STEP, NO_SUCCESSOR, DatasetReport
 from fastbuf.offline.steps import Request
 
@@ -21,7 +21,7 @@ ALIGNMENTS = {
 _CHOOSE = "Pass " + "; or ".join(f"alignment={name!r} if {text}" for name, text in ALIGNMENTS.items()) + "."
 
 # Datasets with these columns have a row for each observation, and differ in which step shares it.
-_TELLTALES = {"discount", "discounts", "islast", "isfirst", "isterminal", "valids"}
+_TELLTALES = {"discount", "discounts", "islast", "isfirst", "valids"}
 
 
 class Plan(NamedTuple):
@@ -68,7 +68,7 @@ def choose(
             f"{counts}: expected {rows:,}, or {rows + episodes:,} with each episode's final observation. Cut "
             "the columns to the same steps, or name others with keys=."
         )
-    if telltales := [name for name in tree if plain(str(name)) in _TELLTALES]:
+    if telltales := [name for name in tree if plain(str(name)) in _TELLTALES and has_rows(tree[name])]:
         if "mask" in columns and _starts_with_dummies(columns, ends):
             inferred.append(
                 "Each episode's first row, and no other, has zeros for action and reward, so it is a dummy "

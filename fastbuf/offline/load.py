@@ -5,19 +5,17 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from fastbuf import options
 from fastbuf.fields import Spec, read_spec
-from fastbuf.nesting import map_leaves
 from fastbuf.offline import files, minari, names, npz, sb3
 from fastbuf.offline.alignment import ALIGNMENTS
+from fastbuf.offline.fill import fill
 from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning
-from fastbuf.offline.steps import Chunk, Request, Steps, merged
+from fastbuf.offline.steps import Request, Steps, merged
 from fastbuf.offline.table import read_table
 from fastbuf.replay import ReplayBuffer
 
@@ -45,8 +43,8 @@ def load_dataset(
         capacity: By default, the number of steps. A smaller one keeps the newest.
         keys: The columns whose names are not recognised, as `{role: name}`. The roles are `obs`, `action`,
             `reward`, `next_obs`, `terminated`, `truncated`, `done` (either), `mask` (0 if terminated),
-            `start` and `episode` (an id). None says that there is no such column. Any other key makes an
-            extra.
+            `start` and `episode` (an id). None says that there is no such column. The names in `extras`
+            may be mapped too.
         alignment: Where next observations are if they have no column: `"next_row"`, `"extra_obs"`,
             `"final_row"` or `"dummy_row"`.
         max_episode_steps: The time limit, for data that does not mark it.
@@ -74,7 +72,7 @@ def load_dataset(
     with _opened(source, request) as (specs, report, chunks):
         size = request.capacity or max(report.loaded, 1)
         buffer = ReplayBuffer(size, specs.obs, specs.action, extras=specs.extras, **buffer_options)
-        _fill(buffer, chunks)
+        fill(buffer, chunks)
     report._drop(OVER_CAPACITY, report.loaded - size)
     vars(buffer)["dataset_report"] = report
     if report.dropped or report.inferred:
@@ -134,17 +132,3 @@ def _joined(sources: Sequence[Any], request: Request) -> Steps:
 
     specs, report = merged(f"a list of {len(sources):,}", parts())
     return Steps(specs, report, (chunk for part in parts() for chunk in part.chunks))
-
-
-def _fill(buffer: ReplayBuffer, chunks: Iterator[Chunk]) -> None:
-    for values, starts in chunks:
-        if not len(starts):
-            continue
-        # `extend` sees a flag for itself. Other endings need a call, as the observations may happen to match.
-        flagged = values["terminated"] | values["truncated"]
-        cuts = np.flatnonzero(starts[1:] & ~flagged[:-1]) + 1
-        for start, stop in pairwise([0, *cuts.tolist(), len(starts)]):
-            if starts[start]:
-                buffer.end_episode()
-            buffer.extend(**map_leaves(itemgetter(slice(start, stop)), values))
-    buffer.end_episode()  # steps that are added later do not continue the dataset

@@ -54,7 +54,7 @@ def _role_of(name: str) -> str | None:
 
 
 def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
-    """`keys=` with each role under its own name. An extra that is spelled like a role must be in `extras`."""
+    """`keys=` with each role under its own name, and each of the `extras` as "extras/name"."""
     if not isinstance(keys, Mapping):
         raise TypeError(f"keys must be a dict such as {{'obs': 'my_column'}}, but got {keys!r}")
     read: dict[str, Any] = {}
@@ -64,9 +64,13 @@ def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
                 "keys must map a role to a column's name, to a dict or tuple of names, or to None, but got "
                 f"{key!r}: {names!r}"
             )
-        role = f"{EXTRAS_GROUP}/{key}" if key in extras else _role_of(key) or key
-        if role not in _ROLES and "/" not in role:
-            role = f"{EXTRAS_GROUP}/{role}"
+        role = f"{EXTRAS_GROUP}/{key}" if key in extras else _role_of(key)
+        if role is None:
+            swap = isinstance(names, str) and _role_of(names)
+            fix = f"Write {names!r}: {key!r}" if swap else f"For an extra, also pass extras=[{key!r}]"
+            raise ValueError(
+                f"keys maps a role to a column, but {key!r} is none of {listing(list(_ROLES))}. {fix}."
+            )
         if role in read:
             raise ValueError(f"keys names {role} twice, the second time as {key!r}. Keep one.")
         read[role] = names
@@ -79,10 +83,13 @@ def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:
     for role, given in names.items():
         for name in each(given):
             if find(tree, name) is None:
-                raise _not_found(tree, role, name)
+                raise ValueError(
+                    f"keys gives {name!r} for {role}, but there is no such column. Write each entry as "
+                    f"{{role: column}}. {contents(tree)}"
+                )
     taken = {name for given in names.values() for name in each(given)}
     free = [
-        name for name, node in tree.items() if isinstance(name, str) and name not in taken and _rows(node)
+        name for name, node in tree.items() if isinstance(name, str) and name not in taken and has_rows(node)
     ]
     for role, sets in _ROLES.items():
         if role in request.keys:
@@ -96,7 +103,7 @@ def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:
     return names | _extras(tree, request)
 
 
-def _rows(node: Any) -> bool:
+def has_rows(node: Any) -> bool:
     """False for metadata that only shares a name with a column, such as `timeout=1000`."""
     if getattr(node, "shape", None) == ():
         return bool(getattr(node, "dtype", None) == np.dtype(object))  # may be a pickled dict of columns
@@ -158,13 +165,6 @@ def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
                 f"keys={{{extra!r}: ...}}, or give its Field a default. {contents(tree)}"
             )
     return names
-
-
-def _not_found(tree: Mapping[Any, Any], role: str, name: str) -> ValueError:
-    key = role.removeprefix(f"{EXTRAS_GROUP}/")
-    if _role_of(name) and find(tree, key) is not None:
-        return ValueError(f"keys maps a role to a column, not a column to a role. Write {name!r}: {key!r}.")
-    return ValueError(f"keys gives {name!r} for {key}, but there is no such column. {contents(tree)}")
 
 
 def contents(tree: Mapping[Any, Any]) -> str:
