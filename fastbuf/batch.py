@@ -84,11 +84,13 @@ class LazyBatch(Batch):
     __slots__ = ("_addresses", "_data", "_shape", "_wrapped")
     _names: ClassVar[tuple[str, ...]]
     _form: ClassVar[Any]
+    # The plain fields that callers have asked for lately, with their columns.
+    _read: ClassVar[tuple[tuple[str, int], ...]] = ()
 
     def __init__(self, data: Any, shape: Shape) -> None:
         self._data = data
         self._shape = shape
-        self._wrapped: dict[int, Any] = {}
+        self._wrapped: dict[Any, Any] = {}  # plain fields by name, nested leaves by column
 
     def keys(self) -> list[str]:
         return [*self._names, *(name for name in self.__dict__ if name not in self._names)]
@@ -106,11 +108,12 @@ class _Attribute:
     def __get__(self, batch: LazyBatch | None, owner: Any = None) -> Any:
         if batch is None:
             return self
-        column = self._columns
-        if type(column) is int and column not in batch._wrapped:  # the usual case, spared a call
-            value = batch._wrapped[column] = self._wrap(batch._data, batch._shape, column)
+        if type(self._columns) is int:
+            value = batch._wrapped[self._name] = self._wrap(batch._data, batch._shape, self._columns)
+            if (self._name, self._columns) not in batch._read:
+                type(batch)._read += ((self._name, self._columns),)
         else:
-            value = self._nested(batch, column)
+            value = self._nested(batch, self._columns)
         batch.__dict__[self._name] = value
         return value
 
@@ -128,5 +131,7 @@ def lazy_batch_class(
     names: dict[str, Any], wrap: Callable[[Any, Shape, int], Any], form: Any
 ) -> type[LazyBatch]:
     """The class of one buffer's batches. Batches of equal `form` can stand in for each other as `out`."""
-    attributes = {name: _Attribute(name, columns, wrap) for name, columns in names.items()}
-    return type("Batch", (LazyBatch,), {"__slots__": (), "_names": tuple(names), "_form": form, **attributes})
+    members = {"__slots__": (), "_names": tuple(names), "_form": form}
+    return type(
+        "Batch", (LazyBatch,), members | {name: _Attribute(name, names[name], wrap) for name in names}
+    )

@@ -83,6 +83,26 @@ def test_arrays_that_only_look_usual_are_read_correctly():
         buffer.add(x=np.ma.array(values, mask=[0, 1, 0]), y=values)
 
 
+def test_tensors_that_only_look_usual_are_read_correctly(torch):
+    buffer = make_buffer("numba", 99, {"x": Field((2, 2)), "y": Field()})
+    square, one = torch.arange(4.0).reshape(2, 2), torch.ones(())
+    negated = torch.tensor(3 + 1j).conj().imag  # torch stores 1, and remembers the sign
+    lookalikes = [
+        (square.T, negated),
+        (torch.arange(6.0)[2:].reshape(2, 2), torch.arange(5)[4]),
+        (one.expand(2, 2), torch.tensor([[True]])),
+        (square.bfloat16(), one.half()),
+        (torch.nn.Parameter(square), one.double().requires_grad_()),
+    ]
+    for x, y in [(square, one), *lookalikes]:
+        batch = buffer.get(buffer.add(x=x, y=y))
+        assert (listed(batch.x), listed(batch.y)) == (x.tolist(), y.item())
+    for x in (square.to_sparse(), square.to("meta"), square.cfloat()):
+        with pytest.raises((ValueError, TypeError), match="x"):
+            buffer.add(x=x, y=one)
+    assert len(buffer) == 6
+
+
 def large_frames(monkeypatch, threads):
     monkeypatch.setenv("FASTBUF_THREADS", str(threads))
     buffer = make_replay("numba", 50, Field((2, 10_000), "uint8"), frame_stack=2, n_step=2)

@@ -17,6 +17,8 @@ class Handoff:
     def __init__(self, layout: Layout, names: dict[str, Any], output: str, device: str) -> None:
         self._layout = layout
         self._torch: Any = import_output("torch") if output == "torch" else None
+        self._keys: dict[str | int, int] = {column: column for column in range(len(layout.outputs))}
+        self._keys |= {name: column for name, column in names.items() if type(column) is int}
         self.batch = lazy_batch_class(
             names, self._wrapper(), (type(self), output, device, names, layout.outputs)
         )
@@ -45,17 +47,19 @@ class Handoff:
 
     def refilled(self, out: Any) -> Batch:
         """Make a batch show the new contents of its data, whatever the caller has done to it."""
-        out.__dict__.clear()  # drops values that were assigned over the fields
-        if self._torch and out._wrapped:
+        wrapped = out._wrapped
+        if self._torch and wrapped:
             if not hasattr(out, "_addresses"):
-                columns = range(len(self._layout.outputs))
-                out._addresses = [self._address(out._data, out._shape, column) for column in columns]
-            # A tensor may have moved, by `share_memory_` for one.
-            out._wrapped = {
-                c: tensor for c, tensor in out._wrapped.items() if tensor.data_ptr() == out._addresses[c]
-            }
+                out._addresses = {
+                    key: self._address(out._data, out._shape, c) for key, c in self._keys.items()
+                }
+            for key, tensor in list(wrapped.items()):
+                if tensor.data_ptr() != out._addresses[key]:  # moved, by `share_memory_` for one
+                    del wrapped[key]
             # A graph that saved the old values must raise, not use the new ones.
-            self._torch.autograd.graph.increment_version(list(out._wrapped.values()))
+            self._torch.autograd.graph.increment_version(tuple(wrapped.values()))
+        # This drops values that were assigned over the fields.
+        out.__dict__ = {key: value for key, value in wrapped.items() if type(key) is str}
         batch: Batch = out
         return batch
 
@@ -71,16 +75,20 @@ def import_output(output: str) -> Any:
         raise ImportError(f"output={output!r} needs {output}. Install it, or pass output='numpy'.") from error
 
 
+def from_capsule(torch: Any) -> Any:
+    """`torch.from_dlpack`, which spends a quarter of its time finding out that it was given a capsule."""
+    return getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+
+
 def capsule_reader(torch: Any) -> Callable[[Any], Any]:
-    """A function from a DLPack capsule to a tensor."""
-    # The public function spends a quarter of its time finding out that it was given a capsule.
-    from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+    """A function from a DLPack capsule to a tensor that autograd may use."""
+    read = from_capsule(torch)
     in_inference_mode = torch.is_inference_mode_enabled
 
     def to_tensor(capsule: Any) -> Any:
         if in_inference_mode():  # where a field is first read must not decide whether autograd may use it
             with torch.inference_mode(False):
-                return from_capsule(capsule)
-        return from_capsule(capsule)
+                return read(capsule)
+        return read(capsule)
 
     return to_tensor

@@ -81,7 +81,7 @@ def leading_length(layout: Layout, inputs: Columns, first: int) -> int:
 
 
 def read_integers(name: str, value: Any) -> Array:
-    """Ids or env ids as a contiguous int64 array. Floats and masks are mistakes here, whatever their values."""
+    """Ids or env ids as a contiguous int64 array. Floats and masks are mistakes, whatever their values."""
     array = arrays.as_array(name, value)
     if array.dtype is _INT64 and array.flags.c_contiguous:
         return array

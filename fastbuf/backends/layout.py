@@ -20,7 +20,8 @@ FIRST_FIELD = 4
 REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  # transitions only
 
 CACHE_LINE = 64
-FAN_OUT = 8  # the float64 children of a tree node fill one cache line
+FAN_BITS = 3
+FAN_OUT = 1 << FAN_BITS  # the float64 children of a tree node fill one cache line
 _WIDEST_MOVE = 16
 _PAGE_BYTES = 1 << 18
 

@@ -2,11 +2,14 @@
 
 from fastbuf.backends.cpu.intake import intake_at, read_outputs
 from fastbuf.backends.cpu.intrinsics import (
+    BLOCK,
     as_flags,
     as_float32s,
     as_ints,
     atomic_add,
+    block_of_ints,
     copy,
+    copy_each,
     ints_at,
     part,
     prefetch,
@@ -37,8 +40,8 @@ JOB_WORDS = 4
 _ROWS, _CHUNK, _CLAIMED, _DONE = range(JOB_WORDS)
 
 _CHUNK_BYTES = 1 << 17
-# Each link is followed this many draws after its row was asked for, when it has had time to arrive.
-_LEAD = 8
+# Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
+_LARGE_ROW_BYTES = 4096
 _MAX_HOPS = 5
 _MAX_PREFETCH_BYTES = 512
 
@@ -92,51 +95,76 @@ def _accept(s: State, ids: Span[int], weights: Span[float]) -> bool:
     return True
 
 
-@inlined
-def _prefetch_row(s: State, row: int, size: int) -> None:
-    start = row * s.row_size
-    for offset in range(start & -CACHE_LINE, start + size, CACHE_LINE):
-        prefetch(s.rows, offset)
-
-
 @kernel
 def _gather(s: State, outputs: Span[Bytes], first: int, stop: int, n_step: int, gamma: float) -> None:
-    """Copy draws `first` to `stop`, asking for each row and its successors well before they are needed."""
+    """Copy draws `first` to `stop`, a block at a time.
+
+    Memory is what a gather waits for. So while one block is copied, the rows of a later one are asked for,
+    and for each block in between the next link is followed, from a row that has had time to arrive.
+    """
     ids, linked = as_ints(outputs[IDS]), len(s.obs) > 0
     scouts = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
     hops = min(n_step, _MAX_HOPS) if linked else 0
-    lead = _LEAD * max(hops + 1, 2)
-    row_size, obs_end = min(s.row_size, _MAX_PREFETCH_BYTES), HEADER_SIZE
+    obs_end = HEADER_SIZE
     for k in range(len(s.obs)):
-        obs_end = min(max(obs_end, s.obs[k].offset + s.obs[k].frame), _MAX_PREFETCH_BYTES)
+        obs_end = max(obs_end, s.obs[k].offset + s.obs[k].frame)
+    size = 1 if s.row_size > _LARGE_ROW_BYTES else BLOCK
 
-    for i in range(first - lead, stop):
-        if i + lead < stop:
-            row = row_of(s, ids[i + lead])
-            _prefetch_row(s, row, row_size)
-            if linked:
-                scouts[i + lead] = row
-        for hop in range(1, hops + 1):
-            j = i + lead - hop * _LEAD
-            if first <= j < stop:
-                scouts[j] = row_after(s, scouts[j], header_of(s, scouts[j]).next)
-                _prefetch_row(s, scouts[j], obs_end if hop == hops else HEADER_SIZE)
-        if i < first:
-            continue
-
-        row = row_of(s, ids[i])
-        for k in range(len(s.plain)):
-            leaf = s.plain[k]
-            copy(
-                part(outputs[leaf.column], i * leaf.size, leaf.size),
-                part(row_bytes(s, row), leaf.offset, leaf.size),
+    for start in range(first - (hops + 1) * size, stop, size):
+        for hop in range(hops + 1):
+            ahead = start + (hops + 1 - hop) * size
+            wanted = min(
+                s.row_size if hop == 0 else obs_end if hop == hops else HEADER_SIZE, _MAX_PREFETCH_BYTES
             )
-        if linked:
-            last = _fold_steps(s, outputs, i, row, n_step, gamma)
-            for k in range(len(s.obs)):
-                leaf = s.obs[k]
-                _copy_obs(s, leaf, row, False, part(outputs[leaf.column], i * leaf.size, leaf.size))
-                _copy_obs(s, leaf, last, True, part(outputs[leaf.next_column], i * leaf.size, leaf.size))
+            for i in range(max(ahead, first), min(ahead + size, stop)):
+                row = row_after(s, scouts[i], header_of(s, scouts[i]).next) if hop else row_of(s, ids[i])
+                if linked:
+                    scouts[i] = row
+                offset = row * s.row_size & -CACHE_LINE
+                while offset < row * s.row_size + wanted:
+                    prefetch(s.rows, offset)
+                    offset += CACHE_LINE
+        if start >= first:
+            _copy_block(s, outputs, start, min(size, stop - start), n_step, gamma)
+
+
+@kernel
+def _copy_block(s: State, outputs: Span[Bytes], first: int, count: int, n_step: int, gamma: float) -> None:
+    """Copy a leaf at a time, so that each loop is a few instructions."""
+    ids = as_ints(outputs[IDS])
+    starts, next_starts, lasts = (
+        part(block_of_ints(), 0, count),
+        part(block_of_ints(), 0, count),
+        block_of_ints(),
+    )
+    irregular = s.stacked  # whether an observation lies anywhere but whole in its row
+    for j in range(count):
+        row = row_of(s, ids[first + j])
+        starts[j] = row * s.row_size
+        if len(s.obs):
+            lasts[j] = row = _fold_steps(s, outputs, first + j, row, n_step, gamma)
+            following = row_after(s, row, header_of(s, row).next)
+            next_starts[j] = following * s.row_size
+            irregular |= following == row or header_of(s, following).broke
+
+    for k in range(len(s.plain)):
+        _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], first, starts)
+    for k in range(len(s.obs)):
+        leaf = s.obs[k]
+        if not irregular:
+            _copy_leaf(s, leaf, outputs[leaf.column], first, starts)
+            _copy_leaf(s, leaf, outputs[leaf.next_column], first, next_starts)
+            continue
+        for j in range(count):
+            at = (first + j) * leaf.size
+            _copy_obs(s, leaf, row_of(s, ids[first + j]), False, part(outputs[leaf.column], at, leaf.size))
+            _copy_obs(s, leaf, lasts[j], True, part(outputs[leaf.next_column], at, leaf.size))
+
+
+@kernel
+def _copy_leaf(s: State, leaf: Leaf, output: Bytes, first: int, starts: Span[int]) -> None:
+    source = part(s.rows, leaf.offset, len(s.rows) - leaf.offset)
+    copy_each(part(output, first * leaf.size, len(starts) * leaf.size), source, starts, leaf.size)
 
 
 @inlined
@@ -160,7 +188,7 @@ def _fold_steps(s: State, outputs: Span[Bytes], i: int, row: int, n_step: int, g
     return row
 
 
-@inlined
+@kernel
 def _copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None:
     """Copy a leaf of a row's obs, or of the observation `after` it.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbuf.arrays import Shape
 from fastbuf.backends.cpu.memory import check_fits
-from fastbuf.backends.handoff import Handoff, capsule_reader
+from fastbuf.backends.handoff import Handoff, capsule_reader, from_capsule
 from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch
@@ -17,6 +17,8 @@ from fastbuf.batch import Batch
 # Enough for a loop that prefetches a few batches, or alternates between sizes.
 _MAX_KEPT = 6
 _MAX_KEPT_BYTES = 1 << 29
+# A field that was read once, for a log say, is wrapped in advance for at most this many batches.
+_RELEARN_BATCHES = 256
 
 
 class _Kept(NamedTuple):
@@ -39,6 +41,10 @@ class InPlace(Handoff):
     def __init__(self, layout: Layout, names: dict[str, Any], output: str) -> None:
         super().__init__(layout, names, output, "cpu")
         self._kept: list[_Kept] = []
+        self._until_relearning = _RELEARN_BATCHES
+        if self._torch:
+            self._from_capsule = from_capsule(self._torch)
+            self._in_inference_mode = self._torch.is_inference_mode_enabled
 
     def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
         if self._torch is None:
@@ -73,4 +79,16 @@ class InPlace(Handoff):
 
     def deliver(self, arrays: Columns, shape: Shape, out: Batch | None) -> Batch:
         """The batch for arrays that `take` gave and that are now filled."""
-        return self.batch(arrays, shape) if out is None else self.refilled(out)
+        if out is not None:
+            return self.refilled(out)
+        batch = self.batch(arrays, shape)
+        if self._torch is not None and not self._in_inference_mode():
+            # Wrap now what the caller read of recent batches, which spares each field three Python calls.
+            read, wrapped = self._from_capsule, batch._wrapped
+            for name, column in batch._read:
+                wrapped[name] = read(arrays[column].__dlpack__())
+            batch.__dict__ = wrapped.copy()
+            self._until_relearning -= 1
+            if self._until_relearning == 0:
+                self._until_relearning, self.batch._read = _RELEARN_BATCHES, ()
+        return batch

@@ -29,14 +29,14 @@ def helper_count() -> int:
 
 def offer(task: Callable[[], object], count: int) -> None:
     """Have up to `count` threads call `task` soon. The task must be harmless when it runs late."""
-    _threads[:] = [thread for thread in _threads if thread.is_alive()]
     while len(_threads) < count:
         thread = threading.Thread(target=_serve, args=(_tasks,), name="fastbuf-copy", daemon=True)
+        _threads.append(thread)
         try:
             thread.start()
         except RuntimeError:  # no more threads, or the interpreter is exiting: the caller copies alone
+            _threads.remove(thread)
             break
-        _threads.append(thread)
     for _ in range(min(count, len(_threads) - _tasks.qsize())):
         _tasks.put(task)
 
@@ -46,7 +46,7 @@ def _serve(tasks: queue.SimpleQueue[Callable[[], object]]) -> None:
         while True:
             tasks.get(timeout=_IDLE_SECONDS)()
     except queue.Empty:
-        pass
+        _threads.remove(threading.current_thread())
 
 
 def _forget() -> None:

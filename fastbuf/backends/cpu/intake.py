@@ -32,7 +32,7 @@ from fastbuf.backends.structs import Byte, Bytes, Flag, Float, Int, Int32, Span,
 # What every object starts with, the last word of which is its type.
 _OBJECT = object.__basicsize__
 _TUPLE_ITEMS = tuple.__basicsize__
-_C_CONTIGUOUS = 1
+C_CONTIGUOUS = 1
 _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 
 # The types that are cast here. NumPy casts the others.
@@ -73,6 +73,8 @@ class Source(Struct):
     data: Bytes
     stride: Int  # bytes from one row's value to the next, or 0 if one value serves all
     given: Flag
+    tensor: Int  # the torch tensor that `array` describes, if the call says that any is described
+    array: ArrayBody
 
 
 @struct
@@ -154,38 +156,59 @@ _array_at = struct_at(ArrayBody)
 _dtype_at = struct_at(DtypeBody)
 
 
-@inlined
-def _tuple_items(address: int) -> Span[int]:
+@kernel
+def type_of(address: int) -> int:
+    words: Span[int] = ints_at(address + _OBJECT - 8, 1)
+    return words[0]
+
+
+@kernel
+def tuple_items(address: int) -> Span[int]:
     return ints_at(address + _TUPLE_ITEMS, ints_at(address + _OBJECT, 1)[0])
 
 
-@inlined
+@kernel
+def _size(array: ArrayBody) -> int:
+    shape, size = ints_at(array.shape, array.ndim), 1
+    for axis in range(len(shape)):
+        size *= shape[axis]
+    return size
+
+
+@kernel
 def array_bytes(address: int, item_size: int) -> Bytes:
     """The memory of a contiguous array that the store made itself."""
     array = _array_at(address + _OBJECT)
-    shape = ints_at(array.shape, array.ndim)
-    size = item_size
-    for axis in range(len(shape)):
-        size *= shape[axis]
-    return bytes_at(array.data, size)
+    return bytes_at(array.data, _size(array) * item_size)
+
+
+@kernel
+def count_items(intake: Intake, address: int, column: int, described: bool) -> int:
+    """The number of elements in one input of a tuple, or -1 if that is no array."""
+    value, source = tuple_items(address)[column], intake.sources[column]
+    if described and value == source.tensor:
+        return _size(source.array)
+    return _size(_array_at(value + _OBJECT)) if type_of(value) == intake.ndarray else -1
 
 
 @inlined
 def read_outputs(intake: Intake, address: int) -> None:
     """Point `intake.outputs` at the arrays in a tuple."""
-    arrays = _tuple_items(address)
+    arrays = tuple_items(address)
     for column in range(len(intake.outputs)):
         intake.outputs[column] = array_bytes(arrays[column], intake.output_item_sizes[column])
 
 
 @kernel
-def read_inputs(intake: Intake, address: int, rows: int, partial: bool) -> bool:
+def read_inputs(intake: Intake, address: int, rows: int, partial: bool, described: bool) -> bool:
     """Point `intake.sources` at the values in a tuple, or decline. A `partial` call may leave out fields."""
-    values = _tuple_items(address)
+    values = tuple_items(address)
     intake.scratch_used = 0
     for column in range(len(intake.sources)):
         expected, source = intake.expected[column], intake.sources[column]
         source.given = column < len(values) and values[column] != intake.none
+        if not described:
+            source.tensor = 0
         if source.given:
             if not _read_value(intake, values[column], expected, source, rows, column in (IDS, ENV_IDS)):
                 return False
@@ -197,15 +220,15 @@ def read_inputs(intake: Intake, address: int, rows: int, partial: bool) -> bool:
     return True
 
 
-@inlined
+@kernel
 def _read_value(
     intake: Intake, value: int, expected: Expected, source: Source, rows: int, is_id: bool
 ) -> bool:
-    scalar_type = ints_at(value + _OBJECT - 8, 1)[0]
-    if scalar_type == intake.ndarray:
-        array = _array_at(value + _OBJECT)
+    scalar_type = type_of(value)
+    if scalar_type == intake.ndarray or value == source.tensor:
+        array = source.array if value == source.tensor else _array_at(value + _OBJECT)
         dtype = _dtype_at(array.dtype + _OBJECT)
-        if not array.flags & _C_CONTIGUOUS or dtype.byte_order == _SWAPPED:
+        if not array.flags & C_CONTIGUOUS or dtype.byte_order == _SWAPPED:
             return False
         if not _shape_fits(ints_at(array.shape, array.ndim), rows, expected.shape):
             return False
@@ -241,7 +264,7 @@ def _read_value(
     return _cast(source.data, expected.kind, bytes_at(data, items * _ITEM_SIZES[kind]), kind, items)
 
 
-@inlined
+@kernel
 def _shape_fits(shape: Span[int], rows: int, expected: Span[int]) -> bool:
     """Whether `shape` is `(rows, *expected)`, axes of length 1 aside."""
     place = 0 if rows == 1 else -1  # -1 stands for the axis of rows
@@ -302,19 +325,19 @@ def _put(target: Bytes, kind: int, i: int, number: float) -> bool:
     return whole == number
 
 
-@inlined
+@kernel
 def value_of(source: Source, i: int, size: int) -> Bytes:
     """The bytes that an input gives for its row i."""
     return part(source.data, i * source.stride, size)
 
 
-@inlined
+@kernel
 def flag_of(source: Source, i: int) -> bool:
     flag: bool = as_flags(value_of(source, i, 1))[0]
     return flag
 
 
-@inlined
+@kernel
 def priority_of(source: Source, i: int) -> float:
     priority: float = as_floats(value_of(source, i, 8))[0]
     return abs(priority)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
@@ -10,15 +11,27 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastbuf.backends.cpu.jit import CHECKED
-from fastbuf.backends.cpu.pointers import BYTE_POINTER, I64, make_span, pointer_into, span_at, viewer
+from fastbuf.backends.cpu.pointers import (
+    BYTE_POINTER,
+    I64,
+    SpanType,
+    make_span,
+    pointer_into,
+    span_at,
+    viewer,
+)
 from fastbuf.backends.structs import Byte, Bytes, Flag, Float, Float32, Int, Int32, Span
 
 T = TypeVar("T")
 Emit = Callable[[Any, Any, Any, Any], Any]
+Cover = Callable[[Callable[[Any, int], None]], None] | None
 
 I32 = ir.IntType(32)
 # Up to this size a few inline moves beat a call to the C library.
 _INLINE_BYTES = 256
+_WIDEST = 32
+# The rows that a gather takes through each of its stages at a time.
+BLOCK = 16
 
 bytes_at = span_at(Byte)
 ints_at = span_at(Int)
@@ -39,6 +52,7 @@ def _operation(typer: Callable[..., Any]) -> Callable[[Emit], Any]:
             lambda context, a: (typer(a), emit),
             lambda context, a, b: (typer(a, b), emit),
             lambda context, a, b, c: (typer(a, b, c), emit),
+            lambda context, a, b, c, d: (typer(a, b, c, d), emit),
         ]
         return intrinsic(by_arity[typer.__code__.co_argcount])
 
@@ -65,22 +79,26 @@ def _both(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, A
     return pointer_into(context, builder, signature.args[0], args[0], I64(0), size), second, size
 
 
-def _by_size(builder: Any, size: Any, large: Callable[[], None], piece: Callable[[Any, int], None]) -> None:
-    """Cover `size` bytes with `piece(offset, width)` of the widest width that fits, the last overlapping."""
-    done = builder.append_basic_block()
-    with builder.if_then(builder.icmp_signed(">=", size, I64(32))):
-        with builder.if_then(builder.icmp_signed(">", size, I64(_INLINE_BYTES))):
-            large()
-            builder.branch(done)
-        last = builder.sub(size, I64(32))
-        with cgutils.for_range_slice(builder, I64(0), last, I64(32)) as (offset, _):
-            piece(offset, 32)
-        piece(last, 32)
-        builder.branch(done)
-    for width in (16, 8, 4, 2, 1):
-        with builder.if_then(builder.icmp_signed(">=", size, I64(width))):
+def _by_size(builder: Any, size: Any, emit: Callable[[Cover], None]) -> None:
+    """Branch on `size`, and call `emit(cover)` in each branch.
+
+    `cover(piece)` emits `piece(offset, width)` for moves that cover the bytes, the last of them overlapping.
+    It is None for sizes that are left to the C library.
+    """
+
+    def cover(width: int, piece: Callable[[Any, int], None]) -> None:
+        last = builder.sub(size, I64(width))
+        if width == _WIDEST:
+            with cgutils.for_range_slice(builder, I64(0), last, I64(width)) as (offset, _):
+                piece(offset, width)
+        else:
             piece(I64(0), width)
-            piece(builder.sub(size, I64(width)), width)
+        piece(last, width)
+
+    done = builder.append_basic_block()
+    for least in (_INLINE_BYTES + 1, _WIDEST, 16, 8, 4, 2, 1):
+        with builder.if_then(builder.icmp_signed(">=", size, I64(least))):
+            emit(partial(cover, least) if least <= _WIDEST else None)
             builder.branch(done)
     builder.branch(done)
     builder.position_at_end(done)
@@ -91,20 +109,49 @@ def _wide(builder: Any, pointer: Any, offset: Any, width: int) -> Any:
     return builder.bitcast(builder.gep(pointer, [offset]), word.as_pointer())
 
 
-@_operation(lambda target, source: types.none(target, source))
-def _copy(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    target, source, size = _both(context, builder, signature, args)
-
+def _move(builder: Any, target: Any, source: Any, size: Any, cover: Cover) -> None:
     def piece(offset: Any, width: int) -> None:
         value = builder.load(_wide(builder, source, offset, width), align=1)
         builder.store(value, _wide(builder, target, offset, width), align=1)
 
-    _by_size(builder, size, lambda: cgutils.raw_memcpy(builder, target, source, size, 1), piece)
+    if cover:
+        cover(piece)
+    else:
+        cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+@_operation(lambda target, source: types.none(target, source))
+def _copy(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    target, source, size = _both(context, builder, signature, args)
+    _by_size(builder, size, partial(_move, builder, target, source, size))
     return context.get_dummy_value()
 
 
 # copy(target, source): write all of source to the start of target. They do not overlap.
 copy = cast(Callable[[Bytes, Bytes], None], _copy)
+
+
+@_operation(lambda target, source, starts, size: types.none(target, source, starts, types.int64))
+def _copy_each(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    size, count = args[3], builder.extract_value(args[2], 1)
+
+    def each_value(move: Callable[[Any, Any], None]) -> None:
+        with cgutils.for_range(builder, count) as loop:
+            place = pointer_into(context, builder, signature.args[2], args[2], loop.index, I64(1))
+            start = builder.load(builder.bitcast(place, I64.as_pointer()))
+            target = pointer_into(
+                context, builder, signature.args[0], args[0], builder.mul(loop.index, size), size
+            )
+            move(target, pointer_into(context, builder, signature.args[1], args[1], start, size))
+
+    _by_size(
+        builder, size, lambda cover: each_value(lambda to, start: _move(builder, to, start, size, cover))
+    )
+    return context.get_dummy_value()
+
+
+# copy_each(target, source, starts, size): fill target with `size` bytes of source from each of the starts.
+copy_each = cast(Callable[[Bytes, Bytes, Span[int], int], None], _copy_each)
 
 
 @_operation(lambda first, second: types.boolean(first, second))
@@ -122,7 +169,7 @@ def _same(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         equal = builder.icmp_unsigned("==", difference, difference.type(0))
         builder.store(builder.and_(builder.load(result), equal), result)
 
-    _by_size(builder, size, large, piece)
+    _by_size(builder, size, lambda cover: cover(piece) if cover else large())
     return builder.load(result)
 
 
@@ -140,6 +187,36 @@ def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 # prefetch(span, index): start loading that item's cache line.
 prefetch = cast(Callable[[Span[Any], int], None], _prefetch)
+
+
+@_operation(lambda value, amount: types.float64(types.float64, types.float64))
+def _reduced(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    # As unsigned integers, negative doubles are the largest. LLVM makes a branch of any choice of doubles.
+    choices = [builder.bitcast(number, I64) for number in (args[0], builder.fsub(*args))]
+    return builder.bitcast(_call(builder, "llvm.umin.i64", I64, *choices), ir.DoubleType())
+
+
+# reduced(value, amount): value - amount, or value if that is negative, without a branch. Neither is negative.
+reduced = cast(Callable[[float, float], float], _reduced)
+
+
+@_operation(lambda function, a, b: types.int64(types.int64, types.int64, types.int64))
+def _call_c(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.call(builder.inttoptr(args[0], ir.FunctionType(I64, [I64, I64]).as_pointer()), args[1:])
+
+
+# call_c(address, a, b): call a C function of up to two pointers.
+call_c = cast(Callable[[int, int, int], int], _call_c)
+
+
+@_operation(lambda: SpanType(Int)())
+def _block_of_ints(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    room = cgutils.alloca_once(builder, ir.ArrayType(I64, BLOCK))
+    return make_span(builder, builder.bitcast(room, BYTE_POINTER), I64(BLOCK))
+
+
+# block_of_ints(): room for BLOCK integers on the stack.
+block_of_ints = cast(Callable[[], Span[int]], _block_of_ints)
 
 
 @_operation(lambda a, b: types.int64(types.uint64, types.uint64))

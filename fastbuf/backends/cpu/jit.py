@@ -6,7 +6,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
@@ -29,12 +29,12 @@ def kernel(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """Mark a kernel that runs for each row, where a call would cost as much as the work."""
-    return cast(F, register_jitable(forceinline=True, **_OPTIONS)(function))
+    """Mark a kernel that runs for each row, and that is too large for LLVM to inline of its own accord."""
+    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
-@functools.cache
-def _compile(function: Callable[..., Any]) -> Any:
+def _compile(function: F) -> F:
+    """The machine code of a kernel that takes and returns plain numbers, callable without type dispatch."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("fastbuf's kernels only run compiled. Unset NUMBA_DISABLE_JIT.")
     signature = inspect.signature(function)
@@ -45,12 +45,10 @@ def _compile(function: Callable[..., Any]) -> Any:
     dispatcher = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: compile in each process
         dispatcher._cache = _Cache(function)
-    return dispatcher.compile(_TYPES[signature.return_annotation](*arguments))
+    return cast(F, dispatcher.compile(_TYPES[signature.return_annotation](*arguments)))
 
 
-def compiled(function: F) -> F:
-    """The machine code of a kernel that takes and returns plain numbers, callable without type dispatch."""
-    return cast(F, _compile(function))
+compiled = _compile if TYPE_CHECKING else functools.cache(_compile)
 
 
 @functools.cache

@@ -57,12 +57,12 @@ class Plan(Struct):
 _as_plans = viewer(Plan)
 
 
-def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: int) -> int:
+def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: int, described: bool) -> int:
     """Add `rows` input rows, write their ids to the array, and return the first of them."""
     s, sources = state_at(state), intake_at(intake).sources
     ids = as_ints(array_bytes(ids_array, 8))
     plans = _as_plans(ids)
-    if not read_inputs(intake_at(intake), inputs, rows, False):
+    if not read_inputs(intake_at(intake), inputs, rows, False, described):
         return DECLINED
     added = _check(s, sources, plans, env)
     if added < 0:
@@ -107,7 +107,7 @@ def _check(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
     return added
 
 
-@inlined
+@kernel
 def _previous_next_obs(s: State, sources: Span[Source], leaf: Leaf, i: int, env: int, chained: bool) -> Bytes:
     """One leaf of the next_obs of the step before input row i."""
     if chained:

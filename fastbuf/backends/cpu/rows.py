@@ -3,7 +3,7 @@
 import ctypes
 
 from fastbuf.backends.cpu.intrinsics import part
-from fastbuf.backends.cpu.jit import inlined
+from fastbuf.backends.cpu.jit import kernel
 from fastbuf.backends.cpu.pointers import struct_at, viewer
 from fastbuf.backends.structs import Bytes, Header, State
 
@@ -13,44 +13,44 @@ state_at = struct_at(State)
 _as_headers = viewer(Header)
 
 
-@inlined
+@kernel
 def row_of(s: State, id_: int) -> int:
     """The row of a held id."""
     row = id_ - s.origin
     return row - s.capacity if row >= s.capacity else row
 
 
-@inlined
+@kernel
 def id_of(s: State, row: int) -> int:
     """The id that a held row has."""
     id_ = s.origin + row
     return id_ + s.capacity if id_ < s.oldest else id_
 
 
-@inlined
+@kernel
 def row_after(s: State, row: int, distance: int) -> int:
     row += distance
     return row - s.capacity if row >= s.capacity else row
 
 
-@inlined
+@kernel
 def row_bytes(s: State, row: int) -> Bytes:
     return part(s.rows, row * s.row_size, s.row_size)
 
 
-@inlined
+@kernel
 def header_of(s: State, row: int) -> Header:
     header: Header = _as_headers(part(s.rows, row * s.row_size, HEADER_SIZE))[0]
     return header
 
 
-@inlined
+@kernel
 def head_obs(s: State, env: int) -> Bytes:
     """The next_obs of an env's newest step."""
     return part(s.head_obs, env * s.obs_size, s.obs_size)
 
 
-@inlined
+@kernel
 def pool_entry(s: State, position: int) -> Bytes:
     page = s.pool.pages[position // s.pool.page_entries % len(s.pool.pages)]
     return part(page, position % s.pool.page_entries * s.obs_size, s.obs_size)

@@ -12,9 +12,11 @@ from fastbuf.backends.cpu.tree import descend, masses
 from fastbuf.backends.structs import Span, State
 
 _FLOAT_STEPS = 2**53
+# Rounding beta to float32 costs a weight up to 3e-8 * -log(ratio) of its value.
+_SMALL_RATIO = 1e-4
 
 
-@inlined
+@kernel
 def _random_bits(s: State, i: int) -> Any:
     """Draw `s.draws + i` of SplitMix64. It depends on no other draw, so any backend can repeat it."""
     bits = np.uint64(s.key) + np.uint64(s.draws + i) * np.uint64(0x9E3779B97F4A7C15)
@@ -56,5 +58,7 @@ def _draw_by_mass(s: State, intake: Intake, ids: Span[int], weights: Span[float]
         least = tree.mins[0]
     for i in range(len(ids)):
         # (len * P) ** -beta over its largest value: len and the total cancel out.
-        weights[i] = (least / leaves[ids[i]]) ** beta
+        ratio = least / leaves[ids[i]]
+        # The result is float32, and single precision is twice as quick and exact enough.
+        weights[i] = float(np.float32(ratio) ** np.float32(beta)) if ratio > _SMALL_RATIO else ratio**beta
         ids[i] = id_of(s, ids[i])

@@ -5,12 +5,12 @@ it declines and changes nothing. Only then does Python convert them, or find the
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastbuf.arrays import Array, Shape
+from fastbuf.arrays import Array, Shape, is_tensor
 from fastbuf.backends import inputs, pool
 from fastbuf.backends.cpu import gather, helpers, ring, update
 from fastbuf.backends.cpu.handoff import InPlace
@@ -18,7 +18,8 @@ from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.jit import compiled
 from fastbuf.backends.cpu.mapped import MappedMemory
 from fastbuf.backends.cpu.memory import HostMemory, check_fits
-from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
+from fastbuf.backends.cpu.ring import DECLINED, LONG_CALL_BYTES, NEEDS_PAGES
+from fastbuf.backends.cpu.tensors import tensor_describer
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
 from fastbuf.backends.handoff import is_host
 from fastbuf.backends.layout import IDS, Layout
@@ -27,8 +28,7 @@ from fastbuf.backends.state import counters_of, new_state, table
 from fastbuf.backends.structs import Head, Span, State
 from fastbuf.batch import Batch
 
-# Waking a thread takes about as long as copying a third of this.
-_SHARED_COPY_BYTES = 1 << 20
+_Job = ctypes.c_int64 * gather.JOB_WORDS
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 
 
@@ -48,8 +48,10 @@ class Store:
         self._intake_struct = new_intake(layout, self._memory)
         self._state, self._intake = ctypes.addressof(self._s), ctypes.addressof(self._intake_struct)
         self._one_id = np.empty(1, np.int64)
+        self._one_id_address = id(self._one_id)
         self._helpers = helpers.helper_count()
-        self._shared_rows = max(2, _SHARED_COPY_BYTES // layout.output_size) if self._helpers else 2**63
+        self._shared_rows = max(2, LONG_CALL_BYTES // layout.output_size) if self._helpers else 2**63
+        self._describe: Callable[[Columns], bool] | None = None
         self._add = compiled(ring.add)
         self._fill = compiled(gather.fill)
 
@@ -58,30 +60,38 @@ class Store:
         return self._layout.nbytes + self._s.pool.pages.count * self._layout.page_size
 
     def add_one(self, values: Columns) -> int:
-        id_ = self._add(self._state, self._intake, id(values), id(self._one_id), 1, 0)
+        id_ = self._add(self._state, self._intake, id(values), self._one_id_address, 1, 0, False)
         return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0)
 
     def add(self, values: Columns, rows: int, env: int) -> Array:
         ids = np.empty(rows, np.int64)
-        result = self._add(self._state, self._intake, id(values), id(ids), rows, env)
+        result = self._add(self._state, self._intake, id(values), id(ids), rows, env, False)
         if result < -1:
             self._add_again(result, values, ids, (rows,), env)
         return ids
 
-    def _add_again(self, result: int, values: Columns, ids: Array, shape: Shape, env: int) -> int:
-        """Remove whatever kept the kernel from adding, one thing after the other."""
-        given, declines = values, 0
+    def _add_again(self, result: int, given: Columns, ids: Array, shape: Shape, env: int) -> int:
+        """Remove whatever kept the kernel from adding, by the quickest remedy that works."""
+        values, described, declines = given, False, 0
         while result in (DECLINED, NEEDS_PAGES):
             if result == NEEDS_PAGES:
                 self.reserve_pages(self._s.pool.pages_needed)
-            elif (declines := declines + 1) == 1:
-                values = inputs.unwrap(given)
-            elif declines == 2:
-                values = inputs.convert(self._layout, given, shape)
+            elif not described and declines == 0 and (self._describe or self._first_tensors)(given):
+                described = True
+            elif (declines := declines + 1) <= 2:
+                values = inputs.unwrap(given) if declines == 1 else inputs.convert(self._layout, given, shape)
+                described = False
             else:
                 raise RuntimeError(_CHANGED)
-            result = self._add(self._state, self._intake, id(values), id(ids), len(ids), env)
+            result = self._add(self._state, self._intake, id(values), id(ids), len(ids), env, described)
         return result
+
+    def _first_tensors(self, values: Columns) -> bool:
+        """Let the kernel read any tensors among the values. False if there are none that it can."""
+        if not any(map(is_tensor, values)):
+            return False
+        self._describe = tensor_describer(self._intake, self._memory) or (lambda values: False)
+        return self._describe(values)
 
     def reserve_pages(self, count: int) -> None:
         queue, size = self._s.pool, self._layout.page_size
@@ -101,22 +111,20 @@ class Store:
         np.frombuffer(_items(self._s.heads, Head), Head)["open"][envs] = False
 
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
-        self._update(inputs.read_integers("ids", ids), (None, *fields))
+        self._update((ids, None, None, None, *fields))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        self._update(inputs.read_integers("ids", ids), (priorities,))
+        self._update((ids, None, None, priorities))
 
-    def _update(self, ids: Array, given: Columns) -> None:
-        """`given` holds the columns from the priority on."""
+    def _update(self, given: Columns) -> None:
         run = compiled(update.update)
-        values = (ids, None, None, *inputs.unwrap(given))
-        if not run(self._state, self._intake, id(values), ids.size):
-            inputs.check_issued(ids, self.held())
-            values = inputs.convert(
-                self._layout, (ids.reshape(-1), None, None, *given), ids.shape, partial=True
-            )
-            if not run(self._state, self._intake, id(values), ids.size):
-                raise RuntimeError(_CHANGED)
+        if run(self._state, self._intake, id(given), (self._describe or self._first_tensors)(given)):
+            return
+        ids = inputs.read_integers("ids", given[IDS])
+        inputs.check_issued(ids, self.held())
+        values = inputs.convert(self._layout, (ids.reshape(-1), *given[1:]), ids.shape, partial=True)
+        if not run(self._state, self._intake, id(values), False):
+            raise RuntimeError(_CHANGED)
 
     def clear(self) -> None:
         compiled(update.clear)(self._state)
@@ -142,7 +150,7 @@ class Store:
         self, state: int, intake: int, arrays: int, task: int, n_step: int, gamma: float, beta: float, _: int
     ) -> bool:
         """`gather.fill`, with a job that other threads may join."""
-        job = (ctypes.c_int64 * gather.JOB_WORDS)()
+        job = _Job()
 
         def assist() -> None:  # keeps the job and the store alive, however late it runs
             self._fill(state, intake, 0, gather.HELP, n_step, gamma, beta, ctypes.addressof(job))

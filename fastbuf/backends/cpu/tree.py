@@ -1,24 +1,24 @@
 """The segment tree of masses. Parents are recomputed from their children, so totals cannot drift."""
 
-from fastbuf.backends.cpu.intrinsics import part, prefetch
-from fastbuf.backends.cpu.jit import inlined, kernel
-from fastbuf.backends.layout import FAN_OUT
+from fastbuf.backends.cpu.intrinsics import part, prefetch, reduced
+from fastbuf.backends.cpu.jit import kernel
+from fastbuf.backends.layout import FAN_BITS, FAN_OUT
 from fastbuf.backends.structs import Span, State, Tree
 
 
-@inlined
+@kernel
 def masses(tree: Tree) -> Span[float]:
     """The leaves."""
     return part(tree.sums, tree.starts[len(tree.starts) - 1], len(tree.priorities))
 
 
-@inlined
+@kernel
 def mass_of(s: State, priority: float) -> float:
     base = max(priority, s.floor) + s.eps
     return base if base == 0.0 or s.alpha == 1.0 else base**s.alpha
 
 
-@inlined
+@kernel
 def initial_priority(s: State) -> float:
     """The priority of a row that is added without one."""
     if len(s.tree.maxes) == 0:
@@ -26,7 +26,7 @@ def initial_priority(s: State) -> float:
     return s.tree.maxes[0] if s.tree.maxes[0] > 0.0 else 1.0
 
 
-@inlined
+@kernel
 def _sum(node: Span[float]) -> float:
     return ((node[0] + node[1]) + (node[2] + node[3])) + ((node[4] + node[5]) + (node[6] + node[7]))
 
@@ -68,8 +68,8 @@ def _refresh_level(tree: Tree, level: int, first: int, last: int) -> None:
 def refresh_range(tree: Tree, first: int, last: int) -> None:
     """Recompute the ancestors of the leaves from `first` to `last`, inclusive."""
     for level in range(len(tree.starts) - 2, -1, -1):
-        first //= FAN_OUT
-        last //= FAN_OUT
+        first >>= FAN_BITS
+        last >>= FAN_BITS
         _refresh_level(tree, level, first, last)
 
 
@@ -85,11 +85,17 @@ def refresh_leaves(tree: Tree, nodes: Span[int]) -> None:
             _refresh_level(tree, level, 0, width - 1)
             continue
         for i in range(len(nodes)):
-            nodes[i] //= FAN_OUT
+            nodes[i] >>= FAN_BITS
             sums[parents + nodes[i]] = _sum(part(sums, children + nodes[i] * FAN_OUT, FAN_OUT))
         if len(tree.mins) or len(tree.maxes):
             for i in range(len(nodes)):
                 _refresh_extremes(tree, level, nodes[i])
+
+
+@kernel
+def _pass(child: int, target: float, children: int, mass: float) -> tuple[int, float]:
+    """Step over some children of this total mass if the target lies beyond them."""
+    return child + children * (target >= mass), reduced(target, mass)
 
 
 @kernel
@@ -105,17 +111,16 @@ def descend(tree: Tree, targets: Span[float], nodes: Span[int]) -> None:
         start = tree.starts[level]
         below = tree.starts[level + 1] if level + 1 < depth else 0
         for i in range(len(nodes)):
-            node, target = part(sums, start + nodes[i] * FAN_OUT, FAN_OUT), targets[i]
-            # Count the running sums that the target has passed: a branch here is mispredicted half the time.
-            child, running, passed = 0, 0.0, 0.0
-            for k in range(FAN_OUT - 1):
-                running += node[k]
-                child += running <= target
-                passed = running if running <= target else passed
+            index, target = nodes[i], targets[i]
+            node = part(sums, start + index * FAN_OUT, FAN_OUT)
+            # Halve the node three times, by arithmetic: a branch would be mispredicted half the time.
+            child, target = _pass(0, target, 4, (node[0] + node[1]) + (node[2] + node[3]))
+            child, target = _pass(child, target, 2, node[child] + node[child + 1])
+            child, target = _pass(child, target, 1, node[child])
             while node[child] == 0.0 and child > 0:  # rounding carried the target past the last mass
                 child -= 1
-                passed = 0.0
-            targets[i] = target - passed
-            nodes[i] = nodes[i] * FAN_OUT + child
+                target = node[child]
+            targets[i] = target
+            nodes[i] = index = index * FAN_OUT + child
             if below:
-                prefetch(sums, below + nodes[i] * FAN_OUT)
+                prefetch(sums, below + index * FAN_OUT)

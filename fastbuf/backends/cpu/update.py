@@ -1,6 +1,14 @@
 """Change rows that are already held: overwrite their fields or priorities, or evict them all."""
 
-from fastbuf.backends.cpu.intake import Intake, Source, intake_at, priority_of, read_inputs, value_of
+from fastbuf.backends.cpu.intake import (
+    Intake,
+    Source,
+    count_items,
+    intake_at,
+    priority_of,
+    read_inputs,
+    value_of,
+)
 from fastbuf.backends.cpu.intrinsics import as_float32s, as_ints, copy, part, prefetch
 from fastbuf.backends.cpu.jit import kernel
 from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at
@@ -9,10 +17,11 @@ from fastbuf.backends.layout import IDS, PRIORITY, REWARD
 from fastbuf.backends.structs import Span, State
 
 
-def update(state: int, intake: int, inputs: int, rows: int) -> bool:
+def update(state: int, intake: int, inputs: int, described: bool) -> bool:
     """Write the given columns to the given ids, in order, so that the last duplicate wins."""
     s, sources = state_at(state), intake_at(intake).sources
-    if not read_inputs(intake_at(intake), inputs, rows, True) or not sources[IDS].given:
+    rows = count_items(intake_at(intake), inputs, IDS, described)
+    if rows < 0 or not read_inputs(intake_at(intake), inputs, rows, True, described):
         return False
     ids, priority = as_ints(sources[IDS].data), sources[PRIORITY]
     stale = 0
@@ -49,7 +58,7 @@ def _update_fields(s: State, sources: Span[Source], ids: Span[int]) -> None:
 
 @kernel
 def _update_priorities(s: State, intake: Intake, ids: Span[int], source: Source) -> None:
-    tree, leaves = s.tree, masses(s.tree)
+    tree, leaves, largest = s.tree, masses(s.tree), 0.0
     for first in range(0, len(ids), len(intake.nodes)):
         held = 0
         for i in range(first, min(first + len(intake.nodes), len(ids))):
@@ -59,14 +68,16 @@ def _update_priorities(s: State, intake: Intake, ids: Span[int], source: Source)
                 prefetch(leaves, row)
                 intake.nodes[held] = row
                 intake.numbers[held] = priority_of(source, i)
+                largest = max(largest, intake.numbers[held])
                 held += 1
         for k in range(held):
             tree.priorities[intake.nodes[k]] = intake.numbers[k]
             leaves[intake.nodes[k]] = mass_of(s, intake.numbers[k])
         refresh_leaves(tree, part(intake.nodes, 0, held))
-    for i in range(len(ids)):  # read back, because a duplicate that lost was never stored
-        if ids[i] >= s.oldest:
-            s.max_priority = max(s.max_priority, tree.priorities[row_of(s, ids[i])])
+    if largest > s.max_priority:
+        for i in range(len(ids)):  # read back, because a duplicate that lost was never stored
+            if ids[i] >= s.oldest:
+                s.max_priority = max(s.max_priority, tree.priorities[row_of(s, ids[i])])
 
 
 def clear(state: int) -> bool:

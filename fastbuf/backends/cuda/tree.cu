@@ -22,10 +22,7 @@ __device__ i64 level_width(const Tree& tree, i64 height) {
     return ((height == 1 ? tree.sums.count : tree.starts[below + 1]) - tree.starts[below]) / FAN_OUT;
 }
 
-__device__ i64 ancestor(i64 row, i64 height) {
-    static_assert(FAN_OUT == 1 << 3);
-    return row >> 3 * height;
-}
+__device__ i64 ancestor(i64 row, i64 height) { return row >> FAN_BITS * height; }
 
 // Recompute a node from its children. Nothing ever adds a difference, so totals cannot drift.
 __device__ void refresh(const Tree& tree, i64 height, i64 index) {
@@ -60,14 +57,14 @@ __device__ i64 descend(const Tree& tree, double target) {
     for (i64 level = 1; level < tree.starts.count; level++) {
         const double* node = &tree.sums[tree.starts[level] + index * FAN_OUT];
         int child = 0;
-        double running = 0.0, passed = 0.0;
-        for (int k = 0; k < FAN_OUT - 1; k++) {
-            running += node[k];
-            if (running <= target) child++, passed = running;
-        }
+        auto pass = [&](int children, double mass) {
+            if (target >= mass) child += children, target -= mass;
+        };
+        pass(4, (node[0] + node[1]) + (node[2] + node[3]));
+        pass(2, node[child] + node[child + 1]);
+        pass(1, node[child]);
         // Rounding may carry the target past the last mass.
-        while (node[child] == 0.0 && child > 0) child--, passed = 0.0;
-        target -= passed;
+        while (node[child] == 0.0 && child > 0) target = node[--child];
         index = index * FAN_OUT + child;
     }
     return index;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,29 +50,38 @@ class FinalObservations:
         self._env, self._base = env, base
         self._watch = _WrapperWatch(" or ".join(others)) if others else None
         self._reuse = _ReuseWatch() if isinstance(base, AsyncVectorEnv) else None
+        self._is_sync = isinstance(base, SyncVectorEnv)
         self._sub_envs: list[Env[Any, Any]] = []
         self._guards: list[_CopyFinal] = []
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        base, watch = self._base, self._watch
+        base = self._base
+        if not self._is_sync:
+            return self._watched_step(actions)
+        sub_envs = base.envs
+        if sub_envs != self._sub_envs:
+            self._sub_envs, self._guards = list(sub_envs), [_CopyFinal(env) for env in sub_envs]
         # The stand-ins last for one call, so that the caller's env stays as they built it.
-        with ExitStack() as stand_ins:
-            if isinstance(base, SyncVectorEnv):
-                if base.envs != self._sub_envs:
-                    self._sub_envs, self._guards = list(base.envs), [_CopyFinal(env) for env in base.envs]
-                stand_ins.enter_context(_replaced(base, "envs", self._guards))
-            if watch is not None:
-                inner_step = base.step
-                stand_ins.enter_context(_replaced(base, "step", lambda a: watch.inner(inner_step(a))))
+        try:
+            base.envs = self._guards
+            return self._watched_step(actions)
+        finally:
+            base.envs = sub_envs
+
+    def _watched_step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        watch = self._watch
+        if watch is None:
+            return self._env.step(actions)
+        inner_step = self._base.step
+        with _replaced(self._base, "step", lambda actions: watch.inner(inner_step(actions))):
             result = self._env.step(actions)
-        if watch is not None:
-            watch.outer(result[0])
+        watch.outer(result[0])
         return result
 
     def merge(self, obs: Any, returned: Any, finals: Any, ended: Mask) -> Any:
         """Return a copy of `returned` in which the envs that ended have their final observation."""
         merged = copy_of(returned)
-        for index in np.flatnonzero(ended).tolist():
+        for index in ended.nonzero()[0].tolist():
             final = row_of(finals, index)
             check_mode(AutoresetMode.SAME_STEP, final is not None)
             if self._watch is not None:
@@ -92,14 +101,14 @@ class _CopyFinal:
     """Stands in for a sub-env of SyncVectorEnv, whose reset may overwrite the final observation's memory."""
 
     def __init__(self, env: Env[Any, Any]) -> None:
-        self._env = env
+        self.env = env
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        result = self._env.step(action)
+        result = self.env.step(action)
         return (copy_of(result[0]), *result[1:]) if result[2] or result[3] else result
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_env"), name)
+    def reset(self, **options: Any) -> tuple[Any, ...]:
+        return self.env.reset(**options)
 
 
 class _ReuseWatch:

@@ -26,13 +26,13 @@ def layers_of(env: Any) -> Iterator[Any]:
 
 def info_column(info: Any, key: str) -> Any:
     """Return `key` for all envs, or None if none has it. `DictInfoToList` makes `info` a list."""
-    if isinstance(info, Mapping):
+    if type(info) is dict or isinstance(info, Mapping):
         return info.get(key)
     return [entry.get(key) for entry in info] if any(key in entry for entry in info) else None
 
 
 def unless_empty(mask: Mask) -> Mask | None:
-    return mask if np.count_nonzero(mask) else None
+    return mask if 1 in mask.tobytes() else None  # several times quicker than any() on a few envs
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
@@ -82,6 +82,8 @@ def equal(a: Any, b: Any) -> bool:
 
 
 def row_of(batch: Any, index: Any) -> Any:
+    if type(batch) is np.ndarray:  # spares the usual case a slow check for Mapping
+        return batch[index]
     if isinstance(batch, Mapping):
         return {key: row_of(part, index) for key, part in batch.items()}
     if isinstance(batch, tuple):
@@ -90,7 +92,7 @@ def row_of(batch: Any, index: Any) -> Any:
 
 
 def set_row(batch: Any, index: int, value: Any) -> None:
-    if isinstance(batch, Mapping):
+    if type(batch) is not np.ndarray and isinstance(batch, Mapping):
         for key, part in batch.items():
             set_row(part, index, value[key])
     elif isinstance(batch, tuple):

@@ -1,0 +1,146 @@
+"""Let the intake read torch tensors in place, through DLPack's C exchange API.
+
+`Tensor.numpy()` costs as much as a whole add. A torch without that API is read the slow way.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from fastbuf.backends.cpu.intake import C_CONTIGUOUS, intake_at, tuple_items, type_of
+from fastbuf.backends.cpu.intrinsics import call_c, ints_at
+from fastbuf.backends.cpu.jit import compiled, kernel
+from fastbuf.backends.cpu.pointers import struct_at
+from fastbuf.backends.protocol import Columns
+from fastbuf.backends.state import Memory, table
+from fastbuf.backends.structs import Byte, Int, Int32, Span, Struct, offset_of, struct
+
+_DLPACK_MAJOR = 1
+_DLPACK_CPU = 1
+# NumPy's dtypes, by DLPack's code for their kind and by their size.
+_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_SIZES = 9
+_DTYPES = [np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
+
+
+@struct
+class ExchangeApi(Struct):
+    major: Int32
+    minor: Int32
+    previous: Int
+    allocate: Int
+    export: Int
+    adopt: Int
+    describe: Int  # int (PyObject*, DLTensor*), which only borrows
+
+
+@struct
+class DLTensor(Struct):
+    data: Int
+    device_type: Int32
+    device_id: Int32
+    ndim: Int32
+    code: Byte
+    bits: Byte
+    shape: Int
+    strides: Int
+    byte_offset: Int
+
+
+@struct
+class Torch(Struct):
+    """The addresses of the objects and C functions that reading a tensor takes."""
+
+    tensor_type: Int
+    is_neg: Int
+    describe: Int
+    call: Int
+    release: Int
+    clear_error: Int
+    dtypes: Span[Int]
+    tensor: DLTensor
+
+
+_torch_at = struct_at(Torch)
+
+
+def tensor_describer(intake: int, memory: Memory) -> Callable[[Columns], bool] | None:
+    """A function that describes a call's tensors to the intake, and says whether there were any."""
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    capsule = getattr(tensor_type, "__dlpack_c_exchange_api__", None)
+    if tensor_type is None or type(capsule).__name__ != "PyCapsule":
+        return None
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    api = ExchangeApi.from_address(
+        pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    )
+    if api.major != _DLPACK_MAJOR or not api.describe:
+        return None
+
+    def address(name: str) -> int | None:
+        return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+
+    by_type = {_CODES[dtype.kind] * _SIZES + dtype.itemsize: id(dtype) for dtype in _DTYPES}
+    found = Torch(
+        tensor_type=id(tensor_type),
+        is_neg=id(tensor_type.is_neg),
+        describe=api.describe,
+        call=address("PyObject_CallOneArg"),
+        release=address("Py_DecRef"),
+        clear_error=address("PyErr_Clear"),
+        dtypes=table(memory, [ctypes.c_int64(by_type.get(key, 0)) for key in range(max(by_type) + 1)]),
+    )
+    torch, run = memory.copy_of(bytes(found)), compiled(describe_tensors)
+    return lambda values: run(intake, torch, torch + offset_of(Torch, "tensor"), id(values))
+
+
+def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: int) -> bool:
+    """Make each plain CPU tensor among the inputs look like a NumPy array. `scratch` is `torch.tensor`."""
+    sources, torch, values = intake_at(intake).sources, _torch_at(torch_address), tuple_items(inputs)
+    tensor, found = torch.tensor, False
+    for column in range(len(values)):
+        source = sources[column]
+        source.tensor = 0
+        if type_of(values[column]) != torch.tensor_type:
+            continue
+        if call_c(torch.describe, values[column], scratch) & 0xFFFFFFFF:
+            call_c(torch.clear_error, 0, 0)  # a sparse tensor, say: the slow path has the words for it
+            continue
+        key = tensor.code * _SIZES + tensor.bits // 8
+        if (
+            tensor.device_type != _DLPACK_CPU
+            or tensor.data == 0
+            or key >= len(torch.dtypes)
+            or not torch.dtypes[key]
+        ):
+            continue
+        items = _contiguous_items(tensor)
+        if items < 0:
+            continue
+        # DLPack cannot say that torch has put off a negation, as in `z.conj().imag`. Such a view steps over
+        # the real parts, so it is contiguous only with one element.
+        if items == 1:
+            negated = call_c(torch.call, torch.is_neg, values[column])
+            call_c(torch.release if negated else torch.clear_error, negated, 0)
+            if negated != intake_at(intake).false:
+                continue
+        source.tensor, found = values[column], True
+        source.array.data = tensor.data + tensor.byte_offset
+        source.array.ndim = tensor.ndim
+        source.array.shape = tensor.shape
+        source.array.dtype = torch.dtypes[key]
+        source.array.flags = C_CONTIGUOUS
+    return found
+
+
+@kernel
+def _contiguous_items(tensor: DLTensor) -> int:
+    """The number of elements, or -1 if they do not lie in C order."""
+    shape, strides, items = ints_at(tensor.shape, tensor.ndim), ints_at(tensor.strides, tensor.ndim), 1
+    for axis in range(len(shape) - 1, -1, -1):
+        if shape[axis] != 1 and strides[axis] != items:
+            return -1
+        items *= shape[axis]
+    return items
