@@ -1,8 +1,10 @@
 """An exact, small and fast experience replay buffer for reinforcement learning."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fastbuf.batch import Batch
 from fastbuf.buffer import Buffer
-from fastbuf.checkpoint import load
 from fastbuf.errors import BufferWarning, CheckpointError, EmptyBufferError
 from fastbuf.fields import Field
 from fastbuf.integrations.record import record
@@ -16,10 +18,28 @@ __all__ = [
     "Buffer",
     "BufferWarning",
     "CheckpointError",
+    "DatasetWarning",
     "EmptyBufferError",
     "Field",
     "Prioritized",
     "ReplayBuffer",
     "load",
+    "load_dataset",
     "record",
 ]
+
+# These need zipfile and its kin, which most processes never use.
+_ON_FIRST_USE = {"load": "checkpoint", "load_dataset": "offline", "DatasetWarning": "offline"}
+
+if TYPE_CHECKING:
+    from fastbuf.checkpoint import load
+    from fastbuf.offline import DatasetWarning, load_dataset
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'fastbuf' has no attribute {name!r}")
+        return getattr(import_module(f"fastbuf.{_ON_FIRST_USE[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_FIRST_USE})
