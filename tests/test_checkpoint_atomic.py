@@ -11,7 +11,7 @@ import pytest
 from support import held, make_buffer
 
 import fastbuf
-from fastbuf.checkpoint import atomic
+from fastbuf.checkpoint import atomic, manifest, overlap
 from fastbuf.checkpoint.snapshot import Snapshot
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files and signals")
@@ -68,10 +68,11 @@ def test_a_kill(buffer, path, monkeypatch):
     assert_untouched(path)
 
 
-@pytest.mark.parametrize("compress", [False, True])
-def test_a_write_that_the_system_refuses(buffer, path, temporary, compress):
+@pytest.mark.parametrize(("compress", "threaded_bytes"), [(False, 1), (True, 1), (False, 10**9)])
+def test_a_write_that_the_system_refuses(buffer, path, temporary, monkeypatch, compress, threaded_bytes):
     import resource
 
+    monkeypatch.setattr(overlap, "_LEAST_BYTES", threaded_bytes)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
@@ -81,6 +82,18 @@ def test_a_write_that_the_system_refuses(buffer, path, temporary, compress):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
     assert_untouched(path)
+
+
+def test_the_file_is_the_same_with_a_thread_and_where_none_can_start(buffer, path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(overlap, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(manifest, "CHUNK_BYTES", 1000)
+    buffer.save(path)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    buffer.save(path.with_name("alone"))
+    assert path.read_bytes() == path.with_name("alone").read_bytes()
 
 
 def test_ctrl_c(buffer, path, temporary, monkeypatch):

@@ -20,7 +20,7 @@ FORMAT = "fastbuf"
 VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 24
 
-# Small enough to stay in the processor's cache between the copy, the checksum and the write.
+# Large enough to spread the cost of a call, and small enough to stay in the processor's cache.
 CHUNK_BYTES = 1 << 22
 _MAX_CHUNK_ROWS = 1 << 16
 MAX_COUNT = 2**62  # leaves int64 room to count on
@@ -69,6 +69,10 @@ class Chunk(NamedTuple):
 
     rows: range
     arrays: dict[str, Array]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
 
 
 @dataclass(frozen=True)

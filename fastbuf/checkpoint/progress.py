@@ -15,7 +15,7 @@ class _Counted:
     def chunks(self, table: str) -> Iterator[Chunk]:
         for chunk in self._source.chunks(table):
             if table != "defaults":
-                self._bar.update(sum(array.nbytes for array in chunk.arrays.values()))
+                self._bar.update(chunk.nbytes)
             yield chunk
 
 

@@ -7,14 +7,14 @@ arrays of a table grow side by side, each at its final place in the file.
 import io
 import struct
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED
 
 import numpy as np
 
-from fastbuf.checkpoint.manifest import MANIFEST, Source, encode
+from fastbuf.checkpoint.manifest import MANIFEST, Chunk, Source, encode
+from fastbuf.checkpoint.overlap import overlapped
 from fastbuf.fields import Field
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -78,7 +78,7 @@ def write(
         member.offset = end
         end = member.start + member.size
 
-    for name, data in _pieces(starts, source):
+    def append(name: str, data: Any) -> None:
         member = members[name]
         member.crc = zlib.crc32(data, member.crc)
         if spool and member.method == ZIP_DEFLATED:
@@ -90,6 +90,14 @@ def write(
             file.seek(member.start + member.written)
             file.write(data)
         member.written += len(data)
+
+    def append_chunk(chunk: Chunk) -> None:
+        for name, array in chunk.arrays.items():
+            append(name, array.view(np.uint8))
+
+    for name, start in starts.items():
+        append(name, start)
+    overlapped(append_chunk, (chunk for table in source.manifest.tables() for chunk in source.chunks(table)))
 
     end = 0
     for member in members.values():
@@ -105,14 +113,6 @@ def write(
         end = member.start + member.written
     file.seek(end)
     file.write(_directory(list(members.values()), end))
-
-
-def _pieces(starts: dict[str, bytes], source: Source) -> Iterator[tuple[str, Any]]:
-    yield from starts.items()
-    for table in source.manifest.tables():
-        for chunk in source.chunks(table):
-            for name, array in chunk.arrays.items():
-                yield name, array.view(np.uint8)
 
 
 def _directory(members: list[_Member], offset: int) -> bytes:
