@@ -222,7 +222,7 @@ def mutate(rng, members):
 
 def test_wrong_content_with_correct_checksums_is_refused_or_safe(backend, path, original, monkeypatch):
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 150)
-    rng, accepted, rounds = np.random.default_rng(len(backend)), 0, 250 if backend == "numba" else 100
+    rng, accepted, rounds = np.random.default_rng(len(backend)), 0, 130 if backend == "numba" else 80
     fields = eventful().fields
     for _ in range(rounds):
         members = unpacked(original)

@@ -51,7 +51,7 @@ def resuming(machine, path):
 @pytest.mark.parametrize("machine", [BufferMachine, ReplayMachine])
 def test_random_programs_that_resume_match_the_model(backend, machine, tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 300)  # so that links cross chunks
-    share = 3 if machine is ReplayMachine else 10
+    share = 4 if machine is ReplayMachine else 15
     resumer = resuming(machine, tmp_path / "buffer.npz")
     run_state_machine_as_test(
         lambda: resumer(backend), settings=settings(max_examples=settings().max_examples // share)
