@@ -7,7 +7,9 @@ from fastbuf.batch import Batch
 from fastbuf.buffer import Buffer
 from fastbuf.errors import BufferWarning, CheckpointError, EmptyBufferError
 from fastbuf.fields import Field
+from fastbuf.hindsight import Hindsight
 from fastbuf.integrations.record import record
+from fastbuf.mix import Mix
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
 
@@ -21,6 +23,8 @@ __all__ = [
     "DatasetWarning",
     "EmptyBufferError",
     "Field",
+    "Hindsight",
+    "Mix",
     "Prioritized",
     "ReplayBuffer",
     "load",

@@ -10,6 +10,7 @@ import numpy as np
 from fastbuf import backends, nesting, options
 from fastbuf.arrays import Array
 from fastbuf.backends import inputs
+from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.handoff import OUTPUTS, is_host
 from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
 from fastbuf.batch import Batch, describe
@@ -57,9 +58,8 @@ class BaseBuffer:
         numbers = count(FIRST_FIELD)
         names = self._batch_names({name: nesting.numbered(spec, numbers) for name, spec in fields.items()})
         key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
-        self._store = store_class(
-            self._layout, key, {**names, "ids": IDS, "weight": WEIGHT}, output, device, storage_dir
-        )
+        self._batch = BatchLayout(self._layout.outputs, {**names, "ids": IDS, "weight": WEIGHT})
+        self._store = store_class(self._layout, key, self._batch, output, device, storage_dir)
         self._beta = priority.beta if priority else 0.0
         self._beta_increment = priority.beta_increment if priority else 0.0
         self._lock = new_lock()
@@ -94,6 +94,11 @@ class BaseBuffer:
         return self._output
 
     @property
+    def device(self) -> str:
+        """Where batches arrive, such as "cpu" or "cuda:0"."""
+        return self._store.reader.device
+
+    @property
     def nbytes(self) -> int:
         """The memory allocated for stored data. It grows a little with the number of resets held."""
         with self._lock:
@@ -116,6 +121,12 @@ class BaseBuffer:
             raise inputs.not_prioritized("beta")
         return options.real("beta", beta, 0.0, 1.0)
 
+    def _beta_for(self, beta: float | None) -> float:
+        return self._beta if beta is None else self._read_beta(beta)
+
+    def _grow_beta(self) -> None:
+        self._beta = min(self._beta + self._beta_increment, 1.0)
+
     def __len__(self) -> int:
         with self._lock:
             return len(self._store.held())
@@ -133,14 +144,11 @@ class BaseBuffer:
         """
         if type(batch_size) is not int or not 0 < batch_size <= options.MAX_CAPACITY:
             batch_size = options.whole("batch_size", batch_size, 1)
-        if beta is not None:
-            beta = self._read_beta(beta)
         with self._lock:
-            batch = self._store.sample(
-                batch_size, self._n_step, self._gamma, self._beta if beta is None else beta, out
-            )
+            beta = self._beta if beta is None else self._read_beta(beta)
+            batch = self._store.reader.sample(batch_size, self._n_step, self._gamma, beta, out)
             if self._beta_increment:
-                self._beta = min(self._beta + self._beta_increment, 1.0)
+                self._grow_beta()
         return batch
 
     def get(self, ids: Any) -> Batch:
@@ -150,7 +158,7 @@ class BaseBuffer:
             IndexError: An id is not held.
         """
         with self._lock:
-            return self._store.get(ids, self._n_step, self._gamma)
+            return self._store.reader.get(ids, self._n_step, self._gamma)
 
     def epoch(self, batch_size: int, *, shuffle: bool = True, drop_last: bool = False) -> Iterator[Batch]:
         """Iterate once over the rows held now, without replacement. Rows evicted meanwhile are skipped.

@@ -13,6 +13,8 @@ MAX_CAPACITY = 2**31 - 1
 
 def whole(name: str, value: Any, low: int, high: int = MAX_CAPACITY) -> int:
     """Return `value` as an int in [low, high]. Whole floats such as 1e6 pass."""
+    if type(value) is int and low <= value <= high:
+        return value
     problem = f"{name} must be a whole number from {low:,} to {high:,}, but got {value!r}"
     if isinstance(value, bool | np.bool_):
         raise TypeError(problem)

@@ -1,14 +1,14 @@
 """`ReplayBuffer`: transitions from environments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from fastbuf import nesting, options
+from fastbuf import nesting, options, sequences
 from fastbuf.advice import Adviser
 from fastbuf.backends import inputs
 from fastbuf.backends.layout import DISCOUNT, FIRST_OBS, STEPS
@@ -19,7 +19,11 @@ from fastbuf.fields import RESERVED, Field, Spec, read_named_specs, read_spec
 from fastbuf.frames import stack_depths
 from fastbuf.priority import Prioritized
 
+if TYPE_CHECKING:
+    from fastbuf.offline import DatasetReport
+
 MAX_ENVS = 2**24
+_KEPT_HANDOFFS = 8
 
 _STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 # Links and shared observations were built on these, so they cannot change afterwards.
@@ -57,6 +61,9 @@ class ReplayBuffer(BaseBuffer):
     Raises:
         MemoryError: The buffer cannot fit this machine or container.
     """
+
+    dataset_report: "DatasetReport | None" = None
+    """What `fastbuf.load_dataset` inferred and dropped, if that made this buffer."""
 
     def __init__(
         self,
@@ -112,6 +119,7 @@ class ReplayBuffer(BaseBuffer):
         self._flatten_extras = nesting.flattener(self._extras, "")
         self._adviser = Adviser(self._layout)
         self._until_review = 0
+        self._sequence_handoffs: dict[tuple[int, frozenset[str]], Any] = {}
 
     @classmethod
     def from_env(cls, env: Any, capacity: float, **options: Any) -> Self:
@@ -257,7 +265,46 @@ class ReplayBuffer(BaseBuffer):
         """
         n_step = self._n_step if n_step is None else options.whole("n_step", n_step, 1)
         with self._lock:
-            return self._store.get(ids, n_step, self._gamma)
+            return self._store.reader.get(ids, n_step, self._gamma)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        boundary: Literal["inside", "pad", "cross"] = "inside",
+        fields: Iterable[str] | None = None,
+        beta: float | None = None,
+    ) -> Batch:
+        """Draw runs of `length` consecutive single steps of one env, as arrays of shape `(B, T, ...)`.
+
+        The batch also has `ids`, `valid` and `is_first` as `(B, T)`, and `weight` as `(B,)`. A start is
+        drawn uniformly or by its own priority, so update the priorities of `ids[:, 0]`.
+
+        Args:
+            boundary: Which starts count. `"inside"`: those whose window lies in one episode. `"pad"`: all,
+                and past the episode's end come zeros with `valid` False and id -1. `"cross"`: those from
+                which the env has `length` steps stored, across episodes.
+            fields: The top-level names to copy. By default, all.
+            beta: Replaces `buffer.beta` for this call.
+
+        Raises:
+            EmptyBufferError: No start counts.
+        """
+        batch_size = options.whole("batch_size", batch_size, 1)
+        window = sequences.read_window(length, boundary, self.capacity)
+        kind = (window.length, sequences.read_fields(fields, self._batch.names))
+        with self._lock:
+            reader, handoffs = self._store.reader, self._sequence_handoffs
+            if kind not in handoffs:
+                if len(handoffs) == _KEPT_HANDOFFS:
+                    del handoffs[next(iter(handoffs))]
+                handoffs[kind] = reader.handoff(self._batch.of_sequences(*kind))
+            batch = reader.sample_sequences(
+                handoffs[kind], batch_size, window, self._gamma, self._beta_for(beta)
+            )
+            self._grow_beta()
+        return batch
 
     def update(self, ids: Any, **fields: Any) -> None:
         """Overwrite the `action`, single-step `reward` or extras of these ids, as `Buffer.update` does."""

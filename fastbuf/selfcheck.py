@@ -14,6 +14,7 @@ from fastbuf.arrays import Array, as_array
 from fastbuf.nesting import map_leaves
 
 _STEPS = 40
+_BOUNDARIES: tuple[Any, ...] = ("inside", "pad", "cross")
 # At alpha 1 no draw depends on `pow`, which a GPU may round differently.
 _BY_PRIORITY = Prioritized(alpha=1.0, beta_increment=0.01)
 _BY_HELD = Prioritized(alpha=1.0, normalize="buffer", initial="held")
@@ -116,5 +117,9 @@ def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Iterator[tup
         if buffer.priority:
             buffer.update_priorities(batch.ids, move(rng.normal(size=64).astype(np.float32)))
             yield f"the priorities after update {step}", buffer.priorities(buffer.ids())
+        if step % 3 == 2:
+            boundary = _BOUNDARIES[step // 3 % 3]
+            for name, values in buffer.sample_sequences(16, 2, boundary=boundary).items():
+                yield f"{name} in {boundary} sequences {step}", values
         if step % 8 == 0:
             buffer.update(batch.ids, reward=move(rng.normal(size=64)))

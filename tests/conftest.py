@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("device_only") and not config.getoption("--gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU, and --gpu"))
-        if "cupy" in item.fixturenames:
+        if "cupy" in item.fixturenames or "cupy" in item.name:
             item.add_marker("cuda")
         if "torch" in item.fixturenames or "torch" in item.name:
             item.add_marker("with_torch")

@@ -20,6 +20,12 @@ def map_leaves(function, tree, *others):
     return function(tree, *others)
 
 
+def leaves_of(tree):
+    found = []
+    map_leaves(found.append, tree)
+    return found
+
+
 def overwritten(old, new):
     """Return `old` with the leaves that `new` has replaced."""
     if isinstance(old, dict):
@@ -41,7 +47,10 @@ def default_of(field):
 class Record:
     values: dict
     priority: float
+    id: int
+    is_first: bool = False
     continued_by: "Record | None" = None
+    followed_by: "Record | None" = None  # the env's next step, whatever its episode
 
 
 class Model:
@@ -67,7 +76,7 @@ class Model:
         first = len(self.records)
         for values, priority in zip(rows, priorities, strict=True):
             defaults = map_leaves(default_of, self.fields)
-            self.records.append(Record(overwritten(defaults, values), abs(priority)))
+            self.records.append(Record(overwritten(defaults, values), abs(priority), len(self.records)))
             self.largest_seen = max(self.largest_seen, abs(priority))
         return list(range(first, len(self.records)))
 
@@ -93,8 +102,10 @@ class Model:
         return self.records[index].values
 
     def get(self, ids, **options):
+        return self.batch(ids, [self.read(index, **options) for index in np.ravel(ids)])
+
+    def batch(self, ids, rows):
         shape = np.shape(ids)
-        rows = [self.read(index, **options) for index in np.ravel(ids)]
 
         def column(field, *values):
             return np.array(values, field.dtype).reshape(shape + field.shape)
@@ -122,13 +133,13 @@ class Model:
             index: base**self.priority.alpha for index, base in zip(self.ids(), bases, strict=True) if base
         }
 
-    def drawn(self, ids, beta=None):
+    def drawn(self, ids, beta=None, masses=None):
         """Return the weights of a batch that was just sampled, and move beta on."""
         if not self.priority:
             return [1.0] * len(ids)
         beta = self.beta if beta is None else beta
         self.beta = min(self.beta + self.priority.beta_increment, 1.0)
-        masses = self.masses()
+        masses = masses or self.masses()
         total = sum(masses.values())
         weights = {index: (len(self.ids()) * mass / total) ** -beta for index, mass in masses.items()}
         largest = max(weights[index] for index in (ids if self.priority.normalize == "batch" else weights))
@@ -158,6 +169,7 @@ class ReplayModel(Model):
         self.n_step = n_step
         self.gamma = gamma
         self.open_steps = {}  # by env: its last step, unless the episode has ended
+        self.last_steps = {}
         self.episodes = 0
         self.breaks = 0
 
@@ -165,10 +177,14 @@ class ReplayModel(Model):
         ids = self.extend(rows, priorities)
         for env, index in zip(envs, ids, strict=True):
             step = self.records[index]
+            if env in self.last_steps:
+                self.last_steps[env].followed_by = step
+            self.last_steps[env] = step
             previous = self.open_steps.pop(env, None)
             if previous and same_bytes(previous.values["next_obs"], step.values["obs"]):
                 previous.continued_by = step
             else:
+                step.is_first = True
                 self.episodes += 1
                 self.breaks += previous is not None
             if not (step.values["terminated"] or step.values["truncated"]):
@@ -191,7 +207,9 @@ class ReplayModel(Model):
         return [step.values for step in steps]
 
     def read(self, index, n_step=None):
-        steps = self.window(index, n_step or self.n_step)
+        return self.summed(self.window(index, n_step or self.n_step))
+
+    def summed(self, steps):
         last = steps[-1]
         return {
             **steps[0],
@@ -202,6 +220,58 @@ class ReplayModel(Model):
             "discount": 0.0 if last["terminated"] else self.gamma ** len(steps),
             "steps": len(steps),
         }
+
+    def sequence(self, index, length, boundary):
+        """Return the ids of up to `length` steps from the given one."""
+        link = "followed_by" if boundary == "cross" else "continued_by"
+        steps = [self.records[index]]
+        while len(steps) < length and getattr(steps[-1], link):
+            steps.append(getattr(steps[-1], link))
+        return [step.id for step in steps]
+
+    def starts(self, length, boundary):
+        """Return the mass of every start that can be drawn, by id."""
+        return {
+            index: mass
+            for index, mass in self.masses().items()
+            if boundary == "pad" or len(self.sequence(index, length, boundary)) == length
+        }
+
+    def sequences(self, starts, length, boundary):
+        """Return the batch of sequences from these starts, without its weights."""
+        ids = np.array(
+            [[*self.sequence(start, length, boundary), *[-1] * length][:length] for start in starts]
+        )
+        valid = ids >= 0
+        batch = self.get(np.where(valid, ids, ids[:, :1]), n_step=1)
+        for column in leaves_of(batch):
+            column[~valid] = 0
+        del batch["weight"]
+        is_first = np.array([[index >= 0 and self.records[index].is_first for index in row] for row in ids])
+        return {**batch, "ids": ids, "valid": valid, "is_first": is_first}
+
+    def goals(self, index, strategy):
+        """Return every goal that hindsight may give a step."""
+        later = self.window(index, len(self.records))
+        return [step["next_obs"]["achieved_goal"] for step in (later if strategy == "future" else later[-1:])]
+
+    def relabeled(self, index, goal, reward_fn, terminated_fn):
+        """Return what a step becomes under a new goal."""
+        steps = []
+        for step in self.window(index, self.n_step):
+            pair = step["next_obs"]["achieved_goal"][None], goal[None]
+            steps.append(
+                {
+                    **step,
+                    "obs": {**step["obs"], "desired_goal": goal},
+                    "next_obs": {**step["next_obs"], "desired_goal": goal},
+                    "reward": np.float32(reward_fn(*pair)[0]),
+                    "terminated": terminated_fn(*pair)[0] if terminated_fn else step["terminated"],
+                }
+            )
+            if steps[-1]["terminated"]:
+                break
+        return self.summed(steps)
 
     def stats(self):
         return {**super().stats(), "episodes": self.episodes, "breaks": self.breaks}

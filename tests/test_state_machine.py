@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 from model import Model, ReplayModel, map_leaves
 from support import assert_same, held, host, listed, make_buffer, make_replay
 
-from fastbuf import EmptyBufferError, Field, Prioritized
+from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized
 
 # The data is odd on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
@@ -31,8 +31,16 @@ RECORDS = [
     {"x": Field((3,), "uint8"), "y": Field((), "int64"), "z": Field((2,), "float16", default=0.5)},
     {"x": Field((1,), "uint32"), "tree": NESTED, "flag": Field((), "bool", default=True)},
 ]
+GOALS = {
+    "frames": Field((2, 2), "uint8"),
+    "desired_goal": Field((2,), "int16"),
+    "achieved_goal": Field((2,), "int16"),
+}
 # Each observation spec with its frame_stack option.
 OBSERVATIONS = [
+    (GOALS, None),
+    (GOALS, {"frames": 2}),
+    (GOALS, 2),
     (Field(), None),
     (Field((3,), "int8"), None),
     (NESTED, None),
@@ -458,6 +466,67 @@ class ReplayMachine(CommonRules):
     def reassign(self, n_step, gamma):
         self.buffer.n_step = self.model.n_step = n_step
         self.buffer.gamma = self.model.gamma = gamma
+
+    @rule(
+        length=st.sampled_from([3, 1, 2, 4, 7]),
+        boundary=st.sampled_from(["inside", "pad", "cross"]),
+        some_fields=st.booleans(),
+    )
+    def sample_sequences(self, length, boundary, some_fields):
+        length = min(length, self.model.capacity)
+        names = list(
+            some_leaves(self.rng, self.model.batch_fields) if some_fields else self.model.batch_fields
+        )
+        options = {"boundary": boundary, "fields": names if some_fields else None}
+        masses = self.model.starts(length, boundary)
+        if not masses:
+            with pytest.raises(EmptyBufferError):
+                self.buffer.sample_sequences(4, length, **options)
+            return
+        # Enough draws to miss no start, if they are few and equally likely.
+        size = 150 if len(masses) <= 6 and len(set(masses.values())) == 1 else 12
+        batch = host(self.buffer.sample_sequences(size, length, **options))
+        starts = batch["ids"][:, 0].tolist()
+        assert set(starts) == set(masses) if size == 150 else set(starts) <= set(masses)
+        np.testing.assert_allclose(batch.pop("weight"), self.model.drawn(starts, masses=masses), rtol=1e-6)
+        expected = self.model.sequences(starts[:12], length, boundary)
+        kept = {name: expected[name] for name in [*names, "ids", "valid", "is_first"]}
+        assert_same(map_leaves(lambda column: column[:12], batch), kept)
+
+    @precondition(lambda self: self.obs is GOALS and self.model.masses())
+    @rule(strategy=st.sampled_from(["future", "final"]), judged=st.booleans())
+    def hindsight(self, strategy, judged):
+        def reward_fn(achieved, desired):
+            return (host(achieved) % 7 - host(desired) % 5).sum(axis=1) / 3
+
+        def terminated_fn(achieved, desired):
+            return host(achieved)[:, 0] == host(desired)[:, 0]
+
+        functions = {"reward_fn": reward_fn, "terminated_fn": terminated_fn if judged else None}
+        batch = host(Hindsight(self.buffer, **functions, strategy=strategy, ratio=0.7).sample(12))
+        ids, rows = batch["ids"].tolist(), []
+        for index, relabeled, goal in zip(
+            ids, batch.pop("relabeled"), batch["obs"]["desired_goal"], strict=True
+        ):
+            assert not relabeled or goal.tolist() in [g.tolist() for g in self.model.goals(index, strategy)]
+            rows.append(
+                self.model.relabeled(index, goal, **functions) if relabeled else self.model.read(index)
+            )
+        np.testing.assert_allclose(batch["weight"], self.model.drawn(ids), rtol=1e-6)
+        assert_same(batch, {**self.model.batch(ids, rows), "weight": batch["weight"]})
+
+    @precondition(lambda self: self.model.masses())
+    @rule(size=st.integers(1, 9))
+    def mix_with_itself(self, size):
+        mix = Mix([(self.buffer, 2), (self.buffer, 1)])
+        batch = host(mix.sample(size))
+        ids, sources = batch["ids"] // 2, batch.pop("source")
+        assert (sources.tolist(), sources.sum()) == ((batch["ids"] % 2).tolist(), round(size / 3))
+        weights = np.zeros(size)
+        for source in sorted(set(sources)):
+            weights[sources == source] = self.model.drawn(ids[sources == source].tolist())
+        np.testing.assert_allclose(batch["weight"], weights, rtol=1e-6)
+        assert_same(batch, {**self.model.get(ids), "ids": batch["ids"], "weight": batch["weight"]})
 
     @rule(n_step=n_steps)
     def get_with_another_n_step(self, n_step):

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from fastbuf.arrays import Shape
-from fastbuf.backends.layout import Layout
+from fastbuf.backends.batches import BatchLayout
 
 CPU_WORKS = "backend='numba' works without a GPU."
 
@@ -42,11 +42,11 @@ def device_index(cupy: Any, device: Any) -> int:
     return int(match[1])
 
 
-def cupy_viewer(cupy: Any, layout: Layout) -> Callable[[Any, Shape, int], Any]:
+def cupy_viewer(cupy: Any, layout: BatchLayout) -> Callable[[Any, Shape, int], Any]:
     """A function from a batch's block and shape, and a column, to that column as a CuPy array."""
 
     def to_cupy(block: Any, shape: Shape, column: int) -> Any:
-        field = layout.outputs[column]
-        return cupy.ndarray(shape + field.shape, field.dtype, block + layout.block_offset(shape, column))
+        field = layout.fields[column]
+        return cupy.ndarray(shape + field.shape, field.dtype, block + layout.offset(shape, column))
 
     return to_cupy

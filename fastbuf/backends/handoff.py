@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from fastbuf.arrays import Shape
-from fastbuf.backends.layout import Layout
+from fastbuf.backends.batches import BatchLayout
 from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
 
 OUTPUTS = ("torch", "numpy", "cupy")
@@ -14,13 +14,13 @@ OUTPUTS = ("torch", "numpy", "cupy")
 class Handoff:
     """Makes the batches of one buffer. A subclass says what the data behind a batch is."""
 
-    def __init__(self, layout: Layout, names: dict[str, Any], output: str, device: str) -> None:
-        self._layout = layout
+    def __init__(self, layout: BatchLayout, output: str, device: str) -> None:
+        self._layout, self.device, names = layout, device, layout.names
         self._torch: Any = import_output("torch") if output == "torch" else None
-        self._keys: dict[str | int, int] = {column: column for column in range(len(layout.outputs))}
+        self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
         self.batch = lazy_batch_class(
-            names, self._wrapper(), (type(self), output, device, names, layout.outputs)
+            names, self._wrapper(), (type(self), output, device, names, layout.fields)
         )
 
     def _wrapper(self) -> Callable[[Any, Shape, int], Any]:

@@ -8,11 +8,15 @@ import numpy as np
 
 from fastbuf import arrays, nesting, options
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, PRIORITY, WHERE, Column, Layout
-from fastbuf.backends.protocol import Columns
+from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, INSIDE, PRIORITY, WHERE, Column, Layout
+from fastbuf.backends.protocol import Columns, Window
 from fastbuf.errors import EmptyBufferError
+from fastbuf.fields import Field
 
 SMALLER_BUFFER = "Lower the capacity, store smaller dtypes (uint8 for pixels), or use frame_stack."
+
+NEW_REWARDS = Column("the result of reward_fn", Field())
+NEW_ENDINGS = Column("the result of terminated_fn", Field((), "bool"))
 
 _INT64 = np.dtype(np.int64)
 _PLAIN = {type(None), bool, int, float, *np.sctypeDict.values()}
@@ -37,25 +41,28 @@ def convert(
     given = [value is not None and column not in skip for column, value in enumerate(inputs)]
     active = None
     if given[WHERE]:
-        active = converted[WHERE] = _convert(layout.inputs[WHERE], inputs[WHERE], shape, None)
+        active = converted[WHERE] = convert_one(layout.inputs[WHERE], inputs[WHERE], shape, None)
     if given[ENV_IDS]:
         envs = converted[ENV_IDS] = read_integers("env_ids", inputs[ENV_IDS]).reshape(-1)
         check_envs(envs if active is None else envs[active], layout.envs, distinct=True)
     if inputs[PRIORITY] is not None and layout.priority is None:
         raise not_prioritized("priority=")
     if given[PRIORITY] and layout.priority:
-        priorities = converted[PRIORITY] = _convert(layout.inputs[PRIORITY], inputs[PRIORITY], shape, active)
+        priorities = converted[PRIORITY] = convert_one(
+            layout.inputs[PRIORITY], inputs[PRIORITY], shape, active
+        )
         _check_priorities(priorities if active is None else priorities[active], layout.priority.limit)
     for index in range(FIRST_FIELD, len(inputs)):
         column = layout.inputs[index]
         if given[index]:
-            converted[index] = _convert(column, inputs[index], shape, active)
+            converted[index] = convert_one(column, inputs[index], shape, active)
         elif inputs[index] is None and column.field.default is None and not partial:
             raise nesting.missing(column.name)
     return tuple(converted)
 
 
-def _convert(column: Column, value: Any, shape: Shape, active: Array | None) -> Array:
+def convert_one(column: Column, value: Any, shape: Shape, active: Array | None = None) -> Array:
+    """One input, checked and converted. `active` is a mask of the rows whose values count."""
     array, field = arrays.as_array(column.name, value), column.field
     rows = math.prod(shape)
     if column.broadcast and isinstance(value, int | float | np.generic):
@@ -133,6 +140,16 @@ def nothing_to_draw(held: range) -> EmptyBufferError:
             "Every record has priority 0, so none can be drawn. Set one, or use an eps above 0."
         )
     return EmptyBufferError("The buffer is empty. Add to it before sampling.")
+
+
+def no_window(held: range, window: Window) -> EmptyBufferError:
+    if not held:
+        return nothing_to_draw(held)
+    within, others = ("episode", "'pad' or 'cross'") if window.kind == INSIDE else ("env", "'pad'")
+    return EmptyBufferError(
+        f"No {within} has {window.length:,} steps stored from a start that can be drawn. Add more steps, "
+        f"lower the length, or pass boundary={others}."
+    )
 
 
 def _check_priorities(priorities: Array, limit: float) -> None:

@@ -1,14 +1,10 @@
 """The columns of a call and the bytes of a row: the one source of offsets for every backend."""
 
 import ctypes
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
-
-from fastbuf.arrays import Array, Shape
 from fastbuf.backends.structs import Head, Header, Leaf
 from fastbuf.fields import Field
 from fastbuf.priority import Prioritized
@@ -18,6 +14,10 @@ IDS, ENV_IDS, WHERE, PRIORITY = range(4)  # the first inputs
 WEIGHT, STEPS, DISCOUNT = range(1, 4)  # the first outputs, after IDS
 FIRST_FIELD = 4
 REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  # transitions only
+
+# What an index holds: the starts of windows inside episodes or across them, or links that skip steps.
+INSIDE, ACROSS, JUMPS = range(3)
+JUMP_LEVELS = 32
 
 CACHE_LINE = 64
 FAN_BITS = 3
@@ -76,8 +76,6 @@ class Layout:
             Field(per_step, "float32"),
             *(Field(column.field.shape, column.field.dtype) for column in columns),
         )
-        self.block_offsets = [0, *accumulate(field.nbytes for field in self.outputs)]
-        self.output_size = self.block_offsets[-1]
 
         sizes = [column.field.nbytes for column in self.inputs]
         obs = range(FIRST_OBS, FIRST_OBS + len(stacks))
@@ -100,35 +98,19 @@ class Layout:
         self.page_entries = max(1, min(_PAGE_BYTES // max(self.obs_size, 1), capacity // 8))
         self.page_size = self.page_entries * self.obs_size
 
-        levels = _tree_levels(capacity) if priority else []
+        levels = _tree_levels(capacity)
         self.tree_starts = [0, *accumulate(levels)][:-1]
         self.tree_nodes = sum(levels)
         inner_nodes = sum(levels[:-1])
-        self.priority_nodes = self.tree_nodes - inner_nodes
+        self.priority_nodes = self.tree_nodes - inner_nodes if priority else 0
         self.min_nodes = inner_nodes if priority and priority.normalize == "buffer" else 0
         self.max_nodes = inner_nodes if priority and priority.initial == "held" else 0
 
     @property
     def nbytes(self) -> int:
         """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
-        tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes
+        tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes if self.priority else 0
         return self.ring_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
-
-    # A batch that crosses to or from a device is one block: a column after another, each aligned.
-
-    @staticmethod
-    def block_rows(shape: Shape) -> int:
-        """The rows that each column has room for."""
-        return _round_up(math.prod(shape), _WIDEST_MOVE)
-
-    def block_offset(self, shape: Shape, column: int) -> int:
-        """Where a column starts. Column -1 gives the size of the block."""
-        return self.block_rows(shape) * self.block_offsets[column]
-
-    def block_view(self, block: Array, shape: Shape, column: int) -> Array:
-        """A column of a block on the host."""
-        field = self.outputs[column]
-        return np.ndarray(shape + field.shape, field.dtype, block, self.block_offset(shape, column))
 
 
 def _round_up(value: int, multiple: int) -> int:

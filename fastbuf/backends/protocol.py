@@ -1,9 +1,10 @@
 """The few operations that a backend provides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from fastbuf.arrays import Array
+from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.layout import Layout
 from fastbuf.backends.structs import State
 from fastbuf.batch import Batch
@@ -30,6 +31,47 @@ class Counters(NamedTuple):
     total_mass: float
 
 
+class Window(NamedTuple):
+    """The steps of one sequence."""
+
+    length: int
+    kind: int  # INSIDE one episode, or ACROSS episodes
+    whole: bool  # whether only starts with all those steps count. Otherwise the rest is padding.
+
+
+class Relabeling(NamedTuple):
+    """The options of hindsight."""
+
+    achieved: int  # which leaves of obs are the two goals
+    desired: int
+    ratio: float
+    final: bool
+    judge: Callable[[Any, Any], tuple[Any, Any]]  # from both goals to rewards, and to endings or None
+
+
+class Reader(Protocol):
+    """The ways of getting a batch out of a store."""
+
+    @property
+    def device(self) -> str:
+        """Where batches arrive."""
+
+    def handoff(self, batch: BatchLayout) -> Any:
+        """What the last two methods need in order to deliver another kind of batch."""
+
+    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch: ...
+
+    def get(self, ids: Any, n_step: int, gamma: float) -> Batch: ...
+
+    def sample_sequences(
+        self, handoff: Any, rows: int, window: Window, gamma: float, beta: float
+    ) -> Batch: ...
+
+    def sample_relabeled(
+        self, handoff: Any, rows: int, how: Relabeling, n_step: int, gamma: float, beta: float
+    ) -> Batch: ...
+
+
 class Store(Protocol):
     """The data of one buffer. The buffer holds a lock around every call, and has checked the scalar options.
 
@@ -38,13 +80,16 @@ class Store(Protocol):
     """
 
     def __init__(
-        self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any, storage_dir: Any
+        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
     ) -> None:
-        """Allocate an empty store, or raise `MemoryError`.
+        """Allocate an empty store whose draws depend only on `key`, or raise `MemoryError`."""
 
-        Its draws depend only on `key`. `names` gives the output column, or nested columns, behind each name
-        of a batch.
-        """
+    @property
+    def reader(self) -> Reader: ...
+
+    @property
+    def changes(self) -> Any:
+        """Something that differs after an add or a clear."""
 
     @property
     def nbytes(self) -> int:
@@ -66,10 +111,6 @@ class Store(Protocol):
 
     def clear(self) -> None:
         """Evict every row and end every episode."""
-
-    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch: ...
-
-    def get(self, ids: Any, n_step: int, gamma: float) -> Batch: ...
 
     def held(self) -> range:
         """The ids held."""

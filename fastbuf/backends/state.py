@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Counters
-from fastbuf.backends.structs import Head, Span, State
+from fastbuf.backends.structs import Head, Span, State, Tree
 
 
 class Memory(Protocol):
@@ -25,29 +25,38 @@ class Memory(Protocol):
 def new_state(layout: Layout, key: int, memory: Memory, rows: int) -> State:
     """The state of an empty buffer whose ring is at the address `rows`."""
 
-    def zeros(count: int, item: Any) -> Span[Any]:
-        return Span(memory.zeros(count * ctypes.sizeof(item)), count)
-
     s = State(capacity=layout.capacity, row_size=layout.row_size, key=key)
     s.rows = Span(rows, layout.ring_size)
     s.plain = table(memory, layout.plain)
     s.obs = table(memory, layout.obs)
     s.obs_size = layout.obs_size
     s.stacked = layout.stacked
-    s.heads = zeros(layout.envs, Head)
-    s.head_obs = zeros(layout.envs * layout.obs_size, ctypes.c_uint8)
+    s.heads = zeros(memory, layout.envs, Head)
+    s.head_obs = zeros(memory, layout.envs * layout.obs_size, ctypes.c_uint8)
     s.pool.page_entries = layout.page_entries
     if priority := layout.priority:
         s.prioritized = True
         s.alpha, s.eps, s.floor = priority.alpha, priority.eps, priority.floor
         s.priority_limit = priority.limit
         s.max_priority = 1.0
-        s.tree.starts = table(memory, [ctypes.c_int64(start) for start in layout.tree_starts])
-        s.tree.sums = zeros(layout.tree_nodes, ctypes.c_double)
-        s.tree.mins = zeros(layout.min_nodes, ctypes.c_double)
-        s.tree.maxes = zeros(layout.max_nodes, ctypes.c_double)
-        s.tree.priorities = zeros(layout.priority_nodes, ctypes.c_double)
+        s.tree = new_tree(layout, memory)
+        s.tree.maxes = zeros(memory, layout.max_nodes, ctypes.c_double)
+        s.tree.priorities = zeros(memory, layout.priority_nodes, ctypes.c_double)
     return s
+
+
+def new_tree(layout: Layout, memory: Memory) -> Tree:
+    """A tree in which every mass is 0."""
+    return Tree(
+        starts=table(memory, [ctypes.c_int64(start) for start in layout.tree_starts]),
+        sums=zeros(memory, layout.tree_nodes, ctypes.c_double),
+        mins=zeros(memory, layout.min_nodes, ctypes.c_double),
+    )
+
+
+def zeros(memory: Memory, count: int, item: Any) -> Span[Any]:
+    """`count` zeroed objects of a ctypes type."""
+    return Span(memory.zeros(count * ctypes.sizeof(item)), count)
 
 
 def table(memory: Memory, items: Sequence[Any]) -> Span[Any]:

@@ -118,6 +118,31 @@ class Tree(Struct):
 
 
 @struct
+class Jump(Struct):
+    """The distances from a row to two later steps of its episode, or 0 while there is no such step."""
+
+    near: Int32  # the next
+    far: Int32
+    steps: Int32  # how many steps `far` skips
+
+
+@struct
+class Index(Struct):
+    """What sequences or hindsight need to know about the rows, as of `oldest` and `count`."""
+
+    kind: Int
+    count: Int
+    oldest: Int
+    recent: Span[Int]  # for each env, `width` of its latest ids, plus 1 so that 0 is none
+    width: Int  # for windows, their length
+    seen: Span[Int]  # how many steps of each env were taken in
+    firsts: Span[Int]  # on a GPU, where each env's new rows begin
+    tree: Tree  # its leaves are the masses of the rows that start a window, or 1 if draws are uniform
+    valid: Span[Flag]  # whether a row starts a window
+    jumps: Span[Jump]
+
+
+@struct
 class State(Struct):
     """A whole buffer. Ids from `oldest` up to `count` are held, each in row `id % capacity`."""
 
@@ -143,6 +168,7 @@ class State(Struct):
     floor: Float
     priority_limit: Float
     max_priority: Float
+    indexes: Span[Index]
 
     key: Int
     draws: Int  # how many random numbers have been used

@@ -220,6 +220,45 @@ def ascontiguousarray(a, dtype=None):
     return a if a.ndim else a.reshape(1)
 
 
+def _computed(function):
+    """A CuPy function that is NumPy's, as one launch on the current stream."""
+
+    @call
+    def launch(*arguments, **options):
+        def run():
+            return np.asarray(function(*map(_on_host, arguments), **options))
+
+        trial = run()  # tells the shape and dtype
+        result = ndarray(trial.shape, trial.dtype)
+        counts.launches += 1
+        queue_for_work().submit(lambda: np.copyto(result._view, run()))
+        return result
+
+    launch.__name__ = function.__name__
+    return launch
+
+
+def _on_host(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"Unsupported type {type(value)}")
+    if isinstance(value, list):
+        return [_on_host(part) for part in value]
+    return value._view if isinstance(value, ndarray) else value
+
+
+_FUNCTIONS = (
+    np.add,
+    np.multiply,
+    np.floor_divide,
+    np.remainder,
+    np.not_equal,
+    np.where,
+    np.concatenate,
+    np.take,
+)
+COMPUTED = [_computed(function) for function in _FUNCTIONS]
+
+
 def from_dlpack(array):
     if isinstance(array, ndarray):
         return array[...]

@@ -54,6 +54,7 @@ cupy = _module(
     arrays.asarray,
     arrays.ascontiguousarray,
     arrays.from_dlpack,
+    *arrays.COMPUTED,
     cuda=_cuda,
     __version__="14.0.0+emulated",
 )

@@ -12,7 +12,6 @@ from fastbuf.backends.cpu.intrinsics import (
     copy_each,
     ints_at,
     part,
-    prefetch,
     release_gil,
     restore_gil,
     yield_core,
@@ -24,17 +23,19 @@ from fastbuf.backends.cpu.rows import (
     head_obs,
     header_of,
     pool_entry,
+    prefetch_row,
     row_after,
     row_bytes,
     row_of,
     state_at,
 )
-from fastbuf.backends.cpu.sampling import draw
-from fastbuf.backends.layout import CACHE_LINE, DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf.backends.cpu.sampling import count_draws, draw
+from fastbuf.backends.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
 from fastbuf.backends.structs import Bytes, Leaf, Span, State
 
-# What a call of `fill` does: draw ids, take those already in the outputs, or share another call's copying.
-DRAW, GIVEN, HELP = range(3)
+# What a call of `fill` does: draw ids; take those in the outputs, with weights of 1 or with those that were
+# chosen with them; or share another call's copying.
+DRAW, GIVEN, CHOSEN, HELP = range(4)
 # The words of a job that threads share. It is open once it has rows.
 JOB_WORDS = 4
 _ROWS, _CHUNK, _CLAIMED, _DONE = range(JOB_WORDS)
@@ -43,7 +44,6 @@ _CHUNK_BYTES = 1 << 17
 # Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
 _LARGE_ROW_BYTES = 4096
 _MAX_HOPS = 5
-_MAX_PREFETCH_BYTES = 512
 
 
 def fill(
@@ -57,8 +57,16 @@ def fill(
     else:
         read_outputs(intake_at(intake), arrays)
         ids, weights = as_ints(outputs[IDS]), as_float32s(outputs[WEIGHT])
-        if not (draw(s, intake_at(intake), ids, weights, beta) if task == DRAW else _accept(s, ids, weights)):
-            return False
+        if task == DRAW:
+            if not draw(s, intake_at(intake), s.tree, ids, weights, beta):
+                return False
+            count_draws(s, len(ids), len(ids))
+        else:
+            for i in range(len(ids)):
+                if not s.oldest <= ids[i] < s.count:
+                    return False
+                if task == GIVEN:
+                    weights[i] = 1.0
         size = 0
         for column in range(len(outputs)):
             size += len(outputs[column])
@@ -86,15 +94,6 @@ def fill(
     return True
 
 
-@inlined
-def _accept(s: State, ids: Span[int], weights: Span[float]) -> bool:
-    for i in range(len(ids)):
-        if not s.oldest <= ids[i] < s.count:
-            return False
-        weights[i] = 1.0
-    return True
-
-
 @kernel
 def _gather(s: State, outputs: Span[Bytes], first: int, stop: int, n_step: int, gamma: float) -> None:
     """Copy draws `first` to `stop`, a block at a time.
@@ -113,17 +112,12 @@ def _gather(s: State, outputs: Span[Bytes], first: int, stop: int, n_step: int, 
     for start in range(first - (hops + 1) * size, stop, size):
         for hop in range(hops + 1):
             ahead = start + (hops + 1 - hop) * size
-            wanted = min(
-                s.row_size if hop == 0 else obs_end if hop == hops else HEADER_SIZE, _MAX_PREFETCH_BYTES
-            )
+            wanted = s.row_size if hop == 0 else obs_end if hop == hops else HEADER_SIZE
             for i in range(max(ahead, first), min(ahead + size, stop)):
                 row = row_after(s, scouts[i], header_of(s, scouts[i]).next) if hop else row_of(s, ids[i])
                 if linked:
                     scouts[i] = row
-                offset = row * s.row_size & -CACHE_LINE
-                while offset < row * s.row_size + wanted:
-                    prefetch(s.rows, offset)
-                    offset += CACHE_LINE
+                prefetch_row(s, row, wanted)
         if start >= first:
             _copy_block(s, outputs, start, min(size, stop - start), n_step, gamma)
 
@@ -151,20 +145,21 @@ def _copy_block(s: State, outputs: Span[Bytes], first: int, count: int, n_step: 
         _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], first, starts)
     for k in range(len(s.obs)):
         leaf = s.obs[k]
-        if not irregular:
-            _copy_leaf(s, leaf, outputs[leaf.column], first, starts)
-            _copy_leaf(s, leaf, outputs[leaf.next_column], first, next_starts)
-            continue
-        for j in range(count):
-            at = (first + j) * leaf.size
-            _copy_obs(s, leaf, row_of(s, ids[first + j]), False, part(outputs[leaf.column], at, leaf.size))
-            _copy_obs(s, leaf, lasts[j], True, part(outputs[leaf.next_column], at, leaf.size))
+        for after in (False, True):
+            output = outputs[leaf.next_column if after else leaf.column]
+            if not irregular:
+                _copy_leaf(s, leaf, output, first, next_starts if after else starts)
+            elif len(output):
+                for j in range(count):
+                    row = lasts[j] if after else row_of(s, ids[first + j])
+                    copy_obs(s, leaf, row, after, part(output, (first + j) * leaf.size, leaf.size))
 
 
 @kernel
 def _copy_leaf(s: State, leaf: Leaf, output: Bytes, first: int, starts: Span[int]) -> None:
-    source = part(s.rows, leaf.offset, len(s.rows) - leaf.offset)
-    copy_each(part(output, first * leaf.size, len(starts) * leaf.size), source, starts, leaf.size)
+    if len(output):  # or the caller does not want it
+        source = part(s.rows, leaf.offset, len(s.rows) - leaf.offset)
+        copy_each(part(output, first * leaf.size, len(starts) * leaf.size), source, starts, leaf.size)
 
 
 @inlined
@@ -189,7 +184,7 @@ def _fold_steps(s: State, outputs: Span[Bytes], i: int, row: int, n_step: int, g
 
 
 @kernel
-def _copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None:
+def copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None:
     """Copy a leaf of a row's obs, or of the observation `after` it.
 
     A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf.arrays import Shape
+from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cpu.memory import check_fits
 from fastbuf.backends.handoff import Handoff, capsule_reader, from_capsule
-from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch
 
@@ -38,8 +38,8 @@ class InPlace(Handoff):
     through DLPack. So reference counts tell exactly when all are free.
     """
 
-    def __init__(self, layout: Layout, names: dict[str, Any], output: str) -> None:
-        super().__init__(layout, names, output, "cpu")
+    def __init__(self, layout: BatchLayout, output: str) -> None:
+        super().__init__(layout, output, "cpu")
         self._kept: list[_Kept] = []
         self._until_relearning = _RELEARN_BATCHES
         if self._torch:
@@ -67,9 +67,9 @@ class InPlace(Handoff):
             ):
                 return arrays
 
-        nbytes = math.prod(shape) * self._layout.output_size
+        nbytes = math.prod(shape) * self._layout.draw_size
         check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
-        arrays = tuple([np.empty(shape + field.shape, field.dtype) for field in self._layout.outputs])
+        arrays = tuple([np.empty(shape + field.shape, field.dtype) for field in self._layout.fields])
         if nbytes <= _MAX_KEPT_BYTES:
             references = getrefcount(arrays) + 1  # counted as above, where `_Kept` holds one
             self._kept.append(_Kept(shape, arrays, nbytes, references, sum(map(getrefcount, arrays))))

@@ -154,6 +154,16 @@ def _copy_each(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 copy_each = cast(Callable[[Bytes, Bytes, Span[int], int], None], _copy_each)
 
 
+@_operation(lambda target: types.none(target))
+def _zero(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    cgutils.memset(builder, *cgutils.unpack_tuple(builder, args[0], 2), 0)
+    return context.get_dummy_value()
+
+
+# zero(target): fill it with zeros.
+zero = cast(Callable[[Bytes], None], _zero)
+
+
 @_operation(lambda first, second: types.boolean(first, second))
 def _same(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     first, second, size = _both(context, builder, signature, args)

@@ -35,6 +35,9 @@ class HostMemory:
         ctypes.memmove(address, data, len(data))
         return address
 
+    def check_fits(self, what: str, nbytes: int, fix: str) -> None:
+        check_fits(what, nbytes, fix)
+
     def _keep(self, block: Array) -> int:
         self._blocks.append(block)
         return -(-block.ctypes.data // CACHE_LINE) * CACHE_LINE

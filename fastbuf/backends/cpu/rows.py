@@ -2,12 +2,14 @@
 
 import ctypes
 
-from fastbuf.backends.cpu.intrinsics import part
+from fastbuf.backends.cpu.intrinsics import part, prefetch
 from fastbuf.backends.cpu.jit import kernel
 from fastbuf.backends.cpu.pointers import struct_at, viewer
+from fastbuf.backends.layout import CACHE_LINE
 from fastbuf.backends.structs import Bytes, Header, State
 
 HEADER_SIZE = ctypes.sizeof(Header)
+_MAX_PREFETCH_BYTES = 512
 
 state_at = struct_at(State)
 _as_headers = viewer(Header)
@@ -42,6 +44,15 @@ def row_bytes(s: State, row: int) -> Bytes:
 def header_of(s: State, row: int) -> Header:
     header: Header = _as_headers(part(s.rows, row * s.row_size, HEADER_SIZE))[0]
     return header
+
+
+@kernel
+def prefetch_row(s: State, row: int, size: int) -> None:
+    """Ask for the first bytes of a row. The hardware follows on by itself in a long one."""
+    offset, stop = row * s.row_size & -CACHE_LINE, row * s.row_size + min(size, _MAX_PREFETCH_BYTES)
+    while offset < stop:
+        prefetch(s.rows, offset)
+        offset += CACHE_LINE
 
 
 @kernel

@@ -9,7 +9,7 @@ from fastbuf.backends.cpu.intrinsics import multiply_high, part
 from fastbuf.backends.cpu.jit import inlined, kernel
 from fastbuf.backends.cpu.rows import id_of
 from fastbuf.backends.cpu.tree import descend, masses
-from fastbuf.backends.structs import Span, State
+from fastbuf.backends.structs import Span, State, Tree
 
 _FLOAT_STEPS = 2**53
 # Rounding beta to float32 costs a weight up to 3e-8 * -log(ratio) of its value.
@@ -17,7 +17,7 @@ _SMALL_RATIO = 1e-4
 
 
 @kernel
-def _random_bits(s: State, i: int) -> Any:
+def random_bits(s: State, i: int) -> Any:
     """Draw `s.draws + i` of SplitMix64. It depends on no other draw, so any backend can repeat it."""
     bits = np.uint64(s.key) + np.uint64(s.draws + i) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -26,31 +26,43 @@ def _random_bits(s: State, i: int) -> Any:
 
 
 @kernel
-def draw(s: State, intake: Intake, ids: Span[int], weights: Span[float], beta: float) -> bool:
-    """Fill in `ids` and `weights`, unless there is nothing to draw."""
-    if s.prioritized:
-        if not s.tree.sums[0] > 0.0:
+def random_fraction(s: State, i: int) -> float:
+    return multiply_high(random_bits(s, i), _FLOAT_STEPS) / _FLOAT_STEPS
+
+
+@kernel
+def count_draws(s: State, draws: int, numbers: int) -> None:
+    """Finish a batch of `draws` that used this many random numbers."""
+    s.sampled += draws
+    s.draws += numbers
+
+
+@kernel
+def draw(s: State, intake: Intake, tree: Tree, ids: Span[int], weights: Span[float], beta: float) -> bool:
+    """Fill in `ids` and `weights`, by the tree's masses if it has any. False if there is nothing to draw."""
+    if len(tree.sums):
+        if not tree.sums[0] > 0.0:
             return False
-        _draw_by_mass(s, intake, ids, weights, beta)
-    else:
-        if s.count == s.oldest:
-            return False
-        for i in range(len(ids)):
-            ids[i] = s.oldest + multiply_high(_random_bits(s, i), s.count - s.oldest)
-            weights[i] = 1.0
-    s.draws += len(ids)
-    s.sampled += len(ids)
+        _draw_by_mass(s, intake, tree, ids, weights, beta)
+        return True
+    if s.count == s.oldest:
+        return False
+    for i in range(len(ids)):
+        ids[i] = s.oldest + multiply_high(random_bits(s, i), s.count - s.oldest)
+        weights[i] = 1.0
     return True
 
 
 @inlined
-def _draw_by_mass(s: State, intake: Intake, ids: Span[int], weights: Span[float], beta: float) -> None:
-    tree, leaves = s.tree, masses(s.tree)
+def _draw_by_mass(
+    s: State, intake: Intake, tree: Tree, ids: Span[int], weights: Span[float], beta: float
+) -> None:
+    leaves = masses(tree)
     least = total = tree.sums[0]
     for first in range(0, len(ids), len(intake.numbers)):
         rows = part(ids, first, min(len(intake.numbers), len(ids) - first))
         for i in range(len(rows)):
-            intake.numbers[i] = multiply_high(_random_bits(s, first + i), _FLOAT_STEPS) / _FLOAT_STEPS * total
+            intake.numbers[i] = random_fraction(s, first + i) * total
         descend(tree, intake.numbers, rows)
         for i in range(len(rows)):
             least = min(least, leaves[rows[i]])

@@ -12,23 +12,20 @@ import numpy as np
 
 from fastbuf.arrays import Array, Shape, is_tensor
 from fastbuf.backends import inputs, pool
-from fastbuf.backends.cpu import gather, helpers, ring, update
-from fastbuf.backends.cpu.handoff import InPlace
+from fastbuf.backends.batches import BatchLayout
+from fastbuf.backends.cpu import ring, update
 from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.jit import compiled
 from fastbuf.backends.cpu.mapped import MappedMemory
 from fastbuf.backends.cpu.memory import HostMemory, check_fits
-from fastbuf.backends.cpu.ring import DECLINED, LONG_CALL_BYTES, NEEDS_PAGES
+from fastbuf.backends.cpu.reader import Reader
+from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.tensors import tensor_describer
-from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
-from fastbuf.backends.handoff import is_host
 from fastbuf.backends.layout import IDS, Layout
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.backends.state import counters_of, new_state, table
 from fastbuf.backends.structs import Head, Span, State
-from fastbuf.batch import Batch
 
-_Job = ctypes.c_int64 * gather.JOB_WORDS
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 
 
@@ -36,11 +33,10 @@ class Store:
     """See `fastbuf.backends.protocol.Store`. Kernels get Python objects by address, as `id(...)`."""
 
     def __init__(
-        self, layout: Layout, key: int, names: dict[str, Any], output: str, device: Any, storage_dir: Any
+        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
     ) -> None:
         resident = layout.nbytes - (0 if storage_dir is None else layout.ring_size)
         check_fits(f"A buffer of capacity {layout.capacity:,}", resident, inputs.SMALLER_BUFFER)
-        self._handoff = _handoff(layout, names, output, device)
         self._layout = layout
         self._memory = HostMemory()
         self._bulk = self._memory if storage_dir is None else MappedMemory(storage_dir, self)  # ring and pool
@@ -49,15 +45,29 @@ class Store:
         self._state, self._intake = ctypes.addressof(self._s), ctypes.addressof(self._intake_struct)
         self._one_id = np.empty(1, np.int64)
         self._one_id_address = id(self._one_id)
-        self._helpers = helpers.helper_count()
-        self._shared_rows = max(2, LONG_CALL_BYTES // layout.output_size) if self._helpers else 2**63
+        self.reader = Reader(
+            layout,
+            self._s,
+            self._intake,
+            (self._memory, self._bulk, self._intake_struct),
+            batch,
+            output,
+            device,
+        )
         self._describe: Callable[[Columns], bool] | None = None
         self._add = compiled(ring.add)
-        self._fill = compiled(gather.fill)
 
     @property
     def nbytes(self) -> int:
-        return self._layout.nbytes + self._s.pool.pages.count * self._layout.page_size
+        return (
+            self._layout.nbytes
+            + self._s.pool.pages.count * self._layout.page_size
+            + self.reader.indexes.nbytes
+        )
+
+    @property
+    def changes(self) -> tuple[int, int]:
+        return self._s.oldest, self._s.count
 
     def add_one(self, values: Columns) -> int:
         id_ = self._add(self._state, self._intake, id(values), self._one_id_address, 1, 0, False)
@@ -129,35 +139,6 @@ class Store:
     def clear(self) -> None:
         compiled(update.clear)(self._state)
 
-    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
-        shape = (rows,)
-        arrays = self._handoff.take(shape, out)
-        fill = self._fill if rows < self._shared_rows else self._fill_together
-        if not fill(self._state, self._intake, id(arrays), gather.DRAW, n_step, gamma, beta, 0):
-            raise inputs.nothing_to_draw(self.held())
-        return self._handoff.deliver(arrays, shape, out)
-
-    def get(self, ids: Any, n_step: int, gamma: float) -> Batch:
-        ids = inputs.read_integers("ids", ids)
-        arrays = self._handoff.take(ids.shape, None)
-        arrays[IDS][...] = ids
-        fill = self._fill if ids.size < self._shared_rows else self._fill_together
-        if not fill(self._state, self._intake, id(arrays), gather.GIVEN, n_step, gamma, 0.0, 0):
-            inputs.check_held(arrays[IDS], self.held())
-        return self._handoff.deliver(arrays, ids.shape, None)
-
-    def _fill_together(
-        self, state: int, intake: int, arrays: int, task: int, n_step: int, gamma: float, beta: float, _: int
-    ) -> bool:
-        """`gather.fill`, with a job that other threads may join."""
-        job = _Job()
-
-        def assist() -> None:  # keeps the job and the store alive, however late it runs
-            self._fill(state, intake, 0, gather.HELP, n_step, gamma, beta, ctypes.addressof(job))
-
-        helpers.offer(assist, self._helpers)
-        return self._fill(state, intake, arrays, task, n_step, gamma, beta, ctypes.addressof(job))
-
     def held(self) -> range:
         return range(self._s.oldest, self._s.count)
 
@@ -194,18 +175,6 @@ class Store:
 
     def restore(self, s: State) -> None:
         ctypes.memmove(self._state, bytes(s), ctypes.sizeof(State))
-
-
-def _handoff(layout: Layout, names: dict[str, Any], output: str, device: Any) -> InPlace | Upload:
-    if output == "cupy":
-        return ToCupy(layout, names, device)
-    if device is None or is_host(device):
-        return InPlace(layout, names, output)
-    if output == "numpy":
-        raise ValueError(
-            f"NumPy arrays cannot arrive on device={device!r}. Pass output='torch', or no device."
-        )
-    return ToTorch(layout, names, device)
 
 
 def _items(span: Span[Any], item: Any) -> Any:

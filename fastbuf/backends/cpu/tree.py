@@ -9,7 +9,8 @@ from fastbuf.backends.structs import Span, State, Tree
 @kernel
 def masses(tree: Tree) -> Span[float]:
     """The leaves."""
-    return part(tree.sums, tree.starts[len(tree.starts) - 1], len(tree.priorities))
+    start = tree.starts[len(tree.starts) - 1]
+    return part(tree.sums, start, len(tree.sums) - start)
 
 
 @kernel

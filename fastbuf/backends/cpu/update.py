@@ -14,7 +14,7 @@ from fastbuf.backends.cpu.jit import kernel
 from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at
 from fastbuf.backends.cpu.tree import mass_of, masses, refresh_leaves, refresh_range
 from fastbuf.backends.layout import IDS, PRIORITY, REWARD
-from fastbuf.backends.structs import Span, State
+from fastbuf.backends.structs import Index, Span, State
 
 
 def update(state: int, intake: int, inputs: int, described: bool) -> bool:
@@ -34,6 +34,9 @@ def update(state: int, intake: int, inputs: int, described: bool) -> bool:
     s.stale_updates += stale
     if priority.given:
         _update_priorities(s, intake_at(intake), ids, priority)
+        for k in range(len(s.indexes)):
+            if len(s.indexes[k].valid):
+                _update_starts(s, intake_at(intake), s.indexes[k], ids)
     else:
         _update_fields(s, sources, ids)
     return True
@@ -78,6 +81,20 @@ def _update_priorities(s: State, intake: Intake, ids: Span[int], source: Source)
         for i in range(len(ids)):  # read back, because a duplicate that lost was never stored
             if ids[i] >= s.oldest:
                 s.max_priority = max(s.max_priority, tree.priorities[row_of(s, ids[i])])
+
+
+@kernel
+def _update_starts(s: State, intake: Intake, index: Index, ids: Span[int]) -> None:
+    """Copy the new masses of those rows that start a window."""
+    waiting = 0
+    for i in range(len(ids)):
+        if ids[i] >= s.oldest and index.valid[row_of(s, ids[i])]:
+            row = intake.nodes[waiting] = row_of(s, ids[i])
+            masses(index.tree)[row] = masses(s.tree)[row]
+            waiting += 1
+        if waiting == len(intake.nodes) or i == len(ids) - 1:
+            refresh_leaves(index.tree, part(intake.nodes, 0, waiting))
+            waiting = 0
 
 
 def clear(state: int) -> bool:

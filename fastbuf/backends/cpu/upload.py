@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Shape
+from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cpu.memory import check_fits
 from fastbuf.backends.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf.backends.handoff import Handoff, import_output
-from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch
 
@@ -22,10 +22,10 @@ class Upload(Handoff):
         """Arrays to gather a batch into, all within one block on the host."""
         if out is not None:
             self.data_of(out, shape)
-        nbytes = self._layout.block_offset(shape, -1)
+        nbytes = self._layout.offset(shape, -1)
         check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
         self._staged, block = self._host_block(nbytes)
-        return tuple([self._layout.block_view(block, shape, c) for c in range(len(self._layout.outputs))])
+        return tuple([self._layout.view(block, shape, c) for c in range(len(self._layout.fields))])
 
     def deliver(self, arrays: Columns, shape: Shape, out: Batch | None) -> Batch:
         staged, self._staged = self._staged, None
@@ -44,7 +44,7 @@ class Upload(Handoff):
 class ToTorch(Upload):
     """To a GPU the copy is from pinned memory and asynchronous. Torch reuses that memory only after it."""
 
-    def __init__(self, layout: Layout, names: dict[str, Any], device: Any) -> None:
+    def __init__(self, layout: BatchLayout, device: Any) -> None:
         torch = import_output("torch")
         try:
             self._device = torch.empty(0, device=device).device
@@ -53,14 +53,14 @@ class ToTorch(Upload):
                 f"torch cannot use device={device!r} ({error}). Pass one that it can, or None."
             ) from error
         self._pinned = self._device.type == "cuda"
-        super().__init__(layout, names, "torch", str(self._device))
+        super().__init__(layout, "torch", str(self._device))
 
     def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
         layout, torch = self._layout, self._torch
-        dtypes = [getattr(torch, field.dtype.name) for field in layout.outputs]
+        dtypes = [getattr(torch, field.dtype.name) for field in layout.fields]
 
         def to_tensor(block: Any, shape: Shape, column: int) -> Any:
-            field, start = layout.outputs[column], layout.block_offset(shape, column)
+            field, start = layout.fields[column], layout.offset(shape, column)
             with torch.inference_mode(False):
                 part = block[start : start + math.prod(shape) * field.nbytes]
                 # `data` has its own version counter, so changing one field does not spoil another's graph.
@@ -69,7 +69,7 @@ class ToTorch(Upload):
         return to_tensor
 
     def _address(self, data: Any, shape: Shape, column: int) -> int:
-        return int(data.data_ptr()) + self._layout.block_offset(shape, column)
+        return int(data.data_ptr()) + self._layout.offset(shape, column)
 
     def _host_block(self, nbytes: int) -> tuple[Any, Any]:
         staged = self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=self._pinned)
@@ -85,10 +85,10 @@ class ToTorch(Upload):
 class ToCupy(Upload):
     """The copy runs on CuPy's current stream."""
 
-    def __init__(self, layout: Layout, names: dict[str, Any], device: Any) -> None:
+    def __init__(self, layout: BatchLayout, device: Any) -> None:
         self._cupy = import_cupy()
         self._device = self._cupy.cuda.Device(device_index(self._cupy, device))
-        super().__init__(layout, names, "cupy", f"cuda:{self._device.id}")
+        super().__init__(layout, "cupy", f"cuda:{self._device.id}")
 
     def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
         return cupy_viewer(self._cupy, self._layout)

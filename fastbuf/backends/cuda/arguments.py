@@ -1,8 +1,12 @@
 """The structs and numbers that only the CUDA kernels and their launcher share."""
 
+import ctypes
 from enum import IntEnum
 from typing import Annotated, Any
 
+import numpy as np
+
+from fastbuf.arrays import Array
 from fastbuf.backends.structs import Byte, Flag, Int, Int32, Span, State, Struct, struct
 
 # The inputs of this many columns travel as launch arguments, and any others in device memory.
@@ -55,12 +59,28 @@ class UpdatePhase(IntEnum):
     REFRESH = 2
 
 
+class DrawPhase(IntEnum):
+    """The phases of `draw`. Weights of 1 need only the first."""
+
+    CHOOSE = 0
+    FIND_LEAST = 1
+    WEIGH = 2
+
+
+class IndexPhase(IntEnum):
+    """The phases of `catch_up`. After these, each refreshes a level of the tree."""
+
+    SURVEY = 0
+    FOLLOW = 1
+
+
 class Fault(IntEnum):
     """What only the device could notice. A bad value in input column c counts as `BAD_VALUE + c`."""
 
     NOTHING_TO_DRAW = 0
     NOT_HELD = 1
-    BAD_VALUE = 2
+    NO_WINDOW = 2
+    BAD_VALUE = 3
 
 
 @struct
@@ -107,13 +127,33 @@ class Tally(Struct):
 
 
 @struct
+class BatchMemory(Struct):
+    """The memory of a batch: one column after another, each with room for `padded` draws."""
+
+    address: Int
+    padded: Int
+    offsets: Span[Int]
+    first_extra: Int  # the column after those that every batch has
+    last_rows_address: Int
+
+
+@struct
+class Piece(Struct):
+    """The ranges of ids that an index is catching up with."""
+
+    evicted: Int
+    evicted_stop: Int
+    first: Int
+    stop: Int
+
+
+@struct
 class Shared(Struct):
     """The state of a buffer on the device, and what its kernels tell each other and the host."""
 
-    s: State
+    s: State  # first, so that both have the same address
     owners: Span[Int]  # for each row, the stamp of the latest update that claimed it
     tallies: Span[Tally]
-    block_offsets: Span[Int]
     faults: Span[Int]
     # The add in progress.
     first: Int
@@ -121,8 +161,10 @@ class Shared(Struct):
     pool_start: Int
     pool_end: Int
     fits: Flag
-    # The complement of the least mass in a batch. Draws take turns, and each resets the other's.
-    next_turn: Int
-    turn: Int
-    least_even: Int
-    least_odd: Int
+    least: Int  # the bits of the least mass in the draw in progress
+    piece: Piece
+
+
+def by_value(value: Struct) -> Array:
+    """A struct in the form in which CuPy passes it to a kernel."""
+    return np.frombuffer(bytes(value), np.dtype((np.void, ctypes.sizeof(value))))

@@ -19,7 +19,8 @@ _WARP = 32
 _BLOCK = 128
 _MAX_BLOCKS = 1 << 20
 # Up to this many rows, one block with barriers is quicker than a launch for each phase.
-_ONE_BLOCK_ROWS = 8192
+_ONE_BLOCK_ROWS = {"plan_add": 8192}
+_ONE_BLOCK_WALKS = 2048  # for the other kernels, in which each row walks the tree
 
 _modules: "weakref.WeakKeyDictionary[ModuleType, Any]" = weakref.WeakKeyDictionary()
 
@@ -127,9 +128,9 @@ class Device:
     def phased(self, name: str, rows: int, phases: int, *args: Any) -> list[Launch]:
         """The launches of a kernel that works in phases: see `each_phase`."""
         kernel = self.kernels[name]
-        if rows <= _ONE_BLOCK_ROWS:
+        if rows <= (_ONE_BLOCK_ROWS.get(name, _ONE_BLOCK_WALKS) if phases > 1 else _BLOCK):
             return [(kernel, (1,), (min(PHASED_BLOCK, _whole_warps(rows)),), (*args, 0, phases))]
-        grid = min(rows, SCAN_THREADS) // _BLOCK
+        grid = -(-min(rows, SCAN_THREADS) // _BLOCK)
         return [(kernel, (grid,), (_BLOCK,), (*args, phase, phase + 1)) for phase in range(phases)]
 
     @staticmethod

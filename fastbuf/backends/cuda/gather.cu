@@ -4,7 +4,7 @@
 //
 // A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame from
 // each row until it has them all, or meets a whole observation in a head or in the pool.
-__device__ void copy_obs(const State& s, const Leaf& leaf, i64 row, bool after, u8* target, Lane lane) {
+__device__ __noinline__ void copy_obs(const State& s, const Leaf& leaf, i64 row, bool after, u8* target, Lane lane) {
     if (row < 0) return copy(target, nullptr, leaf.size, lane);
     const u8* whole = nullptr;
     i64 done = 0;
@@ -31,22 +31,23 @@ __device__ void copy_obs(const State& s, const Leaf& leaf, i64 row, bool after, 
     if (whole) copy(target + done, whole + leaf.obs_offset, leaf.size - done, lane);
 }
 
-extern "C" __global__ void gather(Shared* shared, u8* block, i64 padded, i64 rows, double beta, i64 drawn, i64 lane_bits) {
-    const State& s = shared->s;
-    const Outputs out = {block, padded, shared->block_offsets};
-    if (drawn) finish_draw(*shared, out, rows, beta);
+// Copy the rows that were chosen, and count the draws that chose them, which used this many random numbers.
+extern "C" __global__ void gather(Shared* shared, Outputs out, i64 rows, i64 draws, i64 numbers, i64 lane_bits) {
+    State& s = shared->s;
+    if (thread_index() == 0 && out.column<i64>(IDS)[0] >= 0) s.sampled += draws, s.draws += numbers;
     each_row(rows, lane_bits, [&](i64 i, Lane lane) {
         i64 id = out.column<i64>(IDS)[i], row = id < 0 ? -1 : row_of(s, id);
         for (i64 k = 0; k < s.plain.count; k++) {
             const Leaf leaf = s.plain[k];
-            const u8* value = id < 0 ? nullptr : row_bytes(s, row) + leaf.offset;
-            copy(out.column<u8>(leaf.column) + i * leaf.size, value, leaf.size, lane);
+            const u8* value = row < 0 ? nullptr : row_bytes(s, row) + leaf.offset;
+            if (out.wanted(leaf.column)) copy(out.column<u8>(leaf.column) + i * leaf.size, value, leaf.size, lane);
         }
-        for (i64 k = 0; k < s.obs.count; k++) {
-            const Leaf leaf = s.obs[k];
-            i64 last = id < 0 ? -1 : out.last_rows()[i];
-            copy_obs(s, leaf, row, false, out.column<u8>(leaf.column) + i * leaf.size, lane);
-            copy_obs(s, leaf, last, true, out.column<u8>(leaf.next_column) + i * leaf.size, lane);
+        for (i64 k = 0; k < 2 * s.obs.count; k++) {
+            const Leaf leaf = s.obs[k / 2];
+            bool after = k % 2;
+            i64 column = after ? leaf.next_column : leaf.column;
+            if (out.wanted(column))
+                copy_obs(s, leaf, after ? out.last_rows()[i] : row, after, out.column<u8>(column) + i * leaf.size, lane);
         }
     });
 }

@@ -10,7 +10,7 @@ import numpy as np
 from fastbuf import arrays
 from fastbuf.arrays import Array, Shape
 from fastbuf.backends import inputs
-from fastbuf.backends.cuda.arguments import DIRECT_INPUTS, Input, Inputs, Kind
+from fastbuf.backends.cuda.arguments import DIRECT_INPUTS, Input, Inputs, Kind, by_value
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.staging import Staging
@@ -19,7 +19,6 @@ from fastbuf.backends.protocol import Columns
 from fastbuf.backends.structs import Span
 
 _DLPACK_CUDA = 2
-_INPUTS_ARGUMENT = np.dtype((np.void, ctypes.sizeof(Inputs)))
 _kinds: dict[Any, Kind] = {}
 
 
@@ -152,7 +151,7 @@ class Intake:
         unchecked = any(
             column in (IDS, ENV_IDS, WHERE, PRIORITY) or described[column].lossy for column in on_device
         )
-        return Call(np.frombuffer(bytes(call), _INPUTS_ARGUMENT), unchecked, staged.get(WHERE), keep)
+        return Call(by_value(call), unchecked, staged.get(WHERE), keep)
 
     def _in_rows(self, value: OnDevice, shape: Shape) -> tuple[OnDevice, int]:
         """`value` with each row contiguous and rows evenly spaced, and that spacing."""

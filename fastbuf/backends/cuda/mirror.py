@@ -5,7 +5,8 @@ import ctypes
 from fastbuf.backends import inputs
 from fastbuf.backends.cuda.arguments import Fault, Shared
 from fastbuf.backends.cuda.device import Device
-from fastbuf.backends.layout import ENV_IDS, IDS, PRIORITY, Layout
+from fastbuf.backends.layout import ENV_IDS, IDS, INSIDE, PRIORITY, Layout
+from fastbuf.backends.protocol import Window
 from fastbuf.errors import EmptyBufferError
 
 # While faults are possible, they are looked for after this many calls.
@@ -23,6 +24,7 @@ class Mirror:
         s: The state as of the latest copy that has arrived.
         held: The ids held after all calls so far, or None if only the device knows.
         pool_end: A bound on the end of the pool after all calls so far.
+        window: The latest that was asked for, for the error if none is found.
 
     Every method needs the device to be current.
     """
@@ -31,6 +33,7 @@ class Mirror:
         self.s = shared.s
         self.held: range | None = range(0)
         self.pool_end = 0
+        self.window = Window(1, INSIDE, whole=True)
         self._layout, self._device, self._address = layout, device, address
         self._size = ctypes.sizeof(Shared) + 8 * fault_count(layout)
         self._pinned = device.cupy.cuda.PinnedMemory(self._size)
@@ -80,8 +83,13 @@ class Mirror:
         column = fault - Fault.BAD_VALUE
         late = "An earlier call was given device"
         intact = "The buffer is intact, and this call has done nothing."
-        if fault == Fault.NOTHING_TO_DRAW:
-            cause = inputs.nothing_to_draw(range(self.s.oldest, self.s.count))
+        if fault in (Fault.NOTHING_TO_DRAW, Fault.NO_WINDOW):
+            held = range(self.s.oldest, self.s.count)
+            cause = (
+                inputs.no_window(held, self.window)
+                if fault == Fault.NO_WINDOW
+                else inputs.nothing_to_draw(held)
+            )
             return EmptyBufferError(f"A draw found nothing, and gave ids of -1. {cause}")
         if fault == Fault.NOT_HELD:
             return IndexError(

@@ -186,10 +186,7 @@ struct Planner {
             s.pool.start = done.pool_start;
             s.pool.end = done.pool_end;
         }
-        if (!s.prioritized) return;
-        i64 low = max(done.first, count - s.capacity) % s.capacity, high = (count - 1) % s.capacity;
-        refresh_range(s.tree, height, low, low > high ? s.capacity - 1 : high);
-        if (low > high) refresh_range(s.tree, height, 0, high);
+        if (s.prioritized) refresh_ids(s.tree, height, s.capacity, max(done.first, count - s.capacity), count);
     }
 };
 

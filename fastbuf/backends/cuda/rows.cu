@@ -33,13 +33,9 @@ __device__ void set_oldest(State& s, i64 oldest) {
     s.origin = oldest - oldest % s.capacity;
 }
 
-// The memory of a batch: one column after another, each with room for `padded` rows.
-struct Outputs {
-    u8* block;
-    i64 padded;
-    Span<i64> offsets;
-
-    template <class T> __device__ T* column(i64 index) const { return (T*)(block + padded * offsets[index]); }
-    // After the columns that the caller sees: the row of each draw's last step.
-    __device__ i64* last_rows() const { return column<i64>(offsets.count - 1); }
+struct Outputs : BatchMemory {
+    template <class T> __device__ T* column(i64 index) const { return (T*)(address + padded * offsets[index]); }
+    __device__ bool wanted(i64 index) const { return offsets[index + 1] > offsets[index]; }
+    // The row of each entry's last step.
+    __device__ i64* last_rows() const { return (i64*)last_rows_address; }
 };

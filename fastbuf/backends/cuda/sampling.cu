@@ -1,4 +1,4 @@
-// Choose the rows of a batch, a thread for each. Every held row is a whole transition, so none is rejected.
+// Choose the rows of a batch, a thread for each draw. Every held row is a whole transition, so none is rejected.
 
 // Draw `s.draws + i` of SplitMix64, as on the CPU.
 __device__ u64 random_bits(const State& s, i64 i) {
@@ -8,94 +8,108 @@ __device__ u64 random_bits(const State& s, i64 i) {
     return bits ^ (bits >> 31);
 }
 
-__device__ i64& least_of(Shared& shared, i64 turn) { return turn % 2 ? shared.least_odd : shared.least_even; }
+__device__ double random_fraction(const State& s, i64 i) { return double(random_bits(s, i) >> 11) * 0x1p-53; }
 
-// Sum up to n_step steps that continue each other from `row`, and note the row of the last.
-__device__ void fold_steps(const State& s, const Outputs& out, i64 i, i64 row, i64 n_step, double gamma) {
-    double reward = header_of(s, row).reward, discount = gamma;
-    i64 steps = 1;
-    for (; steps < n_step && header_of(s, row).next; steps++) {
-        i64 following = row_after(s, row, header_of(s, row).next);
-        if (header_of(s, following).step == 0) break;
-        row = following;
-        reward += discount * header_of(s, row).reward;
-        discount *= gamma;
-    }
-    const Header& last = header_of(s, row);
+// Write what a window of steps sums up to. `row` is that of its last step.
+__device__ void set_return(
+    const State& s, const Outputs& out, i64 i, i64 row, double reward, double discount, i64 steps, bool terminated
+) {
     out.column<float>(REWARD)[i] = float(reward);
-    out.column<float>(DISCOUNT)[i] = last.terminated ? 0.0f : float(discount);
+    out.column<float>(DISCOUNT)[i] = terminated ? 0.0f : float(discount);
     out.column<i64>(STEPS)[i] = steps;
-    out.column<bool>(TERMINATED)[i] = last.terminated;
-    out.column<bool>(TRUNCATED)[i] = last.truncated;
+    out.column<bool>(TERMINATED)[i] = terminated;
+    out.column<bool>(TRUNCATED)[i] = row >= 0 && header_of(s, row).truncated;
     out.last_rows()[i] = row;
 }
 
-// Make row i of a batch the one with this id. An id of -1 gives zeros.
-__device__ void choose(const State& s, const Outputs& out, i64 i, i64 id, i64 n_step, double gamma) {
-    out.column<i64>(IDS)[i] = id;
-    out.column<float>(WEIGHT)[i] = id >= 0;
+// The row of the step that follows, or -1 if there is none or, unless `across`, it starts an episode.
+__device__ i64 following(const State& s, i64 row, bool across) {
+    if (header_of(s, row).next == 0) return -1;
+    row = row_after(s, row, header_of(s, row).next);
+    return across || header_of(s, row).step ? row : -1;
+}
+
+// Make entry i of a batch the row `row`, with up to n_step steps that continue each other. -1 gives zeros.
+__device__ void choose(const State& s, const Outputs& out, i64 i, i64 row, i64 n_step, double gamma) {
+    out.column<i64>(IDS)[i] = row < 0 ? -1 : id_of(s, row);
     if (s.obs.count == 0) return;
-    if (id >= 0) return fold_steps(s, out, i, row_of(s, id), n_step, gamma);
-    out.column<float>(REWARD)[i] = out.column<float>(DISCOUNT)[i] = 0.0f;
-    out.column<bool>(TERMINATED)[i] = out.column<bool>(TRUNCATED)[i] = false;
-    out.column<i64>(STEPS)[i] = 0;
-}
-
-extern "C" __global__ void draw(Shared* shared, u8* block, i64 padded, i64 rows, i64 n_step, double gamma) {
-    const State& s = shared->s;
-    const Outputs out = {block, padded, shared->block_offsets};
-    bool drawable = s.prioritized ? s.tree.sums[0] > 0.0 : s.count > s.oldest;
-    if (thread_index() == 0) shared->turn = shared->next_turn;
-    if (!drawable && thread_index() == 0) report(*shared, NOTHING_TO_DRAW);
-    each(rows, [&](i64 i) {
-        i64 id = -1;
-        if (drawable && s.prioritized) {
-            i64 row = descend(s.tree, double(random_bits(s, i) >> 11) * 0x1p-53 * s.tree.sums[0]);
-            atomicMax((u64*)&least_of(*shared, shared->next_turn), ~u64(__double_as_longlong(masses(s.tree)[row])));
-            id = id_of(s, row);
-        } else if (drawable) {
-            id = s.oldest + i64(__umul64hi(random_bits(s, i), u64(s.count - s.oldest)));
-        }
-        choose(s, out, i, id, n_step, gamma);
-    });
-}
-
-// What a draw leaves to the next launch, when every thread has chosen: the weights and the counters.
-__device__ void finish_draw(Shared& shared, const Outputs& out, i64 rows, double beta) {
-    State& s = shared.s;
-    const i64* ids = out.column<i64>(IDS);
-    if (thread_index() == 0) least_of(shared, shared.next_turn = shared.turn + 1) = 0;
-    if (ids[0] < 0) return;
-    if (thread_index() == 0) {
-        s.draws += rows;
-        s.sampled += rows;
+    if (row < 0) return set_return(s, out, i, -1, 0.0, 0.0, 0, false);
+    double reward = header_of(s, row).reward, discount = gamma;
+    i64 steps = 1;
+    for (i64 next; steps < n_step && (next = following(s, row, false)) >= 0; steps++) {
+        row = next;
+        reward += discount * header_of(s, row).reward;
+        discount *= gamma;
     }
-    if (!s.prioritized) return;
-    each(rows, [&](i64 i) {
-        double least = s.tree.mins.count ? s.tree.mins[0] : __longlong_as_double(~least_of(shared, shared.turn));
-        // (len * P) ** -beta over its largest value: len and the total cancel out.
-        out.column<float>(WEIGHT)[i] = float(pow(least / masses(s.tree)[row_of(s, ids[i])], beta));
+    set_return(s, out, i, row, reward, discount, steps, header_of(s, row).terminated);
+}
+
+// The `length` single steps from `row`, as entry i of a batch of sequences.
+__device__ void choose_sequence(const State& s, const Outputs& out, i64 i, i64 row, i64 length, i64 kind, double gamma) {
+    for (i64 at = i * length; at < (i + 1) * length; at++) {
+        choose(s, out, at, row, 1, gamma);
+        out.column<bool>(out.first_extra)[at] = row >= 0;
+        out.column<bool>(out.first_extra + 1)[at] = row >= 0 && header_of(s, row).step == 0;
+        if (row >= 0) row = following(s, row, kind == ACROSS);
+    }
+}
+
+// Draw from `index`, or from all rows if that is null. A `length` of 0 is for transitions, not sequences.
+// The gather that follows counts the draws.
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
+    Shared* shared, Outputs out, i64 draws, const Index* index, i64 length, i64 kind, i64 n_step, double gamma,
+    double beta, i64 first_phase, i64 stop_phase
+) {
+    const State& s = shared->s;
+    const Tree& tree = index ? index->tree : s.tree;
+    bool drawable = tree.sums.count ? tree.sums[0] > 0.0 : s.count > s.oldest;
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        if (phase == CHOOSE) {
+            if (thread_index() == 0) {
+                shared->least = __double_as_longlong(tree.mins.count ? tree.mins[0] : tree.sums.count ? tree.sums[0] : 0.0);
+                if (!drawable) report(*shared, index && s.count > s.oldest ? NO_WINDOW : NOTHING_TO_DRAW);
+            }
+            each(draws, [&](i64 i) {
+                i64 row = !drawable          ? -1
+                          : tree.sums.count ? descend(tree, random_fraction(s, i) * tree.sums[0])
+                                            : row_of(s, s.oldest + i64(__umul64hi(random_bits(s, i), u64(s.count - s.oldest))));
+                out.column<float>(WEIGHT)[i] = drawable;
+                if (length) choose_sequence(s, out, i, row, length, kind, gamma);
+                else choose(s, out, i, row, n_step, gamma);
+            });
+        } else if (drawable) {
+            each(draws, [&](i64 i) {
+                double mass = masses(tree)[row_of(s, out.column<i64>(IDS)[i * max(length, 1LL)])];
+                // Doubles that are not negative are ordered like their bits.
+                if (phase == FIND_LEAST) atomicMin(&shared->least, __double_as_longlong(mass));
+                // (len * P) ** -beta over its largest value: len and the total cancel out.
+                else out.column<float>(WEIGHT)[i] = float(pow(__longlong_as_double(shared->least) / mass, beta));
+            });
+        }
     });
 }
 
-// The id of entry i if that is held. Otherwise it is reported, and -1.
-__device__ i64 held_id(Shared& shared, const Inputs& in, i64 i) {
+// The row of entry i if that is held. Otherwise it is reported, and -1.
+__device__ i64 held_row(Shared& shared, const Inputs& in, i64 i) {
     i64 id = entry_id(in, i);
-    if (id >= shared.s.oldest && id < shared.s.count) return id;
+    if (id >= shared.s.oldest && id < shared.s.count) return row_of(shared.s, id);
     report(shared, NOT_HELD);
     return -1;
 }
 
 extern "C" __global__ void choose_given(
-    Shared* shared, u8* block, i64 padded, i64 rows, i64 n_step, double gamma, const __grid_constant__ Inputs in
+    Shared* shared, Outputs out, i64 rows, const __grid_constant__ Inputs in, i64 n_step, double gamma
 ) {
-    const Outputs out = {block, padded, shared->block_offsets};
-    each(rows, [&](i64 i) { choose(shared->s, out, i, held_id(*shared, in, i), n_step, gamma); });
+    each(rows, [&](i64 i) {
+        i64 row = held_row(*shared, in, i);
+        out.column<float>(WEIGHT)[i] = row >= 0;
+        choose(shared->s, out, i, row, n_step, gamma);
+    });
 }
 
 extern "C" __global__ void read_priorities(Shared* shared, const __grid_constant__ Inputs in, i64 rows, double* result) {
     each(rows, [&](i64 i) {
-        i64 id = held_id(*shared, in, i);
-        result[i] = id < 0 ? 0.0 : shared->s.tree.priorities[row_of(shared->s, id)];
+        i64 row = held_row(*shared, in, i);
+        result[i] = row < 0 ? 0.0 : shared->s.tree.priorities[row];
     });
 }

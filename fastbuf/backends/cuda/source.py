@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from enum import EnumType
 from importlib import resources
 from typing import Any, get_args, get_origin
 
@@ -12,7 +13,19 @@ from fastbuf.backends.structs import Span, Struct, ctype_of
 # Without fused multiply-adds, sums round as they do on the CPU.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
-_FILES = ("threads", "moves", "intake", "rows", "tree", "ring", "update", "sampling", "gather")
+_FILES = (
+    "threads",
+    "moves",
+    "intake",
+    "rows",
+    "tree",
+    "ring",
+    "update",
+    "indexes",
+    "sampling",
+    "gather",
+    "hindsight",
+)
 
 _TYPES = """
 using u8 = unsigned char;
@@ -52,8 +65,9 @@ def _constants() -> list[str]:
         for name, value in vars(module).items()
         if name.isupper() and not name.startswith("_") and type(value) is int
     }
-    for names in (arguments.Kind, arguments.AddPhase, arguments.UpdatePhase, arguments.Fault):
-        values |= {member.name: member.value for member in names}
+    for names in vars(arguments).values():
+        if isinstance(names, EnumType):
+            values |= {name: int(member) for name, member in dict[str, Any](names.__members__).items()}
     return [f"[[maybe_unused]] constexpr i64 {name} = {value};" for name, value in values.items()]
 
 

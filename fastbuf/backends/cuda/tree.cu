@@ -25,7 +25,7 @@ __device__ i64 level_width(const Tree& tree, i64 height) {
 __device__ i64 ancestor(i64 row, i64 height) { return row >> FAN_BITS * height; }
 
 // Recompute a node from its children. Nothing ever adds a difference, so totals cannot drift.
-__device__ void refresh(const Tree& tree, i64 height, i64 index) {
+__device__ __noinline__ void refresh(const Tree& tree, i64 height, i64 index) {
     i64 level = tree.starts.count - 1 - height;
     i64 node = tree.starts[level] + index, first = tree.starts[level + 1] + index * FAN_OUT;
     const double* c = &tree.sums[first];
@@ -45,10 +45,13 @@ __device__ void refresh(const Tree& tree, i64 height, i64 index) {
     }
 }
 
-// One level of the ancestors of the leaves from first to last, inclusive.
-__device__ void refresh_range(const Tree& tree, i64 height, i64 first, i64 last) {
-    first = ancestor(first, height);
-    each(ancestor(last, height) - first + 1, [&](i64 i) { refresh(tree, height, first + i); });
+// One level of the ancestors of the rows of the ids from first up to stop.
+__device__ void refresh_ids(const Tree& tree, i64 height, i64 capacity, i64 first, i64 stop) {
+    while (first < stop) {  // twice if they wrap
+        i64 low = first % capacity, count = min(stop - first, capacity - low), node = ancestor(low, height);
+        each(ancestor(low + count - 1, height) - node + 1, [&](i64 i) { refresh(tree, height, node + i); });
+        first += count;
+    }
 }
 
 // The leaf of positive mass that covers a target in [0, total].

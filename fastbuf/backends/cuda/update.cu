@@ -49,6 +49,14 @@ extern "C" __global__ void update_fields(
     });
 }
 
+// Calls f(tree, index) for the buffer's tree, with no index, and for that of each index of windows.
+template <class F> __device__ void each_tree(const State& s, F f) {
+    for (i64 k = -1; k < s.indexes.count; k++) {
+        const Index* index = k < 0 ? nullptr : &s.indexes[k];
+        if (!index || index->valid.count) f(index ? index->tree : s.tree, index);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
     Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp, i64 first_phase, i64 stop_phase
 ) {
@@ -57,16 +65,21 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
         if (phase == CLAIM) return claim(*shared, in, rows, stamp);
         i64 height = phase - SET_LEAVES;
         // Near the root, each node would be done many times.
-        if (height && level_width(s.tree, height) <= rows)
-            return each(level_width(s.tree, height), [&](i64 index) { refresh(s.tree, height, index); });
+        if (height && level_width(s.tree, height) <= rows) {
+            return each(level_width(s.tree, height), [&](i64 node) {
+                each_tree(s, [&](const Tree& tree, const Index*) { refresh(tree, height, node); });
+            });
+        }
         double largest = 0.0;
         each(rows, [&](i64 i) {
             i64 row = owned_row(*shared, in, i, stamp);
             if (row < 0) return;
-            if (height) return refresh(s.tree, height, ancestor(row, height));
-            double priority = priority_of(in, i);
-            s.tree.priorities[row] = priority;
-            masses(s.tree)[row] = mass_of(s, priority);
+            if (height)
+                return each_tree(s, [&](const Tree& tree, const Index*) { refresh(tree, height, ancestor(row, height)); });
+            double priority = s.tree.priorities[row] = priority_of(in, i), mass = mass_of(s, priority);
+            each_tree(s, [&](const Tree& tree, const Index* index) {
+                if (!index || index->valid[row]) masses(tree)[row] = mass;
+            });
             largest = max(largest, priority);
         });
         if (largest > 1.0) raise_to(s.max_priority, largest);

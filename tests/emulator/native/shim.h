@@ -42,6 +42,7 @@ EMULATOR_INTEGER_ATOMIC(atomicOr, old | value)
 EMULATOR_INTEGER_ATOMIC(atomicExch, value)
 EMULATOR_INTEGER_ATOMIC(atomicMax, old > value ? old : value)
 EMULATOR_ATOMIC(atomicMax, long long, old > value ? old : value)
+EMULATOR_ATOMIC(atomicMin, long long, old < value ? old : value)
 
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }

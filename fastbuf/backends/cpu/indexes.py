@@ -1,0 +1,82 @@
+"""Bring an index up to date with the ring. The cost is in proportion to the rows added since last time."""
+
+from fastbuf.backends.cpu.intake import Intake, intake_at
+from fastbuf.backends.cpu.intrinsics import part
+from fastbuf.backends.cpu.jit import kernel
+from fastbuf.backends.cpu.pointers import struct_at
+from fastbuf.backends.cpu.rows import header_of, row_of, state_at
+from fastbuf.backends.cpu.tree import masses, refresh_leaves, refresh_range
+from fastbuf.backends.layout import ACROSS, JUMP_LEVELS, JUMPS
+from fastbuf.backends.structs import Index, State
+
+index_at = struct_at(Index)
+
+
+def catch_up(state: int, intake: int, address: int) -> bool:
+    s, index = state_at(state), index_at(address)
+    if index.kind == JUMPS:
+        for id_ in range(max(index.count, s.oldest), s.count):
+            _link_jumps(s, index, id_)
+    else:
+        _forget_evicted(s, index)
+        _enable_starts(s, intake_at(intake), index)
+    index.count = s.count
+    index.oldest = s.oldest
+    return True
+
+
+@kernel
+def _forget_evicted(s: State, index: Index) -> None:
+    first, stop = index.oldest, min(s.oldest, index.count)
+    while first < stop:  # twice if they wrap
+        low = first % s.capacity
+        count = min(stop - first, s.capacity - low)
+        for row in range(low, low + count):
+            index.valid[row] = False
+            masses(index.tree)[row] = 0.0
+        refresh_range(index.tree, low, low + count - 1)
+        first += count
+
+
+@kernel
+def _enable_starts(s: State, intake: Intake, index: Index) -> None:
+    """Each new step completes one window, whose start is then valid until it is evicted."""
+    length, waiting = index.width, 0
+    for id_ in range(max(index.count, s.oldest), s.count):
+        header = header_of(s, row_of(s, id_))
+        recent, seen = part(index.recent, header.env * length, length), index.seen[header.env]
+        recent[seen % length] = id_ + 1
+        index.seen[header.env] = seen + 1
+        start = recent[(seen + 1) % length] - 1
+        if start >= s.oldest and (index.kind == ACROSS or header.step >= length - 1):
+            row = row_of(s, start)
+            index.valid[row] = True
+            masses(index.tree)[row] = masses(s.tree)[row] if s.prioritized else 1.0
+            intake.nodes[waiting] = row
+            waiting += 1
+        if waiting == len(intake.nodes) or id_ == s.count - 1:
+            refresh_leaves(index.tree, part(intake.nodes, 0, waiting))
+            waiting = 0
+
+
+@kernel
+def _link_jumps(s: State, index: Index, id_: int) -> None:
+    """Step n of an episode jumps to step n + 1 and to step n + lowbit(n). Complete those that land here."""
+    header, own = header_of(s, row_of(s, id_)), index.jumps[row_of(s, id_)]
+    own.near = 0
+    own.far = 0
+    # The latest step whose lowbit is each power of two, and last the latest of all.
+    recent, level = part(index.recent, header.env * index.width, index.width), 0
+    if header.step:
+        previous = recent[JUMP_LEVELS] - 1
+        if previous >= s.oldest:
+            index.jumps[row_of(s, previous)].near = id_ - previous
+        while level < JUMP_LEVELS - 1 and not header.step >> level & 1:
+            source = recent[level] - 1
+            if source >= s.oldest:
+                jump = index.jumps[row_of(s, source)]
+                jump.far = id_ - source
+                jump.steps = 1 << level
+            level += 1
+        recent[level] = id_ + 1
+    recent[JUMP_LEVELS] = id_ + 1

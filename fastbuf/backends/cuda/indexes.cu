@@ -1,0 +1,75 @@
+// Bring an index up to date with the ring. The cost is in proportion to the rows added since last time.
+
+__device__ void set_start(const State& s, const Index& index, i64 row, bool valid) {
+    index.valid[row] = valid;
+    masses(index.tree)[row] = !valid ? 0.0 : s.prioritized ? masses(s.tree)[row] : 1.0;
+}
+
+// Each new step completes one window, whose start is then valid until it is evicted. Returns its row, or -1.
+__device__ i64 enable_start(const State& s, const Index& index, i64 id) {
+    const Header& header = header_of(s, row_of(s, id));
+    i64 length = index.width, *recent = &index.recent[header.env * length], seen = index.seen[header.env]++;
+    recent[seen % length] = id + 1;
+    i64 start = recent[(seen + 1) % length] - 1;
+    if (start < s.oldest || (index.kind == INSIDE && header.step < length - 1)) return -1;
+    set_start(s, index, row_of(s, start), true);
+    return row_of(s, start);
+}
+
+// Step n of an episode jumps to step n + 1 and to step n + lowbit(n). Complete those that land here.
+__device__ void link_jumps(const State& s, const Index& index, i64 id) {
+    const Header& header = header_of(s, row_of(s, id));
+    index.jumps[row_of(s, id)] = {0, 0, 0};
+    // The latest step whose lowbit is each power of two, and last the latest of all.
+    i64* recent = &index.recent[header.env * index.width];
+    if (header.step) {
+        i64 previous = recent[JUMP_LEVELS] - 1, level = 0;
+        if (previous >= s.oldest) index.jumps[row_of(s, previous)].near = int(id - previous);
+        for (; level < JUMP_LEVELS - 1 && !(header.step >> level & 1); level++) {
+            i64 source = recent[level] - 1;
+            if (source < s.oldest) continue;
+            index.jumps[row_of(s, source)].far = int(id - source);
+            index.jumps[row_of(s, source)].steps = 1 << level;
+        }
+        recent[level] = id + 1;
+    }
+    recent[JUMP_LEVELS] = id + 1;
+}
+
+// Take in at most `most` new rows. `enabled` has room for a number for each.
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
+    Shared* shared, Index* address, i64* enabled, i64 most, i64 first_phase, i64 stop_phase
+) {
+    const State& s = shared->s;
+    Index& index = *address;
+    Piece& piece = shared->piece;
+    bool windows = index.kind != JUMPS;
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        if (phase == SURVEY) {
+            i64 first = max(index.count, s.oldest);
+            const Piece now = {index.oldest, min(s.oldest, index.count), first, min(first + most, s.count)};
+            if (thread_index() == 0) piece = now;
+            if (windows)
+                each(now.evicted_stop - now.evicted, [&](i64 i) { set_start(s, index, (now.evicted + i) % s.capacity, false); });
+            each(now.stop - first, [&](i64 i) { atomicMax(&index.firsts[header_of(s, row_of(s, first + i)).env], now.stop - first - i); });
+        } else if (phase == FOLLOW) {
+            // An env's steps depend on each other, so a thread takes them all, from the first new one.
+            each(index.firsts.count, [&](i64 env) {
+                for (i64 id = piece.stop - index.firsts[env]; id < piece.stop;) {
+                    if (windows) enabled[id - piece.first] = enable_start(s, index, id);
+                    else link_jumps(s, index, id);
+                    i64 next = header_of(s, row_of(s, id)).next;
+                    id = next ? id + next : piece.stop;
+                }
+                index.firsts[env] = 0;
+            });
+            if (thread_index() == 0) index.count = piece.stop, index.oldest = s.oldest;
+        } else {
+            i64 height = phase - FOLLOW;
+            refresh_ids(index.tree, height, s.capacity, piece.evicted, piece.evicted_stop);
+            each(piece.stop - piece.first, [&](i64 i) {
+                if (enabled[i] >= 0) refresh(index.tree, height, ancestor(enabled[i], height));
+            });
+        }
+    });
+}

@@ -1,0 +1,202 @@
+"""`Mix`: batches with exact shares from several buffers."""
+
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext
+from fractions import Fraction
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fastbuf import options
+from fastbuf.arrays import Array, Shape, is_tensor
+from fastbuf.backends import inputs
+from fastbuf.base import BaseBuffer
+from fastbuf.batch import Batch, describe, lazy_batch_class
+from fastbuf.errors import EmptyBufferError
+from fastbuf.hindsight import Hindsight
+from fastbuf.nesting import map_leaves
+
+
+class Mix:
+    """Samples several buffers with matching fields in exact shares, such as online and offline data.
+
+    Args:
+        parts: Pairs of a buffer, or a `Hindsight`, and its share. Shares are normalised, and rounded to
+            whole rows by largest remainder.
+
+    Rows are shuffled, and `batch.source` gives each row's part. Weights are those within a part. The id of
+    a row is `id * len(parts) + source`.
+    """
+
+    def __init__(self, parts: Iterable[tuple[BaseBuffer | Hindsight, float]]) -> None:
+        self._parts, self._shares = _read_parts(parts)
+        self._buffers = [part.buffer if isinstance(part, Hindsight) else part for part in self._parts]
+        first = self._buffers[0]
+        for number, buffer in enumerate(self._buffers):
+            _check_match(first, buffer, number)
+        # The shuffle follows from the parts' seeds, and takes a number for each row that they have given.
+        # So a mix of resumed buffers goes on as the old one would have.
+        states = [buffer._store.state() for buffer in self._buffers]
+        self._random = np.random.PCG64([state.key % 2**64 for state in states])
+        self._random.advance(
+            sum({id(b): s.sampled for b, s in zip(self._buffers, states, strict=True)}.values())
+        )
+        self._library = import_module(first.output)
+        self._names = [*first._batch.names, "source"]
+        if any(isinstance(part, Hindsight) for part in self._parts):
+            self._names.append("relabeled")
+        columns = {name: column for column, name in enumerate(self._names)}
+        self._batch = lazy_batch_class(columns, _Merger.field, form=None)
+
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw `batch_size` rows. `beta` goes to the prioritized parts.
+
+        Raises:
+            EmptyBufferError: A part with a share has nothing to draw.
+        """
+        batch_size = options.whole("batch_size", batch_size, 1)
+        if beta is not None:
+            beta = options.real("beta", beta, 0.0, 1.0)
+        counts = _largest_remainder(self._shares, batch_size)
+        with self._locked():
+            for number, buffer in enumerate(self._buffers):
+                if self._shares[number] and not len(buffer):
+                    raise EmptyBufferError(
+                        f"Part {number} of the mix is empty. Add to it, or sample the others."
+                    )
+            batches = {
+                number: part.sample(counts[number], beta=beta if self._buffers[number].priority else None)
+                for number, part in enumerate(self._parts)
+                if counts[number]
+            }
+            order = np.argsort(self._random.random_raw(batch_size))
+        return self._batch(_Merger(self._names, batches, counts, order, self._library), (batch_size,))
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Pass each priority to the part that its id came from. Uniform parts are skipped."""
+        count = len(self._parts)
+        library: Any
+        on_host = not (getattr(ids, "is_cuda", False) or hasattr(ids, "__cuda_array_interface__"))
+        if on_host:
+            ids, library = inputs.read_integers("ids", ids), np
+        else:
+            library = import_module("torch" if is_tensor(ids) else "cupy")
+        own_ids, sources = library.floor_divide(ids, count), library.remainder(ids, count)
+        # Each part gets all rows, with the padding id in place of the others': no part needs a sync.
+        by_part = [library.where(library.not_equal(sources, number), -1, own_ids) for number in range(count)]
+        with self._locked():
+            if on_host:  # before any part changes
+                inputs.check_issued(ids[ids < 0], range(0))
+                for buffer, part_ids in zip(self._buffers, by_part, strict=True):
+                    inputs.check_issued(part_ids, buffer._store.held())
+            for buffer, part_ids in zip(self._buffers, by_part, strict=True):
+                if buffer.priority:
+                    buffer.update_priorities(part_ids, priorities)
+
+    def _locked(self) -> ExitStack:
+        with ExitStack() as stack:
+            for lock in sorted({buffer._lock for buffer in self._buffers}, key=id):  # one order, no deadlock
+                stack.enter_context(lock)
+            return stack.pop_all()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mix, (list(zip(self._parts, self._shares, strict=True)),)
+
+    def __repr__(self) -> str:
+        pairs = zip(self._parts, self._shares, strict=True)
+        return f"Mix([{', '.join(f'({part!r}, {float(share):g})' for part, share in pairs)}])"
+
+
+class _Merger:
+    """The data behind a mixed batch. A field is joined and shuffled when it is first read."""
+
+    def __init__(
+        self, names: list[str], batches: dict[int, Batch], counts: list[int], order: Array, library: Any
+    ) -> None:
+        self._names, self._batches, self._counts, self._library = names, batches, counts, library
+        self._like = next(iter(batches.values())).ids
+        self._sources = np.repeat(np.arange(len(counts)), counts)[order]
+        self._order = self._moved(order)
+
+    def field(self, shape: Shape, column: int) -> Any:
+        name, library = self._names[column], self._library
+        if name == "source":
+            return self._moved(self._sources)
+        with library.inference_mode(False) if is_tensor(self._like) else self._device():
+            joined = self._join(
+                [
+                    batch[name] if name in batch else self._moved(np.zeros(self._counts[number], bool))
+                    for number, batch in self._batches.items()
+                ]
+            )
+            if name == "ids":
+                return library.add(library.multiply(joined, len(self._counts)), self._moved(self._sources))
+            return joined
+
+    def _device(self) -> Any:
+        return nullcontext() if self._library is np else self._like.device
+
+    def _moved(self, array: Array) -> Any:
+        """A host array as an array like the batches'."""
+        if is_tensor(self._like):
+            return self._library.from_numpy(array).to(self._like.device, non_blocking=self._like.is_cuda)
+        with self._device():
+            return self._library.asarray(array)
+
+    def _join(self, values: list[Any]) -> Any:
+        if isinstance(values[0], dict):
+            return {key: self._join([value[key] for value in values]) for key in values[0]}
+        if isinstance(values[0], tuple):
+            return tuple(self._join(list(parts)) for parts in zip(*values, strict=True))
+        joined = self._library.concatenate(values)
+        return joined[self._order] if is_tensor(joined) else self._library.take(joined, self._order, axis=0)
+
+
+def _read_parts(pairs: Any) -> tuple[list[BaseBuffer | Hindsight], list[Fraction]]:
+    usage = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
+    pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
+    for pair in pairs:
+        if not (
+            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], BaseBuffer | Hindsight)
+        ):
+            raise TypeError(f"Mix got {pair!r} as a part. {usage}")
+    # As the decimals that were written, so that 0.1 of 30 rows is exactly 3.
+    shares = [
+        share
+        if isinstance(share, Fraction) and share >= 0
+        else Fraction(str(options.real("a share", share, 0)))
+        for _, share in pairs
+    ]
+    if not any(shares):
+        raise ValueError(f"Mix needs a part with a share above 0. {usage}")
+    return [part for part, _ in pairs], [share / sum(shares) for share in shares]
+
+
+def _check_match(first: BaseBuffer, other: BaseBuffer, number: int) -> None:
+    ours, theirs = (
+        map_leaves(buffer._batch.fields.__getitem__, buffer._batch.names) for buffer in (first, other)
+    )
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            has = [describe(fields[name]) if name in fields else "missing" for fields in (ours, theirs)]
+            raise ValueError(
+                f"{name} is {has[0]} in part 0 of the mix, but {has[1]} in part {number}. Declare the same "
+                "fields, shapes and dtypes in every part."
+            )
+    if (first.output, first.device) != (other.output, other.device):
+        raise ValueError(
+            f"Part 0 of the mix gives {first.output} arrays on {first.device}, but part {number} gives "
+            f"{other.output} arrays on {other.device}. Pass the same output and device to every part."
+        )
+
+
+def _largest_remainder(shares: list[Fraction], total: int) -> list[int]:
+    """Whole numbers that add up to `total`. Of equal remainders, the earlier part's wins."""
+    scale = math.lcm(*(share.denominator for share in shares))
+    exact = [divmod(share.numerator * (scale // share.denominator) * total, scale) for share in shares]
+    counts = [count for count, _ in exact]
+    for number in sorted(range(len(shares)), key=lambda number: -exact[number][1])[: total - sum(counts)]:
+        counts[number] += 1
+    return counts
