@@ -28,7 +28,7 @@ _KEPT_HANDOFFS = 8
 _STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 # Links and shared observations were built on these, so they cannot change afterwards.
 _FIXED_FIELDS = ("obs", "next_obs", "terminated", "truncated")
-_RESERVED_EXTRAS = RESERVED | {*_STEP_FIELDS, "discount", "env_id", "env_ids", "where"}
+RESERVED_EXTRAS = RESERVED | {*_STEP_FIELDS, "discount", "env_id", "env_ids", "where"}
 
 
 class ReplayBuffer(BaseBuffer):
@@ -84,7 +84,7 @@ class ReplayBuffer(BaseBuffer):
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
         obs, action = read_spec(observation_space, "obs"), read_spec(action_space, "action")
-        self._extras = read_named_specs("extras", {} if extras is None else extras, _RESERVED_EXTRAS)
+        self._extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
         self._num_envs = None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS)
         self._frame_stack = frame_stack
         self.n_step, self.gamma = n_step, gamma

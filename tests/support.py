@@ -34,7 +34,7 @@ def assert_same(actual, expected, path="result"):
     if isinstance(expected, Mapping | fastbuf.Batch):
         actual, expected = host(actual), host(expected)
         assert isinstance(actual, dict), path
-        assert sorted(actual) == sorted(expected), path
+        assert set(actual) == set(expected), path
         for name in expected:
             assert_same(actual[name], expected[name], f"{path}.{name}")
     elif isinstance(expected, tuple):

@@ -13,7 +13,7 @@ from fastbuf.checkpoint.specs import Stored, stored_leaves
 from fastbuf.errors import CheckpointError
 from fastbuf.fields import Field, read_named_specs, read_spec
 from fastbuf.priority import Prioritized
-from fastbuf.replay import _RESERVED_EXTRAS, MAX_ENVS
+from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS
 
 MANIFEST = "manifest.json"
 FORMAT = "fastbuf"
@@ -242,7 +242,7 @@ def _check_fields(m: Manifest) -> None:
             raise ValueError("its fields do not start with obs and action")
         for name in ("obs", "action"):
             read_spec(fields.pop(name), name)
-        read_named_specs("extras", fields, _RESERVED_EXTRAS)
+        read_named_specs("extras", fields, RESERVED_EXTRAS)
     else:
         read_named_specs("fields", fields)
     leaves = stored_leaves(m.fields)

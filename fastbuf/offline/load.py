@@ -74,7 +74,7 @@ def load_dataset(
         buffer = ReplayBuffer(size, specs.obs, specs.action, extras=specs.extras, **buffer_options)
         fill(buffer, chunks)
     report._drop(OVER_CAPACITY, report.loaded - size)
-    vars(buffer)["dataset_report"] = report
+    buffer.dataset_report = report
     if report.dropped or report.inferred:
         warnings.warn(str(report), DatasetWarning, stacklevel=2)
     return buffer

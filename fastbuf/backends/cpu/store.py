@@ -168,6 +168,8 @@ class Store:
         return State.from_buffer_copy(self._s)
 
     def read(self, address: int, target: Array) -> None:
+        if isinstance(self._bulk, MappedMemory):
+            self._bulk.read_ahead(address, target.nbytes)
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
 
     def write(self, address: int, source: Array) -> None:
