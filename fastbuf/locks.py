@@ -3,32 +3,41 @@
 import os
 import threading
 import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack
 
 _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
-_registry = threading.RLock()
-_held_for_fork: "list[threading.RLock]" = []
+_forking = threading.local()
 
 
 def new_lock() -> "threading.RLock":
     """Reentrant, so that a signal handler may use the buffer that the interrupted code was using."""
     lock = threading.RLock()
-    with _registry:
-        _locks.add(lock)
+    _locks.add(lock)
     return lock
+
+
+def holding(locks: "Iterable[threading.RLock]") -> ExitStack:
+    """Acquire several locks. Everyone takes them in the same order, so nobody waits in a circle."""
+    with ExitStack() as stack:
+        for lock in sorted(locks, key=id):
+            stack.enter_context(lock)
+        return stack.pop_all()
 
 
 def _before_fork() -> None:
     # Otherwise a child could inherit half an add, and a lock that no thread of its own will release.
-    _registry.acquire()
-    for lock in list(_locks):
-        lock.acquire()
-        _held_for_fork.append(lock)
+    while True:
+        try:
+            locks = list(_locks)
+        except RuntimeError:  # another thread made a buffer meanwhile
+            continue
+        _forking.held = holding(locks)
+        return
 
 
 def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().release()
-    _registry.release()
+    _forking.held.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from fractions import Fraction
 from importlib import import_module
 from typing import Any
@@ -16,6 +16,7 @@ from fastbuf.base import BaseBuffer
 from fastbuf.batch import Batch, describe, lazy_batch_class
 from fastbuf.errors import EmptyBufferError
 from fastbuf.hindsight import Hindsight
+from fastbuf.locks import holding
 from fastbuf.nesting import map_leaves
 
 
@@ -60,7 +61,7 @@ class Mix:
         if beta is not None:
             beta = options.real("beta", beta, 0.0, 1.0)
         counts = _largest_remainder(self._shares, batch_size)
-        with self._locked():
+        with holding(buffer._lock for buffer in self._buffers):
             for number, buffer in enumerate(self._buffers):
                 if self._shares[number] and not len(buffer):
                     raise EmptyBufferError(
@@ -86,7 +87,7 @@ class Mix:
         own_ids, sources = library.floor_divide(ids, count), library.remainder(ids, count)
         # Each part gets all rows, with the padding id in place of the others': no part needs a sync.
         by_part = [library.where(library.not_equal(sources, number), -1, own_ids) for number in range(count)]
-        with self._locked():
+        with holding(buffer._lock for buffer in self._buffers):
             if on_host:  # before any part changes
                 inputs.check_issued(ids[ids < 0], range(0))
                 for buffer, part_ids in zip(self._buffers, by_part, strict=True):
@@ -94,12 +95,6 @@ class Mix:
             for buffer, part_ids in zip(self._buffers, by_part, strict=True):
                 if buffer.priority:
                     buffer.update_priorities(part_ids, priorities)
-
-    def _locked(self) -> ExitStack:
-        with ExitStack() as stack:
-            for lock in sorted({buffer._lock for buffer in self._buffers}, key=id):  # one order, no deadlock
-                stack.enter_context(lock)
-            return stack.pop_all()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (list(zip(self._parts, self._shares, strict=True)),)

@@ -10,7 +10,7 @@ from fastbuf import Field, selfcheck
 from fastbuf.__main__ import main
 from fastbuf.backends.cuda import device, source
 
-pytestmark = [pytest.mark.cuda_smoke, pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
 
 
 @pytest.fixture
@@ -25,6 +25,7 @@ def step(envs, number):
     return [obs, np.zeros((envs, 6)), np.full(envs, float(number)), obs + 1, np.arange(envs) == number % 50]
 
 
+@pytest.mark.cuda_smoke
 @pytest.mark.parametrize("inputs", ["host", "device"])
 def test_the_steady_state_takes_few_launches_and_no_sync(emulator, cupy, inputs):
     options = {"num_envs": 256, "n_step": 3, "priority": proportional(), "output": "cupy"}

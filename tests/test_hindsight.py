@@ -8,8 +8,6 @@ from support import assert_same, held, host, listed, make_buffer, make_replay, p
 
 from fastbuf import EmptyBufferError, Field, Hindsight
 
-pytestmark = pytest.mark.cuda_smoke
-
 GOALS = {"achieved_goal": Field(), "desired_goal": Field()}
 
 

@@ -9,8 +9,6 @@ from test_hindsight import GOALS, reached, walk
 
 from fastbuf import EmptyBufferError, Field, Hindsight, Mix
 
-pytestmark = pytest.mark.cuda_smoke
-
 
 def part(backend, first, **options):
     buffer = make_buffer(backend, fields={"x": Field(), "tree": {"y": (Field((2,)),)}}, **options)

@@ -7,8 +7,6 @@ from support import assert_same, host, listed, make_replay, proportional
 from fastbuf import EmptyBufferError, Field
 from fastbuf.backends.indexes import MAX_INDEXES
 
-pytestmark = pytest.mark.cuda_smoke
-
 
 def add_episode(buffer, first, length, ends=True, **options):
     obs = np.arange(first, first + length)

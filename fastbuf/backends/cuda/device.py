@@ -157,4 +157,4 @@ def _load_kernels(cupy: Any) -> dict[str, Any]:
 
 
 def kernel_names() -> list[str]:
-    return re.findall(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)\(", source())
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)\(", source())

@@ -4,7 +4,9 @@
 //
 // A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame from
 // each row until it has them all, or meets a whole observation in a head or in the pool.
-__device__ __noinline__ void copy_obs(const State& s, const Leaf& leaf, i64 row, bool after, u8* target, Lane lane) {
+__device__ __noinline__ void copy_obs(
+    const State& s, const Leaf& leaf, i64 row, bool after, u8* target, Lane lane
+) {
     if (row < 0) return copy(target, nullptr, leaf.size, lane);
     const u8* whole = nullptr;
     i64 done = 0;
@@ -32,7 +34,9 @@ __device__ __noinline__ void copy_obs(const State& s, const Leaf& leaf, i64 row,
 }
 
 // Copy the rows that were chosen, and count the draws that chose them, which used this many random numbers.
-extern "C" __global__ void gather(Shared* shared, Outputs out, i64 rows, i64 draws, i64 numbers, i64 lane_bits) {
+extern "C" __global__ void gather(
+    Shared* shared, Outputs out, i64 rows, i64 draws, i64 numbers, i64 lane_bits
+) {
     State& s = shared->s;
     if (thread_index() == 0 && out.column<i64>(IDS)[0] >= 0) s.sampled += draws, s.draws += numbers;
     each_row(rows, lane_bits, [&](i64 i, Lane lane) {
@@ -40,14 +44,18 @@ extern "C" __global__ void gather(Shared* shared, Outputs out, i64 rows, i64 dra
         for (i64 k = 0; k < s.plain.count; k++) {
             const Leaf leaf = s.plain[k];
             const u8* value = row < 0 ? nullptr : row_bytes(s, row) + leaf.offset;
-            if (out.wanted(leaf.column)) copy(out.column<u8>(leaf.column) + i * leaf.size, value, leaf.size, lane);
+            if (out.wanted(leaf.column))
+                copy(out.column<u8>(leaf.column) + i * leaf.size, value, leaf.size, lane);
         }
         for (i64 k = 0; k < 2 * s.obs.count; k++) {
             const Leaf leaf = s.obs[k / 2];
             bool after = k % 2;
             i64 column = after ? leaf.next_column : leaf.column;
             if (out.wanted(column))
-                copy_obs(s, leaf, after ? out.last_rows()[i] : row, after, out.column<u8>(column) + i * leaf.size, lane);
+                copy_obs(
+                    s, leaf, after ? out.last_rows()[i] : row, after, out.column<u8>(column) + i * leaf.size,
+                    lane
+                );
         }
     });
 }

@@ -12,8 +12,8 @@ __device__ i64 advance(const State& s, const Index& index, i64& row, i64 limit) 
 
 // For a batch that is drawn: choose its goals, and copy out what the caller's functions need.
 extern "C" __global__ void choose_goals(
-    Shared* shared, Outputs out, i64 draws, const Index* index, i64* goals, u8* achieved, u8* desired, i64 leaf,
-    i64 n_step, double ratio, i64 final, i64 lane_bits
+    Shared* shared, Outputs out, i64 draws, const Index* index, i64* goals, u8* achieved, u8* desired,
+    i64 leaf, i64 n_step, double ratio, i64 final, i64 lane_bits
 ) {
     const State& s = shared->s;
     const Leaf goal = s.obs[leaf];
@@ -21,7 +21,10 @@ extern "C" __global__ void choose_goals(
         i64 id = out.column<i64>(IDS)[i], row = id < 0 ? -1 : row_of(s, id), goal_row = row;
         if (row >= 0) {
             i64 later = advance(s, *index, goal_row, s.capacity);
-            if (!final) advance(s, *index, goal_row = row, i64(__umul64hi(random_bits(s, 2 * draws + i), u64(later + 1))));
+            if (!final)
+                advance(
+                    s, *index, goal_row = row, i64(__umul64hi(random_bits(s, 2 * draws + i), u64(later + 1)))
+                );
         }
         if (lane.index == 0) {
             goals[i] = goal_row;
@@ -30,7 +33,8 @@ extern "C" __global__ void choose_goals(
         for (i64 at = i * n_step * goal.size; at < (i + 1) * n_step * goal.size; at += goal.size) {
             copy_obs(s, goal, row, true, achieved + at, lane);
             copy_obs(s, goal, goal_row, true, desired + at, lane);
-            if (row >= 0) row = row_after(s, row, index->jumps[row].near);  // a short window repeats its last step
+            if (row >= 0)
+                row = row_after(s, row, index->jumps[row].near); // a short window repeats its last step
         }
     });
 }
@@ -45,7 +49,8 @@ extern "C" __global__ void reward_again(
         if (!out.column<bool>(out.first_extra)[i]) return;
         i64 row = row_of(s, out.column<i64>(IDS)[i]), first = i * n_step, steps = 1;
         double reward = reward_of(in, first), discount = gamma;
-        for (; steps < out.column<i64>(STEPS)[i] && !(judged && flag_of(in, TERMINATED, first + steps - 1)); steps++) {
+        for (; steps < out.column<i64>(STEPS)[i] && !(judged && flag_of(in, TERMINATED, first + steps - 1));
+             steps++) {
             row = row_after(s, row, header_of(s, row).next);
             reward += discount * reward_of(in, first + steps);
             discount *= gamma;

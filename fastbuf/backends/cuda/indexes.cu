@@ -50,8 +50,12 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
             const Piece now = {index.oldest, min(s.oldest, index.count), first, min(first + most, s.count)};
             if (thread_index() == 0) piece = now;
             if (windows)
-                each(now.evicted_stop - now.evicted, [&](i64 i) { set_start(s, index, (now.evicted + i) % s.capacity, false); });
-            each(now.stop - first, [&](i64 i) { atomicMax(&index.firsts[header_of(s, row_of(s, first + i)).env], now.stop - first - i); });
+                each(now.evicted_stop - now.evicted, [&](i64 i) {
+                    set_start(s, index, (now.evicted + i) % s.capacity, false);
+                });
+            each(now.stop - first, [&](i64 i) {
+                atomicMax(&index.firsts[header_of(s, row_of(s, first + i)).env], now.stop - first - i);
+            });
         } else if (phase == FOLLOW) {
             // An env's steps depend on each other, so a thread takes them all, from the first new one.
             each(index.firsts.count, [&](i64 env) {

@@ -7,7 +7,10 @@ __device__ i64 size_of(int kind) {
 }
 
 __device__ u64 load_bits(const u8* at, i64 size) {
-    return size == 1 ? u64(*at) : size == 2 ? u64(*(const u16*)at) : size == 4 ? u64(*(const u32*)at) : *(const u64*)at;
+    return size == 1   ? u64(*at)
+           : size == 2 ? u64(*(const u16*)at)
+           : size == 4 ? u64(*(const u32*)at)
+                       : *(const u64*)at;
 }
 
 __device__ void store_bits(u8* at, i64 size, u64 bits) {
@@ -54,7 +57,8 @@ __device__ Cast cast(u64 bits, int kind, int target) {
     if (target == FLOAT64) return {u64(__double_as_longlong(real)), true};
     if (target == FLOAT16) return {double_to_half(real), true};
     // Not through `real`, which would round a large integer twice.
-    if (target == FLOAT32) return {__float_as_uint(is_float ? float(real) : is_signed ? float(i64(bits)) : float(bits)), true};
+    if (target == FLOAT32)
+        return {__float_as_uint(is_float ? float(real) : is_signed ? float(i64(bits)) : float(bits)), true};
 
     bool negative = real < 0.0;
     if (is_float) {
@@ -80,18 +84,24 @@ struct Value {
     int kind, target;
 
     __device__ Cast element(i64 index) const { return read_element(data, index, kind, target); }
-    __device__ Value after(i64 bytes) const { return {data + bytes / size_of(target) * size_of(kind), kind, target}; }
+    __device__ Value after(i64 bytes) const {
+        return {data + bytes / size_of(target) * size_of(kind), kind, target};
+    }
 };
 
 __device__ __noinline__ void copy_elements(u8* target, Value value, i64 size, Lane lane) {
     i64 width = size_of(value.target);
-    each_word(size, width, lane, [&](i64 at) { store_bits(target + at, width, value.element(at / width).bits); });
+    each_word(size, width, lane, [&](i64 at) {
+        store_bits(target + at, width, value.element(at / width).bits);
+    });
 }
 
 __device__ __noinline__ bool same_elements(Value first, Value second, i64 size, Lane lane) {
     i64 width = size_of(first.target);
     bool equal = true;
-    each_word(size, width, lane, [&](i64 at) { equal &= first.element(at / width).bits == second.element(at / width).bits; });
+    each_word(size, width, lane, [&](i64 at) {
+        equal &= first.element(at / width).bits == second.element(at / width).bits;
+    });
     return equal;
 }
 
@@ -110,7 +120,9 @@ __device__ Input input_of(const Inputs& in, i64 column) {
     return in.further[column - DIRECT_INPUTS];
 }
 
-__device__ bool given(const Inputs& in, i64 column) { return column < in.columns && input_of(in, column).kind != ABSENT; }
+__device__ bool given(const Inputs& in, i64 column) {
+    return column < in.columns && input_of(in, column).kind != ABSENT;
+}
 
 // What an input gives for its row i.
 __device__ Value value_of(const Inputs& in, i64 column, i64 i) {
@@ -118,12 +130,17 @@ __device__ Value value_of(const Inputs& in, i64 column, i64 i) {
     return {(const u8*)input.address + i * input.stride, input.kind, input.target};
 }
 
-__device__ u64 scalar_of(const Inputs& in, i64 column, i64 i) { return value_of(in, column, i).element(0).bits; }
+__device__ u64 scalar_of(const Inputs& in, i64 column, i64 i) {
+    return value_of(in, column, i).element(0).bits;
+}
 __device__ bool flag_of(const Inputs& in, i64 column, i64 i) { return scalar_of(in, column, i) != 0; }
 __device__ float reward_of(const Inputs& in, i64 i) { return __uint_as_float(u32(scalar_of(in, REWARD, i))); }
-__device__ double priority_of(const Inputs& in, i64 i) { return fabs(__longlong_as_double(i64(scalar_of(in, PRIORITY, i)))); }
+__device__ double priority_of(const Inputs& in, i64 i) {
+    return fabs(__longlong_as_double(i64(scalar_of(in, PRIORITY, i))));
+}
 
-// A kernel must never trap, which would take torch's context with it. It counts a fault, which the host polls.
+// A kernel must never trap, which would take torch's context with it. It counts a fault, which the host
+// polls.
 __device__ void report(Shared& shared, i64 fault) { add_to(shared.faults[fault], 1); }
 
 // Whether this lane's share of row i has a valid priority and survives its casts. Reports it if not.
@@ -137,7 +154,8 @@ __device__ bool check_values(Shared& shared, const Inputs& in, i64 i, Lane lane)
         Input input = input_of(in, column);
         if (!input.lossy) continue;
         bool kept = true;
-        for (i64 item = lane.index; item < input.items; item += lane.count) kept &= value_of(in, column, i).element(item).kept;
+        for (i64 item = lane.index; item < input.items; item += lane.count)
+            kept &= value_of(in, column, i).element(item).kept;
         if (!kept) report(shared, BAD_VALUE + column);
         valid &= kept;
     }

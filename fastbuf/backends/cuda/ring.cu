@@ -39,7 +39,8 @@ struct Add {
 };
 
 extern "C" __global__ void inspect_rows(
-    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 stamp, i64 lane_bits
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 stamp,
+    i64 lane_bits
 ) {
     const Add add = {*shared, in, plans, rows, env};
     const State& s = shared->s;
@@ -54,7 +55,9 @@ extern "C" __global__ void inspect_rows(
                 const Leaf leaf = s.obs[k];
                 Value obs = value_of(in, leaf.column, i);
                 if (!same(obs, add.previous_next_obs(leaf, i, row_env), leaf.size, lane)) found |= DIFFERS;
-                if (!same(obs.after(leaf.frame), value_of(in, leaf.next_column, i), leaf.size - leaf.frame, lane))
+                if (!same(
+                        obs.after(leaf.frame), value_of(in, leaf.next_column, i), leaf.size - leaf.frame, lane
+                    ))
                     found |= UNSHIFTED;
             }
         }
@@ -81,7 +84,7 @@ struct Planner {
                 report(add.shared, BAD_VALUE + ENV_IDS);
             } else if (plan.found & INVALID) {
                 tally.max = i;
-                if (add.linked() && !add.one_env()) s.heads[env].open = false;  // its episode now has a gap
+                if (add.linked() && !add.one_env()) s.heads[env].open = false; // its episode now has a gap
             } else {
                 plan.env = int(env);
                 tally.sum++;
@@ -142,7 +145,8 @@ struct Planner {
 
     __device__ void place_steps(i64 oldest) const {
         Tally before = entries.before();
-        i64 position = s.pool.end + before.sum, last_start = before.max, episodes = 0, breaks = 0, unshifted = 0;
+        i64 position = s.pool.end + before.sum, last_start = before.max, episodes = 0, breaks = 0,
+            unshifted = 0;
         for (i64 i = first; i < stop; i++) {
             Plan& plan = add.plans[i];
             if (plan.id < 0) continue;
@@ -186,7 +190,8 @@ struct Planner {
             s.pool.start = done.pool_start;
             s.pool.end = done.pool_end;
         }
-        if (s.prioritized) refresh_ids(s.tree, height, s.capacity, max(done.first, count - s.capacity), count);
+        if (s.prioritized)
+            refresh_ids(s.tree, height, s.capacity, max(done.first, count - s.capacity), count);
     }
 };
 
@@ -197,7 +202,9 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) plan_add(
     const Add add = {*shared, in, plans, rows, env};
     i64 share = (rows + thread_count() - 1) / thread_count(), first = thread_index() * share;
     Tally* tallies = shared->tallies.data;
-    const Planner planner = {add, shared->s, first, min(first + share, rows), {tallies}, {tallies + SCAN_TALLIES}};
+    const Planner planner = {add,       shared->s,
+                             first,     min(first + share, rows),
+                             {tallies}, {tallies + SCAN_TALLIES}};
     each_phase(first_phase, stop_phase, [&](i64 phase) {
         if (phase == COUNT) planner.count(stamp);
         else if (phase < NUMBER) planner.counts.sum_up(int(phase - COUNT));
@@ -254,8 +261,12 @@ extern "C" __global__ void write_rows(
             Value obs = value_of(in, leaf.column, i);
             if (row) copy(row + leaf.offset, obs, leaf.frame, lane);
             if (plan.broke)
-                copy(pool_entry(s, plan.pool) + leaf.obs_offset, add.previous_next_obs(leaf, i, plan.env), leaf.size, lane);
-            if (row && plan.unshifted) copy(pool_entry(s, plan.pool + plan.broke) + leaf.obs_offset, obs, leaf.size, lane);
+                copy(
+                    pool_entry(s, plan.pool) + leaf.obs_offset, add.previous_next_obs(leaf, i, plan.env),
+                    leaf.size, lane
+                );
+            if (row && plan.unshifted)
+                copy(pool_entry(s, plan.pool + plan.broke) + leaf.obs_offset, obs, leaf.size, lane);
             // The lanes that read a head also replace it, for consecutive steps with the last one's next_obs.
             if (!add.chained(i)) {
                 Value newest = value_of(in, leaf.next_column, add.one_env() ? rows - 1 : i);
@@ -266,7 +277,9 @@ extern "C" __global__ void write_rows(
     });
 }
 
-extern "C" __global__ void end_episodes(Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp) {
+extern "C" __global__ void end_episodes(
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp
+) {
     const Add add = {*shared, in, nullptr, rows, EACH_ENV};
     each(rows, [&](i64 i) {
         i64 env = add.env_of(i);

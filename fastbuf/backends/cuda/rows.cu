@@ -34,7 +34,9 @@ __device__ void set_oldest(State& s, i64 oldest) {
 }
 
 struct Outputs : BatchMemory {
-    template <class T> __device__ T* column(i64 index) const { return (T*)(address + padded * offsets[index]); }
+    template <class T> __device__ T* column(i64 index) const {
+        return (T*)(address + padded * offsets[index]);
+    }
     __device__ bool wanted(i64 index) const { return offsets[index + 1] > offsets[index]; }
     // The row of each entry's last step.
     __device__ i64* last_rows() const { return (i64*)last_rows_address; }

@@ -1,4 +1,5 @@
-// Choose the rows of a batch, a thread for each draw. Every held row is a whole transition, so none is rejected.
+// Choose the rows of a batch, a thread for each draw. Every held row is a whole transition, so none is
+// rejected.
 
 // Draw `s.draws + i` of SplitMix64, as on the CPU.
 __device__ u64 random_bits(const State& s, i64 i) {
@@ -12,7 +13,8 @@ __device__ double random_fraction(const State& s, i64 i) { return double(random_
 
 // Write what a window of steps sums up to. `row` is that of its last step.
 __device__ void set_return(
-    const State& s, const Outputs& out, i64 i, i64 row, double reward, double discount, i64 steps, bool terminated
+    const State& s, const Outputs& out, i64 i, i64 row, double reward, double discount, i64 steps,
+    bool terminated
 ) {
     out.column<float>(REWARD)[i] = float(reward);
     out.column<float>(DISCOUNT)[i] = terminated ? 0.0f : float(discount);
@@ -45,7 +47,9 @@ __device__ void choose(const State& s, const Outputs& out, i64 i, i64 row, i64 n
 }
 
 // The `length` single steps from `row`, as entry i of a batch of sequences.
-__device__ void choose_sequence(const State& s, const Outputs& out, i64 i, i64 row, i64 length, i64 kind, double gamma) {
+__device__ void choose_sequence(
+    const State& s, const Outputs& out, i64 i, i64 row, i64 length, i64 kind, double gamma
+) {
     for (i64 at = i * length; at < (i + 1) * length; at++) {
         choose(s, out, at, row, 1, gamma);
         out.column<bool>(out.first_extra)[at] = row >= 0;
@@ -54,36 +58,44 @@ __device__ void choose_sequence(const State& s, const Outputs& out, i64 i, i64 r
     }
 }
 
+// The row of draw i: by the tree's masses if it has any, and otherwise uniform.
+__device__ i64 drawn_row(const State& s, const Tree& tree, i64 i) {
+    if (tree.sums.count) return descend(tree, random_fraction(s, i) * tree.sums[0]);
+    return row_of(s, s.oldest + i64(__umul64hi(random_bits(s, i), u64(s.count - s.oldest))));
+}
+
 // Draw from `index`, or from all rows if that is null. A `length` of 0 is for transitions, not sequences.
 // The gather that follows counts the draws.
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
-    Shared* shared, Outputs out, i64 draws, const Index* index, i64 length, i64 kind, i64 n_step, double gamma,
-    double beta, i64 first_phase, i64 stop_phase
+    Shared* shared, Outputs out, i64 draws, const Index* index, i64 length, i64 kind, i64 n_step,
+    double gamma, double beta, i64 first_phase, i64 stop_phase
 ) {
     const State& s = shared->s;
     const Tree& tree = index ? index->tree : s.tree;
-    bool drawable = tree.sums.count ? tree.sums[0] > 0.0 : s.count > s.oldest;
+    double total = tree.sums.count ? tree.sums[0] : double(s.count - s.oldest);
+    auto mass_drawn = [&](i64 i) {
+        return masses(tree)[row_of(s, out.column<i64>(IDS)[i * max(length, 1LL)])];
+    };
     each_phase(first_phase, stop_phase, [&](i64 phase) {
         if (phase == CHOOSE) {
             if (thread_index() == 0) {
-                shared->least = __double_as_longlong(tree.mins.count ? tree.mins[0] : tree.sums.count ? tree.sums[0] : 0.0);
-                if (!drawable) report(*shared, index && s.count > s.oldest ? NO_WINDOW : NOTHING_TO_DRAW);
+                shared->least = __double_as_longlong(tree.mins.count ? tree.mins[0] : total);
+                if (total == 0.0) report(*shared, index && s.count > s.oldest ? NO_WINDOW : NOTHING_TO_DRAW);
             }
             each(draws, [&](i64 i) {
-                i64 row = !drawable          ? -1
-                          : tree.sums.count ? descend(tree, random_fraction(s, i) * tree.sums[0])
-                                            : row_of(s, s.oldest + i64(__umul64hi(random_bits(s, i), u64(s.count - s.oldest))));
-                out.column<float>(WEIGHT)[i] = drawable;
+                i64 row = total > 0.0 ? drawn_row(s, tree, i) : -1;
+                out.column<float>(WEIGHT)[i] = row >= 0;
                 if (length) choose_sequence(s, out, i, row, length, kind, gamma);
                 else choose(s, out, i, row, n_step, gamma);
             });
-        } else if (drawable) {
+        } else if (phase == FIND_LEAST && total > 0.0) {
+            // Doubles that are not negative are ordered like their bits.
+            each(draws, [&](i64 i) { atomicMin(&shared->least, __double_as_longlong(mass_drawn(i))); });
+        } else if (total > 0.0) {
+            // (len * P) ** -beta over its largest value: len and the total cancel out.
+            double least = __longlong_as_double(shared->least);
             each(draws, [&](i64 i) {
-                double mass = masses(tree)[row_of(s, out.column<i64>(IDS)[i * max(length, 1LL)])];
-                // Doubles that are not negative are ordered like their bits.
-                if (phase == FIND_LEAST) atomicMin(&shared->least, __double_as_longlong(mass));
-                // (len * P) ** -beta over its largest value: len and the total cancel out.
-                else out.column<float>(WEIGHT)[i] = float(pow(__longlong_as_double(shared->least) / mass, beta));
+                out.column<float>(WEIGHT)[i] = float(pow(least / mass_drawn(i), beta));
             });
         }
     });
@@ -107,7 +119,9 @@ extern "C" __global__ void choose_given(
     });
 }
 
-extern "C" __global__ void read_priorities(Shared* shared, const __grid_constant__ Inputs in, i64 rows, double* result) {
+extern "C" __global__ void read_priorities(
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, double* result
+) {
     each(rows, [&](i64 i) {
         i64 row = held_row(*shared, in, i);
         result[i] = row < 0 ? 0.0 : shared->s.tree.priorities[row];

@@ -34,7 +34,9 @@ __device__ void add_to(i64& counter, i64 amount) {
 }
 
 // Doubles that are not negative are ordered like their bits.
-__device__ void raise_to(double& largest, double value) { atomicMax((i64*)&largest, __double_as_longlong(value)); }
+__device__ void raise_to(double& largest, double value) {
+    atomicMax((i64*)&largest, __double_as_longlong(value));
+}
 
 // A scan over one tally for each thread. It takes four phases: set, sum_up(1), sum_up(2), then the rest.
 struct Scan {
@@ -61,13 +63,15 @@ struct Scan {
     __device__ void sum_up(int depth) const {
         i64 t = thread_index();
         if (t >= width(depth)) return;
-        level(depth)[t] = fold({0, -1}, depth - 1, t * SCAN_RADIX, min((t + 1) * SCAN_RADIX, width(depth - 1)));
+        level(depth)[t] =
+            fold({0, -1}, depth - 1, t * SCAN_RADIX, min((t + 1) * SCAN_RADIX, width(depth - 1)));
     }
     // Of all threads before this one.
     __device__ Tally before() const {
         Tally tally = {0, -1};
         i64 t = thread_index();
-        for (int depth = 0; depth < 3; depth++, t /= SCAN_RADIX) tally = fold(tally, depth, t - t % SCAN_RADIX, t);
+        for (int depth = 0; depth < 3; depth++, t /= SCAN_RADIX)
+            tally = fold(tally, depth, t - t % SCAN_RADIX, t);
         return tally;
     }
     __device__ Tally total() const { return fold({0, -1}, 2, 0, width(2)); }

@@ -14,7 +14,9 @@ __device__ double initial_priority(const State& s) {
 }
 
 // Several threads may recompute one node. All get the same value, and store it atomically.
-__device__ void publish(double& node, double value) { atomicExch((u64*)&node, u64(__double_as_longlong(value))); }
+__device__ void publish(double& node, double value) {
+    atomicExch((u64*)&node, u64(__double_as_longlong(value)));
+}
 
 // The number of nodes that have children, `height` levels above the leaves.
 __device__ i64 level_width(const Tree& tree, i64 height) {
@@ -47,7 +49,7 @@ __device__ __noinline__ void refresh(const Tree& tree, i64 height, i64 index) {
 
 // One level of the ancestors of the rows of the ids from first up to stop.
 __device__ void refresh_ids(const Tree& tree, i64 height, i64 capacity, i64 first, i64 stop) {
-    while (first < stop) {  // twice if they wrap
+    while (first < stop) { // twice if they wrap
         i64 low = first % capacity, count = min(stop - first, capacity - low), node = ancestor(low, height);
         each(ancestor(low + count - 1, height) - node + 1, [&](i64 i) { refresh(tree, height, node + i); });
         first += count;

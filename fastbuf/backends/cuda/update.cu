@@ -1,7 +1,7 @@
 // Change rows that are already held: overwrite their fields or priorities, or evict them all.
 //
-// Entry i of a call claims its row with the stamp `stamp + i`. Stamps only grow, so the last duplicate ends up
-// as the owner, and nothing has to be reset.
+// Entry i of a call claims its row with the stamp `stamp + i`. Stamps only grow, so the last duplicate ends
+// up as the owner, and nothing has to be reset.
 
 // The id of entry i, or -2 if it is beyond int64.
 __device__ i64 entry_id(const Inputs& in, i64 i) {
@@ -30,7 +30,9 @@ __device__ i64 owned_row(const Shared& shared, const Inputs& in, i64 i, i64 stam
     return shared.owners[row] == stamp + i ? row : -1;
 }
 
-extern "C" __global__ void claim_rows(Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp) {
+extern "C" __global__ void claim_rows(
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp
+) {
     claim(*shared, in, rows, stamp);
 }
 
@@ -43,7 +45,8 @@ extern "C" __global__ void update_fields(
         if (row < 0) return;
         for (i64 k = 0; k < s.plain.count; k++) {
             const Leaf leaf = s.plain[k];
-            if (given(in, leaf.column)) copy(row_bytes(s, row) + leaf.offset, value_of(in, leaf.column, i), leaf.size, lane);
+            if (given(in, leaf.column))
+                copy(row_bytes(s, row) + leaf.offset, value_of(in, leaf.column, i), leaf.size, lane);
         }
         if (s.obs.count && given(in, REWARD) && lane.index == 0) header_of(s, row).reward = reward_of(in, i);
     });
@@ -75,7 +78,9 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
             i64 row = owned_row(*shared, in, i, stamp);
             if (row < 0) return;
             if (height)
-                return each_tree(s, [&](const Tree& tree, const Index*) { refresh(tree, height, ancestor(row, height)); });
+                return each_tree(s, [&](const Tree& tree, const Index*) {
+                    refresh(tree, height, ancestor(row, height));
+                });
             double priority = s.tree.priorities[row] = priority_of(in, i), mass = mass_of(s, priority);
             each_tree(s, [&](const Tree& tree, const Index* index) {
                 if (!index || index->valid[row]) masses(tree)[row] = mass;
