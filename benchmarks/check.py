@@ -12,8 +12,7 @@ CORRECT_SHARE = 0.9
 def check_batch(setup, batch, size):
     """Assert that `batch` holds `size` transitions of the trajectory, as torch tensors."""
     steps = trajectory(setup).merge_axes()
-    row_of = {mark: row for row, mark in enumerate(_marks(steps.obs))}
-    rows = np.array([row_of.get(mark, 0) for mark in _marks(batch[0])])
+    rows = rows_of(setup, batch[0])
     assert len(rows) == size
 
     correct = np.ones(size, bool)
@@ -26,6 +25,12 @@ def check_batch(setup, batch, size):
             same = np.isclose(got, array) if name in ("reward", "discount") else got == array
             correct &= same.reshape(size, -1).all(axis=1)
         assert correct.mean() >= CORRECT_SHARE, f"only {correct.sum()} of {size} rows are right at {name}"
+
+
+def rows_of(setup, obs):
+    """Where in the trajectory each observation comes from, as time * num_envs + env."""
+    row_of = {mark: row for row, mark in enumerate(_marks(trajectory(setup).merge_axes().obs))}
+    return np.array([row_of.get(mark, 0) for mark in _marks(obs)])
 
 
 def _marks(obs):

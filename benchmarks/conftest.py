@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     group.addoption("--contenders", help="run only these, separated by commas, such as fastbuf,cpprb,copy")
     group.addoption("--scale", type=float, default=1.0, help="multiply every capacity, for a smoke run")
     group.addoption("--rounds", type=int, default=20, help="timed turns for each contender of a work")
+    group.addoption("--device", default="cuda", help="for test_gpu.py: cuda, cuda:1, or cpu for a smoke run")
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -39,4 +40,4 @@ def pytest_terminal_summary(terminalreporter):
     # pytest-benchmark's tables can only show times.
     for report in terminalreporter.getreports("passed"):
         for name, value in report.user_properties:
-            terminalreporter.write_line(f"{report.head_line}: {value:,.0f} {name}")
+            terminalreporter.write_line(f"{report.head_line}: {value:,.{0 if value >= 100 else 2}f} {name}")

@@ -25,6 +25,7 @@ class Setup:
     n_step: int = 1
     prioritized: bool = False
     save_memory: bool = False  # turns on each peer's own option for sharing observations
+    sampling: str = "transitions"  # or "sequences" or "hindsight", for which peers need other buffers
 
     def __hash__(self):
         return hash(repr(self))  # spaces can be compared but not hashed
@@ -41,6 +42,11 @@ class Setup:
         """This set-up at `scale` times the capacity, with equal room, an episode or more, for each env."""
         length = max(round(self.length * scale), self.episode_length)
         return self.but(capacity=length * self.num_envs)
+
+
+def goal_reward(achieved_goal, desired_goal):
+    """The sparse reward of the Fetch tasks, which every contender gets for hindsight."""
+    return -(np.linalg.norm(achieved_goal - desired_goal, axis=-1) > 0.05).astype(np.float32)
 
 
 def map_leaves(function, value):

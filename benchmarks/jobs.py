@@ -47,10 +47,10 @@ def extend(buffer):
 def sample(buffer, size, reuse=False):
     """Sample a batch. With `reuse`, a contender that can refills the previous one."""
     draw = buffer.sample_again if reuse else buffer.sample
-    touch = _touch_nested if isinstance(trajectory(buffer.setup).obs, dict) else _touch
+    use = touch_nested if isinstance(trajectory(buffer.setup).obs, dict) else touch
 
     def call(size):
-        return touch(draw(size))
+        return use(draw(size))
 
     return Job(call, repeat(size), lambda: check_batch(buffer.setup, call(size), size))
 
@@ -64,7 +64,7 @@ def sample_prioritized(buffer, size, update=True):
         weight.data_ptr()
         if update:
             buffer.update_priorities(ids, error)
-        return _touch(batch), weight
+        return touch(batch), weight
 
     def check():
         batch, weight = call(errors[0])
@@ -92,14 +92,14 @@ def check_sample(buffer, size=256):
     check_batch(buffer.setup, buffer.sample(size), size)
 
 
-def _touch(batch):
+def touch(batch):
     # Asking for the address proves that a tensor exists. Reading from it would time torch instead.
     for tensor in batch:
         tensor.data_ptr()
     return batch
 
 
-def _touch_nested(batch):
+def touch_nested(batch):
     obs, action, reward, next_obs, discount = batch
-    _touch((*obs.values(), action, reward, *next_obs.values(), discount))
+    touch((*obs.values(), action, reward, *next_obs.values(), discount))
     return batch

@@ -2,7 +2,8 @@
 
     python -m benchmarks.report results.json [more.json ...]
 
-Only the text between each file's markers changes.
+Only the text between each file's markers changes. If the files lack some works, as after a run with `-k`,
+the tables are printed and no file changes.
 """
 
 import argparse
@@ -26,8 +27,13 @@ def main():
     arguments = parser.parse_args()
 
     rows, machine = results.read(arguments.json)
-    if arguments.print:
+    if not rows:
+        raise SystemExit("these files hold no work of benchmarks/test_works.py")
+    total = max(row.info["works_in_suite"] for row in rows)
+    if arguments.print or len(rows) < total:
         print(sections(rows))
+        if not arguments.print:
+            print(f"\nNo file was changed, because the results hold only {len(rows)} of the {total} works.")
         return
     docs = arguments.root / "docs"
     figure = f"![Each buffer's cost relative to fastbuf's, and cost by the number of rows held]({CHART})"

@@ -49,6 +49,8 @@ def read(paths):
             raise SystemExit(f"{path} has another machine, scale or package versions than {paths[0]}")
         found = {}
         for benchmark in run["benchmarks"]:
+            if "role" not in benchmark["extra_info"]:  # a benchmark of its own, such as the checkpoint's
+                continue
             info, name = benchmark["extra_info"], benchmark["params"]["contender"]
             row = found.setdefault(benchmark["group"], Row(info))
             row.costs[name] = info["bytes_per_step"] if row.in_bytes else benchmark["stats"]["median"]

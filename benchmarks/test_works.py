@@ -7,28 +7,10 @@ measures all of them, and each test then plays its own rounds back on the clock 
 import pytest
 
 from .contenders import CONTENDERS, PEERS, Unavailable
+from .timing import CLOCK
 from .works import SECTIONS
 
 SECTION_OF = {work: section for section, works in SECTIONS.items() for work in works}
-
-
-class Clock:
-    def __init__(self):
-        self.now = 0.0
-
-    def read(self):
-        return self.now
-
-    def play(self, benchmark, seconds):
-        rounds = iter(seconds)
-
-        def one_round():
-            self.now += next(rounds)
-
-        benchmark.pedantic(one_round, rounds=len(seconds))
-
-
-CLOCK = Clock()
 
 
 def pytest_generate_tests(metafunc):
@@ -76,6 +58,7 @@ def test_work(benchmark, measure, record_property, work, contender):
     benchmark.extra_info.update(
         section=SECTION_OF[work],
         position=list(SECTION_OF).index(work),
+        works_in_suite=len(SECTION_OF),
         title=work.title,
         capacity=work.setup.capacity,
         targets=work.targets,

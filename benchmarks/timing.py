@@ -2,23 +2,50 @@
 
 import gc
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 TURN_SECONDS = 0.01
 FEWEST_CALLS = 2
 
 
 class Job(NamedTuple):
-    """`call(x)` is timed for each `x` of the endless `inputs`. `check()` runs after the timing."""
+    """`call(x)` is timed for each `x` of the endless `inputs`. `check()` runs after the timing.
+
+    `wait()` returns when a device has done all that the calls gave it. That counts as part of a turn.
+    """
 
     call: Callable
     inputs: Iterator
     check: Callable = lambda: None
+    wait: Callable = lambda: None
+
+
+class Clock:
+    """Plays rounds that were timed in turns back to pytest-benchmark, which reads it as its timer."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def read(self):
+        return self.now
+
+    def play(self, benchmark, seconds):
+        rounds = iter(seconds)
+
+        def one_round():
+            self.now += next(rounds)
+
+        benchmark.pedantic(one_round, rounds=len(seconds))
+
+
+CLOCK = Clock()
 
 
 def time_in_turns(jobs, rounds):
@@ -30,12 +57,27 @@ def time_in_turns(jobs, rounds):
     calls = {name: _calls_per_turn(job) for name, job in jobs.items()}
     seconds = {name: [] for name in jobs}
     order = random.Random(0)
+    start, others = perf_counter(), _seconds_of_others()
     for _ in range(rounds):
         for name in order.sample(list(jobs), len(jobs)):
             # The previous contender has evicted this one's caches, and its threads may still spin.
             _seconds_per_call(jobs[name], calls[name] // 2)
             seconds[name].append(_seconds_per_call(jobs[name], calls[name]))
+    _warn_if_busy(_seconds_of_others() - others, perf_counter() - start)
     return seconds
+
+
+def _seconds_of_others():
+    """The processor time that has gone to other programs, including those of other virtual machines."""
+    times = psutil.cpu_times()
+    return times.user + times.system + getattr(times, "steal", 0) - process_time()
+
+
+def _warn_if_busy(others, elapsed):
+    # Losing a core hurts contenders unequally, those with threads the most, and so inflates ratios.
+    if others > 0.05 + 0.25 * elapsed:  # the system counts in ticks, too coarse for short runs
+        message = f"other programs used {others / elapsed:.1f} cores meanwhile; do not publish this work"
+        warnings.warn(message, stacklevel=1)
 
 
 def _calls_per_turn(job):
@@ -50,9 +92,11 @@ def _seconds_per_call(job, calls):
     call, inputs = job.call, list(islice(job.inputs, calls))
     gc.disable()  # a collection would charge one contender for everyone's objects
     try:
+        job.wait()
         start = perf_counter()
         for argument in inputs:
             _held = call(argument)  # as in a training loop, a batch lives until the next one arrives
+        job.wait()
         return (perf_counter() - start) / calls
     finally:
         gc.enable()

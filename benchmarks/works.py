@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
-from . import fresh, jobs, loops
+from . import episodes, fresh, jobs, loops
 from .contenders import CONTENDERS, full_buffer
 from .data import Setup
 from .measure import Target, Work
@@ -21,8 +21,11 @@ PRIORITIZED = SMALL.but(prioritized=True)
 GOALS = SMALL.but(obs_space=Dict(observation=floats(25), achieved_goal=floats(3), desired_goal=floats(3)))
 CARTPOLE = Setup(floats(4), Discrete(2), 100_000, episode_length=200)
 ATARI = Setup(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6), 100_000, 8, frame_stack=4, save_memory=True)
+SEQUENCES = SMALL.but(sampling="sequences")
+HINDSIGHT = GOALS.but(sampling="hindsight", episode_length=50)  # Fetch
 
 ONLY_FASTBUF = ("fastbuf",)
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def all_but(name):
@@ -88,8 +91,31 @@ def draw(buffer):
     return jobs.sample_prioritized(buffer, 256, update=False)
 
 
-def draw_from_a_tenth(setup):
-    return draw(full_buffer("fastbuf", setup.scaled(0.1)))
+def growth(name, title, setup, job):
+    """fastbuf at 10M rows against itself at 1M."""
+    return Work(
+        f"{name}_10m",
+        f"{title}, 10,000,000 rows",
+        setup.but(capacity=10_000_000),
+        job,
+        (Target("within", 2, "at-1M"),),
+        ONLY_FASTBUF,
+        references={"at-1M": lambda setup: job(full_buffer("fastbuf", setup.scaled(0.1)))},
+    )
+
+
+def windows(size, length, adding=False):
+    return partial(episodes.sequences, size=size, length=length, adding=adding)
+
+
+def sequences(name, title, job, **options):
+    targets = (*faster(5, "TorchRL"), *faster(1, "Flashbax"))
+    contenders = ("fastbuf", "TorchRL", "Flashbax")
+    return Work(name, f"{title}, 17 + 6 floats", SEQUENCES, job, targets, contenders, **options)
+
+
+def relabel(buffer):
+    return episodes.hindsight(buffer, 256)
 
 
 def memory(name, title, setup, targets=(), **options):
@@ -127,6 +153,31 @@ SECTIONS = {
         atari(32, 1.2),
         atari(256, 1.4),
     ],
+    "Sequences and hindsight": [
+        sequences("sequences_16x64", f"sequences 16 {TIMES} 64", windows(16, 64), headline=True),
+        sequences("sequences_256x8", f"sequences 256 {TIMES} 8", windows(256, 8)),
+        # Last of its set-up, because its adds leave an episode open.
+        sequences(
+            "sequences_after_add", f"add one step + sequences 16 {TIMES} 64", windows(16, 64, adding=True)
+        ),
+        Work(
+            "hindsight_256",
+            "hindsight sample 256, 50-step episodes",
+            HINDSIGHT,
+            relabel,
+            faster(5, "SB3"),
+            ("fastbuf", "SB3"),
+            headline=True,
+        ),
+        Work(
+            "hindsight_long",
+            "hindsight sample 256, 1000-step episodes, 16 envs",
+            HINDSIGHT.but(episode_length=1000, num_envs=16),
+            relabel,
+            (),
+            ONLY_FASTBUF,
+        ),
+    ],
     "What users pass": [
         Work("add_float64", "add, float64 observations", SMALL, partial(jobs.add, form=jobs.as_float64)),
         Work("add_tensors", "add, torch tensors", SMALL, jobs.add_tensors),
@@ -157,16 +208,11 @@ SECTIONS = {
         *scaling("uniform sample 256", SMALL, partial(jobs.sample, size=256)),
         *scaling("prioritized sample + update 256", PRIORITIZED, partial(jobs.sample_prioritized, size=256)),
     ],
-    "Growth of a prioritized draw": [
-        Work(
-            "draw_10m",
-            "prioritized sample 256, 10,000,000 rows",
-            PRIORITIZED.but(capacity=10_000_000),
-            draw,
-            (Target("within", 2, "at-1M"),),
-            ONLY_FASTBUF,
-            references={"at-1M": draw_from_a_tenth},
-        ),
+    "Ten times the rows": [
+        growth("draw", "prioritized sample 256", PRIORITIZED, draw),
+        growth("long_windows", f"sequences 16 {TIMES} 64", SEQUENCES, windows(16, 64)),
+        growth("short_windows", f"sequences 256 {TIMES} 8", SEQUENCES, windows(256, 8)),
+        growth("hindsight", "hindsight sample 256", HINDSIGHT, relabel),
     ],
     "Resident memory": [
         memory(

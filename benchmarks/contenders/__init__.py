@@ -4,6 +4,7 @@ from importlib import import_module
 
 PEERS = ("SB3", "cpprb", "Tianshou", "TorchRL")  # ratios are to the fastest of these
 CONTENDERS = ("fastbuf", *PEERS, "Flashbax", "NumPy")
+ADAPTERS = {"transitions": "Adapter", "sequences": "SequenceAdapter", "hindsight": "HindsightAdapter"}
 
 
 class Unavailable(Exception):
@@ -15,6 +16,7 @@ def full_buffer(name, setup):
         module = import_module(f".{name.lower()}", __name__)
     except ModuleNotFoundError as error:
         raise Unavailable(f"{error.name} is not installed") from error
-    buffer = module.Adapter(setup)
+    adapter = ADAPTERS[setup.sampling]
+    buffer = getattr(module, adapter)(setup)
     buffer.fill()
     return buffer

@@ -15,6 +15,10 @@ class Contender:
     sample(size)                   (obs, action, reward, next_obs, discount) as torch tensors
     sample_prioritized(size)       (that tuple, importance weights, ids)
     update_priorities(ids, error)  `error` is a torch tensor
+    sample_hindsight(size)         as `sample`, with goals and rewards relabelled
+    sequence_sampler(size, length, static)
+                                   a function that returns `sample`'s tuple as (size, length, ...);
+                                   `static` promises that nothing is added between its calls
     """
 
     takes_tensors = False

@@ -2,7 +2,7 @@
 
 import fastbuf
 
-from ..data import ALPHA, BETA, GAMMA, single_steps
+from ..data import ALPHA, BETA, GAMMA, goal_reward, single_steps
 from .base import Contender
 
 
@@ -61,6 +61,20 @@ class Adapter(Contender):
 
     def update_priorities(self, ids, error):
         self.buffer.update_priorities(ids, error)
+
+
+class SequenceAdapter(Adapter):
+    def sequence_sampler(self, size, length, static):
+        return lambda: _fields(self.buffer.sample_sequences(size, length))
+
+
+class HindsightAdapter(Adapter):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.hindsight = fastbuf.Hindsight(self.buffer, goal_reward, strategy="future", ratio=0.8)
+
+    def sample_hindsight(self, size):
+        return _fields(self.hindsight.sample(size))
 
 
 def _fields(batch):

@@ -80,3 +80,44 @@ class Adapter(ColumnContender):
         self.key, arrays, ids = self._sample(self.state, self.key, size)
         # `asarray` waits for the array and does not copy it. It is quicker than DLPack.
         return {name: torch.from_numpy(np.asarray(array)) for name, array in arrays.items()}, ids
+
+
+class SequenceAdapter(Adapter):
+    """Its trajectory buffer, whose windows may cross the end of an episode, which spares it some work."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self._add = self._extend  # one step is a sequence of length 1
+
+    def _functions(self, size=1, sequences=True, length=1):
+        return flashbax.make_trajectory_buffer(
+            add_batch_size=self.setup.num_envs,
+            sample_batch_size=size,
+            sample_sequence_length=length,
+            period=1,
+            min_length_time_axis=length,
+            max_length_time_axis=self.setup.length,
+        )
+
+    def pack(self, step):
+        return self.pack_many(step.map(lambda value: value[None, None]))
+
+    def pack_many(self, steps):
+        return super().pack(steps.map(lambda array: array.swapaxes(0, 1)))
+
+    def sequence_sampler(self, size, length, static):
+        # One step more supplies `next_obs`, as a view, so each observation is copied only once.
+        sample = self._functions(size, length=length + 1).sample
+
+        @jax.jit
+        def draw(state, key):
+            key, draw_key = jax.random.split(key)
+            return key, sample(state, draw_key).experience
+
+        def call():
+            self.key, arrays = draw(self.state, self.key)
+            arrays = {name: np.asarray(array) for name, array in arrays.items()}
+            columns = {name: torch.from_numpy(array[:, :-1]) for name, array in arrays.items()}
+            return self.batch(columns | {"next_obs": torch.from_numpy(arrays["obs"][:, 1:])})
+
+        return call

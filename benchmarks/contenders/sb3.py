@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 
-from ..data import GAMMA, history, leaves
+from ..data import GAMMA, goal_reward, history, leaves, trajectory
 from . import Unavailable
 from .base import Contender
 
@@ -61,3 +62,31 @@ class Adapter(Contender):
         discount *= GAMMA if batch.discounts is None else batch.discounts.numpy()
         discount = torch.from_numpy(discount)
         return batch.observations, batch.actions, batch.rewards, batch.next_observations, discount
+
+
+class HindsightAdapter(Adapter):
+    def __init__(self, setup):
+        self.setup = setup
+        # Its defaults are the "future" strategy for four rows in five.
+        self.buffer = HerReplayBuffer(
+            setup.capacity, setup.obs_space, setup.action_space, _RewardEnv(), "cpu", n_envs=setup.num_envs
+        )
+
+    def fill(self):
+        super().fill()
+        setup, steps = self.setup, trajectory(self.setup)
+        ends = (steps.terminated | steps.truncated).argmax(axis=0)
+        rows = np.arange(setup.length)[:, None]
+        starts = rows - (rows - setup.length - ends - 1) % setup.episode_length
+        whole = (starts >= 0) & (starts + setup.episode_length <= setup.length)
+        self.buffer.ep_start[:] = starts % setup.length
+        self.buffer.ep_length[:] = whole * setup.episode_length
+
+    sample_hindsight = Adapter.sample
+
+
+class _RewardEnv:
+    """All that the buffer uses of a `VecEnv`, without the cost of a real one."""
+
+    def env_method(self, name, achieved_goal, desired_goal, infos, indices):
+        return [goal_reward(achieved_goal, desired_goal)]

@@ -1,5 +1,6 @@
 """TorchRL."""
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl import data
@@ -44,6 +45,30 @@ class Adapter(ColumnContender):
 
     def update_priorities(self, ids, error):
         self.buffer.update_priority(ids, error)
+
+
+class SequenceAdapter(Adapter):
+    def empty_arrays(self):
+        return super().empty_arrays() | {"done": np.zeros(self.setup.capacity, bool)}
+
+    def pack(self, step):
+        return super().pack(step).set("done", torch.as_tensor(step.terminated | step.truncated))
+
+    def sequence_sampler(self, size, length, static):
+        storage = self.buffer.storage
+        # Giving it the ends once is its quickest way, but only right while nothing is added.
+        ends = {"ends": storage[:]["done"]} if static else {"end_key": "done"}
+        sampler = data.SliceSampler(
+            slice_len=length, cache_values=True, truncated_key=None, init_key=None, **ends
+        )
+        self.buffer.set_sampler(sampler)
+
+        def call():
+            # Views of a flat batch are quicker than its own `output_layout="batch_time"`.
+            batch = self.batch(self.buffer.sample(size * length))
+            return [tensor.view(size, length, *tensor.shape[1:]) for tensor in batch]
+
+        return call
 
 
 def _prioritized_sampler(setup):
