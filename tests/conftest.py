@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run the cupy tests on a real GPU, not on the emulator"
     )
+    parser.addoption("--soak", action="store_true", help="also run the long tests")
 
 
 def pytest_sessionstart(session):
@@ -45,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("device_only") and not config.getoption("--gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU, and --gpu"))
+        if item.get_closest_marker("soak") and not config.getoption("--soak"):
+            item.add_marker(pytest.mark.skip(reason="takes long, and needs --soak"))
         if "cupy" in item.fixturenames or "cupy" in item.name:
             item.add_marker("cuda")
         if "torch" in item.fixturenames or "torch" in item.name:
