@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name in ("classic", "parallel"):
+            return import_module(f"fastbuf.{name}")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'fastbuf' has no attribute {name!r}")
         return getattr(import_module(f"fastbuf.{_ON_FIRST_USE[name]}"), name)

@@ -35,6 +35,22 @@ class Batch:
         """Each name with its array, or its dict or tuple of arrays."""
         return [(name, getattr(self, name)) for name in self.keys()]
 
+    def to_tensordict(self) -> Any:
+        """A `TensorDict` of the same memory, under the keys that TorchRL's losses read.
+
+        | here | there |
+        |---|---|
+        | `obs`, `next_obs` | `"observation"`, `("next", "observation")`; a dict's own keys in its place |
+        | `reward`, `terminated`, `truncated` | the same under `"next"`, with `"done"` for either flag |
+        | `steps`, `weight`, `ids` | `"steps_to_next_obs"`, `"priority_weight"`, `"index"` |
+        | `is_first`, `valid` | `"is_init"`, `("collector", "mask")` |
+
+        Other fields keep their names. Rewards, flags, `steps` and `is_first` get a last axis of length 1.
+        """
+        from fastbuf.integrations.tensordict import to_tensordict  # which needs torch
+
+        return to_tensordict(self)
+
     def __getitem__(self, key: str | slice) -> Any:
         if isinstance(key, slice):
             return Batch(**map_leaves(lambda array: array[key], dict(self.items())))

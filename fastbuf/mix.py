@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from fractions import Fraction
 from importlib import import_module
 from typing import Any
@@ -10,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from fastbuf import options
-from fastbuf.arrays import Array, Shape, is_tensor
-from fastbuf.backends import inputs
+from fastbuf.arrays import is_tensor
+from fastbuf.backends import inputs, to_jax
 from fastbuf.base import BaseBuffer
 from fastbuf.batch import Batch, describe, lazy_batch_class
 from fastbuf.errors import EmptyBufferError
 from fastbuf.hindsight import Hindsight
 from fastbuf.locks import holding
+from fastbuf.merging import JaxMerger, Merger
 from fastbuf.nesting import map_leaves
 
 
@@ -45,11 +45,14 @@ class Mix:
             sum({id(b): s.sampled for b, s in zip(self._buffers, states, strict=True)}.values())
         )
         self._library = import_module(first.output)
+        self._merger = JaxMerger if first.output == "jax" else Merger
         self._names = [*first._batch.names, "source"]
         if any(isinstance(part, Hindsight) for part in self._parts):
             self._names.append("relabeled")
         columns = {name: column for column, name in enumerate(self._names)}
-        self._batch = lazy_batch_class(columns, _Merger.field, form=None)
+        self._batch = lazy_batch_class(columns, self._merger.field, form=None)
+        if first.output == "jax":
+            to_jax.register(self._batch)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw `batch_size` rows. `beta` goes to the prioritized parts.
@@ -73,7 +76,7 @@ class Mix:
                 if counts[number]
             }
             order = np.argsort(self._random.random_raw(batch_size))
-        return self._batch(_Merger(self._names, batches, counts, order, self._library), (batch_size,))
+        return self._batch(self._merger(self._names, batches, counts, order, self._library), (batch_size,))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to the part that its id came from. Uniform parts are skipped."""
@@ -102,51 +105,6 @@ class Mix:
     def __repr__(self) -> str:
         pairs = zip(self._parts, self._shares, strict=True)
         return f"Mix([{', '.join(f'({part!r}, {float(share):g})' for part, share in pairs)}])"
-
-
-class _Merger:
-    """The data behind a mixed batch. A field is joined and shuffled when it is first read."""
-
-    def __init__(
-        self, names: list[str], batches: dict[int, Batch], counts: list[int], order: Array, library: Any
-    ) -> None:
-        self._names, self._batches, self._counts, self._library = names, batches, counts, library
-        self._like = next(iter(batches.values())).ids
-        self._sources = np.repeat(np.arange(len(counts)), counts)[order]
-        self._order = self._moved(order)
-
-    def field(self, shape: Shape, column: int) -> Any:
-        name, library = self._names[column], self._library
-        if name == "source":
-            return self._moved(self._sources)
-        with library.inference_mode(False) if is_tensor(self._like) else self._device():
-            joined = self._join(
-                [
-                    batch[name] if name in batch else self._moved(np.zeros(self._counts[number], bool))
-                    for number, batch in self._batches.items()
-                ]
-            )
-            if name == "ids":
-                return library.add(library.multiply(joined, len(self._counts)), self._moved(self._sources))
-            return joined
-
-    def _device(self) -> Any:
-        return nullcontext() if self._library is np else self._like.device
-
-    def _moved(self, array: Array) -> Any:
-        """A host array as an array like the batches'."""
-        if is_tensor(self._like):
-            return self._library.from_numpy(array).to(self._like.device, non_blocking=self._like.is_cuda)
-        with self._device():
-            return self._library.asarray(array)
-
-    def _join(self, values: list[Any]) -> Any:
-        if isinstance(values[0], dict):
-            return {key: self._join([value[key] for value in values]) for key in values[0]}
-        if isinstance(values[0], tuple):
-            return tuple(self._join(list(parts)) for parts in zip(*values, strict=True))
-        joined = self._library.concatenate(values)
-        return joined[self._order] if is_tensor(joined) else self._library.take(joined, self._order, axis=0)
 
 
 def _read_parts(pairs: Any) -> tuple[list[BaseBuffer | Hindsight], list[Fraction]]:

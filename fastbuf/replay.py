@@ -53,7 +53,7 @@ class ReplayBuffer(BaseBuffer):
         gamma: The discount factor.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
         backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
-        output: What batches hold: `"torch"` tensors, or `"numpy"` or `"cupy"` arrays.
+        output: What batches hold: `"torch"` tensors, or `"numpy"`, `"jax"` or `"cupy"` arrays.
         device: Where batches arrive. By default, where the data lives. It also picks the GPU of `"cupy"`.
         seed: Fixes the buffer's own random generator. No global generator is used.
         storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.

@@ -50,13 +50,18 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="takes long, and needs --soak"))
         if "cupy" in item.fixturenames or "cupy" in item.name:
             item.add_marker("cuda")
-        if "torch" in item.fixturenames or "torch" in item.name:
+        if {"torch", "jax"} & set(item.fixturenames) or "torch" in item.name:
             item.add_marker("with_torch")
 
 
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
 
 
 @pytest.fixture

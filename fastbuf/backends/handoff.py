@@ -4,26 +4,31 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from fastbuf.arrays import Shape
+from fastbuf.arrays import Shape, as_array
+from fastbuf.backends import to_jax
 from fastbuf.backends.batches import BatchLayout
+from fastbuf.backends.layout import IDS
 from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
 
-OUTPUTS = ("torch", "numpy", "cupy")
+OUTPUTS = ("torch", "numpy", "jax", "cupy")
+
+Wrap = Callable[[Any, Shape, int], Any]
 
 
 class Handoff:
     """Makes the batches of one buffer. A subclass says what the data behind a batch is."""
 
-    def __init__(self, layout: BatchLayout, output: str, device: str) -> None:
-        self._layout, self.device, names = layout, device, layout.names
+    def __init__(self, layout: BatchLayout, output: str, device: Any) -> None:
+        self._layout, self._output, self.device, names = layout, output, str(device), layout.names
         self._torch: Any = import_output("torch") if output == "torch" else None
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
-        self.batch = lazy_batch_class(
-            names, self._wrapper(), (type(self), output, device, names, layout.fields)
-        )
+        wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
+        self.batch = lazy_batch_class(names, wrap, (type(self), output, self.device, names, layout.fields))
+        if output == "jax":
+            to_jax.register(self.batch)
 
-    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+    def _wrapper(self) -> Wrap:
         """A function from a batch's data and shape, and a column, to that column's array for the caller.
 
         It must not refer to `self`: a batch would keep that alive, and with it any memory that it holds.
@@ -36,6 +41,8 @@ class Handoff:
 
     def data_of(self, out: Any, shape: Shape) -> Any:
         """The data behind an earlier batch, if that can be refilled in this shape."""
+        if self._output == "jax":
+            raise ValueError("JAX arrays cannot be refilled. Leave out `out`.")
         if type(out) is not self.batch and not (isinstance(out, LazyBatch) and out._form == self.batch._form):
             got = "one with other fields, or a copy" if isinstance(out, Batch) else f"a {type(out).__name__}"
             raise ValueError(f"out must be a batch that this buffer returned, but got {got}")
@@ -62,6 +69,17 @@ class Handoff:
         out.__dict__ = {key: value for key, value in wrapped.items() if type(key) is str}
         batch: Batch = out
         return batch
+
+
+def _jax_wrapper(wrap: Wrap, device: Any) -> Wrap:
+    """Ids stay NumPy, because JAX would cut them to 32 bits."""
+    convert = to_jax.converter(to_jax.find_device(import_output("jax"), device))
+
+    def wrap_for_jax(data: Any, shape: Shape, column: int) -> Any:
+        array = wrap(data, shape, column)
+        return as_array("ids", array) if column == IDS else convert(array)
+
+    return wrap_for_jax
 
 
 def is_host(device: Any) -> bool:

@@ -28,10 +28,8 @@ def reduce(buffer: BaseBuffer) -> tuple[Any, ...]:
     with frozen(buffer) as snapshot:
         writer.write(file, snapshot, objects=keys)
     place = _place(buffer)
-    if hasattr(place["device"], "id"):  # CuPy's
-        place["device"] = place["device"].id
-    elif not isinstance(place["device"], int | None):  # torch's, which would need torch to unpickle
-        place["device"] = str(place["device"])
+    if not isinstance(place["device"], str | int | None):  # a library's own, which would need it to unpickle
+        place["device"] = buffer.device
     return unpickle, (type(buffer), file.getvalue(), keys, place), _foreign_state(buffer)
 
 

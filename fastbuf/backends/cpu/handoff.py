@@ -1,7 +1,6 @@
 """Hand batches over in the host arrays that they were gathered into."""
 
 import math
-from collections.abc import Callable
 from sys import getrefcount
 from typing import Any, NamedTuple
 
@@ -10,8 +9,9 @@ import numpy as np
 from fastbuf.arrays import Shape
 from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cpu.memory import check_fits
-from fastbuf.backends.handoff import Handoff, capsule_reader, from_capsule
+from fastbuf.backends.handoff import Handoff, Wrap, capsule_reader, from_capsule
 from fastbuf.backends.protocol import Columns
+from fastbuf.backends.to_jax import empty_aligned
 from fastbuf.batch import Batch
 
 # Enough for a loop that prefetches a few batches, or alternates between sizes.
@@ -38,15 +38,17 @@ class InPlace(Handoff):
     through DLPack. So reference counts tell exactly when all are free.
     """
 
-    def __init__(self, layout: BatchLayout, output: str) -> None:
-        super().__init__(layout, output, "cpu")
+    def __init__(self, layout: BatchLayout, output: str, device: Any = "cpu") -> None:
+        """Only JAX takes another `device`, and makes the copy to it itself."""
+        super().__init__(layout, output, device)
+        self._empty = empty_aligned if output == "jax" else np.empty
         self._kept: list[_Kept] = []
         self._until_relearning = _RELEARN_BATCHES
         if self._torch:
             self._from_capsule = from_capsule(self._torch)
             self._in_inference_mode = self._torch.is_inference_mode_enabled
 
-    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+    def _wrapper(self) -> Wrap:
         if self._torch is None:
             return lambda arrays, shape, column: arrays[column].view()
         to_tensor = capsule_reader(self._torch)
@@ -69,7 +71,7 @@ class InPlace(Handoff):
 
         nbytes = math.prod(shape) * self._layout.draw_size
         check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
-        arrays = tuple([np.empty(shape + field.shape, field.dtype) for field in self._layout.fields])
+        arrays = tuple([self._empty(shape + field.shape, field.dtype) for field in self._layout.fields])
         if nbytes <= _MAX_KEPT_BYTES:
             references = getrefcount(arrays) + 1  # counted as above, where `_Kept` holds one
             self._kept.append(_Kept(shape, arrays, nbytes, references, sum(map(getrefcount, arrays))))

@@ -44,6 +44,8 @@ class Reader:
             return ToCupy(batch, self._device)
         if self._device is None or is_host(self._device):
             return InPlace(batch, self._output)
+        if self._output == "jax":
+            return InPlace(batch, "jax", self._device)
         if self._output == "numpy":
             raise ValueError(
                 f"NumPy arrays cannot arrive on device={self._device!r}. Pass output='torch', or no device."

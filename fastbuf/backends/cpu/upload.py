@@ -1,7 +1,6 @@
 """Hand batches that were gathered on the host to another device, in one copy."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from fastbuf.arrays import Shape
 from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cpu.memory import check_fits
 from fastbuf.backends.gpus import cupy_viewer, device_index, import_cupy
-from fastbuf.backends.handoff import Handoff, import_output
+from fastbuf.backends.handoff import Handoff, Wrap, import_output
 from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch
 
@@ -55,7 +54,7 @@ class ToTorch(Upload):
         self._pinned = self._device.type == "cuda"
         super().__init__(layout, "torch", str(self._device))
 
-    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+    def _wrapper(self) -> Wrap:
         layout, torch = self._layout, self._torch
         dtypes = [getattr(torch, field.dtype.name) for field in layout.fields]
 
@@ -90,7 +89,7 @@ class ToCupy(Upload):
         self._device = self._cupy.cuda.Device(device_index(self._cupy, device))
         super().__init__(layout, "cupy", f"cuda:{self._device.id}")
 
-    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+    def _wrapper(self) -> Wrap:
         return cupy_viewer(self._cupy, self._layout)
 
     def _host_block(self, nbytes: int) -> tuple[Any, Any]:

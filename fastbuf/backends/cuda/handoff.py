@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from fastbuf.backends.cuda.arguments import BatchMemory, by_value
 from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.session import Session
 from fastbuf.backends.gpus import cupy_viewer
-from fastbuf.backends.handoff import Handoff, capsule_reader
+from fastbuf.backends.handoff import Handoff, Wrap, capsule_reader
 from fastbuf.backends.layout import IDS
 from fastbuf.backends.state import table
 from fastbuf.batch import Batch
@@ -58,7 +57,7 @@ class InPlace(_FromDevice):
     def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
         super().__init__(layout, output, session, f"cuda:{session.device.index}")
 
-    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+    def _wrapper(self) -> Wrap:
         to_cupy = cupy_viewer(self._session.device.cupy, self._layout)
         if self._torch is None:
             return to_cupy
@@ -84,7 +83,7 @@ class Download(_FromDevice):
     def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
         super().__init__(layout, output, session, "cpu")
 
-    def _wrapper(self) -> Callable[[Any, Shape, int], Any]:
+    def _wrapper(self) -> Wrap:
         view = self._layout.view
         if self._torch is None:
             return view

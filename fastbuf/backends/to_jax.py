@@ -1,0 +1,100 @@
+"""Hand the NumPy or CuPy arrays of a batch to JAX, through DLPack."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fastbuf.arrays import Array, Shape, as_array
+from fastbuf.batch import Batch
+
+_ALIGNMENT = 64  # JAX copies host memory that is less aligned
+_NARROW = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
+
+
+def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`. With ctypes in between, views refer to the result and not to the block behind it."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    memory = (ctypes.c_uint8 * len(block)).from_buffer(block)
+    return np.ndarray(shape, dtype, memory, -block.ctypes.data % _ALIGNMENT)
+
+
+def find_device(jax: Any, device: Any) -> Any:
+    """The JAX device for one of its own, or for a name such as "cuda:1"."""
+    if isinstance(device, jax.Device):
+        return device
+    platform, _, number = (f"cuda:{device}" if isinstance(device, int) else str(device)).partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(number or 0)]
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"JAX cannot use device={device!r} ({error}). Install JAX for that device, or pass device='cpu'."
+        ) from error
+
+
+def converter(device: Any) -> Callable[[Any], Any]:
+    """A function from an array to a JAX array of the same values, on `device`."""
+    jax = import_module("jax")
+    quickly = _quick_importer(device)
+
+    def to_jax(array: Any) -> Any:
+        if array.dtype.itemsize == 8 and not jax.config.jax_enable_x64:
+            if array.dtype.kind == "f":  # which JAX would round
+                with jax.enable_x64(True):
+                    return jax.dlpack.from_dlpack(array, device)
+            narrow = _narrowed(as_array("a field", array))
+            array = narrow if type(array) is np.ndarray else array  # on a GPU, JAX narrows it there
+        if quickly and type(array) is np.ndarray:
+            return quickly(array)
+        return jax.dlpack.from_dlpack(array, device)
+
+    return to_jax
+
+
+def _quick_importer(device: Any) -> Callable[[Array], Any] | None:
+    """The private call inside `from_dlpack`, which takes an eighth of its time, if this JAX has it."""
+    if device.platform != "cpu" or device.local_hardware_id:
+        return None
+    try:
+        read = import_module("jaxlib._jax").dlpack_managed_tensor_to_buffer
+
+        def quickly(array: Array) -> Any:
+            return read(array.__dlpack__(), device, None, None)
+
+        return quickly if quickly(np.arange(3, dtype=np.int32)).tolist() == [0, 1, 2] else None
+    except Exception:
+        return None
+
+
+def _narrowed(array: Array) -> Array:
+    """JAX would do the same, but let large values wrap around."""
+    narrow = array.astype(_NARROW[array.dtype])
+    if (narrow != array).any():
+        raise OverflowError(
+            f"This {array.dtype} field holds values beyond 32 bits, which JAX does not keep by default. Call "
+            "jax.config.update('jax_enable_x64', True), or pass output='numpy'."
+        )
+    return narrow
+
+
+@functools.cache
+def _register_plain() -> None:
+    _register(Batch)
+
+
+def register(batch_class: type[Batch]) -> None:
+    """Make batches pytrees, so that jitted functions take them whole."""
+    _register_plain()
+    _register(batch_class)
+
+
+def _register(batch_class: type[Batch]) -> None:
+    import_module("jax").tree_util.register_pytree_node(
+        batch_class,
+        lambda batch: ([value for _, value in batch.items()], tuple(batch.keys())),
+        lambda names, values: Batch(**dict(zip(names, values, strict=True))),
+    )

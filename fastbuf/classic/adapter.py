@@ -1,0 +1,48 @@
+"""What every classic class shares."""
+
+from typing import Any, Generic, TypeVar
+
+from fastbuf.base import BaseBuffer
+from fastbuf.fields import Field
+
+B = TypeVar("B", bound=BaseBuffer)
+
+SCALAR = Field((1,))  # so that batches have it as (B, 1)
+
+
+class Adapter(Generic[B]):
+    """Forwards to a fastbuf buffer.
+
+    An add goes straight to that buffer's store, with every check but without keyword arguments, which alone
+    would cost as much as a hand-written add. Its values are four Nones (no ids, env ids, mask or priority),
+    and then the buffer's columns in order.
+
+    Attributes:
+        buffer: The fastbuf buffer that holds the data.
+    """
+
+    def __init__(self, buffer: B) -> None:
+        self.buffer = buffer
+        self._lock, self._add = buffer._lock, buffer._store.add_one
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def _held(self) -> range:
+        with self._lock:
+            return self.buffer._store.held()
+
+    def _position(self) -> int:
+        """Where a hand-written ring would write next."""
+        return self._held().stop % self.buffer.capacity
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_add")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():  # touching __dict__ would slow every later attribute down
+            setattr(self, name, value)
+        Adapter.__init__(self, self.buffer)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.buffer!r})"

@@ -1,0 +1,153 @@
+"""Buffers that are made from the sizes of a state and an action, and that return plain tuples."""
+
+from typing import Any
+
+import numpy as np
+
+from fastbuf import options
+from fastbuf.arrays import Array
+from fastbuf.buffer import Buffer
+from fastbuf.classic.adapter import SCALAR, Adapter
+from fastbuf.errors import EmptyBufferError
+from fastbuf.fields import Field
+
+
+class _Memory(Adapter[Buffer]):
+    def __init__(
+        self, fields: dict[str, Field], capacity: float, device: Any, backend: str, seed: int | None
+    ) -> None:
+        super().__init__(Buffer(capacity, fields, backend=backend, device=device, seed=seed))
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that are held."""
+        return self.buffer.capacity
+
+    @property
+    def idx(self) -> int:
+        """The number of rows added, modulo the capacity."""
+        return self._position()
+
+    @property
+    def full(self) -> bool:
+        """Whether `capacity` rows are held."""
+        return len(self) == self.capacity
+
+    @property
+    def device(self) -> Any:
+        """The torch device where batches arrive."""
+        import torch
+
+        return torch.device(self.buffer.device)
+
+
+class ReplayMemory(_Memory):
+    """Transitions with a float `mask`, such as `gamma * (1 - done)`."""
+
+    def __init__(
+        self,
+        state_dim: Any,
+        action_dim: Any,
+        capacity: float,
+        device: Any = None,
+        *,
+        backend: str = "numba",
+        seed: int | None = None,
+    ) -> None:
+        state, action = Field(state_dim), Field(action_dim)
+        fields = {"state": state, "action": action, "reward": SCALAR, "next_state": state, "mask": SCALAR}
+        super().__init__(fields, capacity, device, backend, seed)
+
+    def append(self, state: Any, action: Any, reward: Any, next_state: Any, mask: Any) -> None:
+        """Copy one transition in."""
+        with self._lock:
+            self._add((None, None, None, None, state, action, reward, next_state, mask))
+
+    def sample(self, batch_size: int) -> tuple[Any, Any, Any, Any, Any]:
+        """`(states, actions, rewards, next_states, masks)` as float32 tensors, with scalars as `(B, 1)`."""
+        batch = self.buffer.sample(batch_size)
+        return batch.state, batch.action, batch.reward, batch.next_state, batch.mask
+
+
+class DiffusionMemory(_Memory):
+    """States, each with the best action found for it so far."""
+
+    def __init__(
+        self,
+        state_dim: Any,
+        action_dim: Any,
+        capacity: float,
+        device: Any = None,
+        *,
+        backend: str = "numba",
+        seed: int | None = None,
+    ) -> None:
+        fields = {"state": Field(state_dim), "action": Field(action_dim)}
+        super().__init__(fields, capacity, device, backend, seed)
+
+    def append(self, state: Any, action: Any) -> None:
+        """Copy one pair in."""
+        with self._lock:
+            self._add((None, None, None, None, state, action))
+
+    def sample(self, batch_size: int) -> tuple[Any, Any, Array]:
+        """`(states, best_actions, idxs)`. The actions are a leaf that requires grad, and `idxs` is NumPy."""
+        batch = self.buffer.sample(batch_size)
+        return batch.state, batch.action.requires_grad_(), batch.ids.numpy(force=True)
+
+    def replace(self, idxs: Any, best_actions: Any) -> None:
+        """Store new actions for the `idxs` of a sample. Rows evicted since are skipped."""
+        if best_actions is None:
+            raise TypeError("best_actions is None. Pass an action for each of idxs.")
+        with self._lock:
+            self.buffer._store.update(idxs, (None, best_actions))
+
+
+class ReplayMem(Adapter[Buffer]):
+    """Float64 steps whose `next_obs` is the next `obs` added, even after an `end`."""
+
+    def __init__(
+        self,
+        obs_dim: Any,
+        act_dim: Any,
+        memory_size: float = 1_000_000,
+        *,
+        backend: str = "numba",
+        seed: int | None = None,
+    ) -> None:
+        obs, act = Field(obs_dim, "float64"), Field(act_dim, "float64")
+        fields = {"obs": obs, "act": act, "rwd": Field((), "float64"), "end": Field((), "uint8")}
+        super().__init__(Buffer(memory_size, fields, backend=backend, output="numpy", seed=seed))
+        self._random = np.random.default_rng(self.buffer._store.random_words())
+
+    @property
+    def memory_size(self) -> int:
+        """The most steps that are held."""
+        return self.buffer.capacity
+
+    @property
+    def size(self) -> int:
+        """The number of steps held, with the newest, which cannot be drawn yet."""
+        return len(self)
+
+    def add_sample(self, obs: Any, act: Any, rwd: Any, end: Any) -> None:
+        """Copy one step in."""
+        with self._lock:
+            self._add((None, None, None, None, obs, act, rwd, end))
+
+    def get_batch(self, batch_size: int) -> tuple[Array, Array, Array, Array, Array]:
+        """`(obs, act, rwd, end, next_obs)` as NumPy arrays. `rwd` and the uint8 `end` have shape `(B,)`.
+
+        Raises:
+            ValueError: Fewer than `batch_size` steps are held, or none has a successor.
+        """
+        batch_size = options.whole("batch_size", batch_size, 1)
+        with self._lock:
+            held, needed = self._held(), max(batch_size, 2)
+            if len(held) < needed:
+                raise EmptyBufferError(
+                    f"A batch of {batch_size} needs {needed} steps, but {len(held)} are held. Add more first."
+                )
+            ids = self._random.integers(held.start, held.stop - 1, batch_size)
+            steps, successors = self.buffer.get(ids), self.buffer.get(ids + 1)
+        return steps.obs, steps.act, steps.rwd, steps.end, successors.obs

@@ -1,0 +1,143 @@
+"""Buffers with `add_transition`, which return `Transitions`."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fastbuf import options
+from fastbuf.backends import inputs
+from fastbuf.buffer import Buffer
+from fastbuf.classic.adapter import SCALAR, Adapter, B
+from fastbuf.fields import Field
+from fastbuf.replay import ReplayBuffer
+
+_NAMES = ("states", "actions", "next_states", "rewards", "dones")
+
+
+@dataclass(eq=False)
+class Transitions:
+    """Five arrays, which unpack in this order, and are read and assigned by name or position."""
+
+    states: Any
+    actions: Any
+    next_states: Any
+    rewards: Any
+    dones: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.states, self.actions, self.next_states, self.rewards, self.dones))
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        return tuple(self)[key] if isinstance(key, slice) else getattr(self, _name(key))
+
+    def __setitem__(self, key: int | str, value: Any) -> None:
+        setattr(self, _name(key), value)
+
+
+def _name(key: int | str) -> str:
+    if isinstance(key, str) and key not in _NAMES:
+        raise KeyError(f"{key!r} is none of {_NAMES}")
+    return key if isinstance(key, str) else _NAMES[key]
+
+
+class _Memory(Adapter[B]):
+    @property
+    def maxlen(self) -> int:
+        """The most transitions that are held."""
+        return self.buffer.capacity
+
+    def clear(self) -> None:
+        """Evict every transition."""
+        self.buffer.clear()
+
+
+class _Records(_Memory[Buffer]):
+    _output = "torch"
+
+    def __init__(
+        self,
+        state_dim: Any,
+        action_dim: Any,
+        maxlen: float = 1000,
+        *,
+        backend: str = "numba",
+        device: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        state, action = Field(state_dim), Field(action_dim)
+        fields = {"state": state, "action": action, "next_state": state, "reward": SCALAR, "done": SCALAR}
+        super().__init__(
+            Buffer(maxlen, fields, backend=backend, output=self._output, device=device, seed=seed)
+        )
+
+    def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
+        """Copy one transition in."""
+        with self._lock:
+            self._add((None, None, None, None, state, action, next_state, reward, done))
+
+
+class TransitionMemory(_Records):
+    """Transitions, drawn uniformly."""
+
+    def sample(self, batch_size: int) -> Transitions:
+        """Float32 tensors, with `rewards` and `dones` as `(B, 1)`."""
+        batch = self.buffer.sample(batch_size)
+        return Transitions(batch.state, batch.action, batch.next_state, batch.reward, batch.done)
+
+
+class JaxReplayMemory(_Records):
+    """Transitions, drawn uniformly by a JAX key."""
+
+    _output = "jax"
+
+    def sample(self, batch_size: int, key: Any) -> Transitions:
+        """Float32 JAX arrays, as a pytree. The same key and contents give the same batch."""
+        batch_size = options.whole("batch_size", batch_size, 1)
+        random = np.random.default_rng(np.asarray(_jax().random.key_data(key)))
+        with self._lock:
+            if not (held := self._held()):
+                raise inputs.nothing_to_draw(held)
+            batch = self.buffer.get(held.start + random.integers(len(held), size=batch_size))
+        return Transitions(batch.state, batch.action, batch.next_state, batch.reward, batch.done)
+
+
+@functools.cache
+def _jax() -> Any:
+    jax = import_module("jax")
+    jax.tree_util.register_dataclass(Transitions, _NAMES, ())
+    return jax
+
+
+class SequentialMemory(_Memory[ReplayBuffer]):
+    """Runs of transitions. An episode ends at `done`, or where `state` is not the last `next_state`."""
+
+    def __init__(
+        self,
+        state_dim: Any,
+        action_dim: Any,
+        maxlen: float = 1000,
+        *,
+        backend: str = "numba",
+        device: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        spaces = Field(state_dim), Field(action_dim)
+        super().__init__(ReplayBuffer(maxlen, *spaces, backend=backend, device=device, seed=seed))
+
+    def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
+        """Copy one transition in."""
+        with self._lock:
+            self._add((None, None, None, None, reward, done, None, state, next_state, action))
+
+    def sample(self, batch_size: int, length: int) -> Transitions:
+        """Float32 tensors of shape `(B, T, ...)`. Every window lies inside one episode."""
+        batch = self.buffer.sample_sequences(batch_size, length)
+        rewards, dones = batch.reward.unsqueeze(2), batch.terminated.unsqueeze(2).float()
+        return Transitions(batch.obs, batch.action, batch.next_obs, rewards, dones)

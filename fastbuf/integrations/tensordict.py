@@ -1,0 +1,76 @@
+"""A batch as a `TensorDict`, under TorchRL's key names."""
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fastbuf.arrays import is_tensor
+from fastbuf.batch import Batch
+
+Key = tuple[str, ...]
+
+_RENAMED: dict[str, Key] = {
+    "ids": ("index",),
+    "weight": ("priority_weight",),
+    "steps": ("steps_to_next_obs",),
+    "is_first": ("is_init",),
+    "valid": ("collector", "mask"),
+    "reward": ("next", "reward"),
+    "terminated": ("next", "terminated"),
+    "truncated": ("next", "truncated"),
+}
+_WITH_LAST_AXIS = ("reward", "terminated", "truncated", "steps", "is_first")
+_OBSERVATIONS: dict[str, Key] = {"obs": (), "next_obs": ("next",)}
+
+
+def to_tensordict(batch: Batch) -> Any:
+    """See `Batch.to_tensordict`."""
+    try:
+        tensordict = import_module("tensordict")
+    except ImportError as error:
+        raise ImportError("to_tensordict needs tensordict. Install fastbuf's tensordict extra.") from error
+
+    shape, entries = tuple(batch.ids.shape), dict[Key, Any]()
+    for name, value in batch.items():
+        key = _RENAMED.get(name, (name,))
+        if name in _OBSERVATIONS:
+            key = _OBSERVATIONS[name] + (() if isinstance(value, dict) else ("observation",))
+        for leaf_key, tensor in _leaves(key, value):
+            if name == "weight" and tensor.ndim < len(shape):  # one for each sequence
+                tensor = tensor[..., None].expand(shape)
+            if name in _WITH_LAST_AXIS and tensor.shape == shape:
+                tensor = tensor[..., None]
+            _put(entries, leaf_key, tensor, name)
+    if all(_RENAMED[flag] in entries for flag in ("terminated", "truncated")):
+        terminated, truncated = (entries[_RENAMED[flag]] for flag in ("terminated", "truncated"))
+        _put(entries, ("next", "done"), terminated.logical_or(truncated), "terminated")
+    device = _tensor(batch.weight).device
+    return tensordict.TensorDict(entries, batch_size=shape, device=device)
+
+
+def _leaves(key: Key, value: Any) -> list[tuple[Key, Any]]:
+    if not isinstance(value, dict | tuple):
+        return [(key, _tensor(value))]
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return [leaf for name, part in parts for leaf in _leaves((*key, str(name)), part)]
+
+
+def _tensor(array: Any) -> Any:
+    torch = import_module("torch")
+    if is_tensor(array):
+        return array
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array)
+    tensor = torch.from_dlpack(array)
+    return tensor.clone() if type(array).__module__.startswith("jax") else tensor  # JAX's must not change
+
+
+def _put(entries: dict[Key, Any], key: Key, tensor: Any, name: str) -> None:
+    for other in entries:
+        if key[: len(other)] == other[: len(key)]:
+            raise ValueError(
+                f"{name} and another field would both go under the key {min(key, other, key=len)}. Rename "
+                "one of them when the buffer is made."
+            )
+    entries[key] = tensor

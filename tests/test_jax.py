@@ -1,0 +1,125 @@
+"""Batches of JAX arrays."""
+
+import gc
+import pickle
+
+import numpy as np
+import pytest
+from support import assert_same, host, listed, make_buffer, make_replay
+
+import fastbuf
+from fastbuf import Field
+
+GOALS = {"achieved_goal": Field((2,)), "desired_goal": Field((2,), "float32"), "more": (Field((), "uint8"),)}
+
+
+def walked(backend, output="jax", **options):
+    buffer = make_replay(backend, 32, GOALS, output=output, device="cpu", n_step=2, **options)
+    for t in range(40):
+        obs, next_obs = ({"achieved_goal": [i, i], "desired_goal": [0, 9], "more": (i,)} for i in (t, t + 1))
+        buffer.add(obs, t, t / 4, next_obs, t % 7 == 6)
+    return buffer
+
+
+def hindsight(buffer):
+    return fastbuf.Hindsight(buffer, lambda achieved, desired: host(achieved)[:, 0] - host(desired)[:, 0])
+
+
+WAYS = {
+    "sample": lambda buffer: buffer.sample(8),
+    "get": lambda buffer: buffer.get([[10, 11], [12, 39]]),
+    "one": lambda buffer: buffer.get(10),
+    "none": lambda buffer: buffer.get([]),
+    "epoch": lambda buffer: next(buffer.epoch(5)),
+    "sequences": lambda buffer: buffer.sample_sequences(4, 3, boundary="pad"),
+    "hindsight": lambda buffer: hindsight(buffer).sample(8),
+    "mix": lambda buffer: fastbuf.Mix([(buffer, 1), (hindsight(buffer), 2)]).sample(9),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_batches_hold_the_values_of_numpy_batches(backend, jax, way):
+    batch, expected = (WAYS[way](walked(backend, output)) for output in ("jax", "numpy"))
+    assert (type(batch.ids), batch.ids.dtype) == (np.ndarray, np.int64)
+    arrays = jax.tree.leaves({name: value for name, value in batch.items() if name != "ids"})
+    assert all(isinstance(array, jax.Array) for array in arrays)
+    for name in {"action", "steps", "source"} & set(batch):
+        expected[name] = expected[name].astype(np.int32)
+    assert_same(batch, expected)
+
+
+def test_a_jitted_function_takes_a_batch_and_its_result_updates_priorities(backend, jax):
+    buffer = walked(backend, priority=fastbuf.Prioritized())
+    loss = jax.jit(lambda batch: batch.reward + batch.obs["more"][0])
+    for batch in (buffer.sample(8), buffer.sample(16)[:8]):
+        buffer.update_priorities(batch.ids, loss(batch))
+        assert listed(buffer.priorities(batch.ids)) == listed(host(batch.reward) + batch.ids)
+
+
+def test_jax_arrays_are_inputs_too(backend, jax):
+    buffer = make_buffer(backend, fields={"x": Field((2,)), "n": Field((), "int64")})
+    buffer.extend(x=jax.numpy.full((3, 2), 1.5, "bfloat16"), n=jax.numpy.arange(3))
+    batch = buffer.get(jax.numpy.array([2]))
+    assert (listed(batch.x), listed(batch.n)) == ([[1.5, 1.5]], [2])
+
+
+def test_arrays_are_not_copied_and_outlive_later_batches(jax):
+    buffer = make_buffer("numba", 100, {"x": Field((3,))}, output="jax")
+    buffer.extend(x=np.arange(300).reshape(100, 3))
+    for _ in range(5):
+        batch = buffer.sample(16)
+        x, ids, expected = batch.x, batch.ids[2:], listed(batch.x)
+        assert x.unsafe_buffer_pointer() == batch._data[4].ctypes.data
+        del batch
+        for _ in range(10):
+            buffer.sample(16).items()
+        assert listed(x) == expected
+        del x
+        gc.collect()
+        for _ in range(10):
+            buffer.sample(16).items()
+        assert listed(3 * ids) == [row[0] for row in expected[2:]]
+
+
+def test_wide_values_are_never_changed_silently(backend, jax):
+    fields = {"x": Field((), "float64"), "n": Field((), "int64")}
+    buffer = make_buffer(backend, fields=fields, output="jax", device="cpu")
+    buffer.add(x=0.1, n=2**40)
+    assert listed(buffer.sample(1).x) == listed(fastbuf.Mix([(buffer, 1)]).sample(1).x) == [0.1]
+    with pytest.raises(OverflowError, match="jax_enable_x64"):
+        buffer.sample(1).items()
+    with jax.enable_x64(True):
+        assert listed(buffer.sample(1).n) == [2**40]
+
+
+def test_what_jax_cannot_do_is_refused(backend, jax):
+    buffer = walked(backend)
+    with pytest.raises(ValueError, match="cannot be refilled"):
+        buffer.sample(4, out=buffer.sample(4))
+    assert buffer.stats()["sampled"] == 4
+    with pytest.raises(ValueError, match="JAX cannot use device='cpu:7'"):
+        make_buffer("numba", output="jax", device="cpu:7")
+
+
+def test_a_jax_device_is_taken_and_pickled(backend, jax, tmp_path):
+    buffer = make_buffer(backend, output="jax", device=jax.devices("cpu")[0])
+    buffer.add(x=2)
+    buffer.save(tmp_path / "file")
+    for twin in (buffer, pickle.loads(pickle.dumps(buffer)), fastbuf.load(tmp_path / "file")):
+        x = twin.sample(1).x
+        assert (x.devices(), listed(x), twin.device) == ({jax.devices("cpu")[0]}, [2], "cpu")
+
+
+def test_cupy_arrays_go_to_jax_where_they_are(cupy, jax, monkeypatch, request):
+    if not request.config.getoption("--gpu"):
+        with pytest.raises(ValueError, match="JAX cannot use device='cuda:0'"):
+            make_buffer("cupy", output="jax")
+        # The emulator's device memory is host memory, so JAX's CPU can stand in for its GPU.
+        cpus = jax.local_devices()
+        monkeypatch.setattr(jax, "local_devices", lambda backend: cpus)
+        monkeypatch.setattr(cupy.ndarray, "__dlpack_device__", lambda self: (1, 0))
+    buffer = make_buffer("cupy", fields={"x": Field(), "n": Field((), "int64")}, output="jax")
+    buffer.extend(x=[0, 0.5, 1], n=[0, 1, 2])
+    batch = buffer.sample(8)
+    assert (isinstance(batch.x, jax.Array), type(batch.ids), buffer.device) == (True, np.ndarray, "cuda:0")
+    assert listed(2 * batch.x) == listed(batch.n) == listed(batch.ids)
