@@ -19,7 +19,7 @@ _NARROW = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
 def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`. With ctypes in between, views refer to the result and not to the block behind it."""
     block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    memory = (ctypes.c_uint8 * len(block)).from_buffer(block)
+    memory: Any = (ctypes.c_uint8 * len(block)).from_buffer(block.data)
     return np.ndarray(shape, dtype, memory, -block.ctypes.data % _ALIGNMENT)
 
 
