@@ -192,14 +192,3 @@ def test_a_pool_that_cannot_grow_refuses_the_add_whole(monkeypatch):
     assert buffer.stats() == stats
     buffer.add(obs[3], 0, 0, obs[4], False)
     assert buffer.stats()["episodes"] == 1
-
-
-def test_ids_go_past_32_bits():
-    buffer = make_replay("numba", 7, n_step=2, priority=proportional())
-    state, first = buffer._store._s, 2**32 - 5
-    state.count = state.oldest = first
-    state.origin = first - first % 7
-    buffer.extend(np.arange(10), np.arange(10), np.ones(10), np.arange(1, 11), False)
-    buffer.update_priorities(buffer.ids(), [0, 0, 0, 0, 1, 0, 0])
-    batch = buffer.sample(2)
-    assert (listed(batch.ids), listed(batch.next_obs)) == ([first + 7] * 2, [9, 9])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import held, host, listed, make_buffer, make_replay, proportional
 
+import fastbuf
 from fastbuf import EmptyBufferError, Field
 
 CALLS = 150
@@ -71,8 +72,10 @@ def test_an_update_is_never_seen_half_done(backend):
     assert together(write, read)[1] == {0}
 
 
-@pytest.mark.parametrize("clearing", [False, True])
-def test_learners_see_whole_transitions_while_actors_overwrite_the_ring(backend, clearing):
+@pytest.mark.parametrize(
+    ("clearing", "calls"), [(False, CALLS), (True, CALLS), pytest.param(True, 20_000, marks=pytest.mark.soak)]
+)
+def test_learners_and_savers_see_whole_transitions_while_actors_overwrite(backend, tmp_path, clearing, calls):
     obs = Field((3, 512), "int32")
     buffer = make_replay(backend, 16, obs, num_envs=2, frame_stack=3, n_step=2, priority=proportional())
     frames = np.arange(3)[:, None] + np.zeros(512, np.int32)
@@ -81,7 +84,7 @@ def test_learners_see_whole_transitions_while_actors_overwrite_the_ring(backend,
     def act(env):
         # Every frame is filled with its own number, and the action repeats the first.
         try:
-            for t in range(CALLS):
+            for t in range(calls):
                 first = 100_000 * env + t + 10 * (t // 5)
                 buffer.add(frames + first, first, env + 1, frames + first + 1, t % 5 == 4, env_ids=[env])
                 if clearing and t % 20 == 10:
@@ -109,7 +112,14 @@ def test_learners_see_whole_transitions_while_actors_overwrite_the_ring(backend,
             for batch in buffer.epoch(4):
                 check(host(batch))
 
-    together(partial(act, 0), partial(act, 1), learn, sweep)
+    def save():
+        while len(finished) < 2:
+            buffer.save(tmp_path / "file")
+            loaded = fastbuf.load(tmp_path / "file")
+            check(held(loaded))
+            assert loaded.stats()["total_mass"] == loaded.priorities(loaded.ids()).sum()
+
+    together(partial(act, 0), partial(act, 1), learn, sweep, save)
     check(held(buffer))
-    assert buffer.stats()["added"] == 2 * CALLS
+    assert buffer.stats()["added"] == 2 * calls
     assert buffer.stats()["total_mass"] == host(buffer.priorities(buffer.ids())).sum()
