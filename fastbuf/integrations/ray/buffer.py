@@ -1,0 +1,302 @@
+"""`ShardedReplayBuffer`: the learner's view of all shards as one buffer."""
+
+import math
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+
+from fastbuf import backends, checkpoint, options
+from fastbuf.arrays import Array
+from fastbuf.backends import inputs
+from fastbuf.backends.layout import WEIGHT
+from fastbuf.batch import Batch
+from fastbuf.integrations.ray import columns, draws, saves
+from fastbuf.integrations.ray.actors import Actor, Remote
+from fastbuf.integrations.ray.links import Links
+from fastbuf.integrations.ray.recipe import Recipe
+from fastbuf.integrations.ray.writer import ShardWriter
+from fastbuf.locks import new_lock
+from fastbuf.priority import Prioritized
+from fastbuf.replay import ReplayBuffer
+
+_TIMEOUT = 300.0
+
+
+class _Shared:
+    """An attribute that the model buffer keeps and checks."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, buffer: Any, owner: Any = None) -> Any:
+        return self if buffer is None else getattr(buffer._model, self._name)
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        setattr(buffer._model, self._name, value)
+
+
+class ShardedReplayBuffer:
+    """A `ReplayBuffer` in several Ray actors, drawn from as if it were one. Steps come in through `writer`.
+
+    Call `ray.init` first. The process that makes the buffer is its learner: any of its threads may call any
+    method, and the shards end with it. Options that are not listed here are those of `ReplayBuffer`.
+
+    Args:
+        capacity: The transitions over all shards. Each shard gets a share in proportion to its envs.
+        num_envs: The envs of all writers together. Each shard has a block of neighbouring envs.
+        shards: The number of actors, at most `num_envs`.
+        backend: Where each shard keeps its data. For `"cupy"`, pass `actor_options={"num_gpus": 1}`.
+        device: Where batches arrive. By default, on the learner's host.
+        checkpoint_dir: Where `save` writes, and where lost shards restart from. All machines must see it.
+        actor_options: Ray's options for each shard, such as `resources`.
+        timeout: The seconds that the learner and writers wait for a shard before raising `TimeoutError`.
+    """
+
+    _remote: ClassVar[type[Remote]] = Actor
+
+    beta, n_step, gamma = _Shared(), _Shared(), _Shared()
+    fields, priority, output, device = _Shared(), _Shared(), _Shared(), _Shared()
+
+    def __init__(
+        self,
+        capacity: float,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        num_envs: int,
+        shards: int,
+        extras: Mapping[str, Any] | None = None,
+        frame_stack: Any = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        priority: Prioritized | None = None,
+        backend: str = "numba",
+        output: str = "torch",
+        device: Any = None,
+        seed: int | None = None,
+        checkpoint_dir: "str | PathLike[str] | None" = None,
+        actor_options: Mapping[str, Any] | None = None,
+        timeout: float = _TIMEOUT,
+    ) -> None:
+        form: dict[str, Any] = {"extras": extras, "frame_stack": frame_stack, "priority": priority}
+        form |= {"n_step": n_step, "gamma": gamma, "output": output, "device": device}
+        # Always empty. It checks options and updates, and shows what a batch looks like.
+        model = ReplayBuffer(1, observation_space, action_space, **form)
+        folder = None if checkpoint_dir is None else Path(checkpoint_dir).resolve()
+        if saves.latest(folder):
+            raise FileExistsError(
+                f"{folder} holds a saved buffer. Resume it with ShardedReplayBuffer.load, or pass another "
+                "checkpoint_dir."
+            )
+        recipe = Recipe.like(model, capacity, num_envs, shards, seed)
+        self._rounds = self._sampled = 0
+        self._start(model, recipe, backend, folder, actor_options, timeout, resumed=False)
+
+    @classmethod
+    def load(
+        cls,
+        checkpoint_dir: "str | PathLike[str]",
+        *,
+        backend: str = "numba",
+        output: str | None = None,
+        device: Any = None,
+        actor_options: Mapping[str, Any] | None = None,
+        timeout: float = _TIMEOUT,
+    ) -> Self:
+        """Start new shards from the last `save` in this folder, which later saves go to as well.
+
+        Raises:
+            CheckpointError: A file is damaged.
+        """
+        folder = Path(checkpoint_dir).resolve()
+        if not (save := saves.latest(folder)):
+            raise FileNotFoundError(f"{folder} holds no saved buffer. Pass the checkpoint_dir of one.")
+        model = checkpoint.load(save / saves.MODEL, output=output, device=device)
+        notes = saves.read_notes(folder / saves.LATEST, *Recipe.SAVED, "rounds", "sampled")
+        self = object.__new__(cls)
+        self._rounds, self._sampled = notes.pop("rounds"), notes.pop("sampled")
+        self._start(model, Recipe.like(model, **notes), backend, folder, actor_options, timeout, resumed=True)
+        return self
+
+    def _start(
+        self,
+        model: ReplayBuffer,
+        recipe: Recipe,
+        backend: str,
+        folder: Path | None,
+        actor_options: Mapping[str, Any] | None,
+        timeout: float,
+        resumed: bool,
+    ) -> None:
+        self._model, self._recipe, self._folder = model, recipe, folder
+        self.capacity, self.num_envs, self.shards = recipe.capacity, recipe.num_envs, recipe.shards
+        self.backend = options.choice("backend", backend, backends.BACKENDS)
+        timeout = options.real("timeout", timeout, 0.001)
+        self._handoff, self._lock = columns.handoff(model), new_lock()
+        remotes = [
+            self._remote(shard, (recipe, shard, backend, folder), actor_options or {})
+            for shard in range(recipe.shards)
+        ]
+        self._links = Links(remotes, timeout, resumed)
+        try:
+            self._links.ask_all("nothing")
+        except BaseException:
+            self._links.close()
+            raise
+
+    def writer(self, env_ids: Any, *, chunk_size: int | None = None, max_in_flight: int = 4) -> ShardWriter:
+        """A writer to pass to the task or actor that runs these envs. No other should feed them meanwhile.
+
+        Args:
+            env_ids: A list of envs, which gives `add` an env axis, or one env, which does not.
+            chunk_size: The transitions that are collected before they are sent. By default 64 for each env.
+            max_in_flight: The chunks that a shard may owe an answer for before `add` waits.
+        """
+        links = self._links
+        links.check_open()
+        remotes = dict(enumerate(links.remotes))
+        return ShardWriter(
+            self._recipe, remotes, env_ids, chunk_size, max_in_flight, links.timeout, self.n_step
+        )
+
+    def sample(self, batch_size: int, *, beta: float | None = None, out: Batch | None = None) -> Batch:
+        """As `ReplayBuffer.sample`, with the probabilities and weights of one buffer that held all rows."""
+        size = options.whole("batch_size", batch_size, 1)
+        with self._lock:
+            beta = self._model._beta_for(beta)
+            arrays = self._handoff.take((size,), out)
+            parts, least = self._draw(size)
+            priorities = np.empty(size)
+            for places, drawn in parts:
+                _scatter(arrays, places, drawn.columns)
+                if drawn.priorities is not None:
+                    priorities[places] = drawn.priorities[: len(places)]
+            if self.priority:
+                arrays[WEIGHT][:] = draws.weights(self.priority, priorities, least, beta)
+            self._model._grow_beta()
+            self._sampled += size
+            return self._handoff.deliver(arrays, (size,), out)  # type: ignore[no-any-return]
+
+    def _draw(self, size: int) -> tuple[list[tuple[Array, draws.Drawn]], float]:
+        """What the shards sent, with its places in the batch, and the least mass that weights go by."""
+        statuses = self._links.statuses.values()
+        parts, filled, least = [], 0, math.inf
+        while rows := size - filled:
+            deadline = draws.deadline(rows, sum(status.mass for status in statuses))
+            answers = self._links.ask_all("draw", self._rounds, rows, deadline, self.n_step, self.gamma)
+            if not any(status.mass for status in statuses):
+                raise inputs.nothing_to_draw(range(sum(status.stats["size"] for status in statuses)))
+            self._rounds += deadline > -math.inf
+            if answers := [drawn for drawn in answers if drawn]:
+                places = draws.places([drawn.times for drawn in answers], rows)
+                parts += [(own + filled, drawn) for own, drawn in zip(places, answers, strict=True)]
+                filled += sum(map(len, places))
+                least = min(least, *(status.least for status in statuses))
+        return parts, least
+
+    def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
+        """As `ReplayBuffer.get`."""
+        n_step = self.n_step if n_step is None else options.whole("n_step", n_step, 1)
+        ids = inputs.read_integers("ids", ids)
+        with self._lock:
+            arrays = self._handoff.take(ids.shape, None)
+            flat = [array.reshape(ids.size, *array.shape[ids.ndim :]) for array in arrays]
+            for places, part in self._links.fetch("get", ids.reshape(-1), n_step, self.gamma):
+                _scatter(flat, places, part)
+            return self._handoff.deliver(arrays, ids.shape, None)  # type: ignore[no-any-return]
+
+    def update(self, ids: Any, **fields: Any) -> None:
+        """As `ReplayBuffer.update`. Ids of rows that were lost are skipped like those of evicted rows."""
+        ids = inputs.read_integers("ids", ids)
+        with self._lock:
+            self._links.update(ids.reshape(-1), columns.read_fields(self._model, fields, ids.shape))
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """As `ReplayBuffer.update_priorities`. Ids are treated as in `update`."""
+        if not self.priority:
+            raise inputs.not_prioritized("update_priorities")
+        ids = inputs.read_integers("ids", ids)
+        with self._lock:
+            self._links.update(ids.reshape(-1), columns.read_priorities(self._model, priorities, ids.shape))
+
+    def priorities(self, ids: Any) -> Array:
+        """The stored `abs(p)` of these ids, as a float64 NumPy array."""
+        if not self.priority:
+            raise inputs.not_prioritized("priorities")
+        ids = inputs.read_integers("ids", ids)
+        priorities = np.empty(ids.size)
+        with self._lock:
+            for places, part in self._links.fetch("priorities", ids.reshape(-1)):
+                priorities[places] = part
+        return priorities.reshape(ids.shape)
+
+    def ids(self) -> Array:
+        """The ids held, shard by shard, and within a shard oldest first. `id % shards` is a row's shard."""
+        with self._lock:
+            return np.concatenate(self._links.ask_all("ids"))
+
+    def clear(self) -> None:
+        """Evict every row that has arrived, and end every episode."""
+        with self._lock:
+            self._links.ask_all("clear")
+
+    def shard_stats(self) -> list[dict[str, Any]]:
+        """Each shard's `ReplayBuffer.stats()`, but for `sampled` and `beta`, which only the whole has."""
+        with self._lock:
+            self._links.ask_all("nothing")
+            each = [self._links.statuses[shard].stats for shard in range(self.shards)]
+        return [{name: stats[name] for name in stats if name not in ("sampled", "beta")} for stats in each]
+
+    def stats(self) -> dict[str, Any]:
+        """`ReplayBuffer.stats()` over all shards, and their `restarts` since it was made or loaded."""
+        each = self.shard_stats()
+        total = {name: (max if name == "max_priority" else sum)(s[name] for s in each) for name in each[0]}
+        total |= {"sampled": self._sampled, "restarts": self._links.restarts}
+        return total | ({"beta": self.beta} if self.priority else {})
+
+    def __len__(self) -> int:
+        return sum(stats["size"] for stats in self.shard_stats())
+
+    def save(self, *, compress: bool = False) -> None:
+        """Have all shards write to `checkpoint_dir` at once. A failed save leaves the previous one whole."""
+        if self._folder is None:
+            raise ValueError("save needs a folder. Make the buffer with checkpoint_dir=...")
+        compress = options.flag("compress", compress)
+        with self._lock:
+            save = saves.begin(self._folder)
+            try:
+                self._links.ask_all("save", save, compress)
+                self._model.save(save / saves.MODEL)
+                notes = {name: getattr(self._recipe, name) for name in Recipe.SAVED}
+                saves.commit(save, notes | {"rounds": self._rounds, "sampled": self._sampled})
+            finally:
+                saves.tidy(self._folder)
+
+    def close(self) -> None:
+        """End the shards, without saving. Writers raise `ShardLostError` from then on."""
+        with self._lock:
+            self._links.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A ShardedReplayBuffer stays in the process that made it. Pass buffer.writer(...) to actors, and "
+            "use save() for checkpoints."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.capacity:,}, num_envs={self.num_envs}, shards={self.shards})"
+
+
+def _scatter(arrays: Any, places: Array, part: list[Array]) -> None:
+    """Copy the first rows of a shard's columns to their places."""
+    for array, column in zip(arrays, part, strict=True):
+        array[places] = column[: len(places)]

@@ -1,0 +1,78 @@
+"""Steps on their way from a writer to a shard. As in a buffer, each frame is there only once."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastbuf.arrays import Array
+from fastbuf.batch import Batch
+from fastbuf.nesting import map_leaves
+
+
+class Tape(NamedTuple):
+    """One leaf of `obs` and `next_obs`: frames as bytes, and where among them each stack starts."""
+
+    frames: Array
+    starts: Array  # a row for obs, and one for next_obs
+
+
+class Chunk(NamedTuple):
+    """Steps sorted by env. Envs are counted from the shard's first."""
+
+    writer: int  # differs between any two writers, copies included
+    number: int  # counts the writer's chunks to this shard
+    envs: list[int]  # all that the writer has on this shard
+    runs: list[tuple[int, int, bool]]  # env, steps, and whether `end_episode` came before them
+    tapes: list[Tape]
+    others: dict[str, Any]
+    priorities: Array | None  # NaN where none was given
+
+
+def pack(steps: Batch, fields: dict[str, Any], stacks: Sequence[int]) -> tuple[list[Tape], dict[str, Any]]:
+    """The tapes and the other fields of single steps."""
+    leaves = zip(_leaves(steps.obs), _leaves(steps.next_obs), stacks, strict=True)
+    others = {name: steps[name] for name in fields if name not in ("obs", "next_obs")}
+    return [_record(*leaf) for leaf in leaves], others
+
+
+def unpack(chunk: Chunk, fields: dict[str, Any], stacks: Sequence[int], rows: slice) -> dict[str, Any]:
+    """Some of a chunk's steps, as the arguments of `extend`."""
+    steps: dict[str, Any] = map_leaves(lambda column: column[rows], chunk.others)
+    for side, name in enumerate(("obs", "next_obs")):
+        played = (
+            tape.frames.take(tape.starts[side, rows, None] + np.arange(depth), axis=0)
+            for tape, depth in zip(chunk.tapes, stacks, strict=True)
+        )
+        steps[name] = map_leaves(lambda field, played=played: _typed(next(played), field), fields[name])  # type: ignore[misc]
+    return steps
+
+
+def _leaves(nested: Any) -> list[Array]:
+    leaves: list[Array] = []
+    map_leaves(leaves.append, nested)
+    return leaves
+
+
+def _typed(stacks: Array, field: Any) -> Array:
+    return np.ndarray((len(stacks), *field.shape), field.dtype, stacks)
+
+
+def _record(obs: Array, next_obs: Array, depth: int) -> Tape:
+    """A step puts on the tape its obs, unless that is already at the end, and the new frames of next_obs."""
+    rows, frame = len(obs), obs[:1].nbytes // depth
+    word = math.gcd(frame, 8)  # bytes are compared, not numbers: -0.0 is not 0.0, and NaN equals itself
+    obs, next_obs = (np.ndarray((rows, depth, frame // word), f"u{word}", side) for side in (obs, next_obs))
+    fresh = np.ones(rows, bool)
+    fresh[1:] = (obs[1:] != next_obs[:-1]).any((1, 2))
+    unshifted = (obs[:, 1:] != next_obs[:, :-1]).any((1, 2))
+
+    new_frames = np.where(unshifted, depth, 1)
+    ends = (fresh * depth + new_frames).cumsum()
+    starts = np.stack([ends - new_frames - depth, ends - depth])
+    frames = np.empty((ends[-1], obs.shape[2]), obs.dtype)
+    frames[ends - 1] = next_obs[:, -1]
+    frames[starts[0, fresh, None] + np.arange(depth)] = obs[fresh]
+    frames[starts[1, unshifted, None] + np.arange(depth)] = next_obs[unshifted]
+    return Tape(frames, starts.astype(np.int32))
