@@ -52,7 +52,8 @@ def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | No
 
     Args:
         env: A `gymnasium.Env` or `gymnasium.vector.VectorEnv`. Reset it after wrapping.
-        buffer: A `ReplayBuffer` that matches the env, such as `ReplayBuffer.from_env(env, capacity)`.
+        buffer: A `ReplayBuffer` that matches the env, such as `ReplayBuffer.from_env(env, capacity)`, or
+            an actor's writer for one.
         autoreset_mode: An `AutoresetMode` or its name, for an env that declares none or the wrong one.
 
     Raises:

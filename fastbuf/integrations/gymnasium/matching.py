@@ -26,7 +26,13 @@ def check_buffer(
     members = all(hasattr(buffer, name) for name in ("add", "end_episode", "num_envs", "fields"))
     if not members:
         raise TypeError(f"buffer: got {type(buffer).__name__}, expected a ReplayBuffer. {fix}")
-    if buffer.num_envs != num_envs:
+    if hasattr(buffer, "env_ids"):  # an actor's writer, for which a list of one env serves a single env
+        if (count := len(buffer.env_ids)) != (num_envs or 1):
+            raise ValueError(
+                f"num_envs: the writer feeds {count}, but the env has {num_envs or 1}. "
+                "Ask for a writer with one env id for each env"
+            )
+    elif buffer.num_envs != num_envs:
         kind = "a single env" if num_envs is None else "this vector env"
         raise ValueError(f"num_envs: the buffer has {buffer.num_envs}, expected {num_envs} for {kind}. {fix}")
     for name, space in (("obs", observations), ("action", actions)):

@@ -1,0 +1,107 @@
+"""Check the values of a call and copy them into a ring. Slots that are not yet published are scratch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastbuf import nesting
+from fastbuf.arrays import Array, Shape
+from fastbuf.backends import inputs
+from fastbuf.backends.layout import FIRST_FIELD, PRIORITY, WHERE, Column, Layout
+from fastbuf.backends.protocol import Columns
+from fastbuf.parallel.ring import HAS_PRIORITY, PRESENT, Ring
+
+_FLOATS = frozenset({float, np.float64, np.float32})
+_INTEGERS = frozenset({int, *(np.dtype(code).type for code in "bBhHiIlLqQ")})
+_FLAGS = frozenset({bool, np.bool_})
+_BOOL, _FLOAT32, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)
+
+
+def _scalar_route(column: Column, array: Array) -> tuple[frozenset[type], Any]:
+    """The types of scalar that can be assigned to a slot with no other check, and what to assign them to."""
+    dtype = array.dtype
+    if math.prod(array.shape[1:]) != 1:
+        return _FLAGS if column.broadcast and dtype == _BOOL else frozenset(), array
+    if dtype == np.float16:
+        return frozenset(), array
+    # A memoryview takes a scalar faster than an array does, and refuses integers that are out of range.
+    return {"f": _FLOATS, "b": _FLAGS}.get(dtype.kind, _INTEGERS), array.reshape(-1).data
+
+
+class Packer:
+    """Values in the usual forms are copied as they are. The rest take the buffer's own conversions."""
+
+    def __init__(self, ring: Ring, layout: Layout, shape: Shape) -> None:
+        """`shape` is the env axis of `add`'s arguments, or () if they have none."""
+        self._ring, self._layout, self._shape = ring, layout, shape
+        self._columns = layout.inputs[FIRST_FIELD:]
+        self._routes = []
+        for column, array in zip(self._columns, ring.columns, strict=True):
+            shapes = (array.shape[1:],) if ring.lanes > 1 else (array.shape[2:], array.shape[1:])
+            self._routes.append((array, array.dtype, shapes, *_scalar_route(column, array), column))
+        self._marks: Any = ring.marks if ring.lanes > 1 else ring.marks.reshape(-1).data
+        self._limit = layout.priority.limit if layout.priority else -1.0
+
+    def fill(self, slot: int, where: Any, priority: Any, values: Sequence[Any]) -> None:
+        """One row for each lane."""
+        mark = PRESENT
+        if where is not None and not (
+            type(where) is np.ndarray and where.dtype is _BOOL and where.shape == (self._ring.lanes,)
+        ):
+            where = inputs.convert_one(self._layout.inputs[WHERE], where, self._shape)
+        if priority is not None:
+            self._fill_priority(slot, where, priority)
+            mark |= HAS_PRIORITY
+        for value, (array, dtype, shapes, scalars, numbers, column) in zip(values, self._routes):  # noqa: B905
+            kind = type(value)
+            if kind is np.ndarray:
+                if value.dtype is dtype and value.shape in shapes:
+                    array[slot] = value
+                    continue
+            elif kind in scalars:
+                try:
+                    numbers[slot] = value
+                    continue
+                except (ValueError, OverflowError):
+                    pass  # the conversion will say why
+            if value is None:
+                array[slot] = _default(column)
+            else:
+                array[slot] = inputs.convert_one(column, value, self._shape, where)
+        if where is None:
+            self._marks[slot] = mark
+        else:
+            self._ring.marks[slot] = np.where(where, mark, 0)
+
+    def _fill_priority(self, slot: int, where: Array | None, priority: Any) -> None:
+        kind = type(priority)
+        if kind in _FLOATS:
+            sound = abs(float(priority)) <= self._limit
+        else:
+            sound = (
+                kind is np.ndarray
+                and (priority.dtype is _FLOAT32 or priority.dtype is _FLOAT64)
+                and priority.shape == (self._ring.lanes,)
+                and float(np.abs(priority).max()) <= self._limit
+            )
+        if not sound:
+            priority = inputs.convert(self._layout, (None, None, where, priority), self._shape)[PRIORITY]
+        self._ring.priorities[slot] = priority
+
+    def scatter(self, slots: Any, lanes: Any, converted: Columns, rows: Any) -> None:
+        """Put those `rows` of a converted call at these places, and leave the slots' other lanes empty."""
+        ring, priority = self._ring, converted[PRIORITY]
+        for column, array, value in zip(self._columns, ring.columns, converted[FIRST_FIELD:], strict=True):
+            array[slots, lanes] = _default(column) if value is None else value[rows]
+        if priority is not None:
+            ring.priorities[slots, lanes] = priority[rows]
+        ring.marks[slots] = 0
+        ring.marks[slots, lanes] = PRESENT if priority is None else PRESENT | HAS_PRIORITY
+
+
+def _default(column: Column) -> Array:
+    if column.field.default is None:
+        raise nesting.missing(column.name)
+    return column.field.default

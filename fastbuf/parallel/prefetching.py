@@ -1,0 +1,122 @@
+"""`prefetch`: draw batches in a thread while the learner computes."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from fastbuf import options
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Source(Protocol[T_co]):
+    def sample(self, batch_size: int, /) -> T_co: ...
+
+
+def prefetch(buffer: Source[T], batch_size: int, depth: int = 2, **sample_options: Any) -> "Prefetcher[T]":
+    """An endless iterator over `buffer.sample(batch_size)`, drawn ahead of time by a thread.
+
+    An error in `sample` is raised in place of its batch, and ends the iteration. Use the result in a `with`
+    block, or call its `close`.
+
+    Args:
+        buffer: Anything with a `sample` method, such as a buffer, a `Hindsight` or a `Mix`.
+        batch_size: The rows in each batch.
+        depth: The most batches that are drawn before they are asked for.
+        sample_options: Passed on to `sample`, such as `beta`.
+    """
+    if not callable(getattr(buffer, "sample", None)):
+        raise TypeError(
+            f"prefetch needs something with a sample method, but got a {type(buffer).__name__}. Pass a "
+            "buffer, a Hindsight or a Mix."
+        )
+    if sample_options.get("out") is not None:
+        raise ValueError("prefetch cannot take out=, since it would overwrite a batch in use. Leave it out.")
+    draw = partial(buffer.sample, options.whole("batch_size", batch_size, 1), **sample_options)
+    return Prefetcher(draw, options.whole("depth", depth, 1))
+
+
+class _Worker(Generic[T]):
+    """The thread and its queue. It does not refer to its `Prefetcher`, which can therefore be collected."""
+
+    def __init__(self, draw: Callable[[], T], depth: int) -> None:
+        self._ready: deque[T] = deque()
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._ended = False
+        self._pid = os.getpid()
+        self.thread = threading.Thread(target=self._run, args=(draw, depth), name="fastbuf-prefetch")
+        self.thread.daemon = True  # exit handlers, which stop it, run only after other threads have ended
+
+    def _run(self, draw: Callable[[], T], depth: int) -> None:
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._ended or len(self._ready) < depth)
+                    if self._ended:
+                        return
+                self._put(draw())
+        except BaseException as error:
+            with self._changed:
+                if not self._ended:
+                    self._error, self._ended = error, True
+                self._changed.notify_all()
+
+    def _put(self, batch: T) -> None:
+        with self._changed:
+            if not self._ended:
+                self._ready.append(batch)
+            self._changed.notify_all()
+
+    def take(self) -> T:
+        if os.getpid() != self._pid:
+            raise RuntimeError("A prefetcher's thread does not survive fork. Call prefetch in this process.")
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._ended)
+            self._changed.notify_all()
+            if self._ready:
+                return self._ready.popleft()
+            error, self._error = self._error, None
+        if isinstance(error, StopIteration):  # which a loop would take for a normal end
+            raise RuntimeError("sample raised StopIteration") from error
+        raise StopIteration if error is None else error
+
+    def stop(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._changed:
+            self._error, self._ended = None, True
+            self._ready.clear()
+            self._changed.notify_all()
+        if self.thread is not threading.current_thread():
+            self.thread.join()
+
+
+class Prefetcher(Generic[T]):
+    """The iterator that `prefetch` returns. Its thread ends when it is closed or dropped, or at exit."""
+
+    def __init__(self, draw: Callable[[], T], depth: int) -> None:
+        self._worker = _Worker(draw, depth)
+        self._worker.thread.start()
+        weakref.finalize(self, self._worker.stop)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        return self._worker.take()
+
+    def close(self) -> None:
+        """Drop the batches that were drawn ahead, and wait for the thread to end."""
+        self._worker.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

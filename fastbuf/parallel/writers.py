@@ -1,0 +1,168 @@
+"""The writers that `Inbox.writer` hands out. They take what the buffer's own `add` and `extend` take."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastbuf import arrays, nesting, options
+from fastbuf.advice import Adviser
+from fastbuf.arrays import Array
+from fastbuf.backends import inputs
+from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, WHERE
+from fastbuf.backends.protocol import Columns, Counters
+from fastbuf.fields import Field
+from fastbuf.parallel.sender import Sender, Ticket
+
+_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+# An env that reuses its memory does so from the start, and only the actor can see it.
+_REVIEWED_CALLS = 8
+_NO_COUNTS = Counters(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
+
+
+class RecordWriter(Sender):
+    """Sends records to a `Buffer`. Ids are given out on arrival, so its calls return nothing."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__(ticket)
+        self._flatten = nesting.flattener(ticket.fields, "")
+
+    def add(self, *, priority: Any = None, **fields: Any) -> None:
+        """Send one record, as `Buffer.add` takes it. Raises what `StepWriter.add` raises."""
+        self._send(None, priority, self._flatten(fields))
+
+    def extend(self, *, priority: Any = None, **fields: Any) -> None:
+        """Send many records, given along a leading axis."""
+        values = (None, None, None, priority, *self._flatten(fields))
+        rows = inputs.leading_length(self._layout, values, FIRST_FIELD)
+        self._send_run(0, inputs.convert(self._layout, values, (rows,)), rows)
+
+
+class StepWriter(Sender):
+    """Sends the steps of some envs to a `ReplayBuffer`. Its calls return no ids: those come on arrival.
+
+    It acts as a buffer with just those envs, so its methods count them from 0.
+    """
+
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__(ticket)
+        fields, self._env_ids, self._shape = ticket.fields, ticket.env_ids, ticket.shape
+        extras = {name: spec for name, spec in fields.items() if name not in _STEP_FIELDS}
+        self._flat = isinstance(fields["obs"], Field) and isinstance(fields["action"], Field) and not extras
+        self._flatten = [nesting.flattener(fields[name], name) for name in ("obs", "next_obs", "action")]
+        self._flatten_extras = nesting.flattener(extras, "")
+        self._adviser, self._reviews = Adviser(ticket.layout), _REVIEWED_CALLS
+        self.end_episode()
+
+    @property
+    def env_ids(self) -> list[int]:
+        """The buffer's envs that this writer feeds, in the order of `add`'s rows."""
+        return list(self._env_ids)
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of the env axis, or None if there is none."""
+        return self._shape[0] if self._shape else None
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        env_ids: Any = None,
+        where: Any = None,
+        priority: Any = None,
+        **extras: Any,
+    ) -> None:
+        """Send a step of each of this writer's envs, as `ReplayBuffer.add` takes them.
+
+        Once this returns, the steps reach the buffer whatever happens to this process. If it raises, they
+        were not sent.
+
+        Raises:
+            TimeoutError: The ring stayed full, or the samples-per-insert limit held, for `timeout` seconds.
+            InboxClosedError: The learner has ended, or the inbox or this writer was closed.
+        """
+        if truncated is None:
+            truncated = False
+        values: Columns
+        if self._flat and not extras:
+            values = (reward, terminated, truncated, obs, next_obs, action)
+        else:
+            values = (reward, terminated, truncated, *self._leaves(obs, next_obs, action, extras))
+        if env_ids is None:
+            self._send(where, priority, values)
+        else:
+            self._add_some((None, env_ids, where, priority, *values))
+        if self._reviews:
+            self._review((None, env_ids, where, priority, *values))
+
+    def _add_some(self, values: Columns) -> None:
+        if not self._shape:
+            raise ValueError(
+                "env_ids needs an env axis. Ask inbox.writer for a list of envs, or leave env_ids out."
+            )
+        envs = inputs.read_integers("env_ids", values[ENV_IDS])
+        arrays.check_shape("env_ids", envs.shape, (envs.size,))
+        with self._counted_from_zero(envs):
+            converted = inputs.convert(self._layout, values, (envs.size,))
+        rows = np.arange(envs.size) if converted[WHERE] is None else np.flatnonzero(converted[WHERE])
+        self._send_some(converted[ENV_IDS][rows], converted, rows)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        env_id: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> None:
+        """Send consecutive steps of one env, along a leading axis."""
+        lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)
+        leaves = self._leaves(obs, next_obs, action, extras)
+        values = (None, None, None, priority, reward, terminated, truncated, *leaves)
+        rows = inputs.leading_length(self._layout, values, FIRST_OBS)
+        self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
+        if self._reviews:
+            self._review(values)
+
+    def end_episode(self, env_ids: Any = None) -> None:
+        """Make the next step of these envs (by default, all of this writer's) start a new episode.
+
+        The news travels with that step, so this never waits.
+        """
+        starts = np.full(len(self._env_ids), env_ids is None)
+        if env_ids is not None:
+            envs = inputs.read_integers("env_ids", env_ids).reshape(-1)
+            with self._counted_from_zero(envs):
+                inputs.check_envs(envs, len(starts), distinct=False)
+            starts[envs] = True
+        with self._lock:
+            self._starts = starts if self._starts is None else starts | self._starts
+
+    def _leaves(self, obs: Any, next_obs: Any, action: Any, extras: dict[str, Any]) -> Columns:
+        of_obs, of_next_obs, of_action = self._flatten
+        return (*of_obs(obs), *of_next_obs(next_obs), *of_action(action), *self._flatten_extras(extras))
+
+    @contextmanager
+    def _counted_from_zero(self, envs: Array) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if (envs >= len(self._env_ids)).any():
+                error.add_note("A writer counts its envs from 0: its env i is writer.env_ids[i].")
+            raise
+
+    def _review(self, values: Columns) -> None:
+        self._reviews -= 1
+        self._adviser.review(values, _NO_COUNTS, 1, 1)
