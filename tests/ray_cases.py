@@ -103,6 +103,9 @@ def test_killed_shards_restart_and_old_ids_never_land_on_new_rows(tmp_path):
         writer = buffer.writer(1)
     with ShardedReplayBuffer.load(tmp_path) as loaded:
         checks.check_resumed(loaded, old, [0, 1, 2, 3, 900, 901, 902])
+        # A small chunk, which Ray sends directly, must not overtake a large one in its shared memory.
+        checks.walk(loaded.writer(0, chunk_size=20_000), range(20_002))
+        assert loaded.get(loaded.ids()[:50]).action.tolist() == list(range(19_952, 20_002))
     with pytest.raises(ShardLostError, match="Shard 1 is gone"):
         checks.walk(writer, [0])
 

@@ -11,7 +11,7 @@ from support import assert_same, host
 
 import fastbuf
 from fastbuf import Field
-from fastbuf.integrations.ray import ShardedReplayBuffer, ShardLostError, ShardLostWarning
+from fastbuf.integrations.ray import ShardedReplayBuffer, ShardLostError, ShardLostWarning, wire
 from fastbuf.integrations.ray.actors import ShardHost
 
 NUMBER = Field((), "int64")
@@ -40,7 +40,7 @@ class Process:
 
     def work(self):
         ticket, call = self.calls.popleft()
-        self.results[ticket] = sent(self.host.call(*call))
+        self.results[ticket] = sent(self.host.call(call))
 
 
 class LocalRemote:
@@ -56,7 +56,7 @@ class LocalRemote:
     def send(self, method, *arguments):
         ticket = next(self.numbers)
         if process := self.processes.get(self.key):
-            process.calls.append((ticket, sent((method, arguments))))
+            process.calls.append((ticket, sent(wire.encode((method, arguments)))))
             process.log.append(process.calls[-1])
         return ticket
 
@@ -69,7 +69,7 @@ class LocalRemote:
             process.work()
         if isinstance(result := process.results.pop(ticket), Exception):
             raise result
-        return result
+        return wire.decode(result)
 
     def stop(self):
         del self.processes[self.key]

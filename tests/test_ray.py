@@ -259,6 +259,25 @@ def test_cupy_output(cupy):
     assert_same_rows(buffer, big)
 
 
+def test_jax_output():
+    jax = pytest.importorskip("jax")
+    buffer = numbered_buffer(LocalBuffer, output="jax")
+    walk(buffer.writer(1), [3])
+    batch = buffer.sample(2)
+    assert isinstance(batch.reward, jax.Array)
+    buffer.update_priorities(batch.ids, batch.reward * 5)
+    assert (batch.next_obs.tolist(), buffer.priorities(batch.ids).tolist()) == ([4, 4], [5, 5])
+
+
+def test_an_update_does_not_wait_for_another_threads_draw():
+    buffer = numbered_buffer(LocalBuffer)
+    walk(buffer.writer(0), [0])
+    ids = buffer.ids()
+    with ThreadPoolExecutor(1) as pool, buffer._lock:
+        pool.submit(buffer.update_priorities, ids, 4).result(timeout=20)
+    assert buffer.priorities(ids).tolist() == [4]
+
+
 def test_threads_share_the_learner():
     buffer, _ = filled(Prioritized(beta=0, beta_increment=1 / 256))
 

@@ -127,7 +127,7 @@ def test_record_takes_a_writer():
     )
     buffer = LocalBuffer(900, *spaces, num_envs=3, shards=2, **options)
     big = fastbuf.ReplayBuffer(900, *spaces, num_envs=3, **options)
-    with buffer.writer([0, 1, 2], chunk_size=20) as writer:
+    with buffer.writer(chunk_size=20) as writer:
         envs = fastbuf.record(fastbuf.record(envs, big), writer)
         envs.reset(seed=0)
         for action in np.random.default_rng(0).integers(2, size=(80, 3)):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from fastbuf.integrations.ray import wire
 from fastbuf.integrations.ray.errors import ShardLostError
 from fastbuf.integrations.ray.shard import Shard
 
@@ -48,11 +49,12 @@ class ShardHost:
         except Exception as error:
             self._shard = error
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, message: wire.Message) -> wire.Message | Exception:
         if isinstance(self._shard, Exception):
             return self._shard
         try:
-            return getattr(self._shard, method)(*arguments)
+            method, arguments = wire.decode(message)
+            return wire.encode(getattr(self._shard, method)(*arguments))
         except Exception as error:
             return error
 
@@ -72,7 +74,7 @@ class Actor:
 
     def send(self, method: str, *arguments: Any) -> Any:
         _running_ray()
-        return self.handle.call.remote(method, arguments)
+        return self.handle.call.remote(wire.encode((method, arguments)))
 
     def receive(self, ticket: Any, timeout: float) -> Any:
         ray = _running_ray()
@@ -91,7 +93,7 @@ class Actor:
         if isinstance(result, Exception):
             result.add_note(f"Raised in shard {self._index}.")
             raise result
-        return result
+        return wire.decode(result)
 
     def stop(self) -> None:
         try:

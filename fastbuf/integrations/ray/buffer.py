@@ -1,6 +1,5 @@
 """`ShardedReplayBuffer`: the learner's view of all shards as one buffer."""
 
-import math
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -92,7 +91,6 @@ class ShardedReplayBuffer:
                 "checkpoint_dir."
             )
         recipe = Recipe.like(model, capacity, num_envs, shards, seed)
-        self._rounds = self._sampled = 0
         self._start(model, recipe, backend, folder, actor_options, timeout, resumed=False)
 
     @classmethod
@@ -117,8 +115,9 @@ class ShardedReplayBuffer:
         model = checkpoint.load(save / saves.MODEL, output=output, device=device)
         notes = saves.read_notes(folder / saves.LATEST, *Recipe.SAVED, "rounds", "sampled")
         self = object.__new__(cls)
-        self._rounds, self._sampled = notes.pop("rounds"), notes.pop("sampled")
+        rounds, sampled = notes.pop("rounds"), notes.pop("sampled")
         self._start(model, Recipe.like(model, **notes), backend, folder, actor_options, timeout, resumed=True)
+        self._links.rounds, self._links.sampled = rounds, sampled
         return self
 
     def _start(
@@ -147,17 +146,22 @@ class ShardedReplayBuffer:
             self._links.close()
             raise
 
-    def writer(self, env_ids: Any, *, chunk_size: int | None = None, max_in_flight: int = 4) -> ShardWriter:
+    def writer(
+        self, env_ids: Any = None, *, chunk_size: int | None = None, max_in_flight: int = 4
+    ) -> ShardWriter:
         """A writer to pass to the task or actor that runs these envs. No other should feed them meanwhile.
 
         Args:
-            env_ids: A list of envs, which gives `add` an env axis, or one env, which does not.
+            env_ids: A list of envs (by default, all), which gives `add` an env axis, or one env alone.
             chunk_size: The transitions that are collected before they are sent. By default 64 for each env.
             max_in_flight: The chunks that a shard may owe an answer for before `add` waits.
         """
         links = self._links
         links.check_open()
-        remotes = dict(enumerate(links.remotes))
+        remotes, env_ids = (
+            dict(enumerate(links.remotes)),
+            range(self.num_envs) if env_ids is None else env_ids,
+        )
         return ShardWriter(
             self._recipe, remotes, env_ids, chunk_size, max_in_flight, links.timeout, self.n_step
         )
@@ -168,7 +172,7 @@ class ShardedReplayBuffer:
         with self._lock:
             beta = self._model._beta_for(beta)
             arrays = self._handoff.take((size,), out)
-            parts, least = self._draw(size)
+            parts, least = self._links.draw(size, self.n_step, self.gamma)
             priorities = np.empty(size)
             for places, drawn in parts:
                 _scatter(arrays, places, drawn.columns)
@@ -177,25 +181,7 @@ class ShardedReplayBuffer:
             if self.priority:
                 arrays[WEIGHT][:] = draws.weights(self.priority, priorities, least, beta)
             self._model._grow_beta()
-            self._sampled += size
             return self._handoff.deliver(arrays, (size,), out)  # type: ignore[no-any-return]
-
-    def _draw(self, size: int) -> tuple[list[tuple[Array, draws.Drawn]], float]:
-        """What the shards sent, with its places in the batch, and the least mass that weights go by."""
-        statuses = self._links.statuses.values()
-        parts, filled, least = [], 0, math.inf
-        while rows := size - filled:
-            deadline = draws.deadline(rows, sum(status.mass for status in statuses))
-            answers = self._links.ask_all("draw", self._rounds, rows, deadline, self.n_step, self.gamma)
-            if not any(status.mass for status in statuses):
-                raise inputs.nothing_to_draw(range(sum(status.stats["size"] for status in statuses)))
-            self._rounds += deadline > -math.inf
-            if answers := [drawn for drawn in answers if drawn]:
-                places = draws.places([drawn.times for drawn in answers], rows)
-                parts += [(own + filled, drawn) for own, drawn in zip(places, answers, strict=True)]
-                filled += sum(map(len, places))
-                least = min(least, *(status.least for status in statuses))
-        return parts, least
 
     def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
         """As `ReplayBuffer.get`."""
@@ -211,16 +197,18 @@ class ShardedReplayBuffer:
     def update(self, ids: Any, **fields: Any) -> None:
         """As `ReplayBuffer.update`. Ids of rows that were lost are skipped like those of evicted rows."""
         ids = inputs.read_integers("ids", ids)
-        with self._lock:
-            self._links.update(ids.reshape(-1), columns.read_fields(self._model, fields, ids.shape))
+        self._update(ids, columns.read_fields(self._model, fields, ids.shape))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`. Ids are treated as in `update`."""
         if not self.priority:
             raise inputs.not_prioritized("update_priorities")
         ids = inputs.read_integers("ids", ids)
-        with self._lock:
-            self._links.update(ids.reshape(-1), columns.read_priorities(self._model, priorities, ids.shape))
+        self._update(ids, columns.read_priorities(self._model, priorities, ids.shape))
+
+    def _update(self, ids: Array, values: Any) -> None:
+        if self._links.update(ids.reshape(-1), values):
+            self.shard_stats()
 
     def priorities(self, ids: Any) -> Array:
         """The stored `abs(p)` of these ids, as a float64 NumPy array."""
@@ -254,7 +242,7 @@ class ShardedReplayBuffer:
         """`ReplayBuffer.stats()` over all shards, and their `restarts` since it was made or loaded."""
         each = self.shard_stats()
         total = {name: (max if name == "max_priority" else sum)(s[name] for s in each) for name in each[0]}
-        total |= {"sampled": self._sampled, "restarts": self._links.restarts}
+        total |= {"sampled": self._links.sampled, "restarts": self._links.restarts}
         return total | ({"beta": self.beta} if self.priority else {})
 
     def __len__(self) -> int:
@@ -271,7 +259,7 @@ class ShardedReplayBuffer:
                 self._links.ask_all("save", save, compress)
                 self._model.save(save / saves.MODEL)
                 notes = {name: getattr(self._recipe, name) for name in Recipe.SAVED}
-                saves.commit(save, notes | {"rounds": self._rounds, "sampled": self._sampled})
+                saves.commit(save, notes | {"rounds": self._links.rounds, "sampled": self._links.sampled})
             finally:
                 saves.tidy(self._folder)
 

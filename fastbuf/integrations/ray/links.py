@@ -1,5 +1,6 @@
-"""The learner's side of its shards: calls, routing by id, and what the shards last said about themselves."""
+"""The learner's side of its shards: calls, draws, routing by id, and what the shards last reported."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Array
+from fastbuf.backends import inputs
+from fastbuf.integrations.ray import draws
 from fastbuf.integrations.ray.actors import Remote
 from fastbuf.integrations.ray.errors import ShardLostWarning
 from fastbuf.integrations.ray.numbering import unused_number
 from fastbuf.integrations.ray.shard import Status, Update
+from fastbuf.locks import new_lock
 from fastbuf.nesting import map_leaves
 
 _MOST_WAITING_UPDATES = 16
@@ -25,10 +29,12 @@ class Links:
     def __init__(self, remotes: list[Remote], timeout: float, resumed: bool) -> None:
         self.remotes, self.timeout, self._resumed = remotes, timeout, resumed
         self.statuses: dict[int, Status] = {}
-        self.restarts = 0
+        self.restarts = self.sampled = 0
+        self.rounds = 0  # of draws. Each has random arrival times of its own.
         self.closed = False
         self._issued = np.array([unused_number(len(remotes)) if resumed else 0 for _ in remotes])
         self._updates: list[list[Update]] = [[] for _ in remotes]
+        self._updates_lock = new_lock()  # their own, so that they need not wait for another thread's draw
 
     def check_open(self) -> None:
         if self.closed:
@@ -44,13 +50,14 @@ class Links:
         tickets = {}
         for shard, own in arguments.items():
             elsewhere = next((largest for largest, other in top if other != shard), 0.0)
-            news = (int(self._issued[shard]), elsewhere, self._updates[shard])
+            with self._updates_lock:
+                updates, self._updates[shard] = self._updates[shard], []
+            news = (int(self._issued[shard]), elsewhere, updates)
             tickets[shard] = self.remotes[shard].send("ask", *news, method, *own)
-            self._updates[shard] = []
         results = []
         for shard, ticket in tickets.items():
             status, result = self.remotes[shard].receive(ticket, self.timeout)
-            self._note(shard, Status(*status))
+            self._note(shard, status)
             results.append(result)
         return results
 
@@ -66,6 +73,24 @@ class Links:
                 ShardLostWarning,
                 stacklevel=2,
             )
+
+    def draw(self, size: int, n_step: int, gamma: float) -> tuple[list[tuple[Array, draws.Drawn]], float]:
+        """What the shards sent, with its places in the batch, and the least mass that weights go by."""
+        statuses = self.statuses.values()
+        parts, filled, least = [], 0, math.inf
+        while rows := size - filled:
+            deadline = draws.deadline(rows, sum(status.mass for status in statuses))
+            answers = self.ask_all("draw", self.rounds, rows, deadline, n_step, gamma)
+            if not any(status.mass for status in statuses):
+                raise inputs.nothing_to_draw(range(sum(status.stats["size"] for status in statuses)))
+            self.rounds += deadline > -math.inf
+            if answers := [drawn for drawn in answers if drawn]:
+                places = draws.places([drawn.times for drawn in answers], rows)
+                parts += [(own + filled, drawn) for own, drawn in zip(places, answers, strict=True)]
+                filled += sum(map(len, places))
+                least = min(least, *(status.least for status in statuses))
+        self.sampled += size
+        return parts, least
 
     def route(self, ids: Array) -> Iterator[tuple[int, Array, Array]]:
         """Each shard that has some of these flat ids, with their places in order, and their numbers.
@@ -92,13 +117,13 @@ class Links:
         results = self.ask(method, {shard: (numbers, *arguments) for shard, _, numbers in routes})
         return [(places, result) for (_, places, _), result in zip(routes, results, strict=True)]
 
-    def update(self, ids: Array, values: Any) -> None:
-        """Queue copies of checked priorities, or of a dict of fields."""
+    def update(self, ids: Array, values: Any) -> bool:
+        """Queue copies of checked priorities, or of a dict of fields. True if it is time to send them."""
         self.check_open()
-        for shard, places, numbers in self.route(ids):
-            self._updates[shard].append((numbers, _rows(values, places)))
-        if any(len(waiting) >= _MOST_WAITING_UPDATES for waiting in self._updates):
-            self.ask_all("nothing")
+        with self._updates_lock:
+            for shard, places, numbers in self.route(ids):
+                self._updates[shard].append((numbers, _rows(values, places)))
+            return max(map(len, self._updates)) >= _MOST_WAITING_UPDATES
 
     def close(self) -> None:
         if not self.closed:

@@ -96,21 +96,22 @@ class Shard:
 
     def ask(
         self, issued: int, largest_elsewhere: float, updates: list[Update], method: str, *arguments: Any
-    ) -> tuple[tuple[Any, ...], Any]:
-        """Apply the learner's updates, then call one of the methods below. Returns a `Status` as well."""
+    ) -> tuple[Status, Any]:
+        """Apply the learner's updates, then call one of the methods below."""
         if not self._numbered:  # only the learner knows which numbers earlier lives gave out
             self._numbering.begin(self._restored.stop, issued, self._restored.start)
             self._numbered = True
         self._largest_elsewhere = largest_elsewhere
+        held = self._held()
         for numbers, values in updates:
-            local = self._numbering.local(numbers, self._held())
+            local = self._numbering.local(numbers, held)
             self._stale_updates += int(np.count_nonzero(local < 0))
             if isinstance(values, dict):
                 self._buffer.update(local, **values)
             else:
                 self._buffer.update_priorities(local, values)
         result = getattr(self, method)(*arguments)
-        return tuple(self._status()), result
+        return self._status(), result
 
     def _status(self) -> Status:
         stats = self._buffer.stats() | {"stale_updates": self._stale_updates}
@@ -131,6 +132,9 @@ class Shard:
             raise IndexError(f"id {absent} is not held: it was evicted or lost. Pass ids from buffer.ids().")
         return local
 
+    def _buffer_priorities(self, local: Array) -> Array:
+        return arrays.as_array("priorities", self._buffer.priorities(local))
+
     def _columns(self, batch: Batch) -> list[Array]:
         batch.ids = self._ids(batch.ids)
         return columns.of_batch(self._buffer, batch)
@@ -145,16 +149,18 @@ class Shard:
         if not len(times):
             return None
         buffer.n_step, buffer.gamma = n_step, gamma
-        batch = buffer.sample(len(times))
-        priorities = arrays.as_array("priorities", buffer.priorities(batch.ids)) if buffer.priority else None
-        return draws.Drawn(times, self._columns(batch), priorities)
+        # A buffer reuses the memory of batches of one size, and fresh memory costs more than spare rows.
+        count, step = len(times), max(16, 1 << len(times).bit_length() >> 4)
+        batch = buffer.sample(-(-count // step) * step)
+        priorities = self._buffer_priorities(batch.ids[:count]) if buffer.priority else None
+        return draws.Drawn(times, [column[:count] for column in self._columns(batch)], priorities)
 
     def get(self, numbers: Array, n_step: int, gamma: float) -> list[Array]:
         self._buffer.gamma = gamma
         return self._columns(self._buffer.get(self._local(numbers), n_step=n_step))
 
     def priorities(self, numbers: Array) -> Array:
-        return arrays.as_array("priorities", self._buffer.priorities(self._local(numbers)))
+        return self._buffer_priorities(self._local(numbers))
 
     def ids(self) -> Array:
         return self._ids(self._buffer.ids())

@@ -111,8 +111,9 @@ class ShardWriter:
             step = (obs, action, reward, next_obs, terminated, truncated)
             ids = staging.add(*step, env_ids=env_ids, where=where, priority=priority, **extras)
             envs = self._all if env_ids is None else inputs.read_integers("env_ids", env_ids).flatten()
-            if where is not None:
-                ids = np.reshape(ids, -1)
+            if self._num_envs is None:
+                envs = envs[: int(ids >= 0)]
+            elif where is not None:
                 ids, envs = ids[ids >= 0], envs[ids >= 0]
             ended = None
             if self._ended is not None:
@@ -159,7 +160,7 @@ class ShardWriter:
 
     def _send(self, staging: ReplayBuffer) -> None:
         all_ids, all_envs, all_given, all_ended = zip(*self._adds, strict=True)
-        ids = np.array(all_ids, np.int64) if set(map(type, all_ids)) == {int} else np.hstack(all_ids)
+        ids = np.concatenate(all_ids) if self._num_envs else np.array(all_ids, np.int64)
         envs, counts = np.concatenate(all_envs), np.array([len(part) for part in all_envs])
         given, ended = np.repeat(all_given, counts), np.zeros(len(ids), bool)
         for stop, marks in zip(counts.cumsum().tolist(), all_ended, strict=True):
