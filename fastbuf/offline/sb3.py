@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.arrays import Array, Shape
-from fastbuf.fields import read_spec
-from fastbuf.offline.columns import Column
+from fastbuf.arrays import Array, Shape, as_array
+from fastbuf.fields import Field, read_spec
+from fastbuf.offline.columns import Column, each, ranges
 from fastbuf.offline.report import NO_STEP, OVER_CAPACITY
 from fastbuf.offline.steps import Request, Steps, merged
 from fastbuf.offline.table import read_table
+from fastbuf.replay import ReplayBuffer
 
 _NAME = "a Stable-Baselines3 buffer"
 
@@ -23,7 +24,9 @@ def is_buffer(source: Any) -> bool:
 
 def read_sb3(buffer: Any, request: Request) -> Steps:
     """One env's steps follow another's, so that every episode is contiguous."""
-    if not all(isinstance(vars(buffer).get(name), np.ndarray) for name in ("actions", "dones", "timeouts")):
+    is_ours = isinstance(getattr(buffer, "storage", None), ReplayBuffer)
+    rings = (vars(buffer).get(name) for name in ("actions", "dones", "timeouts"))
+    if not is_ours and not all(isinstance(ring, np.ndarray) for ring in rings):
         raise TypeError(
             f"A {type(buffer).__name__} does not keep transitions as SB3's ReplayBuffer does. Pass an "
             "off-policy model's replay_buffer, or a dict of arrays."
@@ -55,7 +58,8 @@ def read_sb3(buffer: Any, request: Request) -> Steps:
         action=request.action or read_spec(space, "action"),
         alignment="next_row" if buffer.optimize_memory_usage else None,
     )
-    parts = [read_table(_table(buffer, env, steps), _NAME, request) for env in range(buffer.n_envs)]
+    table = _storage_table if is_ours else _table
+    parts = [read_table(table(buffer, env, steps), _NAME, request) for env in range(buffer.n_envs)]
     specs, report = merged(_NAME, parts)
     report.rows = held * buffer.n_envs
     report._drop(NO_STEP, (held - intact) * buffer.n_envs)
@@ -93,3 +97,40 @@ def _table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
         return table | {"dones": dones}
     timed_out = timeouts.read(0, steps) != 0
     return table | {"terminals": (dones.read(0, steps) != 0) & ~timed_out, "timeouts": timed_out}
+
+
+def _storage_table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
+    """The same from `fastbuf.integrations.sb3.ReplayBuffer`, which has a `storage` and no rings."""
+    storage, space = buffer.storage, buffer.observation_space
+    ids = storage.stats()["added"] + buffer.n_envs * np.arange(-steps, 0) + env
+    fields = storage.fields | {"steps": Field((), "int64")}
+    row_bytes = sum(field.nbytes for field in each(fields))
+
+    def column(name: str, shape: Shape = (), key: Any = None, n_step: int = 1) -> Column:
+        dtype = (fields[name] if key is None else fields[name][key]).dtype
+
+        def read(start: int, stop: int) -> Array:
+            values = np.empty((stop - start, *shape), dtype)
+            for first, last in ranges(stop - start, row_bytes):  # `get` copies whole steps
+                value = storage.get(ids[start + first : start + last], n_step=n_step)[name]
+                values[first:last] = as_array(name, value if key is None else value[key]).reshape(-1, *shape)
+            return values
+
+        return Column(name if key is None else f"{name}/{key}", (steps, *shape), dtype, read)
+
+    def observations(name: str) -> Any:
+        if isinstance(fields[name], Mapping):
+            return {key: column(name, space[key].shape, key) for key in fields[name]}
+        return column(name, space.shape)
+
+    is_last = column("steps", n_step=2).read(0, steps) == 1  # also where a reset had no flag
+    table = {
+        "observations": observations("obs"),
+        "actions": column("action", buffer.action_space.shape),
+        "rewards": column("reward"),
+        "next_observations": observations("next_obs"),
+        "episode_starts": np.roll(is_last, 1),
+    }
+    if not buffer.handle_timeout_termination:
+        return table | {"dones": column("terminated")}
+    return table | {"terminals": column("terminated"), "timeouts": column("truncated")}

@@ -1,0 +1,271 @@
+"""SB3's `ReplayBuffer` interface over a `fastbuf.ReplayBuffer`."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.utils import get_device
+
+from fastbuf import options, replay
+from fastbuf.backends import BACKENDS, inputs
+from fastbuf.batch import Batch
+from fastbuf.fields import Field, Spec
+from fastbuf.frames import stack_depths
+from fastbuf.integrations.sb3 import algorithm
+from fastbuf.integrations.sb3.images import Images
+from fastbuf.integrations.sb3.samples import to_column, to_samples
+from fastbuf.priority import Prioritized
+
+
+class WeightedSamples(NamedTuple):
+    """What `sample_weighted` returns."""
+
+    samples: Any  # as `sample` returns them
+    weights: Any  # a float32 tensor of shape (B, 1)
+    ids: Any  # for `update_priorities`
+
+
+def _no_ring(name: str) -> Any:
+    def refuse(*_: Any) -> NoReturn:
+        raise AttributeError(
+            f"fastbuf's ReplayBuffer has no array of {name}, since it packs steps and shares observations. "
+            "Read them with storage.to_dict() or storage.get(ids), and change them with storage.update."
+        )
+
+    return property(refuse, refuse)
+
+
+class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
+    """A `replay_buffer_class` for DQN, SAC, TD3 and DDPG, in place of SB3's plain, Dict and n-step buffers.
+
+    The algorithm passes the first six arguments, and `replay_buffer_kwargs` the rest. Samples have the
+    shapes and dtypes that SB3's own have. No memory is allocated before the first step is added.
+
+    Args:
+        optimize_memory_usage: Must be False. Observations are always stored once.
+        handle_timeout_termination: Whether `info["TimeLimit.truncated"]` keeps an ending out of `dones`.
+        n_steps: The most steps in a return.
+        gamma: The discount factor of returns. By default the algorithm's, or 0.99 without one.
+        frame_stack: The `n_stack` of a `VecFrameStack`, so that each frame is stored once. For some keys of
+            a Dict: `{"pixels": 4}`.
+        priority: `Prioritized(...)`, for a `train()` that calls `sample_weighted` and `update_priorities`.
+        backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
+        seed: Fixes the draws. By default it comes from NumPy's global generator, which SB3 seeds.
+        storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.
+    """
+
+    observations, next_observations = _no_ring("observations"), _no_ring("next_observations")
+    actions, rewards = _no_ring("actions"), _no_ring("rewards")
+    dones, timeouts = _no_ring("dones"), _no_ring("timeouts")
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        frame_stack: Any = None,
+        priority: Prioritized | None = None,
+        backend: str = "numba",
+        seed: int | None = None,
+        storage_dir: "str | PathLike[str] | None" = None,
+    ) -> None:
+        # SB3's own constructor is not called: it would allocate its arrays.
+        if optimize_memory_usage:
+            raise ValueError(
+                "optimize_memory_usage=True makes SB3 write into arrays that this buffer does not have. "
+                "Leave it out: observations are stored once anyway, and time-outs are still handled."
+            )
+        if priority is not None and not isinstance(priority, Prioritized):
+            raise TypeError(f"priority must be None or fastbuf.Prioritized(...), but got {priority!r}")
+        self.n_envs = options.whole("n_envs", n_envs, 1, replay.MAX_ENVS)
+        self.buffer_size = max(options.whole("buffer_size", buffer_size, 0) // self.n_envs, 1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)
+        self.device = get_device(device)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = options.flag(
+            "handle_timeout_termination", handle_timeout_termination
+        )
+        stack_depths(_obs_spec(observation_space), frame_stack)  # refuses now, not at the first step
+        self._options: dict[str, Any] = {
+            "frame_stack": frame_stack,
+            "priority": priority,
+            "backend": options.choice("backend", backend, BACKENDS),
+            "seed": None if seed is None else options.whole("seed", seed, 0, 2**128 - 1),
+            "storage_dir": storage_dir,
+        }
+        self._storage: replay.ReplayBuffer | None = None
+        self._steps = 0  # of each env, since the last reset
+        self._flattens_actions = len(action_space.shape) > 1
+        shapes = self.obs_shape.values() if isinstance(self.obs_shape, dict) else [self.obs_shape]
+        self._images = Images() if any(len(shape) == 3 for shape in shapes) else None
+
+        self.n_steps = n_steps
+        self._gamma, self._has_own_gamma = algorithm.DEFAULT_GAMMA, False
+        if gamma is not None:
+            self.gamma = gamma
+        if (owner := algorithm.calling_algorithm(self)) is not None:
+            algorithm.check_n_steps(owner, self._n_steps)
+            self._gamma = algorithm.shared_gamma(owner, None if gamma is None else self._gamma)
+            if priority:
+                algorithm.check_uses_priorities(owner)
+
+    @property
+    def storage(self) -> replay.ReplayBuffer:
+        """The buffer that holds the steps, for reading and for `update`. It is allocated on first use."""
+        if self._storage is None:
+            chosen = dict(self._options)
+            if chosen["seed"] is None:
+                chosen["seed"] = int(np.random.randint(2**63, dtype=np.uint64))  # noqa: NPY002
+            # Batches stay where the data is, since SB3 assigns `device` after it has loaded a buffer.
+            if chosen["backend"] == "numba":
+                chosen["output"] = "numpy"
+            elif str(self.device).startswith("cuda"):
+                chosen["device"] = self.device
+            self._storage = replay.ReplayBuffer(
+                self.buffer_size * self.n_envs,
+                _obs_spec(self.observation_space),
+                Field((self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype)),
+                num_envs=self.n_envs,
+                n_step=self._n_steps,
+                gamma=self._gamma,
+                **chosen,
+            )
+        return self._storage
+
+    @property
+    def n_steps(self) -> int:
+        """The most steps in a return. It can be assigned at any time."""
+        return self._n_steps if self._storage is None else self._storage.n_step
+
+    @n_steps.setter
+    def n_steps(self, n_steps: int) -> None:
+        self._n_steps = options.whole("n_steps", n_steps, 1)
+        if self._storage is not None:
+            self._storage.n_step = self._n_steps
+
+    @property
+    def gamma(self) -> float:
+        """The discount factor of returns. It can be assigned at any time."""
+        return self._gamma if self._storage is None else self._storage.gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._gamma, self._has_own_gamma = options.real("gamma", gamma, 0.0, 1.0), True
+        if self._storage is not None:
+            self._storage.gamma = self._gamma
+
+    @property
+    def priority(self) -> Prioritized | None:
+        """The options of prioritized replay, or None if draws are uniform."""
+        priority: Prioritized | None = self._options["priority"]
+        return priority
+
+    @property
+    def pos(self) -> int:
+        """Where SB3's ring would put the next step. It cannot be assigned: `reset()` empties the buffer."""
+        return self._steps % self.buffer_size
+
+    @property
+    def full(self) -> bool:
+        """Whether the next step evicts the oldest."""
+        return self._steps >= self.buffer_size
+
+    def add(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Copy in one step of each env. `done` includes the time-outs that `infos` marks."""
+        truncated = None
+        if self.handle_timeout_termination:
+            timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+            if any(timeouts):
+                truncated = np.array(timeouts, bool)
+                done = np.reshape(done, -1) * ~truncated
+        if self._flattens_actions:
+            action = np.reshape(action, (self.n_envs, -1))
+        if self._images:
+            obs, next_obs = self._images.contiguous(obs, next_obs)
+        self.storage.add(obs, action, reward, next_obs, done, truncated)
+        self._steps += 1
+
+    def extend(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Call `add` for each step along a leading axis. Dict observations may be one dict, or a list."""
+        columns = [_each_step(obs), _each_step(next_obs), action, reward, done, infos]
+        if len(lengths := {len(column) for column in columns}) > 1:
+            raise ValueError(f"extend got {sorted(lengths)} steps. Pass the same number in every argument.")
+        for step in zip(*columns, strict=True):
+            self.add(*step)
+
+    def reset(self) -> None:
+        """Empty the buffer."""
+        if self._storage is not None:
+            self._storage.clear()
+        self._steps = 0
+
+    def end_episodes(self) -> None:
+        """Keep returns from crossing a reset that has no flag, even if it leaves the observation as it is."""
+        if self._storage is not None:
+            self._storage.end_episode()
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw `ReplayBufferSamples` or `DictReplayBufferSamples`, normalized by `env` if that is given.
+
+        Raises:
+            EmptyBufferError: No step is held.
+        """
+        if self._options["priority"] and (caller := algorithm.calling_algorithm(self)) is not None:
+            raise ValueError(algorithm.UNWEIGHTED.format(type(caller).__name__))
+        return self._samples(self._filled().sample(batch_size), env)
+
+    def sample_weighted(
+        self, batch_size: int, env: Any = None, *, beta: float | None = None
+    ) -> WeightedSamples:
+        """`sample`, along with importance weights and ids. `beta` replaces `storage.beta` for this call."""
+        batch = self._filled().sample(batch_size, beta=beta)
+        return WeightedSamples(self._samples(batch, env), to_column(batch.weight, self.device), batch.ids)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set the priorities of these ids to `abs(priorities)`, which may be a (B, 1) tensor."""
+        self.storage.update_priorities(ids, priorities)
+
+    def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
+        """The steps at these positions of SB3's ring, each from a random env, for subclasses that choose."""
+        storage, positions = self._filled(), inputs.read_integers("batch_inds", batch_inds)
+        ages = (self.pos - 1 - positions) % self.buffer_size
+        if (positions >= self.buffer_size).any() or (ages >= self.size()).any():
+            raise IndexError(f"batch_inds names a position with no step. Pass ones below {self.size():,}.")
+        envs = np.random.randint(self.n_envs, size=len(ages))  # noqa: NPY002 (as SB3 does)
+        return self._samples(storage.get(storage.stats()["added"] - (ages + 1) * self.n_envs + envs), env)
+
+    def _filled(self) -> replay.ReplayBuffer:
+        if self._storage is None:
+            raise inputs.nothing_to_draw(range(0))
+        return self._storage
+
+    def _samples(self, batch: Batch, env: Any) -> Any:
+        storage = self.storage
+        return to_samples(storage, batch, env, self.device, self._has_own_gamma or storage.n_step > 1)
+
+
+def _obs_spec(space: Any) -> Spec:
+    """As SB3 stores them: float64 is kept, and a Discrete value has one axis."""
+    if isinstance(space, spaces.Dict):
+        return {key: Field(get_obs_shape(part), part.dtype) for key, part in space.items()}
+    return Field(get_obs_shape(space), space.dtype)
+
+
+def _each_step(obs: Any) -> Any:
+    if not isinstance(obs, Mapping):
+        return obs
+    return [dict(zip(obs, values, strict=True)) for values in zip(*obs.values(), strict=True)]
