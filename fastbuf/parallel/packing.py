@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastbuf import nesting
-from fastbuf.arrays import Array, Shape
+from fastbuf.arrays import EXACT_INTEGERS, Array, Shape
 from fastbuf.backends import inputs
 from fastbuf.backends.layout import FIRST_FIELD, PRIORITY, WHERE, Column, Layout
 from fastbuf.backends.protocol import Columns
@@ -60,7 +60,11 @@ class Packer:
                 if value.dtype is dtype and value.shape in shapes:
                     array[slot] = value
                     continue
-            elif kind in scalars:
+                if value.dtype is _FLOAT64 and dtype is _FLOAT32 and value.shape in shapes:  # as envs give it
+                    with np.errstate(all="ignore"):
+                        array[slot] = value
+                    continue
+            elif kind in scalars or (kind is int and scalars is _FLOATS and abs(value) < EXACT_INTEGERS):
                 try:
                     numbers[slot] = value
                     continue

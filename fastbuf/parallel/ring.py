@@ -75,13 +75,13 @@ class Ring:
         # Plain reads, which are sound only for the words that this side writes itself.
         self.own_words: Any = memoryview(memory)[:_ALIGNMENT].cast("q")
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._atomics = atomics()
+        self.atomics = atomics()
 
     def load(self, word: int) -> int:
-        return self._atomics.load(self.address + 8 * word)  # type: ignore[no-any-return]
+        return self.atomics.load(self.address + 8 * word)  # type: ignore[no-any-return]
 
     def store(self, word: int, value: int) -> None:
-        self._atomics.store(self.address + 8 * word, value)
+        self.atomics.store(self.address + 8 * word, value)
 
 
 def attempts(timeout: float | None) -> Iterator[None]:

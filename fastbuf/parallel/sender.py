@@ -13,7 +13,6 @@ from fastbuf.backends.layout import Layout
 from fastbuf.backends.protocol import Columns
 from fastbuf.fields import Spec
 from fastbuf.parallel import lifelines
-from fastbuf.parallel.atomics import atomics
 from fastbuf.parallel.packing import Packer
 from fastbuf.parallel.ring import (
     CLAIMED,
@@ -180,7 +179,7 @@ class Sender:
             raise
         self._unlock = weakref.finalize(self, segment.unlock)
         self._unlock.atexit = False  # another exit handler may still add
-        self._exchange = atomics().store_then_load
+        self._exchange = ring.atomics.store_then_load
         ring.store(CLAIMED, os.getpid())
         self._open = ring, packer
         ticket.underway.close()

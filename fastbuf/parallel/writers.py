@@ -81,8 +81,8 @@ class StepWriter(Sender):
     ) -> None:
         """Send a step of each of this writer's envs, as `ReplayBuffer.add` takes them.
 
-        Once this returns, the steps reach the buffer whatever happens to this process. If it raises, they
-        were not sent.
+        Once this returns, the steps reach the buffer whatever happens to this process. If it refuses or
+        times out, they were not sent.
 
         Raises:
             TimeoutError: The ring stayed full, or the samples-per-insert limit held, for `timeout` seconds.

@@ -1,0 +1,545 @@
+"""An inbox and its writers within one process: what arrives, what is refused, and what is never lost."""
+
+import copy
+import gc
+import pickle
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import add_step, assert_same, held, listed, make_buffer, make_replay, proportional
+
+import fastbuf
+from fastbuf import Field
+from fastbuf.parallel import Inbox, InboxClosedError, atomics, feed, ring, segment
+
+
+def by_tag(buffer):
+    """Every held transition, in the order of its `tag`, which does not depend on the order of arrival."""
+    rows = held(buffer) | {"priority": np.array(listed(buffer.priorities(buffer.ids())))}
+    del rows["ids"]
+    order = np.argsort(rows["tag"])
+    return fastbuf.nesting.map_leaves(lambda column: column[order], rows)
+
+
+def with_every_option(backend):
+    obs = {"pixels": Field((3, 2), "uint8"), "state": (Field((2,)), Field((), "float16"))}
+    extras = {"tag": Field((), "int64"), "more": {"hint": Field((2,), "int16", default=-3)}}
+    options = {"extras": extras, "frame_stack": {"pixels": 3}, "n_step": 3, "priority": proportional()}
+    return make_replay(backend, 4096, obs, num_envs=6, **options)
+
+
+class Steps:
+    """Random steps that mostly continue each other, with unique tags."""
+
+    def __init__(self, rng):
+        self.rng, self.times, self.tags = rng, np.zeros(6, int), 0
+
+    def obs(self, times):
+        pixels = (times[:, None, None] + np.arange(3)[:, None] + np.zeros(2, int)) % 256
+        return {"pixels": pixels.astype(np.uint8), "state": (np.stack([times, -times], 1) / 3, times % 7)}
+
+    def at(self, times):
+        rng, rows = self.rng, len(times)
+        self.tags += rows
+        flags = rng.random((2, rows)) < 0.08
+        step = self.obs(times), rng.integers(9, size=rows), rng.random(rows), self.obs(times + 1), *flags
+        options = {"tag": np.arange(self.tags - rows, self.tags)}
+        if rng.random() < 0.3:  # below 1, so that rows without one get 1 in any order
+            options["priority"] = rng.random(rows) if rng.random() < 0.5 else -rng.random()
+        if rng.random() < 0.5:
+            options["more"] = {"hint": rng.integers(99, size=(rows, 2))}
+        return step, options
+
+
+@pytest.mark.parametrize(("ring_size", "seed"), [(3, 0), (7, 1), (50, 2)])
+def test_writers_fill_a_buffer_as_its_own_calls_do(backend, ring_size, seed):
+    rng, direct, fed = np.random.default_rng(seed), with_every_option(backend), with_every_option(backend)
+    steps, moved, waiting = Steps(rng), 0, 0
+    with Inbox(fed, ring_size=ring_size, timeout=0) as inbox:
+        writers = [inbox.writer(envs) for envs in ([4, 0, 2], [1, 5], [3])]
+        for _ in range(150 if backend == "numba" else 50):
+            if waiting + 3 > ring_size:
+                moved, waiting = moved + inbox.drain(), 0
+            writer = writers[rng.integers(3)]
+            own, kind = np.array(writer.env_ids), rng.choice(["all", "all", "some", "extend", "end"])
+            lanes = rng.permutation(len(own))[: rng.integers(1, len(own) + 1)]
+            if kind == "end":
+                writer.end_episode(lanes)
+                direct.end_episode(own[lanes])
+            elif kind == "extend":
+                step, options = steps.at(steps.times[own[lanes[0]]] + np.arange(3))
+                writer.extend(*step, env_id=lanes[0], **options)
+                direct.extend(*step, env_id=own[lanes[0]], **options)
+                steps.times[own[lanes[0]]] += 3
+                waiting += 3
+            else:
+                envs = own if kind == "all" else own[lanes]
+                step, options = steps.at(steps.times[envs])
+                if rng.random() < 0.4:
+                    options["where"] = rng.random(len(envs)) < 0.6
+                assert writer.add(*step, env_ids=None if kind == "all" else lanes, **options) is None
+                direct.add(*step, env_ids=envs, **options)
+                steps.times[envs] += options.get("where", 1) + (rng.random(len(envs)) < 0.05)
+                waiting += 1
+        assert moved + inbox.drain() == len(direct)
+    assert_same(by_tag(fed), by_tag(direct))
+    assert {1, 2, 3} <= set(by_tag(fed)["steps"])
+    for name in ("episodes", "breaks", "unshifted"):
+        assert fed.stats()[name] == direct.stats()[name]
+
+
+def test_records_arrive_in_order_with_their_priorities(backend):
+    fields = {"x": Field((), "int64"), "y": {"z": Field((2,), default=5), "none": Field((0,), default=0)}}
+    direct, fed = (make_buffer(backend, 16, fields, priority=proportional()) for _ in range(2))
+    with Inbox(fed, ring_size=5, timeout=0) as inbox, inbox.writer() as writer:
+        for i in range(0, 20, 5):
+            for target in (direct, writer):
+                target.add(x=i, y={"z": [i, 0.5]}, priority=i + 2)
+                target.extend(x=[i + 1, i + 2], priority=[-0.5, 3])
+                target.add(x=np.int8(i + 3))
+            assert inbox.drain() == 4
+    assert_same(held(fed), held(direct))
+    assert listed(fed.priorities(fed.ids())) == listed(direct.priorities(direct.ids()))
+
+
+def outcome(call):
+    try:
+        call()
+    except (ValueError, TypeError) as error:
+        return type(error), str(error)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64"]
+)
+@pytest.mark.filterwarnings("error")
+def test_each_form_of_a_value_is_stored_or_refused_as_by_the_buffer(dtype):
+    numbers = [True, 1, -1, 2, 256, 2**63, 2**70, 1.0, 0.5, 0.1, -0.0, 1e300, float("nan"), float("inf")]
+    values = [*numbers, *(np.array(number)[()] for number in numbers), *([number] for number in numbers)]
+    values += [np.float32(0.1), np.uint8(7), np.array([[1]], dtype), np.ones(2, dtype), np.array(1, ">i4")]
+    values += [np.array([1e300]), np.array([0.1]), 2**24 + 1, 2**53 + 2**29 + 1]
+    values += [None, "1", 1j, np.ma.masked_array([1], [True])]
+    direct, fed = (make_buffer("numba", 99, {"x": Field((), dtype)}) for _ in range(2))
+    with Inbox(fed) as inbox, inbox.writer() as writer:
+        for value in values:
+            assert outcome(lambda: writer.add(x=value)) == outcome(lambda: direct.add(x=value)), value  # noqa: B023
+    assert_same(held(fed), held(direct))
+
+
+def test_tensors_are_taken(torch):
+    buffer = make_buffer("numba", 4, {"x": Field((2,))}, priority=proportional())
+    with Inbox(buffer) as inbox:
+        inbox.writer().add(x=torch.ones(2, requires_grad=True) * 3, priority=torch.tensor(2.0))
+    assert listed(held(buffer)["x"]) == [[3, 3]]
+    assert listed(buffer.priorities([0])) == [2]
+
+
+GOOD = {"obs": np.zeros((2, 3), "f4"), "action": [1, 2], "reward": [0, 0], "next_obs": np.ones((2, 3), "f4")}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"obs": np.zeros((2, 4), "f4")},
+        {"next_obs": np.zeros(3, "f4")},
+        {"action": [1, 0.5]},
+        {"action": None},
+        {"reward": 1.0},
+        {"terminated": 2},
+        {"unknown": 1},
+        {"priority": np.array([1, np.nan])},
+        {"priority": np.array([1, np.inf], "f4")},
+        {"priority": np.float32("inf")},
+        {"where": [True] * 3},
+        {"env_ids": [1, 1]},
+        {"env_ids": [0, 2]},
+        {"env_ids": [0.0, 1.0]},
+    ],
+    ids=str,
+)
+def test_a_bad_step_raises_in_the_writer_with_the_buffers_words_and_sends_nothing(change):
+    direct = make_replay("numba", obs=Field((3,)), num_envs=2, priority=proportional())
+    fed = make_replay("numba", obs=Field((3,)), num_envs=4, priority=proportional())
+    bad = {**GOOD, "terminated": False, **change}
+    with Inbox(fed) as inbox:
+        writer = inbox.writer([2, 3])
+        assert outcome(lambda: writer.add(**bad)) == outcome(lambda: direct.add(**bad)) != None  # noqa: E711
+        assert inbox.drain() == 0
+        writer.add(**GOOD, terminated=False)
+        assert inbox.drain() == 2
+
+
+def test_skipped_rows_are_not_checked_and_priorities_need_a_prioritized_buffer():
+    buffer = make_replay("numba", num_envs=2, priority=proportional())
+    with Inbox(buffer) as inbox:
+        step = [0, 1], [4, 0.5], [0, 0], [1, 2], False
+        writer = inbox.writer()
+        writer.add(*step, where=[True, False], priority=np.array([2, np.nan]))
+        writer.add(*step, where=[True, False], env_ids=[1, 99])
+        with pytest.raises(ValueError, match="counts its envs from 0"):
+            writer.end_episode([2])
+    assert listed(held(buffer)["action"]) == [4, 4]
+    with Inbox(make_buffer("numba")) as inbox, pytest.raises(ValueError, match="needs a prioritized buffer"):
+        inbox.writer().add(x=1, priority=0.0)
+
+
+def test_mistakes_are_warned_of_on_the_side_that_sees_them():
+    with Inbox(make_replay("numba", 64, Field((2,)), n_step=2)) as inbox:
+        writer, obs = inbox.writer(), np.zeros(2)
+        with pytest.warns(fastbuf.BufferWarning, match="same array"):
+            add_step(writer, obs, obs)
+        for i in range(40):
+            add_step(writer, obs + 2 * i, obs + 2 * i + 1)
+        with pytest.warns(fastbuf.BufferWarning, match="break continuity"):
+            inbox.drain()
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_record_takes_a_writer_of_several_envs(mode):
+    gym = pytest.importorskip("gymnasium")
+
+    def play(buffer):
+        envs = gym.make_vec("CartPole-v1", 2, "sync", vector_kwargs={"autoreset_mode": mode})
+        envs = fastbuf.record(envs, buffer)
+        envs.reset(seed=0)
+        for t in range(40):
+            _, _, terminated, truncated, _ = envs.step(np.array([0, 1]), tag=[2 * t, 2 * t + 1])
+            if mode == "Disabled" and (terminated | truncated).any():
+                envs.reset(options={"reset_mask": terminated | truncated})
+
+    options = {"extras": {"tag": Field()}, "n_step": 3, "priority": proportional()}
+    direct, fed = (make_replay("numba", 99, Field((4,)), num_envs=n, **options) for n in (2, 5))
+    play(direct)
+    with Inbox(fed) as inbox:
+        play(inbox.writer([4, 2]))
+        with pytest.raises(ValueError, match="writer feeds 1, but the env has 2"):
+            play(inbox.writer([0]))
+    assert_same(by_tag(fed), by_tag(direct))
+    assert held(fed)["terminated"].any()
+
+
+@pytest.mark.parametrize("env_ids", [1, [1]], ids=str)
+def test_record_takes_a_writer_of_one_env(env_ids):
+    gym = pytest.importorskip("gymnasium")
+    buffer = make_replay("numba", 99, Field((4,)), num_envs=2, n_step=9)
+    with Inbox(buffer) as inbox:
+        env = fastbuf.record(gym.make("CartPole-v1"), inbox.writer(env_ids))
+        for _ in range(2):
+            env.reset(seed=0)
+            env.step(0)
+            env.step(1)
+    assert listed(held(buffer)["steps"]) == [2, 1, 2, 1]
+
+
+def python_calls(function):
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return len(events)
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_the_python_work_of_a_drain_does_not_grow_with_the_steps(envs):
+    def calls(steps):
+        with Inbox(make_replay("numba", 8192, num_envs=envs, priority=proportional())) as inbox:
+            writer, ones = inbox.writer(), np.ones(envs)
+            for t in range(steps):
+                writer.add(t * ones, ones, ones, (t + 1) * ones, t % 5 == 0, where=t % 5 != 3, priority=1.0)
+                if t % 5 == 0:
+                    writer.end_episode()  # as record does on each reset
+            return python_calls(inbox.drain)
+
+    calls(20)
+    assert calls(1000) < 1.5 * calls(20)
+
+
+def test_when_more_arrives_than_the_buffer_holds_the_newest_steps_of_every_env_stay():
+    buffer = make_replay("numba", 6, num_envs=2)
+    with Inbox(buffer) as inbox:
+        writer = inbox.writer()
+        for t in range(20):
+            writer.add([t, t], [0, 1], [0, 0], [t + 1, t + 1], False)
+        assert inbox.drain() == 40
+    assert sorted(held(buffer)["obs"]) == [17, 17, 18, 18, 19, 19]
+
+
+def test_a_full_ring_times_out_and_loses_nothing():
+    buffer = make_buffer("numba", 16)
+    with Inbox(buffer, ring_size=3, timeout=0.05) as inbox:
+        writer = inbox.writer()
+        writer.extend(x=[0, 1])
+        with pytest.raises(TimeoutError):
+            writer.extend(x=[-1, -1])
+        writer.add(x=2)
+        start = time.monotonic()
+        with pytest.raises(TimeoutError, match=r"waited 0\.05 s, and its ring of 3 adds is full"):
+            writer.add(x=-1)
+        assert time.monotonic() - start >= 0.05
+        assert inbox.drain() == 3
+        with pytest.raises(TimeoutError, match="The first 3 of these 4 rows were sent"):
+            writer.extend(x=[3, 4, 5, -1])
+    assert listed(held(buffer)["x"]) == [0, 1, 2, 3, 4, 5]
+
+
+def test_threads_may_share_a_writer_and_wait_for_room():
+    buffer = make_buffer("numba", 999)
+    with Inbox(buffer, ring_size=8, warmup=400, timeout=20) as inbox:
+        writer = inbox.writer()
+        jobs = [lambda: [writer.add(x=x) for x in range(200)], lambda: writer.extend(x=np.arange(200, 400))]
+        threads = [threading.Thread(target=job) for job in jobs]
+        for thread in threads:
+            thread.start()
+        assert inbox.drain() == 400
+        for thread in threads:
+            thread.join()
+    assert sorted(held(buffer)["x"]) == list(range(400))
+
+
+def interrupted(function, at):
+    """Call it with Ctrl-C at the start or end of its `at`th inner call. False if it makes fewer."""
+    left = at
+
+    def profile(frame, event, argument):
+        nonlocal left
+        # Python swallows what a finalizer raises, and delivers no signal just before a call into C.
+        if (
+            event != "c_call"
+            and frame.f_code.co_filename != __file__
+            and "fastbuf" in frame.f_code.co_filename
+        ):
+            left -= 1
+            if left == -1 and frame.f_code.co_name not in ("<genexpr>", "attempts"):
+                raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        function()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return left < 0
+
+
+@pytest.mark.parametrize("method", ["drain", "close"])
+def test_ctrl_c_anywhere_in_the_learner_neither_loses_nor_repeats_a_step(method):
+    at, reached = 0, True
+    while reached:
+        buffer = make_replay("numba", 32, num_envs=2, n_step=9)
+        with Inbox(buffer, ring_size=5) as inbox:
+            writer = inbox.writer()
+            for t in range(8):  # the last five wrap around: two go by slot, and three by env
+                if t == 3:
+                    inbox.drain()
+                if t == 6:
+                    writer.end_episode([0])
+                writer.add([t, t], [t, 10 + t], [0, 0], [t + 1, t + 1], False)
+            reached, at = interrupted(getattr(inbox, method), at), at + 1
+        rows = held(buffer)
+        order = np.argsort(rows["action"])
+        assert listed(rows["action"][order]) == [*range(8), *range(10, 18)], at
+        assert listed(rows["steps"][order]) == [6, 5, 4, 3, 2, 1, 2, 1, *range(8, 0, -1)], at
+    assert at > 50
+
+
+def test_ctrl_c_anywhere_in_an_add_sends_the_whole_step_or_none():
+    at, reached, buffer = 0, True, make_buffer("numba", 999, {"x": Field(), "y": Field()})
+    with Inbox(buffer) as inbox:
+        writer = inbox.writer()
+        while reached:
+            writer.add(x=at, y=at)
+            reached, at = interrupted(lambda: writer.add(x=[-1], y=[-1]), at), at + 1
+    rows = held(buffer)
+    assert_same(rows["x"], rows["y"])
+    assert [x for x in rows["x"] if x >= 0] == list(range(at))
+    assert at < len(buffer) < 2 * at
+
+
+def test_steps_that_the_buffer_refuses_wait_for_the_next_drain_or_close(backend, monkeypatch):
+    buffer = make_replay(backend, num_envs=2)
+    add, refusals = buffer._store.add, iter([False, True, True, False])
+
+    def short_of_memory(*arguments):
+        if next(refusals):
+            raise MemoryError
+        return add(*arguments)
+
+    monkeypatch.setattr(buffer._store, "add", short_of_memory)
+    inbox = Inbox(buffer)
+    writer = inbox.writer()
+    for t in range(3):
+        writer.add([t, t], [t, 10 + t], [0, 0], [t + 1, t + 1], False)
+    for call in (inbox.drain, inbox.close):
+        with pytest.raises(MemoryError):
+            call()
+    inbox.close()
+    assert listed(held(buffer)["action"]) == [0, 1, 2, 10, 11, 12]
+
+
+@pytest.mark.parametrize("published", [False, True])
+def test_an_add_that_meets_the_close_returns_exactly_if_its_step_is_stored(published):
+    buffer = make_buffer("numba")
+    inbox = Inbox(buffer)
+    writer = inbox.writer()
+    writer.add(x=0)
+    calls = atomics.atomics()
+
+    def close_in_between(address, position, gate):
+        if published:
+            calls.store(address, position)
+        inbox.close()
+        return calls.store_then_load(address, position, gate)
+
+    writer._exchange = close_in_between
+    if published:
+        writer.add(x=1)
+    with pytest.raises(InboxClosedError, match="inbox was closed"):
+        writer.add(x=2)
+    assert listed(held(buffer)["x"]) == [0, 1][: 1 + published]
+
+
+def test_closed_things_say_so():
+    inbox = Inbox(make_buffer("numba"))
+    closed, unused = inbox.writer(), inbox.writer()
+    closed.close()
+    closed.close()
+    with pytest.raises(InboxClosedError, match="This writer is closed"):
+        closed.add(x=0)
+    inbox.close()
+    inbox.close()
+    for call in (inbox.drain, inbox.writer, lambda: pickle.dumps(unused), lambda: unused.add(x=0)):
+        with pytest.raises(InboxClosedError, match=r"inbox (is|was) closed"):
+            call()
+    orphan = Inbox(make_buffer("numba")).writer()
+    gc.collect()
+    with pytest.raises(InboxClosedError, match="dropped its inbox"):
+        orphan.add(x=0)
+
+
+@pytest.mark.parametrize("used", [False, True])
+@pytest.mark.parametrize("dropped", [False, True])
+def test_an_env_has_one_writer_at_a_time(used, dropped, monkeypatch):
+    monkeypatch.setattr("fastbuf.parallel.inbox._DYING_SECONDS", 0)
+    buffer = make_replay("numba", num_envs=3, n_step=9)
+    with Inbox(buffer) as inbox:
+        first = inbox.writer([0, 1])
+        if used:
+            first.add([0, 0], [0, 0], [0, 0], [1, 1], False)
+        with pytest.raises(ValueError, match="env 1 already has a writer"):
+            inbox.writer([2, 1])
+        assert inbox.live_writers == 1
+        if dropped:
+            del first
+        else:
+            first.close()
+        assert inbox.live_writers == 0
+        add_step(inbox.writer(1), 1, 2)
+        assert inbox.drain() == len(buffer) == 1 + 2 * used
+    assert set(held(buffer)["steps"]) == {1}
+
+
+def test_episodes_do_not_run_on_between_the_learners_own_adds_and_a_writers():
+    buffer = make_replay("numba", n_step=9)
+    add_step(buffer, 0, 1)
+    with Inbox(buffer) as inbox:
+        add_step(inbox.writer(), 1, 2)
+    add_step(buffer, 2, 3)
+    assert listed(held(buffer)["steps"]) == [1, 1, 1]
+
+
+def test_only_one_copy_of_a_writer_can_be_used():
+    buffer = make_buffer("numba")
+    with Inbox(buffer) as inbox:
+        writer = inbox.writer()
+        twin = pickle.loads(pickle.dumps(writer))
+        twin.add(x=1)
+        for call in (lambda: writer.add(x=2), lambda: copy.deepcopy(twin)):
+            with pytest.raises(RuntimeError, match="already been used"):
+                call()
+        with pytest.raises(TypeError, match=r"Pass each actor an inbox\.writer"):
+            pickle.dumps(inbox)
+    assert listed(held(buffer)["x"]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda buffer: Inbox([buffer]), "needs a Buffer or ReplayBuffer"),
+        (lambda buffer: Inbox(buffer, ring_size=0), "ring_size"),
+        (lambda buffer: Inbox(buffer, timeout=-1), "timeout"),
+        (lambda buffer: Inbox(buffer, samples_per_insert=0), "samples_per_insert"),
+        (lambda buffer: Inbox(buffer, slack=0), "slack"),
+        (lambda buffer: Inbox(buffer).writer([2]), "has envs 0 to 1"),
+        (lambda buffer: Inbox(buffer).writer([0, 0]), "more than once"),
+        (lambda buffer: Inbox(buffer).writer([]), "at least one"),
+        (lambda buffer: Inbox(buffer).writer([True, False]), "must be integers"),
+        (lambda buffer: add_step(Inbox(buffer).writer(0), 0, 1, env_ids=[0]), "needs an env axis"),
+        (lambda buffer: Inbox(make_buffer("numba")).writer([0]), "has no envs"),
+    ],
+)
+def test_bad_options_are_refused(call, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        call(make_replay("numba", num_envs=2))
+
+
+def test_too_little_shared_memory_is_an_error_at_construction():
+    buffer = make_buffer("numba", 1, {"x": Field((2**20,))})
+    with pytest.raises(
+        MemoryError, match=r"needs .* TiB of shared memory, but .* free\. Pass a smaller ring_size"
+    ):
+        Inbox(buffer, ring_size=2**30)
+
+
+def test_memory_that_runs_out_while_a_ring_is_made_is_the_same_error():
+    resource = pytest.importorskip("resource")
+    with Inbox(make_buffer("numba")) as inbox:
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            with pytest.raises(MemoryError, match="of shared memory"):
+                inbox.writer()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert inbox.live_writers == 0
+        inbox.writer().add(x=1)
+        assert inbox.drain() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other file systems may compress zeros")
+def test_a_ring_has_all_its_pages_and_no_name():
+    made = segment.Segment.create(1 << 20)
+    status = segment.os.fstat(made._descriptor)
+    assert (status.st_nlink, status.st_size) == (0, 1 << 20)
+    assert status.st_blocks * 512 >= 1 << 20
+
+
+def test_rings_also_work_where_there_is_no_dev_shm_and_with_large_steps(monkeypatch):
+    monkeypatch.setattr(segment, "_IN_MEMORY", "/no/such/folder")
+    buffer = make_replay("numba", 8, Field((2**16,), "uint8"), num_envs=2, n_step=9)
+    assert ring.slot_size(buffer._layout, 2) > feed._LARGE_SLOT_BYTES
+    with Inbox(buffer) as inbox:
+        writer, ones = inbox.writer(), np.ones((2, 2**16), np.uint8)
+        for t in range(4):
+            writer.add(ones * t, [0, 0], [0, 0], ones * (t + 1), False)
+    assert listed(held(buffer)["steps"]) == [4, 4, 3, 3, 2, 2, 1, 1]
+    assert (held(buffer)["next_obs"] == 4).all()
+
+
+def test_on_arm_the_shared_words_get_acquire_and_release_instructions():
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    try:
+        machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    except RuntimeError:
+        pytest.skip("this LLVM cannot compile for ARM")
+    words = machine.emit_assembly(binding.parse_assembly(atomics.source())).split()
+    accesses = [word for word in words if word in ("ldar", "stlr", "ldr", "str", "ldapr")]
+    assert accesses == ["ldar", "stlr", "stlr", "ldar"]
