@@ -28,7 +28,8 @@ from fastbuf.parallel.ring import (
     slot_size,
 )
 from fastbuf.parallel.segment import Segment
-from fastbuf.parallel.sender import Ticket
+from fastbuf.parallel.sender import INBOX_CLOSED, Ticket
+from fastbuf.parallel.writers import RecordWriter, StepWriter
 from fastbuf.replay import ReplayBuffer
 
 # Gathering an env's rows out of slots this large costs more than a call for each slot.
@@ -48,14 +49,16 @@ class Feed:
         self.sealed = False
         self._final: int | None = None
 
-    def ticket(self, shape: Shape, timeout: float | None) -> Ticket:
-        """What the one writer of this ring is made from."""
+    def writer(self, shape: Shape, timeout: float | None) -> StepWriter | RecordWriter:
+        """Make the one writer of this ring."""
         learner, self._presence = lifeline(private=True)
         self._copies, underway = lifeline(private=False)
-        self._learner, self._underway = weakref.ref(learner), weakref.ref(underway)
         layout, fields, slots = copy.copy(self._buffer._layout), self._buffer.fields, self._ring.slots
         layout.envs = len(self.env_ids)  # the writer checks env ids against its own
-        return Ticket(layout, fields, self.env_ids, shape, slots, timeout, self._segment, learner, underway)
+        ticket = Ticket(layout, fields, self.env_ids, shape, slots, timeout, self._segment, learner, underway)
+        writer = StepWriter(ticket) if self.env_ids else RecordWriter(ticket)
+        self._writer, self._underway = weakref.ref(writer), weakref.ref(underway)
+        return writer
 
     @property
     def pid(self) -> int:
@@ -190,6 +193,7 @@ class Feed:
     def release(self) -> None:
         """Give back the memory and descriptors, also those of the writer's copy in this process."""
         self.__dict__.pop("_ring", None)
-        for held in (self._segment, self._presence, self._copies, self._learner(), self._underway()):
-            if held is not None:
-                held.close()
+        if (writer := self._writer()) is not None:
+            writer._end(INBOX_CLOSED)
+        for held in (self._segment, self._presence, self._copies):
+            held.close()

@@ -119,10 +119,10 @@ class Inbox(Generic[B]):
                     )
             self._make_room(earlier)
             feed = Feed(self.buffer, envs, self._slots(len(envs) or 1))
-            ticket = feed.ticket(shape, self._timeout)
+            writer = feed.writer(shape, self._timeout)
             self._feeds.append(feed)
             self._open_gates()
-        return StepWriter(ticket) if envs else RecordWriter(ticket)
+        return writer
 
     def _make_room(self, replaced: list[Feed]) -> None:
         """Empty and free the rings of replaced writers, so that a replacement needs no further memory."""

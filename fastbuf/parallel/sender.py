@@ -31,7 +31,7 @@ from fastbuf.parallel.segment import Segment
 # Asking whether the learner lives costs as much as several adds, so a busy writer asks only this often.
 _CHECK_SECONDS = 0.002
 
-_INBOX_CLOSED = "The inbox was closed, or has replaced this writer. Stop this actor."
+INBOX_CLOSED = "The inbox was closed, or has replaced this writer. Stop this actor."
 _WRITER_CLOSED = "This writer is closed. Ask the inbox for a new one."
 _LEARNER_ENDED = "The learner's process has ended, or has dropped its inbox. Stop this actor."
 _IN_USE = (
@@ -127,7 +127,7 @@ class Sender:
         self._gate = self._exchange(ring.address + 8 * WRITTEN, position + count, ring.address + 8 * GATE)
         self._starts = starts
         if self._gate < 0 and position + count > self._final(ring):
-            raise self._end(_INBOX_CLOSED)
+            raise self._end(INBOX_CLOSED)
 
     def _final(self, ring: Ring) -> int:
         for _ in attempts(self._timeout if self._timeout is None else max(self._timeout, 1.0)):
@@ -149,7 +149,7 @@ class Sender:
                 gone, self._check_at = ticket.learner.broken(), now + _CHECK_SECONDS
             self._gate = ring.load(GATE)
             if gone or self._gate < 0:
-                raise self._end(_INBOX_CLOSED if self._gate < 0 else _LEARNER_ENDED)
+                raise self._end(INBOX_CLOSED if self._gate < 0 else _LEARNER_ENDED)
             full = position + count > ring.load(READ) + ring.slots
             if not count or (position < self._gate and not full):
                 return ends
@@ -165,8 +165,6 @@ class Sender:
 
     def _claim(self, ticket: Ticket) -> tuple[Ring, Packer]:
         segment = ticket.segment
-        if segment.closed:
-            raise self._end(_INBOX_CLOSED)
         if not segment.lock():
             raise RuntimeError(_IN_USE)
         try:
@@ -187,9 +185,11 @@ class Sender:
         return self._open
 
     def _end(self, refusal: str) -> InboxClosedError:
-        self.close()
-        self._refusal = refusal
-        return InboxClosedError(refusal)
+        with self._lock:
+            if self._ticket is not None:
+                self._refusal = refusal
+            self.close()
+        return InboxClosedError(self._refusal)
 
     def close(self) -> None:
         """Free this writer's envs for another. What it has sent still arrives. Exiting does the same."""
@@ -209,8 +209,8 @@ class Sender:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._ticket is None or self._ticket.segment.closed:
-            raise InboxClosedError(self._refusal if self._ticket is None else _INBOX_CLOSED)
+        if self._ticket is None:
+            raise InboxClosedError(self._refusal)
         if self._open is not None:
             raise RuntimeError(_IN_USE)
         return type(self), (self._ticket,)
