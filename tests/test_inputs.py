@@ -12,6 +12,13 @@ from fastbuf import Field
 VALUES = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
 
 
+def test_a_large_integer_is_rounded_once_on_its_way_to_float32(backend):
+    values = np.array([2**60 + 2**36 + 1])  # through float64 it would become a tie, and then round down
+    buffer = make_buffer(backend)
+    buffer.extend(x=values)
+    assert listed(held(buffer)["x"]) == [2**60 + 2**37]
+
+
 class OnlyDLPack:
     """An array of some other library, which NumPy cannot read in any other way."""
 
