@@ -120,11 +120,18 @@ class Stream:
             raise RuntimeError(f"The stream was not created on the current device ({current.device})")
         stack = current.streams[current.device]
         stack.append(self)
-        current.entered.append(stack)
-        return self
+        current.entered.append(current.device)
+        return self.use()
 
     def __exit__(self, *exception):
-        current.entered.pop().pop()
+        """As in CuPy, this goes back to the enclosing block's stream, whatever `use` has chosen."""
+        device = current.entered.pop()
+        current.streams[device].pop()
+        current.in_use[device] = current.streams[device][-1]
+
+    def use(self):
+        current.in_use[current.device] = self
+        return self
 
     @call
     def wait_event(self, event):
@@ -143,6 +150,7 @@ class _Current(threading.local):
         self.device = 0
         self.outer_devices = []
         self.streams = [[Stream.null] for _ in range(DEVICES)]
+        self.in_use = [Stream.null] * DEVICES
         self.entered = []
 
 
@@ -150,4 +158,4 @@ current = _Current()
 
 
 def get_current_stream(device_id=-1):
-    return current.streams[current.device if device_id == -1 else device_id][-1]
+    return current.in_use[current.device if device_id == -1 else device_id]

@@ -77,6 +77,7 @@ class Device:
                     self._borrowed.clear()
             finally:
                 self.stream.__exit__(kind, error, trace)
+                self._cupy_stream.use()  # the exit forgets a stream that the caller chose in this way
                 self._device.__exit__(kind, error, trace)
 
     def _torch_stream(self, torch: Any) -> Any:

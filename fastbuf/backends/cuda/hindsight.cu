@@ -48,11 +48,11 @@ extern "C" __global__ void reward_again(
     each(draws, [&](i64 i) {
         if (!out.column<bool>(out.first_extra)[i]) return;
         i64 row = row_of(s, out.column<i64>(IDS)[i]), first = i * n_step, steps = 1;
-        double reward = reward_of(in, first), discount = gamma;
+        double reward = widened(reward_of(in, first)), discount = gamma;
         for (; steps < out.column<i64>(STEPS)[i] && !(judged && flag_of(in, TERMINATED, first + steps - 1));
              steps++) {
             row = row_after(s, row, header_of(s, row).next);
-            reward += discount * reward_of(in, first + steps);
+            reward += discount * widened(reward_of(in, first + steps));
             discount *= gamma;
         }
         for (i64 step = 0; step < steps; step++) check_values(*shared, in, first + step, Lane{0, 1});

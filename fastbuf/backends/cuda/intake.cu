@@ -20,6 +20,24 @@ __device__ void store_bits(u8* at, i64 size, u64 bits) {
     else *(u64*)at = bits;
 }
 
+// CuPy always compiles with -ftz=true, under which a plain cast turns a subnormal float into 0.
+#ifdef __CUDA_ARCH__
+__device__ double widened(float value) {
+    double result;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(value));
+    return result;
+}
+
+__device__ float narrowed(double value) {
+    float result;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(value));
+    return result;
+}
+#else
+__device__ double widened(float value) { return value; }
+__device__ float narrowed(double value) { return float(value); }
+#endif
+
 __device__ double half_to_double(u64 bits) {
     int exponent = int(bits >> 10 & 31);
     u64 fraction = bits & 1023;
@@ -49,8 +67,8 @@ __device__ Cast cast(u64 bits, int kind, int target) {
     if (kind == BOOL) bits = bits != 0;
     if (is_signed) bits = u64(i64(bits << (64 - 8 * size_of(kind))) >> (64 - 8 * size_of(kind)));
     double real = kind == FLOAT64    ? __longlong_as_double(i64(bits))
-                  : kind == FLOAT32  ? double(__uint_as_float(u32(bits)))
-                  : kind == BFLOAT16 ? double(__uint_as_float(u32(bits << 16)))
+                  : kind == FLOAT32  ? widened(__uint_as_float(u32(bits)))
+                  : kind == BFLOAT16 ? widened(__uint_as_float(u32(bits << 16)))
                   : kind == FLOAT16  ? half_to_double(bits)
                   : is_signed        ? double(i64(bits))
                                      : double(bits);
@@ -58,7 +76,7 @@ __device__ Cast cast(u64 bits, int kind, int target) {
     if (target == FLOAT16) return {double_to_half(real), true};
     // Not through `real`, which would round a large integer twice.
     if (target == FLOAT32)
-        return {__float_as_uint(is_float ? float(real) : is_signed ? float(i64(bits)) : float(bits)), true};
+        return {__float_as_uint(is_float ? narrowed(real) : is_signed ? float(i64(bits)) : float(bits)), true};
 
     bool negative = real < 0.0;
     if (is_float) {

@@ -16,8 +16,8 @@ __device__ void set_return(
     const State& s, const Outputs& out, i64 i, i64 row, double reward, double discount, i64 steps,
     bool terminated
 ) {
-    out.column<float>(REWARD)[i] = float(reward);
-    out.column<float>(DISCOUNT)[i] = terminated ? 0.0f : float(discount);
+    out.column<float>(REWARD)[i] = narrowed(reward);
+    out.column<float>(DISCOUNT)[i] = terminated ? 0.0f : narrowed(discount);
     out.column<i64>(STEPS)[i] = steps;
     out.column<bool>(TERMINATED)[i] = terminated;
     out.column<bool>(TRUNCATED)[i] = row >= 0 && header_of(s, row).truncated;
@@ -36,11 +36,11 @@ __device__ void choose(const State& s, const Outputs& out, i64 i, i64 row, i64 n
     out.column<i64>(IDS)[i] = row < 0 ? -1 : id_of(s, row);
     if (s.obs.count == 0) return;
     if (row < 0) return set_return(s, out, i, -1, 0.0, 0.0, 0, false);
-    double reward = header_of(s, row).reward, discount = gamma;
+    double reward = widened(header_of(s, row).reward), discount = gamma;
     i64 steps = 1;
     for (i64 next; steps < n_step && (next = following(s, row, false)) >= 0; steps++) {
         row = next;
-        reward += discount * header_of(s, row).reward;
+        reward += discount * widened(header_of(s, row).reward);
         discount *= gamma;
     }
     set_return(s, out, i, row, reward, discount, steps, header_of(s, row).terminated);
@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
             // (len * P) ** -beta over its largest value: len and the total cancel out.
             double least = __longlong_as_double(shared->least);
             each(draws, [&](i64 i) {
-                out.column<float>(WEIGHT)[i] = float(pow(least / mass_drawn(i), beta));
+                out.column<float>(WEIGHT)[i] = narrowed(pow(least / mass_drawn(i), beta));
             });
         }
     });
