@@ -48,9 +48,8 @@ class Adviser:
                 self._warn(
                     "breaks",
                     "Most steps break continuity: obs is not the env's previous next_obs, so "
-                    f"n_step={n_step} "
-                    "returns stop after one step. Add each env's steps in order, under its own env id, and "
-                    "preprocess obs and next_obs alike.",
+                    f"n_step={n_step} returns stop after one step. Add each env's steps in order, under its "
+                    "own env id, and preprocess obs and next_obs alike.",
                 )
         self.early = counters.added < _EARLY_STEPS
         return 0 if self.early else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
@@ -67,12 +66,11 @@ class Adviser:
         ]
         if not pairs or not all(_same_memory(a, b) for a, b in pairs):
             return False
-        goes_on = (
-            _flags(inputs[WHERE], True)
-            & ~_flags(inputs[TERMINATED], False)
-            & ~_flags(inputs[TRUNCATED], False)
-        )
-        return bool(goes_on.any())
+        try:
+            ends = _flags(inputs[TERMINATED], False) | _flags(inputs[TRUNCATED], False)
+        except (TypeError, ValueError):  # the flags of skipped rows may be anything
+            return False
+        return bool((_flags(inputs[WHERE], True) & ~ends).any())
 
     def _warn(self, kind: str, message: str) -> None:
         if kind in self._given:

@@ -1,17 +1,30 @@
 """Turn whatever a caller passes into a NumPy array, without changing a value unnoticed."""
 
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastbuf.memory import check_fits
+from fastbuf.options import brief
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 # Every integer below this size survives a trip through float64.
 EXACT_INTEGERS = 2**53
-_MAX_LIST_DEPTH = 32
+MAX_AXES = 16
+MAX_LIST_DEPTH = 32
+MAX_LIST_ITEMS = 2**28
+# NumPy limits the other lengths of an empty array too.
+MAX_EMPTY_EXTENT = 2**24
+# Up to this many elements, converting a value is harmless even if it is then refused.
+FEW_ELEMENTS = 2**20
+
+_NUMBERS = {bool, int, float}
 
 
 def is_tensor(value: Any) -> bool:
@@ -20,61 +33,129 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def shape_of(name: str, value: Any) -> Shape:
+    """The shape that `as_array` would give, without converting anything large."""
+    try:
+        if (hasattr(value, "__array__") or hasattr(value, "__dlpack__")) and hasattr(value, "shape"):
+            return tuple(value.shape)
+        lengths, inner, _ = _outline(value)
+    except Exception as error:
+        raise _unreadable(name, error) from None
+    return as_array(name, value).shape if inner is None else lengths + inner
+
+
+def _outline(value: Any) -> tuple[Shape, Shape | None, Any]:
+    """Follow first items down: the lengths of the lists, and the shape, if known, of the item they end in.
+
+    A range, or lists that repeat one list, can stand for more than any machine holds.
+    """
+    lengths: Shape = ()
+    while isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview):
+        _deeper(len(lengths))
+        lengths += (len(value),)
+        value = value[0] if lengths[-1] else 0
+    if math.prod(length or 1 for length in lengths) > MAX_LIST_ITEMS:
+        raise ValueError(f"a list or range may have {MAX_LIST_ITEMS:,} items, but its shape is {lengths}")
+    shape = () if type(value) in _NUMBERS else getattr(value, "shape", None)
+    return lengths, tuple(shape) if lengths and isinstance(shape, tuple) else None, value
+
+
+def _unreadable(name: str, error: Exception) -> Exception:
+    cause = str(error)[:300] or type(error).__name__
+    if isinstance(error, MemoryError):
+        return MemoryError(f"{name} is too large to read. {cause}")
+    return ValueError(
+        f"{name} cannot be read as an array ({cause}). Pass a dense array, or lists of equal length."
+    )
+
+
 def as_array(name: str, value: Any) -> Array:
     """`value` as an array of real numbers on the host, sharing its memory where that is possible.
 
     Integers that NumPy could only hold rounded come back as Python objects.
     """
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     try:
         array = _read(value, 0)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        raise ValueError(
-            f"{name} cannot be read as an array ({error}). Pass a dense array, or lists of equal length."
-        ) from None
-    kind = array.dtype.kind
-    if (
-        kind == "f"
-        and isinstance(value, list | tuple)
-        and (np.abs(array) >= np.float64(EXACT_INTEGERS)).any()
-    ):
-        return np.array(_items(value, 0), dtype=object)
+        kind = array.dtype.kind
+        if kind == "f" and isinstance(value, list | tuple):
+            return _unrounded(value, array)
+        if kind == "O" and array.size > MAX_LIST_ITEMS:
+            raise ValueError(f"it has more than {MAX_LIST_ITEMS:,} Python objects")
+        if kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's bfloat16 and its kin
+            _check_copy(array.size, 4)
+            return array.astype(np.float32)
+    except Exception as error:  # the value's own methods may raise anything
+        raise _unreadable(name, error) from None
     if kind in "biuf":
         return array
     if kind == "O" and all(isinstance(item, int | float | np.integer | np.floating) for item in array.flat):
         return array
-    if kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's bfloat16 and its kin
-        return array.astype(np.float32)
     got = f"an array of {array.dtype}" if array.ndim else f"a {type(value).__name__}"
     raise TypeError(f"{name} must hold real numbers or bools, but got {got}. Convert it to numbers first.")
 
 
-def contiguous(value: Any) -> Array:
-    """`value` as a C-contiguous array of whatever dtype it has."""
-    return np.asarray(_read(value, 0), order="C")
+def _unrounded(value: Any, floats: Array) -> Array:
+    """The floats that NumPy made of lists, or Python objects if it may have rounded an integer."""
+    if (np.abs(floats) >= np.float64(EXACT_INTEGERS)).any():
+        exact = np.array(_items(value, 0), dtype=object)
+        if any(type(item) is int and abs(item) >= EXACT_INTEGERS for item in exact.flat):
+            return exact
+    return floats
+
+
+def contiguous(value: Any, most: float = math.inf) -> Any:
+    """`value` as a C-contiguous array of any dtype, unless that means copying more than `most` elements."""
+    if type(value) is list and value and type(value[0]) in _NUMBERS:
+        return np.asarray(value)
+    if isinstance(value, Sequence) and math.prod(shape_of("", value)) > most:
+        return value
+    array = _read(value, 0)
+    return np.asarray(array, order="C") if array.size <= most else array
+
+
+def _check_copy(elements: int, item_size: int) -> None:
+    if elements > FEW_ELEMENTS:
+        check_fits(f"A copy of its {elements:,} elements", elements * item_size, "Pass less at a time.")
 
 
 def _read(value: Any, depth: int) -> Array:
     if type(value) is np.ndarray:
         return value
     if is_tensor(value):
+        if not value.is_cpu:
+            _check_copy(value.numel(), value.element_size())
         try:
             return value.numpy(force=True)  # type: ignore[no-any-return]
         except TypeError:
             if not value.is_floating_point():
                 raise
+            _check_copy(value.numel(), 4)
             return value.float().numpy(force=True)  # type: ignore[no-any-return]  # NumPy has no bfloat16
+    if type(value) in _NUMBERS:
+        return np.asarray(value)
     if isinstance(value, np.ndarray) and np.any(getattr(value, "_mask", False)):
         raise ValueError("it has masked entries")
-    if isinstance(value, list | tuple):
-        try:
-            return np.asarray(value)
-        except (TypeError, RuntimeError):  # tensors inside, with grad or on a device
-            return np.asarray([_read(item, _deeper(depth)) for item in value])
+    if isinstance(value, Sequence):
+        return _read_lists(value, depth)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        _check_copy(math.prod(value.shape), value.dtype.itemsize)
         return np.asarray(value.get())
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)
+
+
+def _read_lists(value: Sequence[Any], depth: int) -> Array:
+    lengths, inner, item = _outline(value)
+    _check_copy(math.prod(lengths + (inner or ())), getattr(item, "itemsize", 8))
+    if isinstance(value, range) and max(map(abs, (value.start, value.stop, value.step))) < EXACT_INTEGERS:
+        return np.arange(value.start, value.stop, value.step, dtype=np.int64)  # without an object for each
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError):  # tensors inside, with grad or on a device
+        return np.asarray([_read(item, _deeper(depth)) for item in value])
 
 
 def _items(value: Any, depth: int) -> Any:
@@ -85,14 +166,25 @@ def _items(value: Any, depth: int) -> Any:
 
 
 def _deeper(depth: int) -> int:
-    if depth >= _MAX_LIST_DEPTH:
-        raise ValueError(f"its lists nest deeper than {_MAX_LIST_DEPTH}")
+    if depth >= MAX_LIST_DEPTH:
+        raise ValueError(f"its lists nest deeper than {MAX_LIST_DEPTH} levels, or contain themselves")
     return depth + 1
 
 
 def squeezed(shape: Shape) -> Shape:
     """`shape` without its axes of length 1."""
     return tuple([length for length in shape if length != 1])
+
+
+def check_axes(name: str, shape: Shape) -> None:
+    """Refuse a shape that could not be part of a batch's, however much memory there is."""
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"{name} may have at most {MAX_AXES} axes. Merge some.")
+    if 0 in shape and math.prod(length or 1 for length in shape) > MAX_EMPTY_EXTENT:
+        raise ValueError(
+            f"{name} has an axis of length 0, so the others may multiply to {MAX_EMPTY_EXTENT:,}, but got "
+            f"{tuple(shape)}. Shorten them."
+        )
 
 
 def check_shape(name: str, shape: Shape, expected: Shape) -> None:
@@ -139,6 +231,6 @@ def _check_kept(name: str, array: Array, dtype: np.dtype[Any]) -> None:
     for value in suspects:
         if not low <= value <= high or value != int(value):
             raise ValueError(
-                f"{name} is stored as {dtype}, which cannot hold {value!r}. Pass whole values from {low} to "
-                f"{high}, or declare a dtype that holds it."
+                f"{name} is stored as {dtype}, which cannot hold {brief(value)}. Pass whole values from "
+                f"{low} to {high}, or declare a dtype that holds it."
             )

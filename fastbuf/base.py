@@ -45,15 +45,18 @@ class BaseBuffer:
     ) -> None:
         """`fields` is in the order of `columns`."""
         if priority is not None and not isinstance(priority, Prioritized):
-            raise TypeError(f"priority must be None or fastbuf.Prioritized(...), but got {priority!r}")
+            raise TypeError(
+                f"priority must be None or fastbuf.Prioritized(...), but got {options.brief(priority)}"
+            )
         if seed is not None:
             seed = options.whole("seed", seed, 0, 2**128 - 1)
-        if output == "cupy" and is_host(device):
+        options.check_device(device)
+        if options.choice("output", output, OUTPUTS) == "cupy" and is_host(device):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         store_class = backends.store_class(backend)
         self._fields = fields
         self._device, self._storage_dir = device, storage_dir
-        self._backend, self._output = backend, options.choice("output", output, OUTPUTS)
+        self._backend, self._output = backend, output
         self._layout = Layout(options.whole("capacity", capacity, 1), columns, priority, stacks, envs)
         numbers = count(FIRST_FIELD)
         names = self._batch_names({name: nesting.numbered(spec, numbers) for name, spec in fields.items()})
@@ -126,6 +129,12 @@ class BaseBuffer:
 
     def _grow_beta(self) -> None:
         self._beta = min(self._beta + self._beta_increment, 1.0)
+
+    def _take_back(self, draws: int, numbers: int, beta: float) -> None:
+        """Undo a batch of `draws` that used this many random numbers and was drawn at this `beta`."""
+        s = self._store.state()
+        s.sampled, s.draws, self._beta = s.sampled - draws, s.draws - numbers, beta
+        self._store.restore(s)
 
     def __len__(self) -> int:
         with self._lock:

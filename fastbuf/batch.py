@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from fastbuf.arrays import Shape
 from fastbuf.nesting import map_leaves
+from fastbuf.options import brief
 
 
 class Batch:
@@ -53,25 +54,55 @@ class Batch:
 
     def __getitem__(self, key: str | slice) -> Any:
         if isinstance(key, slice):
-            return Batch(**map_leaves(lambda array: array[key], dict(self.items())))
+            return self._sliced(key)
+        if not isinstance(key, str):
+            raise TypeError(
+                f"A batch takes a field's name or a slice, but got {brief(key)}. Pick rows of a field, as in "
+                "batch.reward[rows], or use buffer.get(batch.ids[rows])."
+            )
         if key not in self:
-            raise KeyError(f"{key!r} is not in this batch, which has {self.keys()}")
+            raise KeyError(f"{brief(key)} is not in this batch, which has {self.keys()}")
         return getattr(self, key)
 
+    def _sliced(self, given: slice) -> "Batch":
+        size = len(self)
+        try:
+            rows = slice(*given.indices(size))
+        except (TypeError, ValueError, RuntimeError):
+            rows = None
+        if rows is None or rows.step < 0:
+            raise ValueError(f"A batch is sliced by whole numbers and forwards, but got {brief(given)}")
+        rows = slice(rows.start, rows.stop, min(rows.step, size + 1))
+        # What the caller has added without rows, such as a note or a loss, is kept whole.
+        return self._like(map_leaves(lambda v: v[rows] if getattr(v, "ndim", 0) else v, dict(self.items())))
+
+    def _like(self, values: dict[str, Any]) -> "Batch":
+        return Batch(**values)
+
     def __setitem__(self, key: str, value: Any) -> None:
+        if not isinstance(key, str) or key.startswith("_") or key in ("keys", "items"):
+            raise ValueError(
+                f"{brief(key)} cannot name a field. Use a string that does not start with '_', and is not "
+                "'keys' or 'items'."
+            )
         setattr(self, key, value)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys()
+        return isinstance(key, str) and key in self.keys()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     def __len__(self) -> int:
-        return len(self.ids)
+        if not (shape := self._ids_shape()):
+            raise TypeError("This batch has no axis of rows. For one of a single row, call buffer.get([id]).")
+        return shape[0]
 
     def __bool__(self) -> bool:
-        return 0 not in self.ids.shape
+        return 0 not in self._ids_shape()
+
+    def _ids_shape(self) -> Shape:
+        return tuple(getattr(getattr(self, "ids", None), "shape", ()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (), dict(self.items())
@@ -87,7 +118,7 @@ def describe(value: Any) -> str:
     if isinstance(value, tuple):
         return "(" + ", ".join(map(describe, value)) + ")"
     if not hasattr(value, "dtype"):
-        return repr(value)
+        return brief(value)
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
@@ -112,7 +143,7 @@ class LazyBatch(Batch):
         return [*self._names, *(name for name in self.__dict__ if name not in self._names)]
 
     def __contains__(self, key: object) -> bool:
-        return key in self._names or key in self.__dict__
+        return isinstance(key, str) and (key in self._names or key in self.__dict__)
 
 
 class _Attribute:

@@ -9,10 +9,12 @@ import numpy as np
 
 from fastbuf import arrays, options
 from fastbuf.arrays import Array, Shape
+from fastbuf.memory import check_fits
+from fastbuf.options import brief
 
 MAX_DEPTH = 32
-MAX_AXES = 16
 MAX_LEAVES = 1024
+MAX_LENGTH = 2**48
 
 RESERVED = frozenset(
     {
@@ -50,10 +52,10 @@ class Field:
         object.__setattr__(self, "shape", _read_shape(shape))
         object.__setattr__(self, "dtype", _read_dtype(dtype))
         if default is not None:
-            default = arrays.as_array("default", default)
-            if default.ndim:
-                arrays.check_shape("default", default.shape, self.shape)
-                default = default.reshape(self.shape)
+            if given := arrays.shape_of("default", default):
+                arrays.check_shape("default", given, self.shape)
+                check_fits("This default", self.nbytes, "Pass a scalar.")
+            default = arrays.as_array("default", default).reshape(self.shape if given else ())
             default = arrays.cast("default", default, self.dtype).copy()
             default.flags.writeable = False
         object.__setattr__(self, "default", default)
@@ -62,6 +64,12 @@ class Field:
     def nbytes(self) -> int:
         """The size of one record's value."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def repeated(self, count: int) -> "Field":
+        """`count` values along a new leading axis, which does not count towards the limit on axes."""
+        field = Field((), self.dtype)
+        object.__setattr__(field, "shape", (count, *self.shape))
+        return field
 
     def default_bytes(self) -> bytes:
         """The default as one record's value, or nothing if there is none."""
@@ -85,19 +93,23 @@ Spec: TypeAlias = "Field | dict[Any, Spec] | tuple[Spec, ...]"
 
 
 def _read_shape(shape: Any) -> Shape:
-    lengths = tuple(shape) if isinstance(shape, tuple | list) or np.ndim(shape) == 1 else (shape,)
-    if len(lengths) > MAX_AXES:
-        raise ValueError(f"shape may have at most {MAX_AXES} axes, but got {len(lengths)}. Merge some.")
-    return tuple(options.whole(f"each length in shape {shape!r}", length, 0, 2**48) for length in lengths)
+    is_list = isinstance(shape, tuple | list | range) or getattr(shape, "ndim", None) == 1
+    given = shape if is_list else (shape,)
+    name = f"each length in shape {brief(shape)}"
+    lengths = tuple(options.whole(name, length, 0, MAX_LENGTH) for length in given[: arrays.MAX_AXES + 1])
+    arrays.check_axes("shape", lengths)
+    return lengths
 
 
 def _read_dtype(dtype: Any) -> np.dtype[Any]:
-    problem = f"dtype must be bool, an integer type, float16, float32 or float64, but got {dtype!r}"
+    problem = f"dtype must be bool, an integer type, float16, float32 or float64, but got {brief(dtype)}"
+    if isinstance(dtype, list | tuple | Mapping):  # NumPy would read these as records, at any depth
+        raise TypeError(problem)
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     try:
         known = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
+    except Exception:  # even SyntaxError, for some texts
         raise TypeError(problem) from None
     if dtype is None or known.kind not in "biuf" or known.itemsize > 8:
         raise ValueError(problem)
@@ -161,13 +173,19 @@ def read_named_specs(argument: str, specs: Any, reserved: frozenset[str] = RESER
         )
     for name in specs:
         if not isinstance(name, str):
-            raise TypeError(f"the names in {argument} must be strings, but got {name!r}")
+            raise TypeError(f"the names in {argument} must be strings, but got {brief(name)}")
         if name in reserved or name.startswith("_") or not name:
             raise ValueError(
                 f"{name!r} cannot name a field in {argument}. Choose a name that does not start with '_' and "
                 f"is none of the reserved {', '.join(sorted(reserved))}."
             )
-    return {name: read_spec(spec, name) for name, spec in specs.items()}
+    read, count = {}, 0
+    for name, spec in specs.items():
+        read[name] = read_spec(spec, name)
+        count += len(list(leaves(read[name], name)))
+        if count > MAX_LEAVES:
+            raise ValueError(f"{argument} has more than {MAX_LEAVES} arrays. Concatenate some of them.")
+    return read
 
 
 def parts(spec: "dict[Any, Any] | tuple[Any, ...]") -> Iterator[tuple[Any, Any]]:

@@ -14,8 +14,7 @@ def stack_depths(spec: Spec, frame_stack: Any, path: str = "obs") -> list[int]:
         if frames > 1 and (not spec.shape or spec.shape[0] % frames):
             raise ValueError(
                 f"frame_stack={frames} needs a leading axis of {frames} frames, or a multiple of that, but "
-                f"{path} "
-                f"has shape {spec.shape}. Put the frames first, or name the stacked leaves, as in "
+                f"{path} has shape {spec.shape}. Put the frames first, or name the stacked leaves, as in "
                 f"frame_stack={{'pixels': {frames}}}."
             )
         return [frames]
@@ -26,7 +25,7 @@ def stack_depths(spec: Spec, frame_stack: Any, path: str = "obs") -> list[int]:
         frame_stack = dict.fromkeys(specs, frame_stack)
     for key in frame_stack:
         if key not in specs:
-            raise ValueError(f"frame_stack names {key!r}, but {path} has only {list(specs)}")
+            raise ValueError(f"frame_stack names {options.brief(key)}, but {path} has only {list(specs)}")
     return [
         k for key, part in specs.items() for k in stack_depths(part, frame_stack.get(key), f"{path}[{key!r}]")
     ]

@@ -12,6 +12,9 @@ from fastbuf.replay import ReplayBuffer
 
 GoalFunction = Callable[[Any, Any], Any]
 
+# The random numbers that the kernels use up for a row: which row, whether to relabel it, and with what.
+NUMBERS_A_DRAW = 3
+
 
 class Hindsight:
     """Samples a buffer with some rows relabeled (Andrychowicz et al., 2017). Storage is never changed.
@@ -45,7 +48,8 @@ class Hindsight:
         for name, function in (("reward_fn", reward_fn), ("terminated_fn", terminated_fn)):
             if not (callable(function) or (function is None and name == "terminated_fn")):
                 raise TypeError(
-                    f"{name} must be a function of (achieved_goal, desired_goal), but got {function!r}"
+                    f"{name} must be a function of (achieved_goal, desired_goal), but got "
+                    f"{options.brief(function)}"
                 )
         _check_goals(buffer.fields["obs"])
         self._buffer, self._reward_fn, self._terminated_fn = buffer, reward_fn, terminated_fn
@@ -86,13 +90,15 @@ class Hindsight:
         store = self._buffer._store
         before = store.changes
         verdicts = [
-            function(achieved, desired) for function in (self._reward_fn, self._terminated_fn) if function
+            function(achieved, desired)
+            for function in (self._reward_fn, self._terminated_fn)
+            if function is not None
         ]
         if store.changes != before:  # the rows that were drawn may be gone
             raise RuntimeError("reward_fn or terminated_fn changed the buffer. Add or clear outside of them.")
         if any(verdict is None for verdict in verdicts):
             raise ValueError("reward_fn or terminated_fn returned None. Return a value for each row.")
-        return verdicts[0], verdicts[1] if self._terminated_fn else None
+        return verdicts[0], None if self._terminated_fn is None else verdicts[1]
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """The buffer's `update_priorities`."""
@@ -120,8 +126,7 @@ def _check_goals(obs: Any) -> None:
     if not (isinstance(achieved, Field) and isinstance(desired, Field) and achieved.nbytes):
         raise ValueError(
             "Hindsight needs observations that are dicts with the arrays 'achieved_goal' and "
-            "'desired_goal', but "
-            f"obs is {describe(obs)}. Put the goals under those keys."
+            f"'desired_goal', but obs is {describe(obs)}. Put the goals under those keys."
         )
     if (achieved.shape, achieved.dtype) != (desired.shape, desired.dtype):
         raise ValueError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,18 @@ import numpy as np
 from fastbuf import options
 from fastbuf.arrays import is_tensor
 from fastbuf.backends import inputs, to_jax
+from fastbuf.backends.handoff import is_host
 from fastbuf.base import BaseBuffer
 from fastbuf.batch import Batch, describe, lazy_batch_class
 from fastbuf.errors import EmptyBufferError
-from fastbuf.hindsight import Hindsight
+from fastbuf.hindsight import NUMBERS_A_DRAW, Hindsight
 from fastbuf.locks import holding
+from fastbuf.memory import check_fits
 from fastbuf.merging import JaxMerger, Merger
 from fastbuf.nesting import map_leaves
+
+MAX_PARTS = 1024
+_SHUFFLE_BYTES = 24  # for each row: a random number, its place and its source
 
 
 class Mix:
@@ -46,13 +52,13 @@ class Mix:
         )
         self._library = import_module(first.output)
         self._merger = JaxMerger if first.output == "jax" else Merger
+        self._row_bytes = _SHUFFLE_BYTES + (first._batch.draw_size if is_host(first.device) else 0)
         self._names = [*first._batch.names, "source"]
         if any(isinstance(part, Hindsight) for part in self._parts):
             self._names.append("relabeled")
         columns = {name: column for column, name in enumerate(self._names)}
-        self._batch = lazy_batch_class(columns, self._merger.field, form=None)
-        if first.output == "jax":
-            to_jax.register(self._batch)
+        lazy = lazy_batch_class(columns, self._merger.field, form=None)
+        self._batch = to_jax.as_pytrees(lazy) if first.output == "jax" else lazy
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw `batch_size` rows. `beta` goes to the prioritized parts.
@@ -64,19 +70,30 @@ class Mix:
         if beta is not None:
             beta = options.real("beta", beta, 0.0, 1.0)
         counts = _largest_remainder(self._shares, batch_size)
+        check_fits(f"A mix of {batch_size:,} rows", batch_size * self._row_bytes, "Ask for fewer at a time.")
         with holding(buffer._lock for buffer in self._buffers):
             for number, buffer in enumerate(self._buffers):
                 if self._shares[number] and not len(buffer):
                     raise EmptyBufferError(
                         f"Part {number} of the mix is empty. Add to it, or sample the others."
                     )
-            batches = {
-                number: part.sample(counts[number], beta=beta if self._buffers[number].priority else None)
-                for number, part in enumerate(self._parts)
-                if counts[number]
-            }
+            batches = self._draw(counts, beta)
             order = np.argsort(self._random.random_raw(batch_size))
         return self._batch(self._merger(self._names, batches, counts, order, self._library), (batch_size,))
+
+    def _draw(self, counts: list[int], beta: float | None) -> dict[int, Batch]:
+        """A batch from each part. If one refuses, the draws of the others are taken back."""
+        batches, betas = {}, [buffer._beta for buffer in self._buffers]
+        try:
+            for number, (part, buffer) in enumerate(zip(self._parts, self._buffers, strict=True)):
+                if counts[number]:
+                    batches[number] = part.sample(counts[number], beta=beta if buffer.priority else None)
+        except Exception:
+            for number in batches:
+                numbers = NUMBERS_A_DRAW if isinstance(self._parts[number], Hindsight) else 1
+                self._buffers[number]._take_back(counts[number], numbers * counts[number], betas[number])
+            raise
+        return batches
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to the part that its id came from. Uniform parts are skipped."""
@@ -85,19 +102,29 @@ class Mix:
         on_host = not (getattr(ids, "is_cuda", False) or hasattr(ids, "__cuda_array_interface__"))
         if on_host:
             ids, library = inputs.read_integers("ids", ids), np
+            check_fits(f"Splitting {ids.size:,} ids", ids.nbytes * (count + 3), "Pass fewer at a time.")
         else:
             library = import_module("torch" if is_tensor(ids) else "cupy")
+            inputs.check_ids_shape("ids", tuple(ids.shape))
+            if "int" not in str(ids.dtype):
+                raise inputs.not_integers("ids", ids.dtype)
         own_ids, sources = library.floor_divide(ids, count), library.remainder(ids, count)
         # Each part gets all rows, with the padding id in place of the others': no part needs a sync.
         by_part = [library.where(library.not_equal(sources, number), -1, own_ids) for number in range(count)]
         with holding(buffer._lock for buffer in self._buffers):
             if on_host:  # before any part changes
-                inputs.check_issued(ids[ids < 0], range(0))
-                for buffer, part_ids in zip(self._buffers, by_part, strict=True):
-                    inputs.check_issued(part_ids, buffer._store.held())
-            for buffer, part_ids in zip(self._buffers, by_part, strict=True):
-                if buffer.priority:
-                    buffer.update_priorities(part_ids, priorities)
+                if (least := ids.min(initial=-1)) < -1:
+                    raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
+                for number, buffer in enumerate(self._buffers):
+                    if (last := by_part[number].max(initial=-1)) >= buffer._store.held().stop:
+                        raise IndexError(
+                            f"id {last * count + number} was never issued: it stands for id {last} of part "
+                            f"{number}. Pass the ids of a batch from this mix."
+                        )
+            # The part that accepts the least goes first, so that only the first can refuse a priority.
+            limits = {number: b.priority.limit for number, b in enumerate(self._buffers) if b.priority}
+            for number in sorted(limits, key=limits.__getitem__):
+                self._buffers[number].update_priorities(by_part[number], priorities)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (list(zip(self._parts, self._shares, strict=True)),)
@@ -109,12 +136,14 @@ class Mix:
 
 def _read_parts(pairs: Any) -> tuple[list[BaseBuffer | Hindsight], list[Fraction]]:
     usage = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
-    pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
+    pairs = list(islice(pairs, MAX_PARTS + 1)) if options.is_iterable(pairs) else [pairs]
     for pair in pairs:
         if not (
             isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], BaseBuffer | Hindsight)
         ):
-            raise TypeError(f"Mix got {pair!r} as a part. {usage}")
+            raise TypeError(f"Mix got {options.brief(pair)} as a part. {usage}")
+    if len(pairs) > MAX_PARTS:
+        raise ValueError(f"A mix may have at most {MAX_PARTS:,} parts. Merge some of the buffers.")
     # As the decimals that were written, so that 0.1 of 30 rows is exactly 3.
     shares = [
         share
@@ -124,7 +153,8 @@ def _read_parts(pairs: Any) -> tuple[list[BaseBuffer | Hindsight], list[Fraction
     ]
     if not any(shares):
         raise ValueError(f"Mix needs a part with a share above 0. {usage}")
-    return [part for part, _ in pairs], [share / sum(shares) for share in shares]
+    total = sum(shares)
+    return [part for part, _ in pairs], [share / total for share in shares]
 
 
 def _check_match(first: BaseBuffer, other: BaseBuffer, number: int) -> None:

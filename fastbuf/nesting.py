@@ -68,8 +68,7 @@ def flatten(spec: Spec, value: Any, path: str, partial: bool = False) -> list[An
             if key not in spec:
                 raise ValueError(
                     f"{_join(path, key)} is not a field here: expected {list(spec)}. Leave it out, or "
-                    "declare "
-                    "it when the buffer is made."
+                    "declare it when the buffer is made."
                 )
     return [
         leaf for key, part in parts(spec) for leaf in flatten(part, value.get(key), _join(path, key), partial)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from fastbuf import nesting, options, sequences
+from fastbuf import arrays, nesting, options, sequences
 from fastbuf.advice import Adviser
 from fastbuf.backends import inputs
 from fastbuf.backends.layout import DISCOUNT, FIRST_OBS, STEPS
@@ -240,12 +240,12 @@ class ReplayBuffer(BaseBuffer):
             raise ValueError(
                 "env_ids needs an env axis. Make the buffer with num_envs=..., or leave env_ids out."
             )
-        shape = env_ids.shape if hasattr(env_ids, "shape") else inputs.read_integers("env_ids", env_ids).shape
+        shape = arrays.shape_of("env_ids", env_ids)
         if sum(length != 1 for length in shape) > 1:
             raise ValueError(
                 f"env_ids has shape {tuple(shape)}, but one axis is expected. Pass an id for each row."
             )
-        return options.whole("the number of env_ids", math.prod(shape), 0)
+        return options.whole("the number of env_ids", math.prod(shape), 0, MAX_ENVS)
 
     def _review(self, values: Columns, envs: int) -> None:
         with self._lock:
@@ -312,8 +312,7 @@ class ReplayBuffer(BaseBuffer):
             if name in fields:
                 raise ValueError(
                     f"{name} cannot be updated, because neighbouring steps depend on it. Update action, "
-                    "reward "
-                    "or an extra, or add the changed transition as a new one."
+                    "reward or an extra, or add the changed transition as a new one."
                 )
         super().update(ids, **fields)
 

@@ -1,13 +1,16 @@
 """Read the options of `sample_sequences`."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from fastbuf import options
 from fastbuf.backends.layout import ACROSS, INSIDE
 from fastbuf.backends.protocol import Window
+from fastbuf.fields import MAX_LEAVES
 
 _ALWAYS = ("ids", "weight", "valid", "is_first")
+_MAX_NAMES = 2 * MAX_LEAVES  # more than any batch has
 
 
 def read_window(length: Any, boundary: Any, capacity: int) -> Window:
@@ -16,8 +19,7 @@ def read_window(length: Any, boundary: Any, capacity: int) -> Window:
     if length > capacity:
         raise ValueError(
             f"length is {length:,}, but the buffer holds at most {capacity:,} steps. Ask for shorter "
-            "sequences, "
-            "or raise the capacity."
+            "sequences, or raise the capacity."
         )
     return Window(length, ACROSS if boundary == "cross" else INSIDE, whole=boundary != "pad" and length > 1)
 
@@ -27,10 +29,15 @@ def read_fields(fields: Any, names: Iterable[str]) -> frozenset[str]:
     known = [name for name in names if name not in _ALWAYS]
     if fields is None:
         return frozenset(known)
-    if isinstance(fields, str) or not isinstance(fields, Iterable):
-        raise TypeError(f"fields must be a list of names, such as ['obs', 'action'], but got {fields!r}")
-    wanted = [name for name in fields if name not in _ALWAYS]
+    usage = "fields must be a list of names, such as ['obs', 'action']"
+    if isinstance(fields, str) or not options.is_iterable(fields):
+        raise TypeError(f"{usage}, but got {options.brief(fields)}")
+    wanted = list(islice(fields, _MAX_NAMES + 1))
+    if len(wanted) > _MAX_NAMES:
+        raise ValueError(f"{usage}, but got more than {_MAX_NAMES:,} items")
     for name in wanted:
-        if name not in known:
-            raise ValueError(f"fields names {name!r}, but a batch has only {known}. Name top-level fields.")
-    return frozenset(wanted)
+        if not isinstance(name, str) or (name not in known and name not in _ALWAYS):
+            raise ValueError(
+                f"fields names {options.brief(name)}, but a batch has only {known}. Name top-level fields."
+            )
+    return frozenset(wanted).difference(_ALWAYS)

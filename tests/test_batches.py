@@ -223,3 +223,15 @@ def test_either_backend_delivers_cupy_arrays(backend, cupy):
     assert isinstance(batch.tree["y"][0], cupy.ndarray)
     assert_same(batch, twin.sample(5))
     assert_same(buffer.sample(5, out=batch), twin.sample(5))
+
+
+def test_a_slice_keeps_what_the_caller_added_without_rows():
+    buffer = make_buffer("numba")
+    buffer.extend(x=[1, 2, 3])
+    batch = buffer.get([0, 1, 2])
+    batch["loss"], batch.note = np.float32(4), "text"
+    assert (listed(batch[1:].x), batch[1:].loss, batch[1:].note) == ([2, 3], 4, "text")
+    with pytest.raises(TypeError, match=r"buffer\.get\(batch\.ids\[rows\]\)"):
+        batch[np.array([0, 1])]
+    with pytest.raises(TypeError, match="no axis of rows"):
+        len(buffer.get(0))

@@ -246,3 +246,13 @@ def test_a_copy_goes_on_alone_as_the_original_would(place, torch, duplicate):
     assert (add(twin), original.size) == (1, 3)
     add(original)
     assert listed(twin.sample(20).indices) == listed(original.sample(20).indices)
+
+
+def test_errors_name_the_arguments_of_the_adapter(torch):
+    with pytest.raises(ValueError, match=r"^action_dim: .* got -1"):
+        classic.ReplayMemory(2, -1, 4)
+    memory = classic.SequentialMemory(2, 1)
+    with pytest.raises(ValueError, match=r"^next_state has shape \(3,\)"):
+        memory.add_transition([1, 2], 0, [1, 2, 3], 0, False)
+    with pytest.raises(ValueError, match=r"^done .* 0\.5"):
+        memory.add_transition([1, 2], 0, [1, 2], 0, 0.5)

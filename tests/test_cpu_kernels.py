@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from support import assert_same, held, listed, make_buffer, make_replay, proportional
 
-from fastbuf import Field
-from fastbuf.backends.cpu import helpers, intrinsics, jit, memory
+from fastbuf import Field, memory
+from fastbuf.backends.cpu import helpers, intrinsics, jit
 from fastbuf.backends.cpu.intrinsics import as_floats, bytes_at, copy, ints_at, part, same
 from fastbuf.backends.cpu.rows import state_at
 from fastbuf.backends.cpu.tree import descend

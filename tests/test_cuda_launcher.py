@@ -239,3 +239,20 @@ def test_the_emulator_catches_a_planted_bug(emulator, monkeypatch, bug):
     monkeypatch.setattr(device, "_modules", {})
     with pytest.raises(emulator.Fault, match=fault):
         list(selfcheck.differences("prioritized, 5-step, 70 envs", "cupy", "numpy", None))
+
+
+def test_a_stream_that_was_chosen_with_use_stays_current(emulator, cupy):
+    buffer, stream = make_buffer("cupy"), cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        buffer.add(x=1)
+        assert cupy.cuda.get_current_stream() == stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_a_call_that_does_not_fit_the_gpu_says_so_and_changes_nothing(emulator):
+    with emulator.device_memory(1 << 22):
+        buffer = make_buffer("cupy", fields={"x": Field((1000,))})
+        with pytest.raises(MemoryError, match="Pass fewer rows"):
+            buffer.extend(x=np.zeros((2000, 1000), np.float32))
+        assert buffer.add(x=np.ones(1000)) == 0

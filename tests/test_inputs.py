@@ -150,3 +150,32 @@ def test_a_tensor_and_its_graph_are_not_kept_alive(backend):
     gc.collect(0)
     assert [reference() for reference in references] == [None] * 3
     assert_same(buffer.get(0).x, 2 * VALUES[0])
+
+
+def test_a_skipped_row_may_hold_anything(backend):
+    buffer = make_replay(backend, obs=Field((2,)), num_envs=3)
+    finals = np.array([None, np.array([5, 6]), None], dtype=object)  # as Gymnasium's final_obs
+    ids = buffer.add(np.ones((3, 2)), ["?", 7, 0.5], (None, 8, [1]), finals, True, where=[0, 1, 0])
+    rows = held(buffer)
+    assert listed(ids) == [-1, 0, -1]
+    assert [listed(rows[name]) for name in ("action", "reward", "next_obs")] == [[7], [8], [[5, 6]]]
+    assert listed(buffer.add(*[[None] * 3] * 5, where=False)) == [-1] * 3
+    with pytest.raises((TypeError, ValueError), match="next_obs"):
+        buffer.add(np.ones((3, 2)), [0] * 3, [0] * 3, finals, True, where=[1, 1, 0])
+
+
+def test_an_empty_list_is_no_rows_of_any_shape(backend):
+    buffer = make_buffer(backend, fields={"x": Field((2, 3))})
+    assert listed(buffer.extend(x=[])) == []
+    buffer.update([], x=[])
+    with pytest.raises(ValueError, match="x has shape"):
+        buffer.add(x=[])
+    assert buffer.stats()["added"] == 0
+
+
+def test_many_rows_that_need_converting_in_the_shape_of_their_ids(backend):
+    buffer = make_buffer(backend, 4200, priority=proportional())
+    buffer.extend(x=range(4200), priority=2)
+    ids = np.arange(4200).reshape(2100, 2)
+    buffer.update(ids.tolist(), x=np.asfortranarray(-ids))
+    assert listed(buffer.get([1, 4199]).x) == [-1, -4199]

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_arrays_are_not_copied_and_outlive_later_batches(jax):
     for _ in range(5):
         batch = buffer.sample(16)
         x, ids, expected = batch.x, batch.ids[2:], listed(batch.x)
-        assert x.unsafe_buffer_pointer() == batch._data[4].ctypes.data
+        assert x.unsafe_buffer_pointer() == batch._lazy._data[4].ctypes.data
         del batch
         for _ in range(10):
             buffer.sample(16).items()
@@ -123,3 +124,19 @@ def test_cupy_arrays_go_to_jax_where_they_are(cupy, jax, monkeypatch, request):
     batch = buffer.sample(8)
     assert (isinstance(batch.x, jax.Array), type(batch.ids), buffer.device) == (True, np.ndarray, "cuda:0")
     assert listed(2 * batch.x) == listed(batch.n) == listed(batch.ids)
+    if not request.config.getoption("--gpu"):
+        # A field may be read while another stream is current, and then nothing waits for this one.
+        with sys.modules["emulator"].busy():
+            with cupy.cuda.Stream(non_blocking=True):
+                batch = buffer.sample(8)
+            assert set(listed(batch.ids)) <= {0, 1, 2}
+
+
+def test_all_batches_are_trees_of_one_kind(jax):
+    first, second = walked("numba"), walked("numba", seed=1)
+    batches = [first.sample(2), second.sample(5)[:3], pickle.loads(pickle.dumps(first.sample(1)))]
+    joined = jax.tree.map(lambda *arrays: jax.numpy.concatenate(arrays), *batches)
+    assert listed(joined.reward) == [value for batch in batches for value in listed(batch.reward)]
+    carried, _ = jax.lax.scan(lambda batch, _: (batch, None), batches[0], length=2)
+    assert listed(carried.reward) == listed(batches[0].reward)
+    assert ".reward" in [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(carried)]

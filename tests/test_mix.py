@@ -98,3 +98,20 @@ def test_parts_must_match(backend, cupy):
     for parts in ([], [good], good, [(good, -1)], [(good, 0)], [(good, "1")], [("good", 1)]):
         with pytest.raises((TypeError, ValueError), match="share"):
             Mix(parts)
+
+
+def test_draws_are_taken_back_when_a_later_part_refuses(backend):
+    first, twin = (part(backend, 0, priority=proportional(beta_increment=0.125)) for _ in range(2))
+    last = part(backend, 100, priority=proportional())
+    last.update_priorities(range(5), 0)
+    with pytest.raises(EmptyBufferError):
+        Mix([(first, 1), (first, 2), (last, 1)]).sample(8)
+    assert first.stats() == twin.stats()
+    assert_same(first.sample(20), twin.sample(20))
+
+
+def test_a_priority_that_only_one_part_refuses_changes_none(backend):
+    parts = [part(backend, 0, priority=proportional(alpha=alpha)) for alpha in (1, 100)]
+    with pytest.raises(ValueError, match="priority must be finite"):
+        Mix([(buffer, 1) for buffer in parts]).update_priorities([0, 1], 1e6)
+    assert [listed(buffer.priorities([0])) for buffer in parts] == [[1], [1]]

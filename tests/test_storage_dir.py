@@ -13,8 +13,7 @@ import pytest
 from support import add_step, assert_same, held, make_buffer, make_replay
 from test_checkpoint import assert_same_future, eventful
 
-from fastbuf import Field
-from fastbuf.backends.cpu import memory
+from fastbuf import Field, memory
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

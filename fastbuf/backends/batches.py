@@ -37,7 +37,7 @@ class BatchLayout:
         copied = set(range(FIRST_OBS))  # the columns before the observations are small, and always filled
         map_leaves(copied.add, names)
         fields = [
-            Field((length, *field.shape) if column in copied or column >= count else (0,), field.dtype)
+            field.repeated(length) if column in copied or column >= count else Field((0,), field.dtype)
             for column, field in enumerate((*self.fields, _FLAG, _FLAG))
         ]
         fields[WEIGHT] = self.fields[WEIGHT]

@@ -17,8 +17,7 @@ def import_cupy() -> Any:
     except ImportError as error:
         raise ImportError(
             "CuPy is not installed, or does not load. Install fastbuf's cuda12 or cuda13 extra, whichever "
-            "matches the "
-            f"driver. {CPU_WORKS}"
+            f"matches the driver. {CPU_WORKS}"
         ) from error
 
 

@@ -24,9 +24,9 @@ class Handoff:
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
         wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
-        self.batch = lazy_batch_class(names, wrap, (type(self), output, self.device, names, layout.fields))
-        if output == "jax":
-            to_jax.register(self.batch)
+        lazy = lazy_batch_class(names, wrap, (type(self), output, self.device, names, layout.fields))
+        self._class = lazy
+        self.batch: Callable[[Any, Shape], Any] = to_jax.as_pytrees(lazy) if output == "jax" else lazy
 
     def _wrapper(self) -> Wrap:
         """A function from a batch's data and shape, and a column, to that column's array for the caller.
@@ -43,7 +43,9 @@ class Handoff:
         """The data behind an earlier batch, if that can be refilled in this shape."""
         if self._output == "jax":
             raise ValueError("JAX arrays cannot be refilled. Leave out `out`.")
-        if type(out) is not self.batch and not (isinstance(out, LazyBatch) and out._form == self.batch._form):
+        if type(out) is not self._class and not (
+            isinstance(out, LazyBatch) and out._form == self._class._form
+        ):
             got = "one with other fields, or a copy" if isinstance(out, Batch) else f"a {type(out).__name__}"
             raise ValueError(f"out must be a batch that this buffer returned, but got {got}")
         if out._shape != shape:

@@ -144,4 +144,4 @@ class Store(Protocol):
         """Give the pool at least this many pages."""
 
     def restore(self, s: State) -> None:
-        """Replace the state of a new store with a changed copy of it."""
+        """Replace the state with a changed copy of it."""

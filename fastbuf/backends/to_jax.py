@@ -81,20 +81,62 @@ def _narrowed(array: Array) -> Array:
     return narrow
 
 
+class JaxBatch(Batch):
+    """A pytree, so that jitted functions take it whole.
+
+    JAX matches trees by their classes. So all batches share this one, whichever buffer or function made them,
+    and leave the fields that nobody has read yet to a lazy batch.
+    """
+
+    __slots__ = ("_lazy",)
+    _lazy: Batch | None
+
+    def __init__(self, lazy: Batch | None = None, /, **values: Any) -> None:
+        self._lazy = lazy
+        self.__dict__.update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_lazy" or self._lazy is None or name not in self._lazy:
+            raise AttributeError(f"This batch has no {name!r}")
+        value = self.__dict__[name] = getattr(self._lazy, name)
+        return value
+
+    def keys(self) -> list[str]:
+        return list(self.__dict__ if self._lazy is None else dict.fromkeys([*self._lazy, *self.__dict__]))
+
+    def _like(self, values: dict[str, Any]) -> Batch:
+        return JaxBatch(**values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (), dict(self.items())
+
+
+def _unpickle() -> JaxBatch:
+    _register()
+    return JaxBatch()
+
+
+def as_pytrees(lazy_class: Callable[[Any, Shape], Batch]) -> Callable[[Any, Shape], Batch]:
+    """What to make batches with, in place of a class of lazy ones."""
+    _register()
+    return lambda data, shape: JaxBatch(lazy_class(data, shape))
+
+
 @functools.cache
-def _register_plain() -> None:
-    _register(Batch)
+def _register() -> None:
+    trees = import_module("jax").tree_util
+
+    def with_names(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+        return [(trees.GetAttrKey(name), value) for name, value in batch.items()], tuple(batch.keys())
+
+    for cls in (JaxBatch, Batch):
+        trees.register_pytree_with_keys(cls, with_names, functools.partial(_unflatten, cls), _flatten)
 
 
-def register(batch_class: type[Batch]) -> None:
-    """Make batches pytrees, so that jitted functions take them whole."""
-    _register_plain()
-    _register(batch_class)
+def _unflatten(cls: type[Batch], names: tuple[str, ...], values: list[Any]) -> Batch:
+    return cls(**dict(zip(names, values, strict=True)))
 
 
-def _register(batch_class: type[Batch]) -> None:
-    import_module("jax").tree_util.register_pytree_node(
-        batch_class,
-        lambda batch: ([value for _, value in batch.items()], tuple(batch.keys())),
-        lambda names, values: Batch(**dict(zip(names, values, strict=True))),
-    )
+def _flatten(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+    names = tuple(batch.keys())
+    return [getattr(batch, name) for name in names], names

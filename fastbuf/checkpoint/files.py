@@ -99,6 +99,7 @@ def _read_path(path: Any) -> str:
             f"path must be a string or a Path, but got a {type(path).__name__}. For bytes in memory, pickle "
             "the buffer."
         )
+    options.check_path("path", os.fsdecode(path))
     return os.fsdecode(path)
 
 

@@ -10,6 +10,14 @@ B = TypeVar("B", bound=BaseBuffer)
 SCALAR = Field((1,))  # so that batches have it as (B, 1)
 
 
+def sized(name: str, dim: Any, dtype: str = "float32") -> Field:
+    """The field for an argument such as `state_dim`."""
+    try:
+        return Field(dim, dtype)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
 class Adapter(Generic[B]):
     """Forwards to a fastbuf buffer.
 

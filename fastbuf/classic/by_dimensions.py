@@ -7,7 +7,7 @@ import numpy as np
 from fastbuf import options
 from fastbuf.arrays import Array
 from fastbuf.buffer import Buffer
-from fastbuf.classic.adapter import SCALAR, Adapter
+from fastbuf.classic.adapter import SCALAR, Adapter, sized
 from fastbuf.errors import EmptyBufferError
 from fastbuf.fields import Field
 
@@ -54,7 +54,7 @@ class ReplayMemory(_Memory):
         backend: str = "numba",
         seed: int | None = None,
     ) -> None:
-        state, action = Field(state_dim), Field(action_dim)
+        state, action = sized("state_dim", state_dim), sized("action_dim", action_dim)
         fields = {"state": state, "action": action, "reward": SCALAR, "next_state": state, "mask": SCALAR}
         super().__init__(fields, capacity, device, backend, seed)
 
@@ -82,7 +82,7 @@ class DiffusionMemory(_Memory):
         backend: str = "numba",
         seed: int | None = None,
     ) -> None:
-        fields = {"state": Field(state_dim), "action": Field(action_dim)}
+        fields = {"state": sized("state_dim", state_dim), "action": sized("action_dim", action_dim)}
         super().__init__(fields, capacity, device, backend, seed)
 
     def append(self, state: Any, action: Any) -> None:
@@ -115,7 +115,7 @@ class ReplayMem(Adapter[Buffer]):
         backend: str = "numba",
         seed: int | None = None,
     ) -> None:
-        obs, act = Field(obs_dim, "float64"), Field(act_dim, "float64")
+        obs, act = sized("obs_dim", obs_dim, "float64"), sized("act_dim", act_dim, "float64")
         fields = {"obs": obs, "act": act, "rwd": Field((), "float64"), "end": Field((), "uint8")}
         super().__init__(Buffer(memory_size, fields, backend=backend, output="numpy", seed=seed))
         self._random = np.random.default_rng(self.buffer._store.random_words())

@@ -29,7 +29,9 @@ class _BySpaces(Adapter[Buffer]):
         # Pixels become floats only in a batch, which keeps the buffer at a quarter of the size.
         self._pixels = state.dtype == np.uint8
         state = Field(state.shape, "uint8" if self._pixels else "float32")
-        discrete = hasattr(action_space, "nvec") or (hasattr(action_space, "n") and not action_space.shape)
+        discrete = hasattr(action_space, "nvec") or (
+            hasattr(action_space, "n") and not getattr(action_space, "shape", ())
+        )
         action = Field(action.shape, "int64" if discrete else "float32")
         fields = {"state": state, "action": action, "reward": SCALAR, "done": SCALAR, "state_prime": state}
         super().__init__(Buffer(size, fields, **options))

@@ -1,6 +1,8 @@
 """Buffers with `add_transition`, which return `Transitions`."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
@@ -9,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from fastbuf import options
+from fastbuf.arrays import Array
 from fastbuf.backends import inputs
 from fastbuf.buffer import Buffer
-from fastbuf.classic.adapter import SCALAR, Adapter, B
-from fastbuf.fields import Field
+from fastbuf.classic.adapter import SCALAR, Adapter, B, sized
+from fastbuf.memory import check_fits
 from fastbuf.replay import ReplayBuffer
 
 _NAMES = ("states", "actions", "next_states", "rewards", "dones")
+_ARGUMENTS = {"obs": "state", "next_obs": "next_state", "terminated": "done"}
 
 
 @dataclass(eq=False)
@@ -35,16 +39,26 @@ class Transitions:
         return len(_NAMES)
 
     def __getitem__(self, key: int | str | slice) -> Any:
-        return tuple(self)[key] if isinstance(key, slice) else getattr(self, _name(key))
+        if isinstance(key, slice):
+            with contextlib.suppress(TypeError, ValueError):
+                return tuple(self)[key]
+        return getattr(self, _name(key))
 
     def __setitem__(self, key: int | str, value: Any) -> None:
         setattr(self, _name(key), value)
 
 
-def _name(key: int | str) -> str:
-    if isinstance(key, str) and key not in _NAMES:
-        raise KeyError(f"{key!r} is none of {_NAMES}")
-    return key if isinstance(key, str) else _NAMES[key]
+def _name(key: Any) -> str:
+    if isinstance(key, str):
+        if key not in _NAMES:
+            raise KeyError(f"{options.brief(key)} is none of {_NAMES}")
+        return key
+    try:
+        return _NAMES[operator.index(key)]
+    except IndexError:
+        raise IndexError(f"Transitions has five arrays, so none is at {options.brief(key)}") from None
+    except (TypeError, RuntimeError):
+        raise TypeError(f"Transitions takes a name or a position, but got {options.brief(key)}") from None
 
 
 class _Memory(Adapter[B]):
@@ -71,7 +85,7 @@ class _Records(_Memory[Buffer]):
         device: Any = None,
         seed: int | None = None,
     ) -> None:
-        state, action = Field(state_dim), Field(action_dim)
+        state, action = sized("state_dim", state_dim), sized("action_dim", action_dim)
         fields = {"state": state, "action": action, "next_state": state, "reward": SCALAR, "done": SCALAR}
         super().__init__(
             Buffer(maxlen, fields, backend=backend, output=self._output, device=device, seed=seed)
@@ -100,12 +114,26 @@ class JaxReplayMemory(_Records):
     def sample(self, batch_size: int, key: Any) -> Transitions:
         """Float32 JAX arrays, as a pytree. The same key and contents give the same batch."""
         batch_size = options.whole("batch_size", batch_size, 1)
-        random = np.random.default_rng(np.asarray(_jax().random.key_data(key)))
+        check_fits(f"A batch of {batch_size:,}", batch_size * self.buffer._batch.draw_size, "Ask for fewer.")
+        random = np.random.default_rng(_key_words(key))
         with self._lock:
             if not (held := self._held()):
                 raise inputs.nothing_to_draw(held)
             batch = self.buffer.get(held.start + random.integers(len(held), size=batch_size))
         return Transitions(batch.state, batch.action, batch.next_state, batch.reward, batch.done)
+
+
+def _key_words(key: Any) -> Array:
+    jax, words = _jax(), None
+    if isinstance(key, jax.Array | np.ndarray) and key.ndim <= 1:
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            words = np.asarray(jax.random.key_data(key))
+    if words is None or words.ndim != 1:
+        raise TypeError(
+            f"key must be one JAX key, such as jax.random.key(0), but got {options.brief(key)}. Sample "
+            "outside of jitted functions."
+        )
+    return words
 
 
 @functools.cache
@@ -128,13 +156,17 @@ class SequentialMemory(_Memory[ReplayBuffer]):
         device: Any = None,
         seed: int | None = None,
     ) -> None:
-        spaces = Field(state_dim), Field(action_dim)
+        spaces = sized("state_dim", state_dim), sized("action_dim", action_dim)
         super().__init__(ReplayBuffer(maxlen, *spaces, backend=backend, device=device, seed=seed))
 
     def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
         """Copy one transition in."""
-        with self._lock:
-            self._add((None, None, None, None, reward, done, None, state, next_state, action))
+        try:
+            with self._lock:
+                self._add((None, None, None, None, reward, done, None, state, next_state, action))
+        except (TypeError, ValueError) as error:
+            name, _, problem = str(error).partition(" ")  # a message starts with the buffer's own name
+            raise type(error)(f"{_ARGUMENTS.get(name, name)} {problem}") from None
 
     def sample(self, batch_size: int, length: int) -> Transitions:
         """Float32 tensors of shape `(B, T, ...)`. Every window lies inside one episode."""

@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from fastbuf import arrays
 from fastbuf.arrays import Array, Shape
-from fastbuf.fields import MAX_DEPTH, Field, parts
+from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field, parts
 from fastbuf.offline.npz import Member
 
 CHUNK_BYTES = 1 << 23
@@ -18,6 +19,7 @@ CHUNK_BYTES = 1 << 23
 # Files have no tuples, so their parts get names. These are Minari's.
 TUPLE_PART = "_index_{}"
 _TUPLE_PART = re.compile(TUPLE_PART.format(r"\d+"))
+_PARTS = (Mapping, tuple, list, range)  # with arrays, what makes a tuple a group and not a column
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,18 @@ def ranges(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def columns_in(node: Any, name: str, depth: int = 0) -> Any:
+def columns_in(node: Any, name: str, depth: int = 0, counter: Iterator[int] | None = None) -> Any:
     """A part of a tree as a `Column`, or as dicts and tuples of them."""
     if depth > MAX_DEPTH:
         raise ValueError(f"{name!r} nests deeper than {MAX_DEPTH} levels. Name the arrays in it with keys=.")
-    inner = children(node)
+    inner, counter = children(node), counter or count(1)
     if inner is None:
+        if next(counter) > MAX_LEAVES:
+            raise ValueError(f"{name!r} is one of more than {MAX_LEAVES} arrays. Choose some with keys=.")
         return _column(node, name)
     if not inner:
         raise ValueError(f"{name!r} is an empty group. Name the right column with keys=.")
-    found = {key: columns_in(part, f"{name}/{key}", depth + 1) for key, part in inner.items()}
+    found = {key: columns_in(part, f"{name}/{key}", depth + 1, counter) for key, part in inner.items()}
     if all(isinstance(key, str) and _TUPLE_PART.fullmatch(key) for key in found):
         order = [TUPLE_PART.format(i) for i in range(len(found))]
         if set(order) == set(found):
@@ -71,7 +75,7 @@ def columns_in(node: Any, name: str, depth: int = 0) -> Any:
 
 def children(node: Any) -> Mapping[Any, Any] | None:
     """What a group holds, or None for an array."""
-    if isinstance(node, tuple) and all(isinstance(p, Mapping | tuple) or np.ndim(p) for p in node):
+    if isinstance(node, tuple) and all(isinstance(p, _PARTS) or getattr(p, "ndim", 0) for p in node):
         return {TUPLE_PART.format(i): part for i, part in enumerate(node)}
     return node if isinstance(node, Mapping) else None
 

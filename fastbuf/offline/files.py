@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from fastbuf.offline import npz
+from fastbuf.options import check_path
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 # Holds the compressed chunks that two reads share. The default of 1 MiB would inflate them twice.
@@ -32,6 +33,7 @@ def open_file(source: Any, stack: ExitStack) -> tuple[str, Mapping[Any, Any]]:
     if hasattr(source, "read"):
         name, file = str(getattr(source, "name", "a file object")), source
     else:
+        check_path("source", os.fsdecode(source))
         source = name = os.path.expanduser(os.fsdecode(source))
         file = stack.enter_context(_open_path(name))
     file.seek(0)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from fastbuf import options
-from fastbuf.fields import Spec, read_spec
+from fastbuf.fields import Spec, read_named_specs, read_spec
 from fastbuf.offline import files, minari, names, npz, sb3
 from fastbuf.offline.alignment import ALIGNMENTS
 from fastbuf.offline.fill import fill
 from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning
 from fastbuf.offline.steps import Request, Steps, merged
 from fastbuf.offline.table import read_table
-from fastbuf.replay import ReplayBuffer
+from fastbuf.replay import RESERVED_EXTRAS, ReplayBuffer
 
 
 def load_dataset(
@@ -87,10 +87,10 @@ def _count(name: str, value: Any) -> int | None:
 def _read_extras(extras: Any) -> "dict[str, Spec | None]":
     extras = getattr(extras, "spaces", extras)
     if isinstance(extras, Mapping):
-        return {name: read_spec(spec, name) for name, spec in extras.items()}
+        return dict(read_named_specs("extras", extras, RESERVED_EXTRAS))
     if isinstance(extras, list | tuple) and all(isinstance(name, str) for name in extras):
         return dict.fromkeys(extras)
-    raise TypeError(f"extras must be a list of names or a dict of specs, but got {extras!r}")
+    raise TypeError(f"extras must be a list of names or a dict of specs, but got {options.brief(extras)}")
 
 
 @contextmanager
@@ -121,6 +121,8 @@ def _joined(sources: Sequence[Any], request: Request) -> Steps:
 
     def parts() -> Iterator[Steps]:
         for number, source in enumerate(sources):
+            if isinstance(source, list | tuple):
+                raise TypeError(f"Source {number} of the list is itself a list. Pass one flat list.")
             with ExitStack() as stack:
                 try:
                     part = stack.enter_context(_opened(source, request))

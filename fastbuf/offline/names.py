@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import map_leaves
 from fastbuf.offline.columns import children, each, find
 from fastbuf.offline.report import listing
 from fastbuf.offline.steps import Request
+from fastbuf.options import brief
 
 EXTRAS_GROUP = "extras"
 
@@ -56,13 +58,13 @@ def _role_of(name: str) -> str | None:
 def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
     """`keys=` with each role under its own name, and each of the `extras` as "extras/name"."""
     if not isinstance(keys, Mapping):
-        raise TypeError(f"keys must be a dict such as {{'obs': 'my_column'}}, but got {keys!r}")
+        raise TypeError(f"keys must be a dict such as {{'obs': 'my_column'}}, but got {brief(keys)}")
     read: dict[str, Any] = {}
     for key, names in keys.items():
-        if not isinstance(key, str) or not (names is None or all(isinstance(n, str) for n in each(names))):
+        if not isinstance(key, str) or not (names is None or _are_names(names)):
             raise TypeError(
                 "keys must map a role to a column's name, to a dict or tuple of names, or to None, but got "
-                f"{key!r}: {names!r}"
+                f"{brief(key)}: {brief(names)}"
             )
         role = f"{EXTRAS_GROUP}/{key}" if key in extras else _role_of(key)
         if role is None:
@@ -75,6 +77,20 @@ def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
             raise ValueError(f"keys names {role} twice, the second time as {key!r}. Keep one.")
         read[role] = names
     return read
+
+
+def _are_names(names: Any) -> bool:
+    """Whether this is a name, or dicts and tuples of names within the limits of a spec."""
+    level, count = [names], 0
+    for _ in range(MAX_DEPTH + 1):
+        groups = [node for node in level if not isinstance(node, str)]
+        if not all(isinstance(node, dict | tuple) and node for node in groups):
+            return False
+        count += len(level) - len(groups)
+        if count + sum(map(len, groups)) > MAX_LEAVES:
+            return False
+        level = [part for node in groups for _, part in parts(node)]
+    return not level
 
 
 def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:

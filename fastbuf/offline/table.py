@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf import options
 from fastbuf.arrays import Array, squeezed
 from fastbuf.fields import Spec
+from fastbuf.memory import check_fits
 from fastbuf.nesting import map_leaves
 from fastbuf.offline import alignment, endings, names
 from fastbuf.offline.columns import Column, columns_in, each, find, ranges, tree_of
@@ -16,6 +18,7 @@ from fastbuf.offline.steps import Chunk, Request, Specs, Steps
 
 _EXTRA = f"{names.EXTRAS_GROUP}/"
 _INDEX_BYTES = 32  # what choosing a row's observations takes, beside the row itself
+_FLAG_BYTES = 16  # what is held for every row at once
 
 
 def read_table(source: Mapping[Any, Any], description: str, request: Request) -> Steps:
@@ -28,7 +31,10 @@ def read_table(source: Mapping[Any, Any], description: str, request: Request) ->
         role: map_leaves(lambda name: columns_in(find(tree, name), name), given)
         for role, given in found.items()
     }
-    rows = _check_shapes(columns)
+    rows = options.whole("the number of rows in a source", _check_shapes(columns), 0)
+    check_fits(
+        f"Finding the episodes in {rows:,} rows", rows * _FLAG_BYTES, "Pass a list of smaller sources."
+    )
     used = {name.strip("/").partition("/")[0] for given in found.values() for name in each(given)}
     report = DatasetReport(
         description,

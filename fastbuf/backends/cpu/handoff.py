@@ -8,11 +8,11 @@ import numpy as np
 
 from fastbuf.arrays import Shape
 from fastbuf.backends.batches import BatchLayout
-from fastbuf.backends.cpu.memory import check_fits
 from fastbuf.backends.handoff import Handoff, Wrap, capsule_reader, from_capsule
 from fastbuf.backends.protocol import Columns
 from fastbuf.backends.to_jax import empty_aligned
-from fastbuf.batch import Batch
+from fastbuf.batch import Batch, LazyBatch
+from fastbuf.memory import check_fits
 
 # Enough for a loop that prefetches a few batches, or alternates between sizes.
 _MAX_KEPT = 6
@@ -83,7 +83,7 @@ class InPlace(Handoff):
         """The batch for arrays that `take` gave and that are now filled."""
         if out is not None:
             return self.refilled(out)
-        batch = self.batch(arrays, shape)
+        batch: LazyBatch = self.batch(arrays, shape)
         if self._torch is not None and not self._in_inference_mode():
             # Wrap now what the caller read of recent batches, which spares each field three Python calls.
             read, wrapped = self._from_capsule, batch._wrapped
@@ -92,5 +92,5 @@ class InPlace(Handoff):
             batch.__dict__ = wrapped.copy()
             self._until_relearning -= 1
             if self._until_relearning == 0:
-                self._until_relearning, self.batch._read = _RELEARN_BATCHES, ()
+                self._until_relearning, self._class._read = _RELEARN_BATCHES, ()
         return batch

@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from fastbuf.backends.layout import CACHE_LINE
-from fastbuf.options import size_text
+from fastbuf.options import brief, check_path, size_text
 
 # Each mapping costs a file descriptor, so small blocks share one of at least this part of the file.
 _LEAST_GROWTH = 64
@@ -29,7 +29,8 @@ class MappedMemory:
 
     def __init__(self, folder: Any, owner: Any) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-            raise TypeError(f"storage_dir must be the path of a folder, or None, but got {folder!r}")
+            raise TypeError(f"storage_dir must be the path of a folder, or None, but got {brief(folder)}")
+        check_path("storage_dir", os.fsdecode(folder))
         self._folder = os.path.abspath(folder)
         try:
             os.makedirs(self._folder, exist_ok=True)

@@ -10,7 +10,7 @@ from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cpu import gather, helpers, hindsight, indexes, sequences
 from fastbuf.backends.cpu.handoff import InPlace
 from fastbuf.backends.cpu.jit import compiled
-from fastbuf.backends.cpu.memory import HostMemory, check_fits
+from fastbuf.backends.cpu.memory import HostMemory
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
 from fastbuf.backends.handoff import is_host
@@ -19,6 +19,7 @@ from fastbuf.backends.layout import IDS, JUMPS, Layout
 from fastbuf.backends.protocol import Columns, Relabeling, Window
 from fastbuf.backends.structs import State
 from fastbuf.batch import Batch
+from fastbuf.memory import check_fits
 
 _Job = ctypes.c_int64 * gather.JOB_WORDS
 

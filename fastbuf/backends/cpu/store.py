@@ -17,7 +17,7 @@ from fastbuf.backends.cpu import ring, update
 from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.jit import compiled
 from fastbuf.backends.cpu.mapped import MappedMemory
-from fastbuf.backends.cpu.memory import HostMemory, check_fits
+from fastbuf.backends.cpu.memory import HostMemory
 from fastbuf.backends.cpu.reader import Reader
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.tensors import tensor_describer
@@ -25,6 +25,7 @@ from fastbuf.backends.layout import IDS, Layout
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.backends.state import counters_of, new_state, table
 from fastbuf.backends.structs import Head, Span, State
+from fastbuf.memory import check_fits
 
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 

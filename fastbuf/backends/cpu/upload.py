@@ -7,11 +7,11 @@ import numpy as np
 
 from fastbuf.arrays import Shape
 from fastbuf.backends.batches import BatchLayout
-from fastbuf.backends.cpu.memory import check_fits
 from fastbuf.backends.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf.backends.handoff import Handoff, Wrap, import_output
 from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch
+from fastbuf.memory import check_fits
 
 
 class Upload(Handoff):

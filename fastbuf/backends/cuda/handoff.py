@@ -74,6 +74,10 @@ class InPlace(_FromDevice):
 
     def deliver(self, block: Block, shape: Shape, out: Batch | None) -> Batch:
         """The batch for a block that `take` gave, and that kernels have been launched to fill."""
+        if self._output == "jax":
+            # CuPy orders an export after the stream that is current when a field is read, which may be
+            # another one, or on another GPU.
+            self._session.device.stream.synchronize()
         return self.batch(block.memory, shape) if out is None else self.refilled(out)
 
 
@@ -105,6 +109,7 @@ class Download(_FromDevice):
         if (self._layout.view(data, shape, IDS) < 0).any():
             self._session.check()  # the host has waited anyway, so the error need not be late
         if out is None:
-            return self.batch(data, shape)
+            batch: Batch = self.batch(data, shape)
+            return batch
         self.data_of(out, shape)[:] = data
         return self.refilled(out)

@@ -92,10 +92,7 @@ class Intake:
                 return value
             device.join_cupy()
             return OnDevice(value, value.data.ptr, value.shape, value.strides, value.dtype.itemsize, kind)
-        if hasattr(value, "__dlpack_device__") and tuple(value.__dlpack_device__()) == (
-            _DLPACK_CUDA,
-            device.index,
-        ):
+        if _dlpack_device(value) == (_DLPACK_CUDA, device.index):
             # Its library may reuse the memory on a stream that we cannot see, so it is read before we return.
             view = cupy.from_dlpack(value)
             device.finish_on_exit(view)
@@ -107,6 +104,7 @@ class Intake:
         value = self.locate(value)
         if not isinstance(value, OnDevice):
             return inputs.read_integers(name, value)
+        inputs.check_ids_shape(name, value.shape)
         if not Kind.UINT8 <= value.kind <= Kind.INT64 and 0 not in value.shape:
             raise inputs.not_integers(name, value.kind.name.lower())
         return value
@@ -122,7 +120,7 @@ class Intake:
             arrays.check_shape(expected.name, value.shape, shape + expected.field.shape)
         try:
             converted = inputs.convert(self._layout, tuple(located), shape, partial, skip=on_device)
-        except ValueError:
+        except (TypeError, ValueError):
             if WHERE not in on_device:
                 raise
             # The bad value may be in a row that is skipped, and only the device knows.
@@ -180,6 +178,13 @@ class Intake:
         call.further = Span(block.ptr + offsets[-2], further)
         self._staging.upload(block.ptr, [*staged.values(), table], offsets)
         return block
+
+
+def _dlpack_device(value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(value.__dlpack_device__())
+    except Exception:  # no array, or one that the host's conversion will have the words for
+        return ()
 
 
 def _packed(axes: list[tuple[int, int]], stride: int) -> bool:

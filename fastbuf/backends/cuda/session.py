@@ -53,6 +53,8 @@ class Session:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.device.__exit__(kind, error, trace)
+        if error is not None and isinstance(error, self.device.cupy.cuda.memory.OutOfMemoryError):
+            raise MemoryError(f"This call does not fit the GPU ({error}). Pass fewer rows.") from error
 
     def spread(self, name: str, threads: int, *args: Any) -> list[Launch]:
         return [self.device.spread(name, threads, self.shared, *args)]

@@ -72,7 +72,7 @@ class Store:
         with self._session:
             call = self._session.intake.read(values, ())
             if call.unchecked:  # the id is an int, so the host has to know whether the row is added
-                call = self._session.intake.read(inputs.unwrap(values), ())
+                call = self._session.intake.read(inputs.unwrap(values, math.inf), ())
             id_ = self.held().stop
             self._add(call, 1, 0, self._one_id)
             return id_ if call.where is None or call.where[0] else -1
