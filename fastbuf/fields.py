@@ -65,12 +65,6 @@ class Field:
         """The size of one record's value."""
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def repeated(self, count: int) -> "Field":
-        """`count` values along a new leading axis, which does not count towards the limit on axes."""
-        field = Field((), self.dtype)
-        object.__setattr__(field, "shape", (count, *self.shape))
-        return field
-
     def default_bytes(self) -> bytes:
         """The default as one record's value, or nothing if there is none."""
         return b"" if self.default is None else np.broadcast_to(self.default, self.shape).tobytes()
@@ -90,6 +84,13 @@ class Field:
 
 
 Spec: TypeAlias = "Field | dict[Any, Spec] | tuple[Spec, ...]"
+
+
+def repeated(field: Field, count: int) -> Field:
+    """`count` values along a new leading axis, which does not count towards the limit on axes."""
+    longer = Field((), field.dtype)
+    object.__setattr__(longer, "shape", (count, *field.shape))
+    return longer
 
 
 def _read_shape(shape: Any) -> Shape:

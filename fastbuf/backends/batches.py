@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbuf.arrays import Array, Shape
 from fastbuf.backends.layout import FIRST_OBS, WEIGHT
-from fastbuf.fields import Field
+from fastbuf.fields import Field, repeated
 from fastbuf.nesting import map_leaves
 
 # Room for a multiple of this many rows keeps every column of a block aligned for the widest moves.
@@ -37,7 +37,7 @@ class BatchLayout:
         copied = set(range(FIRST_OBS))  # the columns before the observations are small, and always filled
         map_leaves(copied.add, names)
         fields = [
-            field.repeated(length) if column in copied or column >= count else Field((0,), field.dtype)
+            repeated(field, length) if column in copied or column >= count else Field((0,), field.dtype)
             for column, field in enumerate((*self.fields, _FLAG, _FLAG))
         ]
         fields[WEIGHT] = self.fields[WEIGHT]
