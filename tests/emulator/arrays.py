@@ -1,5 +1,6 @@
 """CuPy's arrays. They are opaque: values get out only through `get`, DLPack or a kernel."""
 
+import inspect
 import math
 import types
 
@@ -220,11 +221,15 @@ def ascontiguousarray(a, dtype=None):
     return a if a.ndim else a.reshape(1)
 
 
-def _computed(function):
-    """A CuPy function that is NumPy's, as one launch on the current stream."""
+def _computed(function, names):
+    """A CuPy function that is NumPy's, as one launch on the current stream. It has these parameters."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in names.split()])
 
     @call
     def launch(*arguments, **options):
+        signature.bind(*arguments, **options)
+
         def run():
             return np.asarray(function(*map(_on_host, arguments), **options))
 
@@ -234,7 +239,7 @@ def _computed(function):
         queue_for_work().submit(lambda: np.copyto(result._view, run()))
         return result
 
-    launch.__name__ = function.__name__
+    launch.__name__, launch.__signature__ = function.__name__, signature
     return launch
 
 
@@ -246,17 +251,13 @@ def _on_host(value):
     return value._view if isinstance(value, ndarray) else value
 
 
-_FUNCTIONS = (
-    np.add,
-    np.multiply,
-    np.floor_divide,
-    np.remainder,
-    np.not_equal,
-    np.where,
-    np.concatenate,
-    np.take,
-)
-COMPUTED = [_computed(function) for function in _FUNCTIONS]
+_FUNCTIONS = {
+    **dict.fromkeys([np.add, np.multiply, np.floor_divide, np.remainder, np.not_equal], "x1 x2"),
+    np.where: "condition x y",
+    np.concatenate: "tup",
+    np.take: "a indices axis",
+}
+COMPUTED = [_computed(function, names) for function, names in _FUNCTIONS.items()]
 
 
 def from_dlpack(array):
