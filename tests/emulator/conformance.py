@@ -22,7 +22,7 @@ def _parameters(function):
     for part in re.search(r"\((.*?)\)", text)[1].split(","):
         starred = starred or "*" in part
         words = re.split("[:=]", part)[0].split()
-        if words and "*" not in part and words[-1] not in ("self", "cls"):
+        if words and "*" not in part and words[-1] not in ("self", "cls", "/"):
             names.add(words[-1])
             if "=" not in part:
                 required.add(words[-1])
