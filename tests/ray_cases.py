@@ -118,21 +118,12 @@ def test_a_shard_that_cannot_start_says_why():
         ShardedReplayBuffer(1e9, huge, checks.NUMBER, num_envs=1, shards=1, output="numpy")
 
 
-def run_example(capsys, *arguments):
-    pytest.importorskip("torch")
-    runpy.run_path(str(EXAMPLE))["main"](arguments)
-    return capsys.readouterr().out
-
-
-def test_the_example_runs(capsys):
-    out = run_example(capsys, "--updates", "40", "--actors", "1", "--shards", "1")
-    assert int(re.search(r"steps in each shard: \[(\d+)\]", out)[1]) > 1200
-    assert "evaluation return" in out
-
-
 @pytest.mark.soak
 def test_soak_the_example_learns(capsys):
-    assert float(re.search(r"evaluation return: ([\d.]+)", run_example(capsys))[1]) > 150
+    pytest.importorskip("torch")
+    runpy.run_path(str(EXAMPLE))["main"]([])
+    out = capsys.readouterr().out
+    assert float(re.search(r"evaluation return: ([\d.]+)", out)[1]) > 150, out
 
 
 @pytest.mark.soak

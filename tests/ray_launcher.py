@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # also on Linux: take loopback as this node's address
     "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_worker_niceness": "0",  # by default, actors starve while anything else runs
     "OMP_NUM_THREADS": "1",
 }
 
@@ -51,6 +52,9 @@ def run(arguments, **options):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")  # turns the metadata look-up off
         # Without settings that could lead Ray to another cluster, or its calls through a proxy.
         kept = {k: v for k, v in os.environ.items() if not k.startswith("RAY_") and "proxy" not in k.lower()}
+        if sys.dont_write_bytecode and not Path(find_spec("ray").cached).exists():
+            # Every process would compile Ray anew, which on a busy machine outlasts Ray's wait for them.
+            kept |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(Path(home, "bytecode"))}
         command = [*_unshare(), sys.executable, str(_SELF), _INSIDE, *map(str, arguments)]
         return subprocess.run(command, env={**kept, **_ENVIRONMENT, "HOME": home}, **options)
 

@@ -184,6 +184,8 @@ def assert_draws_as(buffer, big, batches=20, size=2000):
         np.testing.assert_allclose(ratios, 1, rtol=1e-5)
         assert_same(batch, host(big.get(ids[places])) | {"ids": batch["ids"], "weight": batch["weight"]})
     assert fits(np.concatenate(drawn), masses)
+    shards = ids_by_action(buffer) % buffer.shards  # their shares, which a test of single rows would blur
+    assert fits(shards[np.concatenate(drawn)], np.bincount(shards, masses))
     for part in (slice(size // 4), slice(-size // 4, None)):
         assert fits(np.concatenate([places[part] for places in drawn]), masses)
 

@@ -65,12 +65,25 @@ def test_shards_hold_what_one_buffer_would(backend, chunk_size):
 @pytest.mark.parametrize("normalize", ["batch", "buffer"])
 def test_frequencies_and_weights_are_those_of_one_buffer(backend, normalize):
     buffer, big = filled(Prioritized(beta=0.3, beta_increment=0.2, floor=0.1, normalize=normalize), backend)
-    assert_draws_as(buffer, big, batches=5)
+    assert_draws_as(buffer, big, batches=5, size=8000)
     assert buffer.beta == 1
     priorities = np.random.default_rng(0).exponential(size=len(big)) * np.linspace(30, 1, len(big))
     for each in (buffer, big):
         each.update_priorities(ids_by_action(each), priorities)
     assert_draws_as(buffer, big, batches=5)
+
+
+@pytest.mark.parametrize(("normalize", "least"), [("batch", 4), ("buffer", 4e-12)])
+def test_weights_go_by_the_least_mass_of_any_shard_only_if_asked(backend, normalize, least):
+    priority = proportional(beta=0.5, normalize=normalize)
+    buffer = numbered_buffer(LocalBuffer, num_envs=3, shards=3, priority=priority, backend=backend)
+    masses = np.array([4, 16, 4e-12, 0])
+    for row, env in enumerate([0, 1, 2, 2]):
+        walk(buffer.writer(env), [row], priority=masses[row])
+    for beta in (None, 1.0):
+        batch = buffer.sample(100, beta=beta)
+        assert set(batch.action) == {0, 1}
+        np.testing.assert_allclose(batch.weight, (least / masses[batch.action]) ** (beta or 0.5), rtol=1e-6)
 
 
 def test_uniform_shards_are_drawn_by_size():

@@ -1,10 +1,12 @@
 """Start Ray once, cut off from every network, run ray_cases.py on it, and report each case here."""
 
 import re
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -57,3 +59,10 @@ def test_the_launcher_says_why_no_namespace_can_be_made(monkeypatch):
     refusal = subprocess.CompletedProcess([], 1, "", "unshare: Operation not permitted\n")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: refusal)
     assert ray_launcher.obstacle().endswith("none can be made: unshare: Operation not permitted")
+
+
+def test_the_example_does_not_start_ray_unasked(torch, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: False))  # it has no init
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(CASES.parents[1] / "examples" / "apex_ray.py"))["main"]([])
+    assert "pass --address" in capsys.readouterr().err

@@ -17,16 +17,17 @@ from fastbuf.replay import ReplayBuffer
 def of_batch(buffer: ReplayBuffer, batch: Batch) -> list[Array]:
     """The arrays of a batch, in the order of the arrays that `handoff(buffer).take` gives."""
     columns: list[Any] = [None] * len(buffer._batch.fields)
-
-    def place(numbers: Any, value: Any) -> None:
-        if isinstance(numbers, int):
-            columns[numbers] = value
-        else:
-            for key, part in parts(numbers):
-                place(part, value[key])
-
-    place(buffer._batch.names, batch)
+    _place(buffer._batch.names, batch, columns)
     return columns
+
+
+def _place(numbers: Any, value: Any, columns: list[Any]) -> None:
+    # Not a closure, whose reference to itself would keep the batch's memory from being reused.
+    if isinstance(numbers, int):
+        columns[numbers] = value
+    else:
+        for key, part in parts(numbers):
+            _place(part, value[key], columns)
 
 
 def handoff(model: ReplayBuffer) -> Any:
