@@ -40,8 +40,9 @@ def steps_of(load, seed, length=64):
     return [(obs[t], action, reward, obs[(t + 1) % length], flag, flag) for t in range(length)]
 
 
-def act(adder, end, load, seed, running):
+def act(adder, end, load, seed, running, ready):
     add, steps = adder(end), cycle(steps_of(load, seed))
+    ready.release()
     while True:
         if running.value:
             for step in islice(steps, BURST):
@@ -58,13 +59,20 @@ class Contender:
     def __init__(self, load):
         self.load, self.stack = load, ExitStack()
         self.errors = np.random.default_rng(0).random(load.batch_size) + 0.1
-        self.running = CONTEXT.RawValue("b", 0)
+        self.running, self.ready = CONTEXT.RawValue("b", 0), CONTEXT.Semaphore(0)
         self.actors = [
-            CONTEXT.Process(target=act, args=(self.adder, end, load, seed, self.running), daemon=True)
+            CONTEXT.Process(
+                target=act, args=(self.adder, end, load, seed, self.running, self.ready), daemon=True
+            )
             for seed, end in enumerate(self.ends())
         ]
         for actor in self.actors:
             actor.start()
+        rows = load.capacity // 10
+        obs = np.zeros((rows, *load.obs.shape), load.obs.dtype)
+        action, flags = np.zeros((rows, *load.action.shape), np.float32), np.zeros(rows, bool)
+        for _ in range(10):  # full from the start, so that no page is touched for the first time in a turn
+            self.fill(obs, action, np.zeros(rows, np.float32), obs.copy(), flags)
 
     def turn(self, seconds, pause=0.0):
         """Let the actors run, and return the steps and the batches of each second.
@@ -75,9 +83,8 @@ class Contender:
         self.running.value = 1
         while (elapsed := perf_counter() - start) < seconds:
             self.collect()
-            if self.added():
-                self.learn()
-                batches += 1
+            self.learn()
+            batches += 1
             if pause:
                 sleep(pause)
         steps = self.added() - before
@@ -112,6 +119,9 @@ class WithFastbuf(Contender):
         )
         self.count = 0
         return [list(range(i * (load.envs or 1), (i + 1) * (load.envs or 1))) for i in range(ACTORS)]
+
+    def fill(self, *steps):
+        self.buffer.extend(*steps)
 
     def added(self):
         return self.count
@@ -177,6 +187,9 @@ class WithCpprb(Contender):
             calls.value += 1
 
         return add
+
+    def fill(self, obs, act, rew, next_obs, flags):
+        self.buffer.add(obs=obs, act=act, rew=rew, next_obs=next_obs, terminated=flags, truncated=flags)
 
     def collect(self):
         pass

@@ -5,7 +5,6 @@ The target is 3 times the steps of cpprb's MPPrioritizedReplayBuffer and of a mu
 
 from contextlib import ExitStack, closing
 from statistics import median
-from time import perf_counter
 
 import pytest
 
@@ -32,11 +31,9 @@ def contenders(request):
         made = {
             name: stack.enter_context(closing(cls(LOADS[request.param]))) for name, cls in CONTENDERS.items()
         }
-        for contender in made.values():  # until its actors have started and every page has been touched
-            deadline = perf_counter() + 60
-            while contender.added() < contender.load.capacity:
-                assert perf_counter() < deadline
-                contender.turn(TURN_SECONDS, PAUSES["paced"])
+        for contender in made.values():
+            assert all(contender.ready.acquire(timeout=60) for _ in contender.actors)
+            contender.turn(TURN_SECONDS)
         yield made
 
 
