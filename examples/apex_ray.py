@@ -83,7 +83,7 @@ def train(buffer, updates, seed):
     def weights():
         return [parameter.detach().numpy().copy() for parameter in q.parameters()]
 
-    epsilons = 0.4 ** np.linspace(1, 4, buffer.num_envs)
+    epsilons = np.geomspace(0.9, 0.1, buffer.num_envs)
     players = [
         ray.remote(Player).remote(buffer.writer(envs, chunk_size=128), epsilons[envs], seed + int(envs[0]))
         for envs in np.arange(buffer.num_envs).reshape(-1, ENVS_PER_ACTOR)
@@ -138,7 +138,7 @@ def main(argv=None):
         env.action_space,
         num_envs=args.actors * ENVS_PER_ACTOR,
         shards=args.shards,
-        n_step=10,
+        n_step=5,
         gamma=GAMMA,
         priority=fastbuf.Prioritized(beta_increment=0.6 / args.updates),
         seed=args.seed,
