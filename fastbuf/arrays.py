@@ -35,6 +35,8 @@ def is_tensor(value: Any) -> bool:
 
 def shape_of(name: str, value: Any) -> Shape:
     """The shape that `as_array` would give, without converting anything large."""
+    if type(value) is np.ndarray:
+        return tuple(value.shape)
     try:
         if (hasattr(value, "__array__") or hasattr(value, "__dlpack__")) and hasattr(value, "shape"):
             return tuple(value.shape)
@@ -107,12 +109,23 @@ def _unrounded(value: Any, floats: Array) -> Array:
 
 def contiguous(value: Any, most: float = math.inf) -> Any:
     """`value` as a C-contiguous array of any dtype, unless that means copying more than `most` elements."""
-    if type(value) is list and value and type(value[0]) in _NUMBERS:
-        return np.asarray(value)
-    if isinstance(value, Sequence) and math.prod(shape_of("", value)) > most:
-        return value
-    array = _read(value, 0)
-    return np.asarray(array, order="C") if array.size <= most else array
+    if type(value) is not np.ndarray:
+        if _is_plain_list(value):
+            return np.asarray(value)
+        if isinstance(value, Sequence) and math.prod(shape_of("", value)) > most:
+            return value
+        value = _read(value, 0)
+    return np.asarray(value, order="C") if value.size <= most else value
+
+
+def _is_plain_list(value: Any) -> bool:
+    """Whether this is one of the usual lists, which cannot be absurd: of numbers, or of a few rows."""
+    if type(value) is not list or not value:
+        return False
+    first = value[0]
+    if type(first) is list and first and type(first[0]) in _NUMBERS:
+        return len(value) * len(first) <= FEW_ELEMENTS
+    return type(first) in _NUMBERS or (type(first) is np.ndarray and len(value) * first.size <= FEW_ELEMENTS)
 
 
 def _check_copy(elements: int, item_size: int) -> None:
@@ -148,8 +161,9 @@ def _read(value: Any, depth: int) -> Array:
 
 
 def _read_lists(value: Sequence[Any], depth: int) -> Array:
-    lengths, inner, item = _outline(value)
-    _check_copy(math.prod(lengths + (inner or ())), getattr(item, "itemsize", 8))
+    if not _is_plain_list(value):
+        lengths, inner, item = _outline(value)
+        _check_copy(math.prod(lengths + (inner or ())), getattr(item, "itemsize", 8))
     if isinstance(value, range) and max(map(abs, (value.start, value.stop, value.step))) < EXACT_INTEGERS:
         return np.arange(value.start, value.stop, value.step, dtype=np.int64)  # without an object for each
     try:

@@ -93,7 +93,7 @@ def dataset(**changes):
 
 def saved(w):
     if "file" not in vars(w):
-        w.replay.save("saved")
+        w.records.save("saved")
         w.file = "saved"
     return w.file
 

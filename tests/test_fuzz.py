@@ -8,7 +8,7 @@ import inspect
 import pytest
 from bad_values import CLEAR_ERRORS, NAMED, NEVER_VALID, in_own_words, little_memory, made, recipes
 from fuzz_calls import CALLS, OPTIONAL, World
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import assert_same
 
@@ -18,6 +18,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning", "ignore
 
 THOROUGH = settings().max_examples > 100
 ALL_CALLS = CALLS | OPTIONAL
+# These check their arguments before any backend sees them, so the quick run tries them on one.
+BEFORE_A_BACKEND = (
+    "Field",
+    "Prioritized",
+    "Buffer elsewhere",
+    "nested",
+    "from_env",
+    "record",
+    "load",
+    "data",
+)
+CUPY_CALLS = [name for name in CALLS if THOROUGH or not name.startswith(BEFORE_A_BACKEND)]
 
 
 def arguments_of(name):
@@ -68,8 +80,13 @@ def sweep(backend, name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_every_bad_value_as_every_argument(backend, name):
-    sweep(backend, name)
+def test_every_bad_value_as_every_argument(name):
+    sweep("numba", name)
+
+
+@pytest.mark.parametrize("name", CUPY_CALLS)
+def test_every_bad_value_on_the_gpu(cupy, name):
+    sweep("cupy", name)
 
 
 @pytest.mark.parametrize("name", OPTIONAL)
@@ -87,8 +104,9 @@ def programs(draw, names):
 def test_random_arguments(backend):
     quick = {"numba": 80, "cupy": 40}[backend]
 
-    @settings(max_examples=50 * quick if THOROUGH else quick)
-    @given(programs(list(ALL_CALLS if backend == "numba" else CALLS)))
+    # A failure names its call, so there is nothing to gain from shrinking.
+    @settings(max_examples=50 * quick if THOROUGH else quick, phases=[Phase.generate])
+    @given(programs(list(ALL_CALLS if backend == "numba" else CUPY_CALLS)))
     def run(program):
         name, calls = program
         twins = Twins(backend, name)
