@@ -93,7 +93,7 @@ def dataset(**changes):
 
 def saved(w):
     if "file" not in vars(w):
-        w.records.save("saved")
+        w.replay.save("saved")  # prioritized, so that no storage_dir can make a huge capacity fit
         w.file = "saved"
     return w.file
 
