@@ -14,6 +14,7 @@ MODULES = [
     "fastbuf.integrations.ray",
     "fastbuf.classic",
 ]
+FIRST = ["Buffer", "ReplayBuffer", "Inbox", "ShardedReplayBuffer"]
 INTRODUCTION = """# API reference
 
 Made from the docstrings by `./tox.sh -e reference`. Signatures are shown without their type annotations.
@@ -23,6 +24,7 @@ Made from the docstrings by `./tox.sh -e reference`. Signatures are shown withou
 def signature(function):
     arguments = ast.parse(function.source).body[0].args
     arguments.args = [argument for argument in arguments.args if argument.arg not in ("self", "cls")]
+    arguments.posonlyargs = [argument for argument in arguments.posonlyargs if argument.arg != "self"]
     for node in ast.walk(arguments):
         if isinstance(node, ast.arg):
             node.annotation = None
@@ -81,7 +83,7 @@ def page():
     for path in MODULES:
         module = package.modules_collection[path]
         parts += [f"## {path}", *paragraphs(module)]
-        for name in module.exports:
+        for name in sorted(module.exports, key=lambda name: name not in FIRST):
             parts += describe(name, resolved(module[name]), shown)
     return "\n\n".join(parts) + "\n"
 
