@@ -24,6 +24,15 @@ class Batch:
     if TYPE_CHECKING:
         ids: Any
         weight: Any
+        # Those of transitions, for editors to offer.
+        obs: Any
+        action: Any
+        reward: Any
+        next_obs: Any
+        terminated: Any
+        truncated: Any
+        discount: Any
+        steps: Any
 
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...

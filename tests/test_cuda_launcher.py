@@ -198,7 +198,7 @@ def test_construction_says_what_is_missing(emulator, cupy, monkeypatch, capsys):
         make_buffer("cupy")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", None)
-        with pytest.raises(ImportError, match=r"cuda12 or cuda13.*backend='numba'"):
+        with pytest.raises(ImportError, match=r"cuda12.* or .*cuda13.*backend='numba'"):
             make_buffer("cupy")
         assert main(["check", "--backend", "cupy"]) == 1
     assert "FAILED" in capsys.readouterr().out

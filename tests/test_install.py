@@ -22,13 +22,22 @@ def buffer(**options):
     buffer.add(x=1)
     return buffer
 """
+# Neither this nor a broken guard can start Ray: asking whether it runs is all that is left of it.
+NOT_RUNNING = """
+import sys, types
+with suppress(ImportError):
+    import ray
+    sys.modules["ray"] = types.SimpleNamespace(is_initialized=ray.is_initialized)
+with suppress(RuntimeError):
+    S(4, fastbuf.Field(), fastbuf.Field(), num_envs=1, shards=1, output="numpy")
+"""
 # For each extra: the module that it brings, and code that needs it.
 EXTRAS = {
     "gymnasium": ("gymnasium", "with suppress(TypeError): fastbuf.record(None, None)"),
     "hdf5": ("h5py", "with suppress(ValueError): fastbuf.load_dataset(io.BytesIO(HDF5_MAGIC))"),
     "jax": ("jax", "buffer(output='jax').sample(1).x"),
     "progress": ("tqdm", "buffer().save('x', progress=True)"),
-    "ray": ("ray", "import fastbuf.integrations.ray"),  # which starts nothing
+    "ray": ("ray", "from fastbuf.integrations.ray import ShardedReplayBuffer as S\n" + NOT_RUNNING),
     "sb3": ("stable_baselines3", "from fastbuf.integrations.sb3 import PrioritizedDQN"),
     "tensordict": ("tensordict", "buffer().sample(1).to_tensordict()"),
     **dict.fromkeys(

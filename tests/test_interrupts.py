@@ -92,6 +92,17 @@ def test_an_interrupted_call_happened_wholly_or_not_at_all(backend, name, every)
     assert moment > 2
 
 
+def test_an_interrupted_gpu_call_does_not_pin_its_stream(cupy):
+    buffer, moment = used("cupy"), 0
+    while interrupted(partial(buffer.sample, 1), moment):
+        buffer.check()
+        with cupy.cuda.Stream() as stream:
+            buffer.sample(1)
+        assert buffer._store._device.stream.ptr == stream.ptr, f"at moment {moment}"
+        moment += 1
+    assert moment > 20
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timer signals")
 @pytest.mark.parametrize("signals", [200, pytest.param(20_000, marks=pytest.mark.soak)])
 def test_real_signals_never_leave_half_a_step(request, signals):

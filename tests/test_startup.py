@@ -47,7 +47,8 @@ except ImportError as error:
 """
     assert printed(start(code)).splitlines() == [
         "[4.] False",  # the compiler would have imported that module
-        "output='torch' needs torch. Install it, or pass output='numpy'.",
+        "output='torch' needs torch, which does not load (import of torch halted; None in sys.modules). "
+        "Install it. Or pass output='numpy'.",
     ]
 
 

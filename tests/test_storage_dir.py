@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ def exit_code_of_child(action):
         try:
             action()
             os._exit(0)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -113,6 +116,8 @@ def test_a_bad_storage_dir_is_refused(tmp_path):
 @linux
 def test_a_forked_child_is_refused_and_lets_go_of_the_file(tmp_path):
     buffer, in_memory = eventful(storage_dir=tmp_path), eventful()
+    with pytest.raises(ValueError, match="device") as _kept:  # its traceback keeps half a buffer alive
+        make_buffer("numba", storage_dir=tmp_path, device="cuda")
 
     def in_child():
         for call in (buffer.clear, lambda: buffer.update(18, reward=7), lambda: buffer.sample(1)):

@@ -2,23 +2,18 @@
 
 import re
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from fastbuf.arrays import Shape
 from fastbuf.backends.batches import BatchLayout
+from fastbuf.backends.to_jax import name_of
+from fastbuf.extras import require
 
 CPU_WORKS = "backend='numba' works without a GPU."
 
 
 def import_cupy() -> Any:
-    try:
-        return import_module("cupy")
-    except ImportError as error:
-        raise ImportError(
-            "CuPy is not installed, or does not load. Install fastbuf's cuda12 or cuda13 extra, whichever "
-            f"matches the driver. {CPU_WORKS}"
-        ) from error
+    return require("cupy", "Using a GPU", "cuda12", "cuda13", otherwise=f"Match the driver. {CPU_WORKS}")
 
 
 def device_index(cupy: Any, device: Any) -> int:
@@ -30,10 +25,10 @@ def device_index(cupy: Any, device: Any) -> int:
         raise RuntimeError(f"CuPy found no usable NVIDIA driver or GPU ({error}). {CPU_WORKS}") from error
     if count == 0:
         raise RuntimeError(f"CuPy found no GPU. {CPU_WORKS}")
-    name = f"cuda:{device.id}" if isinstance(device, cupy.cuda.Device) else str(device)
+    name = f"cuda:{device.id}" if isinstance(device, cupy.cuda.Device) else name_of(device)
     if name in ("None", "cuda", "cpu", "cpu:0"):
         return int(runtime.getDevice())
-    match = re.fullmatch(r"(?:cuda:)?([0-9]+)", name)
+    match = re.fullmatch(r"(?:cuda:|gpu:)?([0-9]+)", name)
     if not match or int(match[1]) >= count:
         raise ValueError(
             f"device must be 'cpu', 'cuda' or 'cuda:0' to 'cuda:{count - 1}', but got {device!r}"

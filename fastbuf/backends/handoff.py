@@ -1,7 +1,6 @@
 """What every way of handing batches to the caller shares."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from fastbuf.arrays import Shape, as_array
@@ -9,6 +8,7 @@ from fastbuf.backends import to_jax
 from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.layout import IDS
 from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
+from fastbuf.extras import require
 
 OUTPUTS = ("torch", "numpy", "jax", "cupy")
 
@@ -19,7 +19,8 @@ class Handoff:
     """Makes the batches of one buffer. A subclass says what the data behind a batch is."""
 
     def __init__(self, layout: BatchLayout, output: str, device: Any) -> None:
-        self._layout, self._output, self.device, names = layout, output, str(device), layout.names
+        self._layout, self._output, names = layout, output, layout.names
+        self.device = to_jax.name_of(device)
         self._torch: Any = import_output("torch") if output == "torch" else None
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
@@ -85,14 +86,12 @@ def _jax_wrapper(wrap: Wrap, device: Any) -> Wrap:
 
 
 def is_host(device: Any) -> bool:
-    return str(device) in ("cpu", "cpu:0")
+    return to_jax.name_of(device) in ("cpu", "cpu:0")
 
 
 def import_output(output: str) -> Any:
-    try:
-        return import_module(output)
-    except ImportError as error:
-        raise ImportError(f"output={output!r} needs {output}. Install it, or pass output='numpy'.") from error
+    extras = ["jax"] if output == "jax" else []  # torch is no extra
+    return require(output, f"output={output!r}", *extras, otherwise="Or pass output='numpy'.")
 
 
 def from_capsule(torch: Any) -> Any:

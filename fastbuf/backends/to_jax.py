@@ -36,6 +36,13 @@ def find_device(jax: Any, device: Any) -> Any:
         ) from error
 
 
+def name_of(device: Any) -> str:
+    """A name that `find_device` takes. How JAX prints its devices varies with its version."""
+    if not type(device).__module__.startswith("jax") or not hasattr(device, "platform"):
+        return str(device)
+    return f"{device.platform}:{import_module('jax').local_devices(backend=device.platform).index(device)}"
+
+
 def converter(device: Any) -> Callable[[Any], Any]:
     """A function from an array to a JAX array of the same values, on `device`."""
     jax = import_module("jax")

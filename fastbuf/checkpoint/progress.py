@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 from fastbuf.checkpoint.manifest import Chunk, Source
+from fastbuf.extras import require
 
 
 class _Counted:
@@ -25,12 +25,7 @@ def shown(source: Source, label: str, progress: bool) -> Iterator[Source]:
     if not progress:
         yield source
         return
-    try:
-        tqdm = import_module("tqdm.auto").tqdm
-    except ImportError as error:
-        raise ImportError(
-            "progress=True needs tqdm. Run `pip install 'fastbuf[progress]'`, or leave progress out."
-        ) from error
+    tqdm = require("tqdm.auto", "progress=True", "progress", otherwise="Or leave progress out.").tqdm
     # A reader has taken in the defaults by now.
     total = source.manifest.nbytes - source.manifest.tables()["defaults"].row_size
     with tqdm(desc=label, total=total, unit="B", unit_scale=True, unit_divisor=1024) as bar:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
+from fastbuf.extras import require
+
 if TYPE_CHECKING:
     from gymnasium import Env
     from gymnasium.vector import AutoresetMode, VectorEnv
@@ -59,12 +61,7 @@ def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | No
     Raises:
         ValueError: The buffer does not match the env, or the env cannot be recorded exactly.
     """
-    try:
-        from fastbuf.integrations.gymnasium.wrappers import wrap
-    except ImportError as error:
-        if (error.name or "").partition(".")[0] != "gymnasium":
-            raise
-        raise ImportError(
-            "fastbuf.record needs Gymnasium 1.1 or later: pip install 'fastbuf[gymnasium]'"
-        ) from error
+    require("gymnasium", "fastbuf.record", "gymnasium")
+    from fastbuf.integrations.gymnasium.wrappers import wrap
+
     return wrap(env, buffer, autoreset_mode)

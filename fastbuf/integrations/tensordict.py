@@ -7,6 +7,7 @@ import numpy as np
 
 from fastbuf.arrays import is_tensor
 from fastbuf.batch import Batch
+from fastbuf.extras import require
 
 Key = tuple[str, ...]
 
@@ -26,11 +27,7 @@ _OBSERVATIONS: dict[str, Key] = {"obs": (), "next_obs": ("next",)}
 
 def to_tensordict(batch: Batch) -> Any:
     """See `Batch.to_tensordict`."""
-    try:
-        tensordict = import_module("tensordict")
-    except ImportError as error:
-        raise ImportError("to_tensordict needs tensordict. Install fastbuf's tensordict extra.") from error
-
+    tensordict = require("tensordict", "to_tensordict", "tensordict")
     shape, entries = tuple(batch.ids.shape), dict[Key, Any]()
     for name, value in batch.items():
         key = _RENAMED.get(name, (name,))

@@ -1,12 +1,12 @@
 """Open a file as a tree of arrays. Its content says what it is, whatever its name."""
 
-import importlib
 import os
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import IO, Any
 
+from fastbuf.extras import require
 from fastbuf.offline import npz
 from fastbuf.options import check_path
 
@@ -83,12 +83,7 @@ def _is_hdf5(file: IO[bytes]) -> bool:
 
 
 def _open_hdf5(source: Any, name: str) -> Any:
-    try:
-        h5py = importlib.import_module("h5py")
-    except ImportError as error:
-        raise ImportError(
-            f"{name} is an HDF5 file, which needs h5py. Install it with `pip install 'fastbuf[hdf5]'`."
-        ) from error
+    h5py = require("h5py", f"The HDF5 file {name}", "hdf5")
     try:
         return h5py.File(source, "r", rdcc_nbytes=_HDF5_CACHE_BYTES)
     except OSError as error:

@@ -10,7 +10,7 @@ import weakref
 from multiprocessing import reduction
 from typing import Any
 
-from fastbuf.backends.cpu.memory import check_fits
+from fastbuf.memory import check_fits
 from fastbuf.options import size_text
 
 _IN_MEMORY = "/dev/shm"

@@ -35,7 +35,6 @@ BLOCK = 16
 
 bytes_at = span_at(Byte)
 ints_at = span_at(Int)
-as_bytes = viewer(Byte)
 as_flags = viewer(Flag)
 as_int32s = viewer(Int32)
 as_ints = viewer(Int)

@@ -102,7 +102,7 @@ class MappedMemory:
         """In a forked child, which shares the rows with its parent but has its own copy of the counters."""
         if (owner := self._owner()) is not None:
             owner.__class__ = _Inherited  # costs the parent's calls nothing, unlike a check in each
-            del owner.reader
+            vars(owner).pop("reader", None)  # a refused constructor leaves none
         for mapping in self._maps:  # or the file would last as long as the child
             mapping.close()
         self._file.close()

@@ -8,8 +8,6 @@ from fastbuf.arrays import Array
 from fastbuf.backends.layout import CACHE_LINE
 from fastbuf.memory import check_fits
 
-__all__ = ["HostMemory", "check_fits"]
-
 
 class HostMemory:
     """Blocks that start on a cache line and live as long as this object."""

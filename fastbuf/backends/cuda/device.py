@@ -2,10 +2,11 @@
 
 import operator
 import re
+import sys
 import weakref
 from collections.abc import Iterable
 from itertools import starmap
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 from fastbuf.backends.cuda.arguments import PHASED_BLOCK, SCAN_THREADS
@@ -51,12 +52,21 @@ class Device:
         self._joined: dict[int, Any] = {}
         self._borrowed: list[Any] = []
         self._depth = 0
+        self._outermost: FrameType | None = None
         with self._device:
             self._event = cupy.cuda.Event(disable_timing=True)
             self.kernels = _load_kernels(cupy)
 
     def __enter__(self) -> None:
+        self.enter(sys._getframe(1))
+
+    def enter(self, caller: FrameType) -> None:
+        """Begin a `with` block that is in this frame."""
+        if self._depth and not _is_on_stack(self._outermost, caller):
+            self._depth = 1  # Ctrl-C came just before an exit, which must not pin the stream for ever
+            self.__exit__(None, None, None)
         if self._depth == 0:
+            self._outermost = caller
             self._device.__enter__()
             self._cupy_stream = self.cupy.cuda.get_current_stream()
             stream = self._torch_stream(self._torch) if self._torch else self._cupy_stream
@@ -69,6 +79,7 @@ class Device:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._depth -= 1
         if self._depth == 0:
+            self._outermost = None
             try:
                 while self._joined:
                     self._order(self.stream, self._joined.popitem()[1])
@@ -138,6 +149,12 @@ class Device:
     def run(launches: Iterable[Launch]) -> None:
         # The loop runs in C, so Ctrl-C cannot fall between two launches and leave half a step.
         list(starmap(operator.call, launches))
+
+
+def _is_on_stack(wanted: FrameType | None, frame: FrameType | None) -> bool:
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _whole_warps(threads: int) -> int:

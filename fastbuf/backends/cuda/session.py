@@ -1,6 +1,7 @@
 """A buffer's state on the device, and what every call on it needs."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
@@ -49,7 +50,7 @@ class Session:
     def __enter__(self) -> None:
         self.mirror.poll()
         self.mirror.raise_faults()
-        self.device.__enter__()
+        self.device.enter(sys._getframe(1))
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.device.__exit__(kind, error, trace)

@@ -6,12 +6,10 @@ import sys
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import (
-    AutoresetMode,
-    VectorEnv,
-)
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastbuf.integrations.gymnasium.values import Mask, info_column, to_numpy
+from fastbuf.options import brief
 
 
 def parse_mode(mode: object) -> AutoresetMode:
@@ -19,7 +17,7 @@ def parse_mode(mode: object) -> AutoresetMode:
         if mode is known or (isinstance(mode, str) and mode.replace("_", "").lower() == known.value.lower()):
             return known
     raise ValueError(
-        f"autoreset_mode: got {mode!r}, expected an AutoresetMode, 'NextStep', 'SameStep' or 'Disabled'"
+        f"autoreset_mode: got {brief(mode)}, expected an AutoresetMode, 'NextStep', 'SameStep' or 'Disabled'"
     )
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from fastbuf.extras import require
 from fastbuf.integrations.ray import wire
 from fastbuf.integrations.ray.errors import ShardLostError
 from fastbuf.integrations.ray.shard import Shard
@@ -30,10 +31,7 @@ class Remote(Protocol):
 
 def _running_ray() -> Any:
     """Checked before every call, because any call would otherwise start Ray with its defaults."""
-    try:
-        import ray
-    except ImportError as error:
-        raise ImportError("ShardedReplayBuffer needs Ray: pip install 'fastbuf[ray]'") from error
+    ray = require("ray", "ShardedReplayBuffer", "ray")
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running, and fastbuf never starts it. Call ray.init(...) first.")
     return ray

@@ -5,7 +5,7 @@ try:
     from stable_baselines3.common.buffers import NStepReplayBuffer as _  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "fastbuf.integrations.sb3 needs Stable-Baselines3 2.7 or later. Install fastbuf's sb3 extra."
+        "fastbuf.integrations.sb3 needs Stable-Baselines3 2.7 or later. Run `pip install 'fastbuf[sb3]'`."
     ) from error
 
 from fastbuf.integrations.sb3.buffer import ReplayBuffer, WeightedSamples
