@@ -641,5 +641,5 @@ def test_gymnasium_is_needed_only_once_record_is_called():
     code = "import sys; sys.modules['gymnasium'] = None; import fastbuf; fastbuf.record(None, None)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     last_line = result.stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError: fastbuf.record needs Gymnasium")
+    assert last_line.startswith("ImportError: fastbuf.record needs gymnasium")
     assert "fastbuf[gymnasium]" in last_line
