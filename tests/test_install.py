@@ -98,7 +98,8 @@ def install(tmp_path, sources):
     python = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin") / "python"
 
     def install(source, extra, *others):
-        url = sources[source].as_uri() if sources[source] else f"git+{ROOT.as_uri()}"
+        git = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # older pip wants a host
+        url = sources[source].as_uri() if sources[source] else git
         packages = [f"fastbuf[{extra}] @ {url}", *PROJECT["dependency-groups"]["torch"], *others]
         run(tmp_path, python, "-m", "pip", "install", "--no-compile", *packages)
         return python
