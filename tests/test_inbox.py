@@ -181,6 +181,15 @@ def test_skipped_rows_are_not_checked_and_priorities_need_a_prioritized_buffer()
         inbox.writer().add(x=1, priority=0.0)
 
 
+def test_skipped_rows_may_be_none_as_in_gymnasiums_final_obs():
+    buffer = make_replay("numba", obs=Field((2,)), num_envs=2)
+    with Inbox(buffer) as inbox:
+        final_obs = np.array([None, np.array([3, 4])], object)
+        inbox.writer().add(np.zeros((2, 2)), [None, 1], (None, 2), final_obs, True, where=[False, True])
+    rows = held(buffer)
+    assert [listed(rows[name]) for name in ("action", "reward", "next_obs")] == [[1], [2], [[3, 4]]]
+
+
 def test_mistakes_are_warned_of_on_the_side_that_sees_them():
     with Inbox(make_replay("numba", 64, Field((2,)), n_step=2)) as inbox:
         writer, obs = inbox.writer(), np.zeros(2)

@@ -216,7 +216,8 @@ def test_only_one_copy_of_a_writer_can_be_used():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda buffer: Inbox([buffer]), "needs a Buffer or ReplayBuffer"),
+        (lambda buffer: Inbox([buffer]), "needs a fastbuf.Buffer or fastbuf.ReplayBuffer"),
+        (lambda buffer: Inbox(type("ReplayBuffer", (), {})()), rf"got a {__name__}\.ReplayBuffer"),
         (lambda buffer: Inbox(buffer, ring_size=0), "ring_size"),
         (lambda buffer: Inbox(buffer, timeout=-1), "timeout"),
         (lambda buffer: Inbox(buffer, samples_per_insert=0), "samples_per_insert"),

@@ -135,6 +135,24 @@ def test_leaving_a_loop_ends_the_thread():
     assert not source.threads.pop().is_alive()
 
 
+def test_being_collected_under_the_lock_that_the_thread_waits_for_does_not_hang(monkeypatch):
+    monkeypatch.setattr("fastbuf.parallel.prefetching._DROPPED_SECONDS", 0.01)
+    lock, drawing, got_it = threading.Lock(), threading.Event(), []
+
+    class Locked:
+        def sample(self, batch_size):
+            drawing.set()
+            got_it.append(lock.acquire(timeout=5))
+
+    with lock:  # as when the cycle collector runs inside a buffer's add
+        batches = prefetch(Locked(), 1)
+        thread = batches._worker.thread
+        assert drawing.wait(20)
+        del batches
+    thread.join()
+    assert got_it == [True]
+
+
 def test_a_program_that_forgets_to_close_exits_cleanly():
     code = """
 import time

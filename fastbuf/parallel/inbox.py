@@ -58,9 +58,10 @@ class Inbox(Generic[B]):
         slack: int = 1000,
     ) -> None:
         if not isinstance(buffer, Buffer | ReplayBuffer):
+            kind = type(buffer)  # with its module, since many classes are called ReplayBuffer
             raise TypeError(
-                f"Inbox needs a Buffer or ReplayBuffer, but got a {type(buffer).__name__}. Pass the buffer "
-                "that the steps are to be stored in."
+                "Inbox needs a fastbuf.Buffer or fastbuf.ReplayBuffer, but got a "
+                f"{kind.__module__}.{kind.__name__}. Pass the buffer that the steps are to be stored in."
             )
         self.buffer: B = buffer
         self._ring_size = None if ring_size is None else options.whole("ring_size", ring_size, 1)

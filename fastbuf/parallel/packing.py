@@ -38,9 +38,10 @@ class Packer:
         self._ring, self._layout, self._shape = ring, layout, shape
         self._columns = layout.inputs[FIRST_FIELD:]
         self._routes = []
-        for column, array in zip(self._columns, ring.columns, strict=True):
+        for index, array in enumerate(ring.columns, FIRST_FIELD):
             shapes = (array.shape[1:],) if ring.lanes > 1 else (array.shape[2:], array.shape[1:])
-            self._routes.append((array, array.dtype, shapes, *_scalar_route(column, array), column))
+            scalar_route = _scalar_route(layout.inputs[index], array)
+            self._routes.append((array, array.dtype, shapes, *scalar_route, index))
         self._marks: Any = ring.marks if ring.lanes > 1 else ring.marks.reshape(-1).data
         self._limit = layout.priority.limit if layout.priority else -1.0
 
@@ -54,7 +55,7 @@ class Packer:
         if priority is not None:
             self._fill_priority(slot, where, priority)
             mark |= HAS_PRIORITY
-        for value, (array, dtype, shapes, scalars, numbers, column) in zip(values, self._routes):  # noqa: B905
+        for value, (array, dtype, shapes, scalars, numbers, index) in zip(values, self._routes):  # noqa: B905
             kind = type(value)
             if kind is np.ndarray:
                 if value.dtype is dtype and value.shape in shapes:
@@ -70,14 +71,22 @@ class Packer:
                     continue
                 except (ValueError, OverflowError):
                     pass  # the conversion will say why
-            if value is None:
-                array[slot] = _default(column)
-            else:
-                array[slot] = inputs.convert_one(column, value, self._shape, where)
+            array[slot] = self._convert(index, value, where)
         if where is None:
             self._marks[slot] = mark
         else:
             self._ring.marks[slot] = np.where(where, mark, 0)
+
+    def _convert(self, index: int, value: Any, where: Array | None) -> Any:
+        column = self._layout.inputs[index]
+        if value is None:
+            return _default(column)
+        if where is None:
+            return inputs.convert_one(column, value, self._shape)
+        # Only a whole call's conversion lets the skipped rows of a list be None.
+        call: list[Any] = [None] * (index + 1)
+        call[WHERE], call[index] = where, value
+        return inputs.convert(self._layout, tuple(call), self._shape, partial=True)[index]
 
     def _fill_priority(self, slot: int, where: Array | None, priority: Any) -> None:
         kind = type(priority)

@@ -13,6 +13,9 @@ from fastbuf import options
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+# A dropped prefetcher may be collected by a thread that holds the very lock which its draw is waiting for.
+_DROPPED_SECONDS = 2.0
+
 
 class Source(Protocol[T_co]):
     def sample(self, batch_size: int, /) -> T_co: ...
@@ -86,7 +89,7 @@ class _Worker(Generic[T]):
             raise RuntimeError("sample raised StopIteration") from error
         raise StopIteration if error is None else error
 
-    def stop(self) -> None:
+    def stop(self, patience: float | None = None) -> None:
         if os.getpid() != self._pid:
             return
         with self._changed:
@@ -94,7 +97,7 @@ class _Worker(Generic[T]):
             self._ready.clear()
             self._changed.notify_all()
         if self.thread is not threading.current_thread():
-            self.thread.join()
+            self.thread.join(patience)
 
 
 class Prefetcher(Generic[T]):
@@ -103,7 +106,7 @@ class Prefetcher(Generic[T]):
     def __init__(self, draw: Callable[[], T], depth: int) -> None:
         self._worker = _Worker(draw, depth)
         self._worker.thread.start()
-        weakref.finalize(self, self._worker.stop)
+        weakref.finalize(self, self._worker.stop, _DROPPED_SECONDS)
 
     def __iter__(self) -> Self:
         return self

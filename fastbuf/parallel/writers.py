@@ -14,8 +14,8 @@ from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, WHERE
 from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.fields import Field
 from fastbuf.parallel.sender import Sender, Ticket
+from fastbuf.replay import RESERVED_EXTRAS
 
-_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 # An env that reuses its memory does so from the start, and only the actor can see it.
 _REVIEWED_CALLS = 8
 _NO_COUNTS = Counters(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
@@ -48,7 +48,7 @@ class StepWriter(Sender):
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
         fields, self._env_ids, self._shape = ticket.fields, ticket.env_ids, ticket.shape
-        extras = {name: spec for name, spec in fields.items() if name not in _STEP_FIELDS}
+        extras = {name: spec for name, spec in fields.items() if name not in RESERVED_EXTRAS}
         self._flat = isinstance(fields["obs"], Field) and isinstance(fields["action"], Field) and not extras
         self._flatten = [nesting.flattener(fields[name], name) for name in ("obs", "next_obs", "action")]
         self._flatten_extras = nesting.flattener(extras, "")

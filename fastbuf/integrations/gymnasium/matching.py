@@ -11,8 +11,7 @@ from gymnasium import spaces
 from fastbuf.arrays import squeezed
 from fastbuf.integrations.gymnasium.values import copy_of, layers_of, leaves_of
 from fastbuf.integrations.record import Writer
-
-_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+from fastbuf.replay import RESERVED_EXTRAS
 
 
 def check_buffer(
@@ -67,7 +66,7 @@ class Extras:
     """Catches the usual mistakes in extras before the env moves, while the call can still be repeated."""
 
     def __init__(self, buffer: Writer) -> None:
-        specs = {name: spec for name, spec in buffer.fields.items() if name not in _STEP_FIELDS}
+        specs = {name: spec for name, spec in buffer.fields.items() if name not in RESERVED_EXTRAS}
         rows = () if buffer.num_envs is None else (buffer.num_envs,)
         self._names = list(specs)
         self._required = [
