@@ -1,9 +1,11 @@
 """The sharded buffer's draws, updates and batches, on shards in this process. Ray is not needed."""
 
 import math
+import os
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event, Thread
 from types import SimpleNamespace
 
 import numpy as np
@@ -226,6 +228,16 @@ def test_bad_options_are_refused(options):
         numbered_buffer(LocalBuffer, **options)
 
 
+def test_options_that_would_fail_only_later_are_refused_by_name():
+    with pytest.raises(NotADirectoryError, match="checkpoint_dir"):
+        numbered_buffer(LocalBuffer, checkpoint_dir=__file__)
+    for name in ("checkpoint_dir", "actor_options"):
+        with pytest.raises(TypeError, match=name):
+            numbered_buffer(LocalBuffer, **{name: 5})
+    with pytest.raises(TypeError, match="checkpoint_dir"):
+        LocalBuffer.load(None)
+
+
 def test_nothing_to_draw_and_a_closed_buffer():
     with numbered_buffer(LocalBuffer) as buffer:
         with pytest.raises(fastbuf.EmptyBufferError, match="is empty"):
@@ -289,6 +301,32 @@ def test_an_update_does_not_wait_for_another_threads_draw():
     with ThreadPoolExecutor(1) as pool, buffer._lock:
         pool.submit(buffer.update_priorities, ids, 4).result(timeout=20)
     assert buffer.priorities(ids).tolist() == [4]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore:.*fork.*:RuntimeWarning")
+@pytest.mark.parametrize("side", ["learner", "writer"])
+def test_a_fork_does_not_wait_for_a_thread_that_waits_for_a_shard(side):
+    buffer, waiting, forked, in_time = numbered_buffer(LocalBuffer), Event(), Event(), []
+    writer, process = buffer.writer(0), buffer.process(0)
+    writer.add(0, 0, 1, 1, False)
+
+    def work():
+        waiting.set()
+        assert forked.wait(5)  # going on without it could deadlock
+        in_time.append(True)
+        type(process).work(process)
+
+    process.work = work
+    thread = Thread(target=buffer.stats if side == "learner" else writer.flush, daemon=True)
+    thread.start()
+    assert waiting.wait(20)
+    if not (child := os.fork()):
+        os._exit(0)
+    forked.set()
+    os.waitpid(child, 0)
+    thread.join()
+    assert in_time == [True]
 
 
 def test_threads_share_the_learner():

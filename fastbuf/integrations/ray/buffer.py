@@ -1,5 +1,6 @@
 """`ShardedReplayBuffer`: the learner's view of all shards as one buffer."""
 
+import threading
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -17,7 +18,6 @@ from fastbuf.integrations.ray.actors import Actor, Remote
 from fastbuf.integrations.ray.links import Links
 from fastbuf.integrations.ray.recipe import Recipe
 from fastbuf.integrations.ray.writer import ShardWriter
-from fastbuf.locks import new_lock
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
 
@@ -84,7 +84,7 @@ class ShardedReplayBuffer:
         form |= {"n_step": n_step, "gamma": gamma, "output": output, "device": device}
         # Always empty. It checks options and updates, and shows what a batch looks like.
         model = ReplayBuffer(1, observation_space, action_space, **form)
-        folder = None if checkpoint_dir is None else Path(checkpoint_dir).resolve()
+        folder = None if checkpoint_dir is None else saves.read_folder(checkpoint_dir)
         if saves.latest(folder):
             raise FileExistsError(
                 f"{folder} holds a saved buffer. Resume it with ShardedReplayBuffer.load, or pass another "
@@ -109,7 +109,7 @@ class ShardedReplayBuffer:
         Raises:
             CheckpointError: A file is damaged.
         """
-        folder = Path(checkpoint_dir).resolve()
+        folder = saves.read_folder(checkpoint_dir)
         if not (save := saves.latest(folder)):
             raise FileNotFoundError(f"{folder} holds no saved buffer. Pass the checkpoint_dir of one.")
         model = checkpoint.load(save / saves.MODEL, output=output, device=device)
@@ -134,7 +134,11 @@ class ShardedReplayBuffer:
         self.capacity, self.num_envs, self.shards = recipe.capacity, recipe.num_envs, recipe.shards
         self.backend = options.choice("backend", backend, backends.BACKENDS)
         timeout = options.real("timeout", timeout, 0.001)
-        self._handoff, self._lock = columns.handoff(model), new_lock()
+        if not isinstance(actor_options, Mapping | None):
+            raise TypeError(f"actor_options must be a dict or None, but got {options.brief(actor_options)}")
+        self._handoff = columns.handoff(model)
+        # Not a `new_lock`: other locks are taken under this one, and `fork` would take them in another order.
+        self._lock = threading.RLock()
         remotes = [
             self._remote(shard, (recipe, shard, backend, folder), actor_options or {})
             for shard in range(recipe.shards)

@@ -6,10 +6,9 @@ from typing import Any, ClassVar, Self
 
 from fastbuf import options
 from fastbuf.priority import Prioritized
-from fastbuf.replay import MAX_ENVS, ReplayBuffer
+from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS, ReplayBuffer
 
 MAX_SHARDS = 4096
-STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Recipe:
             capacity,
             self.fields["obs"],
             self.fields["action"],
-            extras={name: spec for name, spec in self.fields.items() if name not in STEP_FIELDS},
+            extras={name: spec for name, spec in self.fields.items() if name not in RESERVED_EXTRAS},
             frame_stack=self.frame_stack,
             priority=self.priority,
             output="numpy",

@@ -4,16 +4,28 @@ import json
 import re
 import secrets
 import shutil
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from fastbuf.checkpoint.atomic import replacing
 from fastbuf.errors import CheckpointError
+from fastbuf.options import brief
 
 FORMAT = 1
 LATEST = "latest.json"
 MODEL = "options.npz"  # an empty buffer with the fields and options
 _SAVE = re.compile(r"save-[0-9a-f]{16}")
+
+
+def read_folder(checkpoint_dir: "str | PathLike[str]") -> Path:
+    """The absolute path. A file is refused now, since the first save may be hours away."""
+    if not isinstance(checkpoint_dir, str | PathLike):
+        raise TypeError(f"checkpoint_dir must be the path of a folder, but got {brief(checkpoint_dir)}")
+    folder = Path(checkpoint_dir).resolve()
+    if folder.is_file():
+        raise NotADirectoryError(f"checkpoint_dir must be a folder, but {folder} is a file.")
+    return folder
 
 
 def write_notes(path: Path, notes: dict[str, Any]) -> None:

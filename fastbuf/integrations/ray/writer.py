@@ -1,6 +1,7 @@
 """`ShardWriter`: how an actor's steps reach their shards."""
 
 import secrets
+import threading
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,7 +14,6 @@ from fastbuf.backends import inputs
 from fastbuf.integrations.ray import chunks
 from fastbuf.integrations.ray.actors import Remote
 from fastbuf.integrations.ray.recipe import Recipe
-from fastbuf.locks import new_lock
 from fastbuf.nesting import map_leaves
 from fastbuf.replay import ReplayBuffer
 
@@ -59,7 +59,7 @@ class ShardWriter:
         self._rows = 0
         self._ended: Array | None = None  # the envs whose next step must start an episode
         self._closed = False
-        self._lock = new_lock()
+        self._lock = threading.RLock()  # not a `new_lock`, since that of staging is taken under it
 
     @property
     def num_envs(self) -> int | None:
