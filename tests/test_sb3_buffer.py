@@ -217,6 +217,22 @@ def test_flags_may_be_floats_or_lists_and_a_refused_step_is_not_counted():
     assert buffer.size() == 2
 
 
+@pytest.mark.parametrize(
+    ("done", "infos", "words"),
+    [
+        ([True], [{"TimeLimit.truncated": True}, {}], r"done has shape \(1,\)"),
+        ([True, False], [{"TimeLimit.truncated": True}], r"infos has shape \(1,\)"),
+        ([True, False], {"lives": np.zeros(2)}, "a dict for each env"),
+        ([True, False], None, "a dict for each env"),
+    ],
+)
+def test_endings_that_do_not_match_the_envs_are_refused(done, infos, words):
+    buffer = ReplayBuffer(8, CHOICE, CHOICE, "cpu", n_envs=2)
+    with pytest.raises((TypeError, ValueError), match=words):
+        buffer.add([0, 1], [1, 2], [0, 0], [0, 0], done, infos)
+    assert buffer.size() == 0
+
+
 def test_transposed_images_are_stored_as_given_even_if_their_memory_is_reused():
     buffer = ReplayBuffer(8, spaces.Dict(image=spaces.Box(0, 255, (2, 3, 3), np.uint8)), CHOICE, "cpu")
     memory, given = np.zeros((2, 1, 3, 3, 2), np.uint8), []
@@ -294,6 +310,11 @@ def test_weighted_samples_follow_their_priorities_in_torch(backend):
 def test_bad_options_are_refused_at_once(options, error, words):
     with pytest.raises(error, match=words):
         ReplayBuffer(8, VECTOR, CHOICE, **options)
+
+
+def test_nested_spaces_are_refused_as_by_sb3():
+    with pytest.raises(NotImplementedError, match="Nested"):
+        ReplayBuffer(8, spaces.Dict(outer=spaces.Dict(inner=CHOICE)), CHOICE)
 
 
 def test_the_arrays_of_sb3_can_be_neither_read_nor_assigned():

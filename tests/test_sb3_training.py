@@ -172,6 +172,7 @@ def test_returns_stop_at_the_reset_of_a_second_learn(cls, space):
         (PrioritizedDQN, {"priority": Prioritized(beta_increment=0.1)}, "final_beta=None"),
         (PrioritizedDQN, {"final_beta": 2}, "final_beta"),
         (PrioritizedDQN, {"replay_buffer_class": stock.ReplayBuffer}, "fastbuf's ReplayBuffer"),
+        (PrioritizedDQN, {"replay_buffer_class": "ReplayBuffer"}, "fastbuf's ReplayBuffer"),
     ],
 )
 def test_options_that_would_be_ignored_are_refused(cls, options, words):

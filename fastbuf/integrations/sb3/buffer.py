@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
-from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.preprocessing import check_for_nested_spaces, get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
 
 from fastbuf import options, replay
+from fastbuf.arrays import check_shape
 from fastbuf.backends import BACKENDS, inputs
 from fastbuf.batch import Batch
 from fastbuf.fields import Field, Spec
@@ -88,6 +89,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             )
         if priority is not None and not isinstance(priority, Prioritized):
             raise TypeError(f"priority must be None or fastbuf.Prioritized(...), but got {priority!r}")
+        check_for_nested_spaces(observation_space)
         self.n_envs = options.whole("n_envs", n_envs, 1, replay.MAX_ENVS)
         self.buffer_size = max(options.whole("buffer_size", buffer_size, 0) // self.n_envs, 1)
         self.observation_space, self.action_space = observation_space, action_space
@@ -188,9 +190,17 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """Copy in one step of each env. `done` includes the time-outs that `infos` marks."""
         truncated = None
         if self.handle_timeout_termination:
-            timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+            try:
+                timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+            except (AttributeError, TypeError):
+                raise TypeError(
+                    f"infos must be a list with a dict for each env, but got {options.brief(infos)}. If "
+                    "done has no time-outs, make the buffer with handle_timeout_termination=False."
+                ) from None
             if any(timeouts):
                 truncated = np.array(timeouts, bool)
+                check_shape("infos", truncated.shape, (self.n_envs,))
+                check_shape("done", np.shape(done), (self.n_envs,))
                 done = np.reshape(done, -1) * ~truncated
         if self._flattens_actions:
             action = np.reshape(action, (self.n_envs, -1))

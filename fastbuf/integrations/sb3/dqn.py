@@ -51,10 +51,11 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
             self._setup_model()
 
     def _check_buffer_class(self) -> None:
-        if not issubclass(self.replay_buffer_class or ReplayBuffer, ReplayBuffer):
+        kind = self.replay_buffer_class or ReplayBuffer
+        if not (isinstance(kind, type) and issubclass(kind, ReplayBuffer)):
             raise ValueError(
                 f"PrioritizedDQN needs fastbuf's ReplayBuffer or a subclass, but replay_buffer_class is "
-                f"{self.replay_buffer_class}. Leave it out."
+                f"{kind!r}. Leave it out."
             )
 
     def _setup_model(self) -> None:
