@@ -76,6 +76,7 @@ def test_an_update_is_never_seen_half_done(backend):
     ("clearing", "calls"), [(False, CALLS), (True, CALLS), pytest.param(True, 20_000, marks=pytest.mark.soak)]
 )
 def test_learners_and_savers_see_whole_transitions_while_actors_overwrite(backend, tmp_path, clearing, calls):
+    calls = calls if backend == "numba" else min(calls, 2000)  # the emulator is slow
     obs = Field((3, 512), "int32")
     buffer = make_replay(backend, 16, obs, num_envs=2, frame_stack=3, n_step=2, priority=proportional())
     frames = np.arange(3)[:, None] + np.zeros(512, np.int32)

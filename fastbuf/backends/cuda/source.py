@@ -10,8 +10,9 @@ from fastbuf.backends import layout, protocol, structs
 from fastbuf.backends.cuda import arguments
 from fastbuf.backends.structs import Span, Struct, ctype_of
 
-# Without fused multiply-adds, sums round as they do on the CPU.
-OPTIONS = ("--std=c++17", "--fmad=false")
+# Without fused multiply-adds, sums round as they do on the CPU. NVRTC 12 would take generic lambdas for
+# host code.
+OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 _FILES = (
     "threads",
