@@ -123,9 +123,25 @@ def _is_plain_list(value: Any) -> bool:
     if type(value) is not list or not value:
         return False
     first = value[0]
+    if type(first) in _NUMBERS:
+        return True
     if type(first) is list and first and type(first[0]) in _NUMBERS:
-        return len(value) * len(first) <= FEW_ELEMENTS
-    return type(first) in _NUMBERS or (type(first) is np.ndarray and len(value) * first.size <= FEW_ELEMENTS)
+        size = len(first)
+    elif type(first) is np.ndarray:
+        size = first.size
+    else:
+        return False
+    return len(value) * size <= FEW_ELEMENTS and len(set(map(type, value))) == 1
+
+
+def _check_even(value: Sequence[Any], shape: Shape) -> None:
+    """NumPy would unpack a huge range before it found that its siblings are shorter."""
+    level: list[Any] = [value]
+    for length in shape[1:]:
+        level = [item for items in level if not isinstance(items, range) for item in items]
+        level = [item for item in level if isinstance(item, Sequence)]
+        if any(len(item) != length for item in level):
+            raise ValueError("its lists differ in length")
 
 
 def _check_copy(elements: int, item_size: int) -> None:
@@ -164,6 +180,7 @@ def _read_lists(value: Sequence[Any], depth: int) -> Array:
     if not _is_plain_list(value):
         lengths, inner, item = _outline(value)
         _check_copy(math.prod(lengths + (inner or ())), getattr(item, "itemsize", 8))
+        _check_even(value, lengths + (inner or ()))
     if isinstance(value, range) and max(map(abs, (value.start, value.stop, value.step))) < EXACT_INTEGERS:
         return np.arange(value.start, value.stop, value.step, dtype=np.int64)  # without an object for each
     try:

@@ -91,3 +91,10 @@ def test_ids_on_the_gpu_have_the_same_limits(cupy):
     ids = cupy.asarray(np.zeros((1,) * 17, int))
     for call in (buffer.get, lambda ids: fastbuf.Mix([(buffer, 1)]).update_priorities(ids, 1)):
         assert "16 axes" in str(refusal(call, ids))
+
+
+@pytest.mark.parametrize("first", [[1], np.ones(1), [[1]], (1,)])
+def test_a_huge_range_cannot_hide_behind_a_short_row(backend, first):
+    buffer = make_buffer(backend)
+    with little_memory(), pytest.raises(ValueError, match="differ in length"):
+        buffer.extend(x=[first, range(10**10)])
