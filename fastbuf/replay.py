@@ -6,8 +6,6 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import numpy as np
-
 from fastbuf import arrays, nesting, options, sequences
 from fastbuf.advice import Adviser
 from fastbuf.backends import inputs
@@ -255,7 +253,7 @@ class ReplayBuffer(BaseBuffer):
     def end_episode(self, env_ids: Any = None) -> None:
         """Make the next step of these envs (by default, all) start a new episode. Stored flags stay."""
         with self._lock:
-            self._store.end_episodes(np.arange(self._layout.envs) if env_ids is None else env_ids)
+            self._store.end_episodes(env_ids)
 
     def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
         """The transitions that start at these ids, in the shape of `ids`. `n_step=1` gives the stored steps.

@@ -102,7 +102,7 @@ class Store(Protocol):
         """Add consecutive steps of `env`, or a step of `EACH_ENV`, and return their ids."""
 
     def end_episodes(self, env_ids: Any) -> None:
-        """Make the next step of each of these envs start an episode."""
+        """Make the next step of each of these envs, or of all if that is None, start an episode."""
 
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
         """Overwrite those fields that are not None."""

@@ -44,6 +44,7 @@ class Store:
         self._s = new_state(layout, key, self._memory, self._bulk.empty(layout.ring_size))
         self._intake_struct = new_intake(layout, self._memory)
         self._state, self._intake = ctypes.addressof(self._s), ctypes.addressof(self._intake_struct)
+        self._open = np.frombuffer(_items(self._s.heads, Head), Head)["open"]
         self._one_id = np.empty(1, np.int64)
         self._one_id_address = id(self._one_id)
         self.reader = Reader(
@@ -117,9 +118,11 @@ class Store:
         queue.pages = table(self._memory, pages)  # one assignment, which Ctrl-C cannot split
 
     def end_episodes(self, env_ids: Any) -> None:
+        if env_ids is None:
+            return self._open.fill(False)
         envs = inputs.read_integers("env_ids", env_ids).reshape(-1)
         inputs.check_envs(envs, self._layout.envs, distinct=False)
-        np.frombuffer(_items(self._s.heads, Head), Head)["open"][envs] = False
+        self._open[envs] = False
 
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
         self._update((ids, None, None, None, *fields))

@@ -112,6 +112,7 @@ class Store:
     def end_episodes(self, env_ids: Any) -> None:
         session = self._session
         with session:
+            env_ids = np.arange(self._layout.envs) if env_ids is None else env_ids
             envs = session.intake.integers("env_ids", env_ids)
             if not isinstance(envs, OnDevice):
                 inputs.check_envs(envs.reshape(-1), self._layout.envs, distinct=False)
