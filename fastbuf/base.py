@@ -16,7 +16,7 @@ from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
 from fastbuf.batch import Batch, describe
 from fastbuf.fields import Spec, leaves
 from fastbuf.locks import new_lock
-from fastbuf.priority import Prioritized
+from fastbuf.priority import Prioritized, check_priority
 
 
 def columns_of(specs: dict[str, Spec]) -> list[Column]:
@@ -44,12 +44,8 @@ class BaseBuffer:
         envs: int = 0,
     ) -> None:
         """`fields` is in the order of `columns`."""
-        if priority is not None and not isinstance(priority, Prioritized):
-            raise TypeError(
-                f"priority must be None or fastbuf.Prioritized(...), but got {options.brief(priority)}"
-            )
-        if seed is not None:
-            seed = options.whole("seed", seed, 0, 2**128 - 1)
+        check_priority(priority)
+        seed = options.seed(seed)
         options.check_device(device)
         if options.choice("output", output, OUTPUTS) == "cupy" and is_host(device):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")

@@ -49,6 +49,11 @@ def whole(name: str, value: Any, low: int, high: int = MAX_CAPACITY) -> int:
     raise error(f"{name} must be a whole number from {low:,} to {high:,}, but got {brief(value)}")
 
 
+def seed(value: Any) -> int | None:
+    """Return a `seed` option as an int, or None."""
+    return None if value is None else whole("seed", value, 0, 2**128 - 1)
+
+
 def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """Return `value` as a finite float in [low, high]."""
     if type(value) is float and low <= value <= high and value != math.inf:

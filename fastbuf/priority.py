@@ -52,3 +52,11 @@ class Prioritized:
     def limit(self) -> float:
         """The largest `abs(p)` that is accepted."""
         return float(MAX_MASS ** (1 / max(self.alpha, 1))) - self.eps
+
+
+def check_priority(priority: object) -> None:
+    """Refuse a `priority` option that is neither None nor `Prioritized`."""
+    if priority is not None and not isinstance(priority, Prioritized):
+        raise TypeError(
+            f"priority must be None or fastbuf.Prioritized(...), but got {options.brief(priority)}"
+        )

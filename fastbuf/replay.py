@@ -111,10 +111,7 @@ class ReplayBuffer(BaseBuffer):
             self._num_envs or 1,
         )
         self._flat = isinstance(obs, Field) and isinstance(action, Field) and not self._extras
-        self._flatten_obs = nesting.flattener(obs, "obs")
-        self._flatten_next_obs = nesting.flattener(obs, "next_obs")
-        self._flatten_action = nesting.flattener(action, "action")
-        self._flatten_extras = nesting.flattener(self._extras, "")
+        self._leaves = nesting.step_flattener(obs, action, self._extras)
         self._adviser = Adviser(self._layout)
         self._until_review = 0
         self._sequence_handoffs: dict[tuple[int, frozenset[str]], Any] = {}
@@ -224,14 +221,6 @@ class ReplayBuffer(BaseBuffer):
         if self._until_review <= 0 or obs is next_obs:
             self._review(values, 1)
         return ids
-
-    def _leaves(self, obs: Any, next_obs: Any, action: Any, extras: dict[str, Any]) -> Columns:
-        return (
-            *self._flatten_obs(obs),
-            *self._flatten_next_obs(next_obs),
-            *self._flatten_action(action),
-            *(self._flatten_extras(extras) if extras or self._extras else ()),
-        )
 
     def _count_envs(self, env_ids: Any) -> int:
         if self._num_envs is None:

@@ -107,6 +107,11 @@ class Layout:
         self.max_nodes = inner_nodes if priority and priority.initial == "held" else 0
 
     @property
+    def stacks(self) -> tuple[int, ...]:
+        """The frames in each leaf of obs. An empty leaf counts as one."""
+        return tuple(leaf.size // leaf.frame if leaf.frame else 1 for leaf in self.obs)
+
+    @property
     def nbytes(self) -> int:
         """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
         tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes if self.priority else 0

@@ -31,7 +31,7 @@ class Snapshot:
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
             Priorities(priority, buffer._beta, s.max_priority) if priority else None,
-            specs.named(fields, (leaf.size // leaf.frame if leaf.frame else 1 for leaf in self._layout.obs)),
+            specs.named(fields, iter(self._layout.stacks)),
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
 

@@ -50,8 +50,7 @@ class StepWriter(Sender):
         fields, self._env_ids, self._shape = ticket.fields, ticket.env_ids, ticket.shape
         extras = {name: spec for name, spec in fields.items() if name not in RESERVED_EXTRAS}
         self._flat = isinstance(fields["obs"], Field) and isinstance(fields["action"], Field) and not extras
-        self._flatten = [nesting.flattener(fields[name], name) for name in ("obs", "next_obs", "action")]
-        self._flatten_extras = nesting.flattener(extras, "")
+        self._leaves = nesting.step_flattener(fields["obs"], fields["action"], extras)
         self._adviser, self._reviews = Adviser(ticket.layout), _REVIEWED_CALLS
         self.end_episode()
 
@@ -149,10 +148,6 @@ class StepWriter(Sender):
             starts[envs] = True
         with self._lock:
             self._starts = starts if self._starts is None else starts | self._starts
-
-    def _leaves(self, obs: Any, next_obs: Any, action: Any, extras: dict[str, Any]) -> Columns:
-        of_obs, of_next_obs, of_action = self._flatten
-        return (*of_obs(obs), *of_next_obs(next_obs), *of_action(action), *self._flatten_extras(extras))
 
     @contextmanager
     def _counted_from_zero(self, envs: Array) -> Iterator[None]:

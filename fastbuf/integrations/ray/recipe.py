@@ -33,8 +33,9 @@ class Recipe:
         num_envs = options.whole("num_envs, which needs an env for each shard,", num_envs, shards, MAX_ENVS)
         most = options.MAX_CAPACITY * num_envs // -(-num_envs // shards)  # what fills the largest shard
         capacity = options.whole("capacity", capacity, num_envs, most)
-        seed = secrets.randbits(128) if seed is None else options.whole("seed", seed, 0, 2**128 - 1)
-        stacks = tuple(leaf.size // leaf.frame if leaf.size else 1 for leaf in model._layout.obs)
+        if (seed := options.seed(seed)) is None:
+            seed = secrets.randbits(128)
+        stacks = model._layout.stacks
         return cls(capacity, num_envs, shards, seed, model.fields, model._frame_stack, stacks, model.priority)
 
     def buffer(self, capacity: int, **more: Any) -> ReplayBuffer:

@@ -19,7 +19,7 @@ from fastbuf.frames import stack_depths
 from fastbuf.integrations.sb3 import algorithm
 from fastbuf.integrations.sb3.images import Images
 from fastbuf.integrations.sb3.samples import to_column, to_samples
-from fastbuf.priority import Prioritized
+from fastbuf.priority import Prioritized, check_priority
 
 
 class WeightedSamples(NamedTuple):
@@ -87,8 +87,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 "optimize_memory_usage=True makes SB3 write into arrays that this buffer does not have. "
                 "Leave it out: observations are stored once anyway, and time-outs are still handled."
             )
-        if priority is not None and not isinstance(priority, Prioritized):
-            raise TypeError(f"priority must be None or fastbuf.Prioritized(...), but got {priority!r}")
+        check_priority(priority)
         check_for_nested_spaces(observation_space)
         self.n_envs = options.whole("n_envs", n_envs, 1, replay.MAX_ENVS)
         self.buffer_size = max(options.whole("buffer_size", buffer_size, 0) // self.n_envs, 1)
@@ -104,7 +103,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             "frame_stack": frame_stack,
             "priority": priority,
             "backend": options.choice("backend", backend, BACKENDS),
-            "seed": None if seed is None else options.whole("seed", seed, 0, 2**128 - 1),
+            "seed": options.seed(seed),
             "storage_dir": storage_dir,
         }
         self._storage: replay.ReplayBuffer | None = None
