@@ -27,6 +27,7 @@ class Adviser:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._given: set[str] = set()
+        self.silent = False
         self.early = True  # while this holds, reviews are worth waiting for a device's counters
 
     def review(self, inputs: Columns, counters: Counters, n_step: int, envs: int) -> int:

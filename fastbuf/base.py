@@ -13,6 +13,7 @@ from fastbuf.backends import inputs
 from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.handoff import OUTPUTS, is_host
 from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
+from fastbuf.backends.protocol import OWN_BETA
 from fastbuf.batch import Batch, describe
 from fastbuf.fields import Spec, leaves
 from fastbuf.locks import new_lock
@@ -59,8 +60,6 @@ class BaseBuffer:
         key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
         self._batch = BatchLayout(self._layout.outputs, {**names, "ids": IDS, "weight": WEIGHT})
         self._store = store_class(self._layout, key, self._batch, output, device, storage_dir)
-        self._beta = priority.beta if priority else 0.0
-        self._beta_increment = priority.beta_increment if priority else 0.0
         self._lock = new_lock()
 
     def _batch_names(self, columns: dict[str, Any]) -> dict[str, Any]:
@@ -108,12 +107,13 @@ class BaseBuffer:
         """The exponent of the importance weights. It can be assigned."""
         if self.priority is None:
             raise AttributeError(str(inputs.not_prioritized("beta")))
-        return self._beta
+        with self._lock:
+            return self._store.beta
 
     @beta.setter
     def beta(self, beta: float) -> None:
         with self._lock:
-            self._beta = self._read_beta(beta)
+            self._store.beta = self._read_beta(beta)
 
     def _read_beta(self, beta: float) -> float:
         if self._layout.priority is None:
@@ -121,15 +121,12 @@ class BaseBuffer:
         return options.real("beta", beta, 0.0, 1.0)
 
     def _beta_for(self, beta: float | None) -> float:
-        return self._beta if beta is None else self._read_beta(beta)
-
-    def _grow_beta(self) -> None:
-        self._beta = min(self._beta + self._beta_increment, 1.0)
+        return OWN_BETA if beta is None else self._read_beta(beta)
 
     def _take_back(self, draws: int, numbers: int, beta: float) -> None:
         """Undo a batch of `draws` that used this many random numbers and was drawn at this `beta`."""
         s = self._store.state()
-        s.sampled, s.draws, self._beta = s.sampled - draws, s.draws - numbers, beta
+        s.sampled, s.draws, s.beta = s.sampled - draws, s.draws - numbers, beta
         self._store.restore(s)
 
     def __len__(self) -> int:
@@ -150,11 +147,8 @@ class BaseBuffer:
         if type(batch_size) is not int or not 0 < batch_size <= options.MAX_CAPACITY:
             batch_size = options.whole("batch_size", batch_size, 1)
         with self._lock:
-            beta = self._beta if beta is None else self._read_beta(beta)
-            batch = self._store.reader.sample(batch_size, self._n_step, self._gamma, beta, out)
-            if self._beta_increment:
-                self._grow_beta()
-        return batch
+            beta = OWN_BETA if beta is None else self._read_beta(beta)
+            return self._store.reader.sample(batch_size, self._n_step, self._gamma, beta, out)
 
     def get(self, ids: Any) -> Batch:
         """The rows with these ids, as a batch in the shape of `ids`, with weights of 1.
@@ -256,6 +250,24 @@ class BaseBuffer:
         with self._lock:
             self._store.check()
 
+    def prepare_capture(self, *, pool: int | None = None) -> None:
+        """Ready a CuPy buffer for CUDA graphs: replays of captured calls then do what the calls would.
+
+        It waits for the GPU, takes the memory that later adds may need, and ends the warnings about steps.
+
+        Args:
+            pool: Room for this many observations that steps cannot share, which is one for each reset held.
+                An add that needs more is skipped, and a later call raises. By default, room for the worst
+                case: one for each row, or two with `frame_stack`.
+
+        Raises:
+            ValueError: The backend is not `"cupy"`, or batches do not stay on the GPU.
+            MemoryError: The pool does not fit.
+        """
+        pool = None if pool is None else options.whole("pool", pool, 0, 2 * options.MAX_CAPACITY)
+        with self._lock:
+            self._store.prepare_capture(pool)
+
     def stats(self) -> dict[str, Any]:
         """Sizes and counters, ready for a logger.
 
@@ -273,7 +285,7 @@ class BaseBuffer:
                 names += ["episodes", "breaks", "unshifted", "pooled"]
             if self.priority:
                 names += ["max_priority", "total_mass"]
-                stats["beta"] = self._beta
+                stats["beta"] = self._store.beta
         return stats | {name: getattr(counters, name) for name in names}
 
     def _described(self) -> list[str]:

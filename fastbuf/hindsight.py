@@ -80,11 +80,9 @@ class Hindsight:
         how = Relabeling(*self._leaves, self._ratio, self._strategy == "final", self._judge)
         with buffer._lock:
             n_step, beta = min(buffer.n_step, buffer.capacity), buffer._beta_for(beta)
-            batch = buffer._store.reader.sample_relabeled(
+            return buffer._store.reader.sample_relabeled(
                 self._handoff, batch_size, how, n_step, buffer.gamma, beta
             )
-            buffer._grow_beta()
-        return batch
 
     def _judge(self, achieved: Any, desired: Any) -> tuple[Any, Any]:
         store = self._buffer._store

@@ -83,7 +83,7 @@ class Mix:
 
     def _draw(self, counts: list[int], beta: float | None) -> dict[int, Batch]:
         """A batch from each part. If one refuses, the draws of the others are taken back."""
-        batches, betas = {}, [buffer._beta for buffer in self._buffers]
+        batches, betas = {}, [buffer._store.beta for buffer in self._buffers]
         try:
             for number, (part, buffer) in enumerate(zip(self._parts, self._buffers, strict=True)):
                 if counts[number]:

@@ -235,14 +235,23 @@ class ReplayBuffer(BaseBuffer):
         return options.whole("the number of env_ids", math.prod(shape), 0, MAX_ENVS)
 
     def _review(self, values: Columns, envs: int) -> None:
+        if self._adviser.silent:
+            return
         with self._lock:
             counters = self._store.counters(wait=self._adviser.early)
         self._until_review = self._adviser.review(values, counters, self._n_step, envs)
 
-    def end_episode(self, env_ids: Any = None) -> None:
-        """Make the next step of these envs (by default, all) start a new episode. Stored flags stay."""
+    def end_episode(self, env_ids: Any = None, *, where: Any = None) -> None:
+        """Make the next step of these envs (by default, all) start a new episode. Stored flags stay.
+
+        `where` is a mask over those envs. Unlike ids picked by a mask, it needs no wait for a GPU.
+        """
         with self._lock:
-            self._store.end_episodes(env_ids)
+            self._store.end_episodes(env_ids, where)
+
+    def prepare_capture(self, *, pool: int | None = None) -> None:
+        super().prepare_capture(pool=pool)
+        self._adviser.silent = True  # it would read counters and flags back from the GPU
 
     def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
         """The transitions that start at these ids, in the shape of `ids`. `n_step=1` gives the stored steps.
@@ -287,11 +296,9 @@ class ReplayBuffer(BaseBuffer):
                 if len(handoffs) == _KEPT_HANDOFFS:
                     del handoffs[next(iter(handoffs))]
                 handoffs[kind] = reader.handoff(self._batch.of_sequences(*kind))
-            batch = reader.sample_sequences(
+            return reader.sample_sequences(
                 handoffs[kind], batch_size, window, self._gamma, self._beta_for(beta)
             )
-            self._grow_beta()
-        return batch
 
     def update(self, ids: Any, **fields: Any) -> None:
         """Overwrite the `action`, single-step `reward` or extras of these ids, as `Buffer.update` does."""

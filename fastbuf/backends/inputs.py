@@ -182,6 +182,18 @@ def check_envs(envs: Array, count: int, distinct: bool) -> None:
         )
 
 
+def read_envs(layout: Layout, env_ids: Any, where: Any) -> Array:
+    """The envs that `end_episode` names. None stands for all, and for no mask."""
+    envs = np.arange(layout.envs) if env_ids is None else read_integers("env_ids", env_ids)
+    envs = (
+        envs.reshape(-1)
+        if where is None
+        else envs.reshape(-1)[convert_one(layout.inputs[WHERE], where, envs.shape)]
+    )
+    check_envs(envs, layout.envs, distinct=False)
+    return envs
+
+
 def check_issued(ids: Array, held: range) -> None:
     """Refuse ids that this buffer never gave out. The padding id -1 passes."""
     if (unknown := _outside(ids, -1, held.stop)) is not None:

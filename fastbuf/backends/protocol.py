@@ -14,6 +14,8 @@ Columns: TypeAlias = tuple[Any, ...]
 
 # As the `env` of `Store.add`: each row comes from an env of its own.
 EACH_ENV = -1
+# As the `beta` of a draw: the store's own. That one grows after every draw, whichever was used.
+OWN_BETA = -1
 
 
 class Counters(NamedTuple):
@@ -95,14 +97,16 @@ class Store(Protocol):
     def nbytes(self) -> int:
         """The bytes allocated for stored data."""
 
+    beta: float
+
     def add_one(self, values: Columns) -> int:
         """Add one row, of env 0, and return its id."""
 
     def add(self, values: Columns, rows: int, env: int) -> Any:
         """Add consecutive steps of `env`, or a step of `EACH_ENV`, and return their ids."""
 
-    def end_episodes(self, env_ids: Any) -> None:
-        """Make the next step of each of these envs, or of all if that is None, start an episode."""
+    def end_episodes(self, env_ids: Any, where: Any = None) -> None:
+        """Make the next step of these envs (None for all) start an episode, of those that `where` marks."""
 
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
         """Overwrite those fields that are not None."""
@@ -128,6 +132,9 @@ class Store(Protocol):
 
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once."""
+
+    def prepare_capture(self, pool: int | None) -> None:
+        """Let CUDA graphs capture later calls, with room for `pool` whole observations or for any number."""
 
     # Raw access, for checkpoints and exports. Addresses are those in the state, wherever that memory is.
 

@@ -39,6 +39,7 @@ def new_state(layout: Layout, key: int, memory: Memory, rows: int) -> State:
         s.alpha, s.eps, s.floor = priority.alpha, priority.eps, priority.floor
         s.priority_limit = priority.limit
         s.max_priority = 1.0
+        s.beta, s.beta_increment = priority.beta, priority.beta_increment
         s.tree = new_tree(layout, memory)
         s.tree.maxes = zeros(memory, layout.max_nodes, ctypes.c_double)
         s.tree.priorities = zeros(memory, layout.priority_nodes, ctypes.c_double)

@@ -168,6 +168,8 @@ class State(Struct):
     floor: Float
     priority_limit: Float
     max_priority: Float
+    beta: Float
+    beta_increment: Float
     indexes: Span[Index]
 
     key: Int

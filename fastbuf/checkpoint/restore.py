@@ -81,7 +81,7 @@ def fill(buffer: BaseBuffer, source: Source) -> None:
     s.key, s.oldest, s.origin = m.key, kept.start, kept.start - kept.start % capacity
     s.pool.start, s.pool.end = pool.start, pool.stop
     if m.priorities:
-        s.max_priority, buffer._beta = m.priorities.max_priority, m.priorities.beta
+        s.max_priority, s.beta = m.priorities.max_priority, m.priorities.beta
     store.restore(s)
 
     # The tree depends only on its leaves, so it comes out as it was. No priority tops the largest seen.

@@ -30,7 +30,7 @@ class Snapshot:
             s.key % 2**64,
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
-            Priorities(priority, buffer._beta, s.max_priority) if priority else None,
+            Priorities(priority, s.beta, s.max_priority) if priority else None,
             specs.named(fields, iter(self._layout.stacks)),
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}

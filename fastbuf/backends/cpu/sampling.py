@@ -9,6 +9,7 @@ from fastbuf.backends.cpu.intrinsics import multiply_high, part
 from fastbuf.backends.cpu.jit import inlined, kernel
 from fastbuf.backends.cpu.rows import id_of
 from fastbuf.backends.cpu.tree import descend, masses
+from fastbuf.backends.protocol import OWN_BETA
 from fastbuf.backends.structs import Span, State, Tree
 
 _FLOAT_STEPS = 2**53
@@ -35,6 +36,7 @@ def count_draws(s: State, draws: int, numbers: int) -> None:
     """Finish a batch of `draws` that used this many random numbers."""
     s.sampled += draws
     s.draws += numbers
+    s.beta = min(s.beta + s.beta_increment, 1.0)
 
 
 @kernel
@@ -43,7 +45,7 @@ def draw(s: State, intake: Intake, tree: Tree, ids: Span[int], weights: Span[flo
     if len(tree.sums):
         if not tree.sums[0] > 0.0:
             return False
-        _draw_by_mass(s, intake, tree, ids, weights, beta)
+        _draw_by_mass(s, intake, tree, ids, weights, s.beta if beta == OWN_BETA else beta)
         return True
     if s.count == s.oldest:
         return False

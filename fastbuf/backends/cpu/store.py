@@ -71,6 +71,14 @@ class Store:
     def changes(self) -> tuple[int, int]:
         return self._s.oldest, self._s.count
 
+    @property
+    def beta(self) -> float:
+        return self._s.beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._s.beta = beta
+
     def add_one(self, values: Columns) -> int:
         id_ = self._add(self._state, self._intake, id(values), self._one_id_address, 1, 0, False)
         return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0)
@@ -117,12 +125,10 @@ class Store:
         pages = pool.widened(_items(queue.pages, Span), fresh, queue.end, queue.page_entries)
         queue.pages = table(self._memory, pages)  # one assignment, which Ctrl-C cannot split
 
-    def end_episodes(self, env_ids: Any) -> None:
-        if env_ids is None:
+    def end_episodes(self, env_ids: Any, where: Any = None) -> None:
+        if env_ids is None and where is None:
             return self._open.fill(False)
-        envs = inputs.read_integers("env_ids", env_ids).reshape(-1)
-        inputs.check_envs(envs, self._layout.envs, distinct=False)
-        self._open[envs] = False
+        self._open[inputs.read_envs(self._layout, env_ids, where)] = False
 
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
         self._update((ids, None, None, None, *fields))
@@ -167,6 +173,12 @@ class Store:
 
     def check(self) -> None:
         """Every call was checked at once."""
+
+    def prepare_capture(self, pool: int | None) -> None:
+        raise ValueError(
+            "A CUDA graph replays only work on the GPU, and this buffer works on the CPU. Make it with "
+            "backend='cupy', or call it outside the graph and refill one batch with sample(out=batch)."
+        )
 
     def state(self) -> State:
         return State.from_buffer_copy(self._s)

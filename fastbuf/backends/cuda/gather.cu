@@ -38,7 +38,10 @@ extern "C" __global__ void gather(
     Shared* shared, Outputs out, i64 rows, i64 draws, i64 numbers, i64 lane_bits
 ) {
     State& s = shared->s;
-    if (thread_index() == 0 && out.column<i64>(IDS)[0] >= 0) s.sampled += draws, s.draws += numbers;
+    if (thread_index() == 0 && out.column<i64>(IDS)[0] >= 0) {
+        s.sampled += draws, s.draws += numbers;
+        if (draws) s.beta = min(s.beta + s.beta_increment, 1.0);
+    }
     each_row(rows, lane_bits, [&](i64 i, Lane lane) {
         i64 id = out.column<i64>(IDS)[i], row = id < 0 ? -1 : row_of(s, id);
         for (i64 k = 0; k < s.plain.count; k++) {

@@ -45,8 +45,8 @@ class Reader:
         session = self._session
         if (held := session.mirror.held) is not None and not held:
             raise inputs.nothing_to_draw(held)
-        phases = len(DrawPhase) if beta else DrawPhase.CHOOSE + 1
-        choice = (index, window.length, window.kind, n_step, gamma, beta)
+        phases = len(DrawPhase) if beta and session.layout.priority else DrawPhase.CHOOSE + 1
+        choice = (index, window.length, window.kind, n_step, gamma, float(beta))
         return session.phased("draw", rows, phases, block.argument, rows, *choice)
 
     def _gather(self, block: Block, rows: int, draws: int, numbers: int) -> list[Launch]:

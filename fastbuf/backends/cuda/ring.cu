@@ -282,6 +282,7 @@ extern "C" __global__ void end_episodes(
 ) {
     const Add add = {*shared, in, nullptr, rows, EACH_ENV};
     each(rows, [&](i64 i) {
+        if (!add.wanted(i) || !check_values(*shared, in, i, Lane{0, 1})) return;
         i64 env = add.env_of(i);
         if (env < 0) report(*shared, BAD_VALUE + ENV_IDS);
         else if (atomicMax(&shared->s.heads[env].mark, stamp) < stamp) shared->s.heads[env].open = false;

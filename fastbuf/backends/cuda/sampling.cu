@@ -71,6 +71,7 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
     double gamma, double beta, i64 first_phase, i64 stop_phase
 ) {
     const State& s = shared->s;
+    if (beta == OWN_BETA) beta = s.beta;
     const Tree& tree = index ? index->tree : s.tree;
     double total = tree.sums.count ? tree.sums[0] : double(s.count - s.oldest);
     auto mass_drawn = [&](i64 i) {

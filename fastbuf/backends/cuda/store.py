@@ -63,6 +63,15 @@ class Store:
     def changes(self) -> int:
         return self._session.changes
 
+    @property
+    def beta(self) -> float:
+        return self.state().beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        with self._device:
+            self._session.run(self._session.spread("set_beta", 1, beta))
+
     def _stamps(self, count: int) -> int:
         """The first of `count` numbers that are larger than any before."""
         self._stamp += count
@@ -109,16 +118,16 @@ class Store:
             count = before.stop + (rows if call.where is None else int(np.count_nonzero(call.where)))
             mirror.held = range(max(before.start, count - self._layout.capacity), count)
 
-    def end_episodes(self, env_ids: Any) -> None:
+    def end_episodes(self, env_ids: Any, where: Any = None) -> None:
         session = self._session
         with session:
-            env_ids = np.arange(self._layout.envs) if env_ids is None else env_ids
-            envs = session.intake.integers("env_ids", env_ids)
-            if not isinstance(envs, OnDevice):
-                inputs.check_envs(envs.reshape(-1), self._layout.envs, distinct=False)
-                envs = np.unique(envs)
-            if rows := math.prod(envs.shape):
-                call = session.intake.read((None, envs, None, None), envs.shape, partial=True)
+            envs = None if env_ids is None else session.intake.integers("env_ids", env_ids)
+            where = session.intake.locate(where)
+            if isinstance(envs, np.ndarray) and not isinstance(where, OnDevice):
+                envs, where = np.unique(inputs.read_envs(self._layout, envs, where)), None
+            shape = (self._layout.envs,) if envs is None else envs.shape
+            if rows := math.prod(shape):
+                call = session.intake.read((None, envs, where, None), shape, partial=True)
                 session.run(session.spread("end_episodes", rows, call.argument, rows, self._stamps(1)))
 
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
@@ -186,6 +195,9 @@ class Store:
 
     def check(self) -> None:
         self._session.check()
+
+    def prepare_capture(self, pool: int | None) -> None:
+        raise ValueError("This version cannot be captured.")
 
     def state(self) -> State:
         with self._device:

@@ -91,6 +91,10 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
     });
 }
 
+extern "C" __global__ void set_beta(Shared* shared, double beta) {
+    if (thread_index() == 0) shared->s.beta = beta;
+}
+
 // Evict every row and end every episode.
 extern "C" __global__ void clear(Shared* shared) {
     State& s = shared->s;

@@ -174,7 +174,7 @@ class ShardedReplayBuffer:
         """As `ReplayBuffer.sample`, with the probabilities and weights of one buffer that held all rows."""
         size = options.whole("batch_size", batch_size, 1)
         with self._lock:
-            beta = self._model._beta_for(beta)
+            beta = self._model._store.beta if beta is None else self._model._read_beta(beta)
             arrays = self._handoff.take((size,), out)
             parts, least = self._links.draw(size, self.n_step, self.gamma)
             priorities = np.empty(size)
@@ -184,7 +184,8 @@ class ShardedReplayBuffer:
                     priorities[places] = drawn.priorities[: len(places)]
             if self.priority:
                 arrays[WEIGHT][:] = draws.weights(self.priority, priorities, least, beta)
-            self._model._grow_beta()
+            if self.priority:
+                self._model.beta = min(self._model.beta + self.priority.beta_increment, 1.0)
             return self._handoff.deliver(arrays, (size,), out)  # type: ignore[no-any-return]
 
     def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
