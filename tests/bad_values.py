@@ -199,7 +199,8 @@ def little_memory():
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, memory, "memory_limit", memory.memory_limit)
         memory.memory_limit = lambda: MEMORY
-        if sys.platform == "linux":
+        # CUDA's driver reserves addresses far beyond the memory it uses, and may not survive a refusal.
+        if sys.platform == "linux" and b"/libcuda.so" not in Path("/proc/self/maps").read_bytes():
             import resource
 
             limits = resource.getrlimit(resource.RLIMIT_AS)

@@ -1,10 +1,12 @@
-"""The backends that the contract is tested on, and how long the state machine runs."""
+"""The backends that the contract is tested on, the markers, and how long the state machine runs."""
 
 import importlib
 import os
 import shutil
 import sys
+from pathlib import Path
 
+import cases
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -31,6 +33,13 @@ def pytest_addoption(parser):
         "--gpu", action="store_true", help="run the cupy tests on a real GPU, not on the emulator"
     )
     parser.addoption("--soak", action="store_true", help="also run the long tests")
+    parser.addoption("--cases", type=Path, help="write what was collected and run to this file, for cases.py")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--cases"):
+        config.pluginmanager.register(cases.Record(path.absolute()))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of a GPU's memory
 
 
 def pytest_sessionstart(session):
@@ -41,6 +50,23 @@ def pytest_sessionstart(session):
             raise pytest.UsageError(f"--gpu needs a working GPU. {error}") from None
 
 
+class Module(pytest.Module):
+    """Skipped if it imports Gymnasium and there is none, as on a machine that only runs `.ci/gpu`."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and str(cause.name).split(".")[0] == "gymnasium":
+                pytest.skip(f"{self.name} needs Gymnasium")
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
@@ -48,9 +74,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU, and --gpu"))
         if item.get_closest_marker("soak") and not config.getoption("--soak"):
             item.add_marker(pytest.mark.skip(reason="takes long, and needs --soak"))
-        if "cupy" in item.fixturenames or "cupy" in item.name:
+        if "cupy" in item.fixturenames:
             item.add_marker("cuda")
-        if {"torch", "jax"} & set(item.fixturenames) or "torch" in item.name:
+        if {"torch", "jax"} & set(item.fixturenames):
             item.add_marker("with_torch")
 
 
@@ -74,6 +100,22 @@ def cupy(request):
         pytest.skip("the CUDA emulator needs Linux and g++")
     with importlib.import_module("emulator").installed() as stand_in:
         yield stand_in
+
+
+@pytest.fixture
+def to_cuda(request, cupy, torch):
+    """Copy a CPU tensor to the GPU, real or emulated, with the same strides, offset and `requires_grad`."""
+    if not request.config.getoption("--gpu"):
+        return importlib.import_module("emulator").cuda_tensor
+
+    def copy(tensor, device=None):
+        source = tensor.detach().resolve_neg()
+        storage = source.untyped_storage().cuda(device)  # Tensor.cuda() would close the gaps
+        target = torch.empty(0, dtype=source.dtype, device=storage.device)
+        target.set_(storage, source.storage_offset(), source.shape, source.stride())
+        return target.requires_grad_(tensor.requires_grad)
+
+    return copy
 
 
 @pytest.fixture(params=["numba", pytest.param("cupy", marks=pytest.mark.cuda)])

@@ -12,6 +12,7 @@ import fastbuf
 from fastbuf import Field
 
 gym.register_envs(pytest.importorskip("ale_py"))
+pytestmark = pytest.mark.with_torch
 
 N = 2
 FIRE = 1  # serves the ball and leaves the paddle where it is, which loses a life every 25 steps or so

@@ -120,6 +120,7 @@ def test_ids_really_reach_past_32_bits():
     assert listed(batch.x) == listed(batch.ids % 256)
 
 
+@pytest.mark.may_skip(reason="needs 5 GiB of memory")
 @pytest.mark.parametrize("steps", [40, pytest.param(5000, marks=pytest.mark.soak)])
 def test_storage_past_4_gib(tmp_path, steps):
     """Memory that is never written costs nothing, so the quick version fills only the rows near the end."""

@@ -89,6 +89,7 @@ def test_every_bad_value_on_the_gpu(cupy, name):
     sweep("cupy", name)
 
 
+@pytest.mark.with_torch
 @pytest.mark.parametrize("name", OPTIONAL)
 def test_every_bad_value_with_torch_or_jax(name):
     sweep("numba", name)

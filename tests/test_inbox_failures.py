@@ -278,6 +278,7 @@ def test_rings_also_work_where_there_is_no_dev_shm_and_with_large_steps(monkeypa
     assert (held(buffer)["next_obs"] == 4).all()
 
 
+@pytest.mark.may_skip(reason="needs an LLVM that can compile for ARM")
 def test_on_arm_the_shared_words_get_acquire_and_release_instructions():
     from llvmlite import binding
 

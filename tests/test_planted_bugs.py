@@ -63,23 +63,34 @@ def test_every_bug_has_its_place():
         assert (PACKAGE / KERNELS / f"{file}.py").read_text().count(right) == 1, name
 
 
+def run_suite(folder, bug=None):
+    """Run the other tests on a copy of the package, with this bug in it."""
+    shutil.copytree(PACKAGE, folder / "fastbuf", ignore=shutil.ignore_patterns("__pycache__"))
+    if bug:
+        file, right, wrong = bug
+        kernels = folder / "fastbuf" / KERNELS / f"{file}.py"
+        kernels.write_text(kernels.read_text().replace(right, wrong))
+    variables = {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": str(folder / "cache"), "PYTEST_ADDOPTS": ""}
+    files = [TESTS / f"test_{topic}.py" for topic in SUITE]
+    command = [sys.executable, "-m", "pytest", "-xq", "-rf", "-m", "not cuda", "-pno:cacheprovider", *files]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def control(tmp_path_factory):
+    return run_suite(tmp_path_factory.mktemp("control"))
+
+
+@pytest.mark.soak
+def test_a_copy_without_a_bug_passes(control):
+    assert control.returncode == 0, control.stdout + control.stderr
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("name", BUGS)
-def test_a_planted_bug_fails_a_test(tmp_path, name):
-    file, right, wrong = BUGS[name]
-    shutil.copytree(PACKAGE, tmp_path / "fastbuf", ignore=shutil.ignore_patterns("__pycache__"))
-    kernels = tmp_path / "fastbuf" / KERNELS / f"{file}.py"
-    kernels.write_text(kernels.read_text().replace(right, wrong))
-
-    def run(*arguments):
-        variables = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(
-            command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
-        )
-
-    files = [TESTS / f"test_{topic}.py" for topic in SUITE]
-    result = run("-m", "pytest", "-xq", "-rf", "-m", "not cuda", "-p", "no:cacheprovider", *files)
+def test_a_planted_bug_fails_a_test(control, tmp_path, name):
+    assert control.returncode == 0, "the tests fail without any bug, so a failure would show nothing"
+    result = run_suite(tmp_path, BUGS[name])
     assert "FAILED" in result.stdout or result.returncode < 0, result.stdout  # or it crashed
     assert "numba.core.errors" not in result.stdout  # the bug must compile
     print(result.stdout.splitlines()[-3:])

@@ -30,6 +30,7 @@ def results(request, tmp_path_factory):
     return {case.get("name"): case for case in ElementTree.parse(folder / "results.xml").iter("testcase")}
 
 
+@pytest.mark.may_skip(reason="Ray starts only in a network namespace, which a machine may forbid")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.soak] * name.startswith("test_soak")) for name in NAMES]
 )

@@ -16,6 +16,7 @@ import fastbuf
 torch = pytest.importorskip("torch")
 stock = pytest.importorskip("stable_baselines3.common.buffers")
 ReplayBuffer = importlib.import_module("fastbuf.integrations.sb3").ReplayBuffer
+pytestmark = pytest.mark.with_torch
 
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(5)
 SPACES = {
@@ -77,7 +78,7 @@ def assert_same_samples(ours, theirs):
 
 @pytest.mark.parametrize(("steps", "envs"), [(7, 1), (31, 3)])
 @pytest.mark.parametrize("kind", SPACES)
-def test_samples_equal_those_of_sb3_in_torch(backend, kind, steps, envs):
+def test_samples_equal_those_of_sb3(backend, kind, steps, envs):
     theirs = filled(stock.DictReplayBuffer if kind == "dict" else stock.ReplayBuffer, steps, kind, envs)
     ours = filled(ReplayBuffer, steps, kind, envs, backend=backend)
     assert_same_samples(everything(ours), everything(theirs))
@@ -88,7 +89,7 @@ def test_samples_equal_those_of_sb3_in_torch(backend, kind, steps, envs):
 
 @pytest.mark.parametrize("handle", [True, False])
 @pytest.mark.parametrize("n_steps", [1, 4])
-def test_n_step_samples_equal_those_of_sb3_in_torch(backend, n_steps, handle):
+def test_n_step_samples_equal_those_of_sb3(backend, n_steps, handle):
     options = {"n_steps": n_steps, "gamma": 0.9, "handle_timeout_termination": handle}
     ours = filled(ReplayBuffer, 31, backend=backend, **options)
     assert_same_samples(everything(ours), everything(filled(stock.NStepReplayBuffer, 31, **options)))
@@ -129,7 +130,7 @@ def normalizer(obs_space, **options):
         ("discrete", stock.NStepReplayBuffer, {"n_steps": 2}, {"norm_obs": False}),
     ],
 )
-def test_vec_normalize_clips_each_reward_as_in_sb3_in_torch(backend, kind, cls, options, normalizing):
+def test_vec_normalize_clips_each_reward_as_in_sb3(backend, kind, cls, options, normalizing):
     env = normalizer(SPACES[kind][0], **normalizing)
     ours = filled(ReplayBuffer, 31, kind, backend=backend, **options)
     assert_same_samples(everything(ours, env), everything(filled(cls, 31, kind, **options), env))
@@ -256,7 +257,7 @@ def test_n_steps_and_gamma_can_be_assigned():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
-def test_a_copy_goes_on_as_the_original_does_in_torch(backend, clone):
+def test_a_copy_goes_on_as_the_original_does(backend, clone):
     buffer = filled(ReplayBuffer, 14, "dict", n_steps=3, backend=backend)
     twin = clone(buffer)
     for step in islice(play(*SPACES["dict"], 2), 14, 17):
@@ -273,7 +274,7 @@ def test_an_assigned_device_gets_the_next_samples():
     assert {tensor.device.type for tensor in tensors} == {"meta"}
 
 
-def test_a_cupy_buffer_of_a_gpu_model_serves_a_cpu_model_in_torch(cupy):
+def test_a_cupy_buffer_of_a_gpu_model_serves_a_cpu_model(cupy):
     buffer = ReplayBuffer(24, *SPACES["vector"], "cuda", 2, n_steps=3, backend="cupy", seed=0)
     for step in islice(play(*SPACES["vector"], 2), 31):
         buffer.add(*step)
@@ -282,7 +283,7 @@ def test_a_cupy_buffer_of_a_gpu_model_serves_a_cpu_model_in_torch(cupy):
     assert_same_samples(buffer.sample(32), filled(ReplayBuffer, 31, n_steps=3, seed=0).sample(32))
 
 
-def test_weighted_samples_follow_their_priorities_in_torch(backend):
+def test_weighted_samples_follow_their_priorities(backend):
     priority = fastbuf.Prioritized(alpha=1, beta=1, eps=0)
     buffer = filled(ReplayBuffer, 3, priority=priority, backend=backend, seed=0)
     buffer.update_priorities(np.arange(6), torch.tensor([[0.0], [-4], [0], [0], [1], [0]]))
@@ -344,7 +345,7 @@ def test_without_sb3_the_import_says_what_to_install(monkeypatch):
         ("vector", 0, {}, None),
     ],
 )
-def test_load_dataset_reads_it_as_it_reads_sb3_in_torch(backend, monkeypatch, kind, steps, options, capacity):
+def test_load_dataset_reads_it_as_it_reads_sb3(backend, monkeypatch, kind, steps, options, capacity):
     monkeypatch.setattr("fastbuf.offline.columns.CHUNK_BYTES", 700)
     ours = filled(ReplayBuffer, steps, kind, n_steps=3, backend=backend, **options)
     theirs = filled(stock.DictReplayBuffer if kind == "dict" else stock.ReplayBuffer, steps, kind, **options)

@@ -5,6 +5,8 @@ import pytest
 from gymnasium import spaces
 from support import assert_same, host, make_replay
 
+pytestmark = pytest.mark.with_torch
+
 ROWS, GAMMA = 40, 0.9
 
 

@@ -18,6 +18,7 @@ sb3 = pytest.importorskip("stable_baselines3")
 stock, vec_env = sb3.common.buffers, sb3.common.vec_env
 integration = importlib.import_module("fastbuf.integrations.sb3")
 ReplayBuffer, PrioritizedDQN = integration.ReplayBuffer, integration.PrioritizedDQN
+pytestmark = pytest.mark.with_torch
 
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
@@ -115,7 +116,7 @@ def test_n_step_training_under_vec_normalize_matches_sb3():
 
 
 @pytest.mark.parametrize("cls", [sb3.DQN, PrioritizedDQN])
-def test_the_models_seed_fixes_the_run_on_either_backend_in_torch(backend, cls):
+def test_the_models_seed_fixes_the_run_on_either_backend(backend, cls):
     first, second = (model_of(cls, buffer={"backend": name}).learn(52) for name in ("numba", backend))
     assert second.replay_buffer.storage.backend == backend
     torch.testing.assert_close(first.policy.state_dict(), second.policy.state_dict())

@@ -18,7 +18,7 @@ jobs:
       matrix:
         include:
           - { env: torch, python: "3.11" }
-          - { env: py312-cuda, python: "3.12" }
+          - { env: cuda, python: "3.12" }
           - { env: py313-checked, python: "3.13" }
           - { env: py311-oldest, python: "3.11" }
           - { env: lint, python: "3.11" }
@@ -28,3 +28,20 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: ./tox.sh -e ${{ matrix.env }} --skip-missing-interpreters false
+      - uses: actions/upload-artifact@v4
+        with:
+          name: cases-${{ matrix.env }}
+          path: build/cases
+          if-no-files-found: ignore
+
+  cases:
+    name: every case runs somewhere
+    needs: tox
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: build/cases
+          merge-multiple: true
+      - run: python3 tests/cases.py build/cases
