@@ -76,5 +76,5 @@ if __name__ == "__main__":
     if count := audit(Path(sys.argv[1])):
         sys.exit(
             f"{count} cases or modules run nowhere. A CuPy case that needs torch or another optional library"
-            " takes the marker with_torch. One that a machine may be unable to run takes may_skip(reason=...)."
+            " takes the marker with_torch. One that some machines cannot run takes may_skip(reason=...)."
         )
