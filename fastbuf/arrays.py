@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbuf.memory import check_fits
-from fastbuf.options import brief
+from fastbuf._util.host_memory import check_fits
+from fastbuf._util.options import brief
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastbuf import backends, nesting, options
+from fastbuf import backends, nesting
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._delivery.handoff import OUTPUTS, is_host
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
+from fastbuf._storage.protocol import OWN_BETA
+from fastbuf._util import options
+from fastbuf._util.locks import new_lock
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
-from fastbuf.backends.batches import BatchLayout
-from fastbuf.backends.handoff import OUTPUTS, is_host
-from fastbuf.backends.layout import FIRST_FIELD, IDS, WEIGHT, Column, Layout
-from fastbuf.backends.protocol import OWN_BETA
 from fastbuf.batch import Batch, describe
 from fastbuf.fields import Spec, leaves
-from fastbuf.locks import new_lock
 from fastbuf.priority import Prioritized, check_priority
 
 

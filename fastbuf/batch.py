@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from fastbuf._util.options import brief
 from fastbuf.arrays import Shape
 from fastbuf.nesting import map_leaves
-from fastbuf.options import brief
 
 
 class Batch:

@@ -5,8 +5,8 @@ from os import PathLike
 from typing import Any
 
 from fastbuf import nesting
-from fastbuf.backends import inputs
-from fastbuf.backends.layout import FIRST_FIELD
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import FIRST_FIELD
 from fastbuf.base import BaseBuffer, columns_of
 from fastbuf.fields import read_named_specs
 from fastbuf.priority import Prioritized

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastbuf import arrays, options
+from fastbuf import arrays
+from fastbuf._util import options
+from fastbuf._util.host_memory import check_fits
+from fastbuf._util.options import brief
 from fastbuf.arrays import Array, Shape
-from fastbuf.memory import check_fits
-from fastbuf.options import brief
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
@@ -201,3 +202,17 @@ def leaves(spec: Spec, path: str) -> Iterator[tuple[str, Field]]:
     else:
         for key, part in parts(spec):
             yield from leaves(part, f"{path}[{key!r}]")
+
+
+def read_env(env: Any) -> tuple[Any, Any, int | None]:
+    """One env's observation and action spaces, and the number of envs if there is an env axis."""
+    observation_space, action_space = (
+        getattr(env, f"single_{name}", None) or getattr(env, name, None)
+        for name in ("observation_space", "action_space")
+    )
+    if observation_space is None or action_space is None:
+        raise TypeError(
+            f"from_env needs an env with observation_space and action_space, but got a {type(env).__name__}. "
+            "Make one with gymnasium.make or gymnasium.make_vec."
+        )
+    return observation_space, action_space, getattr(env, "num_envs", None)

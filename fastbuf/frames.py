@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastbuf import options
+from fastbuf._util import options
 from fastbuf.fields import Field, Spec, parts
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from fastbuf import options
-from fastbuf.backends.layout import FIRST_OBS
-from fastbuf.backends.protocol import Relabeling
+from fastbuf._storage.layout import FIRST_OBS
+from fastbuf._storage.protocol import Relabeling
+from fastbuf._util import options
 from fastbuf.batch import Batch, describe
 from fastbuf.fields import Field
 from fastbuf.replay import ReplayBuffer

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._delivery import to_jax
+from fastbuf._delivery.handoff import is_host
+from fastbuf._delivery.merging import JaxMerger, Merger
+from fastbuf._storage import inputs
+from fastbuf._util import options
+from fastbuf._util.host_memory import check_fits
+from fastbuf._util.locks import holding
 from fastbuf.arrays import is_tensor
-from fastbuf.backends import inputs, to_jax
-from fastbuf.backends.handoff import is_host
 from fastbuf.base import BaseBuffer
 from fastbuf.batch import Batch, describe, lazy_batch_class
 from fastbuf.errors import EmptyBufferError
 from fastbuf.hindsight import NUMBERS_A_DRAW, Hindsight
-from fastbuf.locks import holding
-from fastbuf.memory import check_fits
-from fastbuf.merging import JaxMerger, Merger
 from fastbuf.nesting import map_leaves
 
 MAX_PARTS = 1024

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fastbuf import options
+from fastbuf._util import options
 
 # 2**31 records of this mass still have a finite float64 total.
 MAX_MASS = 1e298

@@ -6,14 +6,16 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from fastbuf import arrays, nesting, options, sequences
-from fastbuf.advice import Adviser
-from fastbuf.backends import inputs
-from fastbuf.backends.layout import DISCOUNT, FIRST_OBS, STEPS
-from fastbuf.backends.protocol import EACH_ENV, Columns
+from fastbuf import arrays, nesting
+from fastbuf._core import sequences
+from fastbuf._core.advice import Adviser
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import DISCOUNT, FIRST_OBS, STEPS
+from fastbuf._storage.protocol import EACH_ENV, Columns
+from fastbuf._util import options
 from fastbuf.base import BaseBuffer, columns_of
 from fastbuf.batch import Batch, describe
-from fastbuf.fields import RESERVED, Field, Spec, read_named_specs, read_spec
+from fastbuf.fields import RESERVED, Field, Spec, read_env, read_named_specs, read_spec
 from fastbuf.frames import stack_depths
 from fastbuf.priority import Prioritized
 
@@ -119,18 +121,8 @@ class ReplayBuffer(BaseBuffer):
     @classmethod
     def from_env(cls, env: Any, capacity: float, **options: Any) -> Self:
         """A buffer with the spaces of an env, and the `num_envs` of a vector env."""
-        spaces = [
-            getattr(env, f"single_{name}", None) or getattr(env, name, None)
-            for name in ("observation_space", "action_space")
-        ]
-        if any(space is None for space in spaces):
-            raise TypeError(
-                "from_env needs an env with observation_space and action_space, but got a "
-                f"{type(env).__name__}. "
-                "Make one with gymnasium.make or gymnasium.make_vec."
-            )
-        options.setdefault("num_envs", getattr(env, "num_envs", None))
-        return cls(capacity, *spaces, **options)
+        observation_space, action_space, num_envs = read_env(env)
+        return cls(capacity, observation_space, action_space, **{"num_envs": num_envs, **options})
 
     def _batch_names(self, columns: dict[str, Any]) -> dict[str, Any]:
         return (

@@ -18,7 +18,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import fastbuf
-from fastbuf import Field, memory
+from fastbuf import Field
+from fastbuf._util import host_memory as memory
 
 CLEAR_ERRORS = (TypeError, ValueError, IndexError, MemoryError, OSError)
 MEMORY = 1 << 27

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from fastbuf import options
-from fastbuf.backends.protocol import Store
+from fastbuf._storage.protocol import Store
+from fastbuf._util import options
 
 BACKENDS = {"numba": "fastbuf.backends.cpu.store", "cupy": "fastbuf.backends.cuda.store"}
 

@@ -6,11 +6,11 @@ import os
 import warnings
 from typing import Any, TypeVar
 
-from fastbuf.backends.handoff import is_host
+from fastbuf._delivery.handoff import is_host
 from fastbuf.base import BaseBuffer
 from fastbuf.buffer import Buffer
 from fastbuf.checkpoint import restore, writer
-from fastbuf.checkpoint.reader import Reader
+from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.snapshot import frozen
 from fastbuf.errors import BufferWarning
 from fastbuf.fields import Field

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from os import PathLike
 from typing import Any
 
-from fastbuf import options
-from fastbuf.backends import gpus
-from fastbuf.backends.handoff import is_host
+from fastbuf._delivery import gpus
+from fastbuf._delivery.handoff import is_host
+from fastbuf._util import options
 from fastbuf.base import BaseBuffer
 from fastbuf.checkpoint import atomic, restore, writer
+from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.progress import shown
-from fastbuf.checkpoint.reader import Reader
 from fastbuf.checkpoint.snapshot import frozen
 from fastbuf.errors import CheckpointError
 

@@ -6,13 +6,13 @@ from os import PathLike
 
 import numpy as np
 
+from fastbuf._util.options import size_text
 from fastbuf.arrays import Array
 from fastbuf.checkpoint.files import opened
 from fastbuf.checkpoint.links import Links, by_env
+from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.manifest import HEADER_ARRAYS, Chunk, Manifest
-from fastbuf.checkpoint.reader import Reader
 from fastbuf.checkpoint.specs import stored_leaves
-from fastbuf.options import size_text
 
 
 def describe(path: "str | PathLike[str]", verify: bool = False) -> str:

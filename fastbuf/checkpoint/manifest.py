@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Protocol
 
-from fastbuf import nesting, options
+from fastbuf import nesting
+from fastbuf._delivery.handoff import OUTPUTS
+from fastbuf._util import options
 from fastbuf.arrays import Array
-from fastbuf.backends.handoff import OUTPUTS
 from fastbuf.checkpoint import specs
 from fastbuf.checkpoint.specs import Stored, stored_leaves
 from fastbuf.errors import CheckpointError

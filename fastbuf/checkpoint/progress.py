@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from fastbuf._util.extras import require
 from fastbuf.checkpoint.manifest import Chunk, Source
-from fastbuf.extras import require
 
 
 class _Counted:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.protocol import Store
+from fastbuf._storage.structs import Head, Header, offset_of
 from fastbuf.arrays import Array
-from fastbuf.backends.layout import Layout
-from fastbuf.backends.protocol import Store
-from fastbuf.backends.structs import Head, Header, offset_of
 from fastbuf.checkpoint.manifest import HEAD_ARRAYS, HEADER_ARRAYS, PRIORITY_ARRAY, Manifest
 from fastbuf.checkpoint.specs import stored_leaves
 

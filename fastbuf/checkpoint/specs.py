@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._util import options
 from fastbuf.fields import MAX_DEPTH, Field, Spec, parts
 from fastbuf.frames import stack_depths
 

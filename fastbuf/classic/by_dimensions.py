@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.buffer import Buffer
 from fastbuf.classic.adapter import SCALAR, Adapter, sized

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._storage import inputs
+from fastbuf._util import options
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
 from fastbuf.buffer import Buffer
 from fastbuf.classic.adapter import SCALAR, Adapter, B, sized
-from fastbuf.memory import check_fits
 from fastbuf.replay import ReplayBuffer
 
 _NAMES = ("states", "actions", "next_states", "rewards", "dones")

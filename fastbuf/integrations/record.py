@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
-from fastbuf.extras import require
+from fastbuf._util.extras import require
 
 if TYPE_CHECKING:
     from gymnasium import Env

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._util.extras import require
 from fastbuf.arrays import is_tensor
 from fastbuf.batch import Batch
-from fastbuf.extras import require
 
 Key = tuple[str, ...]
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastbuf import arrays
+from fastbuf._storage.protocol import Store
+from fastbuf._storage.structs import Header
 from fastbuf.arrays import Array
-from fastbuf.backends.protocol import Store
-from fastbuf.backends.structs import Header
 from fastbuf.fields import parts
 from fastbuf.nesting import map_leaves
 from fastbuf.offline.columns import TUPLE_PART, each, ranges

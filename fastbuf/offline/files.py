@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import IO, Any
 
-from fastbuf.extras import require
+from fastbuf._util.extras import require
+from fastbuf._util.options import check_path
 from fastbuf.offline import npz
-from fastbuf.options import check_path
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 # Holds the compressed chunks that two reads share. The default of 1 MiB would inflate them twice.

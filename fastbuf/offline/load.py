@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._util import options
 from fastbuf.fields import Spec, read_named_specs, read_spec
 from fastbuf.offline import files, minari, names, npz, sb3
 from fastbuf.offline.alignment import ALIGNMENTS

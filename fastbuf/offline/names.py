@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import map_leaves
 from fastbuf.offline.columns import children, each, find
 from fastbuf.offline.report import listing
 from fastbuf.offline.steps import Request
-from fastbuf.options import brief
 
 EXTRAS_GROUP = "extras"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._util import options
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, squeezed
 from fastbuf.fields import Spec
-from fastbuf.memory import check_fits
 from fastbuf.nesting import map_leaves
 from fastbuf.offline import alignment, endings, names
 from fastbuf.offline.columns import Column, columns_in, each, find, ranges, tree_of

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._storage.layout import FIRST_FIELD, TERMINATED, TRUNCATED
+from fastbuf._storage.protocol import EACH_ENV, Columns
 from fastbuf.arrays import Shape
-from fastbuf.backends.layout import FIRST_FIELD, TERMINATED, TRUNCATED
-from fastbuf.backends.protocol import EACH_ENV, Columns
 from fastbuf.buffer import Buffer
 from fastbuf.parallel.lifelines import lifeline
 from fastbuf.parallel.ring import (

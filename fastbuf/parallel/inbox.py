@@ -7,9 +7,9 @@ import weakref
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, overload
 
-from fastbuf import options
+from fastbuf._storage import inputs
+from fastbuf._util import options
 from fastbuf.arrays import Shape
-from fastbuf.backends import inputs
 from fastbuf.buffer import Buffer
 from fastbuf.parallel import segment
 from fastbuf.parallel.feed import Feed

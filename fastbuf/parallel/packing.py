@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastbuf import nesting
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import FIRST_FIELD, PRIORITY, WHERE, Column, Layout
+from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import EXACT_INTEGERS, Array, Shape
-from fastbuf.backends import inputs
-from fastbuf.backends.layout import FIRST_FIELD, PRIORITY, WHERE, Column, Layout
-from fastbuf.backends.protocol import Columns
 from fastbuf.parallel.ring import HAS_PRIORITY, PRESENT, Ring
 
 _FLOATS = frozenset({float, np.float64, np.float32})

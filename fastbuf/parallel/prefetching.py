@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from fastbuf import options
+from fastbuf._util import options
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._storage.layout import FIRST_FIELD, Layout
 from fastbuf.arrays import Array
-from fastbuf.backends.layout import FIRST_FIELD, Layout
 from fastbuf.fields import Field
 from fastbuf.parallel.atomics import atomics
 

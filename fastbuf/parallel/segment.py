@@ -10,8 +10,8 @@ import weakref
 from multiprocessing import reduction
 from typing import Any
 
-from fastbuf.memory import check_fits
-from fastbuf.options import size_text
+from fastbuf._util.host_memory import check_fits
+from fastbuf._util.options import size_text
 
 _IN_MEMORY = "/dev/shm"
 _PIECE = 1 << 18

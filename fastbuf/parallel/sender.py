@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Any, Self
 
 from fastbuf import nesting
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends.layout import Layout
-from fastbuf.backends.protocol import Columns
 from fastbuf.fields import Spec
 from fastbuf.parallel import lifelines
 from fastbuf.parallel.packing import Packer

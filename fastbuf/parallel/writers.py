@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import arrays, nesting, options
-from fastbuf.advice import Adviser
+from fastbuf import arrays, nesting
+from fastbuf._core.advice import Adviser
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, WHERE
+from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._util import options
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
-from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, WHERE
-from fastbuf.backends.protocol import Columns, Counters
 from fastbuf.fields import Field
 from fastbuf.parallel.sender import Sender, Ticket
 from fastbuf.replay import RESERVED_EXTRAS

@@ -1,7 +1,9 @@
 """Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames."""
 
+from fastbuf._storage.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf._storage.structs import Bytes, Leaf, Span, State
 from fastbuf.backends.cpu.intake import intake_at, read_outputs
-from fastbuf.backends.cpu.intrinsics import (
+from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
     as_flags,
     as_float32s,
@@ -16,7 +18,7 @@ from fastbuf.backends.cpu.intrinsics import (
     restore_gil,
     yield_core,
 )
-from fastbuf.backends.cpu.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
@@ -30,8 +32,6 @@ from fastbuf.backends.cpu.rows import (
     state_at,
 )
 from fastbuf.backends.cpu.sampling import count_draws, draw
-from fastbuf.backends.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
-from fastbuf.backends.structs import Bytes, Leaf, Span, State
 
 # What a call of `fill` does: draw ids; take those in the outputs, with weights of 1 or with those that were
 # chosen with them; or share another call's copying.

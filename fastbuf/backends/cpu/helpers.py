@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from fastbuf import options
+from fastbuf._util import options
 
 # A few threads saturate the memory bus.
 _MAX_THREADS = 4

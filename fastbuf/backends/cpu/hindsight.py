@@ -1,9 +1,11 @@
 """Choose new goals for a batch, and put in the rewards that they earn."""
 
+from fastbuf._storage.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf._storage.structs import Jump, Span, State
 from fastbuf.backends.cpu.gather import copy_obs
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import array_bytes, intake_at, read_outputs, tuple_items
-from fastbuf.backends.cpu.intrinsics import (
+from fastbuf.backends.cpu.lowering.intrinsics import (
     as_flags,
     as_float32s,
     as_ints,
@@ -12,11 +14,9 @@ from fastbuf.backends.cpu.intrinsics import (
     part,
     prefetch,
 )
-from fastbuf.backends.cpu.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.rows import header_of, prefetch_row, row_after, row_of, state_at
 from fastbuf.backends.cpu.sampling import count_draws, draw, random_bits, random_fraction
-from fastbuf.backends.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
-from fastbuf.backends.structs import Jump, Span, State
 
 # The arrays in the tuple of a relabeling: a row for each draw, or for each step of its n-step window.
 GOAL_ROWS, ACHIEVED, DESIRED, REWARDS, ENDINGS = range(5)

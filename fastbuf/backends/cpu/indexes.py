@@ -1,13 +1,13 @@
 """Bring an index up to date with the ring. The cost is in proportion to the rows added since last time."""
 
+from fastbuf._storage.layout import ACROSS, JUMP_LEVELS, JUMPS
+from fastbuf._storage.structs import Index, State
 from fastbuf.backends.cpu.intake import Intake, intake_at
-from fastbuf.backends.cpu.intrinsics import part
-from fastbuf.backends.cpu.jit import kernel
-from fastbuf.backends.cpu.pointers import struct_at
+from fastbuf.backends.cpu.lowering.intrinsics import part
+from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.rows import header_of, row_of, state_at
 from fastbuf.backends.cpu.tree import masses, refresh_leaves, refresh_range
-from fastbuf.backends.layout import ACROSS, JUMP_LEVELS, JUMPS
-from fastbuf.backends.structs import Index, State
 
 index_at = struct_at(Index)
 

@@ -11,8 +11,11 @@ import sys
 
 import numpy as np
 
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
+from fastbuf._storage.state import Memory, table
+from fastbuf._storage.structs import Byte, Bytes, Flag, Float, Int, Int32, Span, Struct, struct
 from fastbuf.arrays import EXACT_INTEGERS, squeezed
-from fastbuf.backends.cpu.intrinsics import (
+from fastbuf.backends.cpu.lowering.intrinsics import (
     as_flags,
     as_float32s,
     as_floats,
@@ -23,11 +26,8 @@ from fastbuf.backends.cpu.intrinsics import (
     part,
     python_int,
 )
-from fastbuf.backends.cpu.jit import inlined, kernel
-from fastbuf.backends.cpu.pointers import struct_at
-from fastbuf.backends.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
-from fastbuf.backends.state import Memory, table
-from fastbuf.backends.structs import Byte, Bytes, Flag, Float, Int, Int32, Span, Struct, struct
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.pointers import struct_at
 
 # What every object starts with, the last word of which is its type.
 _OBJECT = object.__basicsize__

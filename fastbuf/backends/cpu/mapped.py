@@ -10,8 +10,8 @@ import tempfile
 import weakref
 from typing import Any
 
-from fastbuf.backends.layout import CACHE_LINE
-from fastbuf.options import brief, check_path, size_text
+from fastbuf._storage.layout import CACHE_LINE
+from fastbuf._util.options import brief, check_path, size_text
 
 # Each mapping costs a file descriptor, so small blocks share one of at least this part of the file.
 _LEAST_GROWTH = 64

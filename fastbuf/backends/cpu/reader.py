@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.backends import inputs
-from fastbuf.backends.batches import BatchLayout
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._delivery.handoff import is_host
+from fastbuf._storage import inputs
+from fastbuf._storage.indexes import Indexes
+from fastbuf._storage.layout import IDS, JUMPS, Layout
+from fastbuf._storage.protocol import Columns, Relabeling, Window
+from fastbuf._storage.structs import State
+from fastbuf._util.host_memory import check_fits
 from fastbuf.backends.cpu import gather, helpers, hindsight, indexes, sequences
-from fastbuf.backends.cpu.handoff import InPlace
-from fastbuf.backends.cpu.jit import compiled
-from fastbuf.backends.cpu.memory import HostMemory
+from fastbuf.backends.cpu.allocation import HostMemory
+from fastbuf.backends.cpu.delivery import InPlace
+from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
-from fastbuf.backends.handoff import is_host
-from fastbuf.backends.indexes import Indexes
-from fastbuf.backends.layout import IDS, JUMPS, Layout
-from fastbuf.backends.protocol import Columns, Relabeling, Window
-from fastbuf.backends.structs import State
 from fastbuf.batch import Batch
-from fastbuf.memory import check_fits
 
 _Job = ctypes.c_int64 * gather.JOB_WORDS
 
 
 class Reader:
-    """See `fastbuf.backends.protocol.Reader`. `owners` are what keeps the store's memory alive."""
+    """See `fastbuf._storage.protocol.Reader`. `owners` are what keeps the store's memory alive."""
 
     def __init__(
         self, layout: Layout, s: State, intake: int, owners: Any, batch: BatchLayout, output: str, device: Any

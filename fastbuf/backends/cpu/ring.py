@@ -1,5 +1,8 @@
 """Insert rows into the ring. An add first plans without writing, so that it can still be refused."""
 
+from fastbuf._storage.layout import ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
+from fastbuf._storage.protocol import EACH_ENV
+from fastbuf._storage.structs import Bytes, Flag, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
     Source,
     array_bytes,
@@ -9,7 +12,7 @@ from fastbuf.backends.cpu.intake import (
     read_inputs,
     value_of,
 )
-from fastbuf.backends.cpu.intrinsics import (
+from fastbuf.backends.cpu.lowering.intrinsics import (
     as_float32s,
     as_ints,
     copy,
@@ -18,8 +21,8 @@ from fastbuf.backends.cpu.intrinsics import (
     restore_gil,
     same,
 )
-from fastbuf.backends.cpu.jit import inlined, kernel
-from fastbuf.backends.cpu.pointers import viewer
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.pointers import viewer
 from fastbuf.backends.cpu.rows import (
     head_obs,
     header_of,
@@ -29,9 +32,6 @@ from fastbuf.backends.cpu.rows import (
     state_at,
 )
 from fastbuf.backends.cpu.tree import initial_priority, mass_of, masses, refresh_range
-from fastbuf.backends.layout import ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
-from fastbuf.backends.protocol import EACH_ENV
-from fastbuf.backends.structs import Bytes, Flag, Int32, Leaf, Span, State, Struct, struct
 
 # What `add` returns in place of an id. -1 is the id of a skipped row.
 DECLINED = -2

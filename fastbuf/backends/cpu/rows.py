@@ -2,11 +2,11 @@
 
 import ctypes
 
-from fastbuf.backends.cpu.intrinsics import part, prefetch
-from fastbuf.backends.cpu.jit import kernel
-from fastbuf.backends.cpu.pointers import struct_at, viewer
-from fastbuf.backends.layout import CACHE_LINE
-from fastbuf.backends.structs import Bytes, Header, State
+from fastbuf._storage.layout import CACHE_LINE
+from fastbuf._storage.structs import Bytes, Header, State
+from fastbuf.backends.cpu.lowering.intrinsics import part, prefetch
+from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.pointers import struct_at, viewer
 
 HEADER_SIZE = ctypes.sizeof(Header)
 _MAX_PREFETCH_BYTES = 512

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._storage.protocol import OWN_BETA
+from fastbuf._storage.structs import Span, State, Tree
 from fastbuf.backends.cpu.intake import Intake
-from fastbuf.backends.cpu.intrinsics import multiply_high, part
-from fastbuf.backends.cpu.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.intrinsics import multiply_high, part
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.rows import id_of
 from fastbuf.backends.cpu.tree import descend, masses
-from fastbuf.backends.protocol import OWN_BETA
-from fastbuf.backends.structs import Span, State, Tree
 
 _FLOAT_STEPS = 2**53
 # Rounding beta to float32 costs a weight up to 3e-8 * -log(ratio) of its value.

@@ -1,11 +1,11 @@
 """Choose the steps of a batch of sequences, and blank those that are padding."""
 
+from fastbuf._storage.layout import IDS, INSIDE, WEIGHT
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import array_bytes, intake_at, read_outputs, tuple_items
-from fastbuf.backends.cpu.intrinsics import as_flags, as_float32s, as_ints, part, prefetch, zero
+from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_ints, part, prefetch, zero
 from fastbuf.backends.cpu.rows import header_of, row_of, state_at
 from fastbuf.backends.cpu.sampling import count_draws, draw
-from fastbuf.backends.layout import IDS, INSIDE, WEIGHT
 
 
 def choose_sequences(state: int, intake: int, arrays: int, address: int, kind: int, beta: float) -> bool:

@@ -10,28 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._storage import inputs, pool
+from fastbuf._storage.layout import IDS, Layout
+from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.state import counters_of, new_state, table
+from fastbuf._storage.structs import Head, Span, State
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape, is_tensor
-from fastbuf.backends import inputs, pool
-from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cpu import ring, update
+from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.intake import new_intake
-from fastbuf.backends.cpu.jit import compiled
+from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.mapped import MappedMemory
-from fastbuf.backends.cpu.memory import HostMemory
 from fastbuf.backends.cpu.reader import Reader
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.tensors import tensor_describer
-from fastbuf.backends.layout import IDS, Layout
-from fastbuf.backends.protocol import Columns, Counters
-from fastbuf.backends.state import counters_of, new_state, table
-from fastbuf.backends.structs import Head, Span, State
-from fastbuf.memory import check_fits
 
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 
 
 class Store:
-    """See `fastbuf.backends.protocol.Store`. Kernels get Python objects by address, as `id(...)`."""
+    """See `fastbuf._storage.protocol.Store`. Kernels get Python objects by address, as `id(...)`."""
 
     def __init__(
         self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
@@ -173,6 +173,9 @@ class Store:
 
     def check(self) -> None:
         """Every call was checked at once."""
+
+    def refuse_capture(self, what: str) -> None:
+        pass
 
     def prepare_capture(self, pool: int | None) -> None:
         raise ValueError(

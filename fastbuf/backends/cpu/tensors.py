@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fastbuf._storage.protocol import Columns
+from fastbuf._storage.state import Memory, table
+from fastbuf._storage.structs import Byte, Int, Int32, Span, Struct, offset_of, struct
 from fastbuf.backends.cpu.intake import C_CONTIGUOUS, intake_at, tuple_items, type_of
-from fastbuf.backends.cpu.intrinsics import call_c, ints_at
-from fastbuf.backends.cpu.jit import compiled, kernel
-from fastbuf.backends.cpu.pointers import struct_at
-from fastbuf.backends.protocol import Columns
-from fastbuf.backends.state import Memory, table
-from fastbuf.backends.structs import Byte, Int, Int32, Span, Struct, offset_of, struct
+from fastbuf.backends.cpu.lowering.intrinsics import call_c, ints_at
+from fastbuf.backends.cpu.lowering.jit import compiled, kernel
+from fastbuf.backends.cpu.lowering.pointers import struct_at
 
 _DLPACK_MAJOR = 1
 _DLPACK_CPU = 1

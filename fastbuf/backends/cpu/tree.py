@@ -1,9 +1,9 @@
 """The segment tree of masses. Parents are recomputed from their children, so totals cannot drift."""
 
-from fastbuf.backends.cpu.intrinsics import part, prefetch, reduced
-from fastbuf.backends.cpu.jit import kernel
-from fastbuf.backends.layout import FAN_BITS, FAN_OUT
-from fastbuf.backends.structs import Span, State, Tree
+from fastbuf._storage.layout import FAN_BITS, FAN_OUT
+from fastbuf._storage.structs import Span, State, Tree
+from fastbuf.backends.cpu.lowering.intrinsics import part, prefetch, reduced
+from fastbuf.backends.cpu.lowering.jit import kernel
 
 
 @kernel

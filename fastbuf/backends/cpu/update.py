@@ -1,5 +1,7 @@
 """Change rows that are already held: overwrite their fields or priorities, or evict them all."""
 
+from fastbuf._storage.layout import IDS, PRIORITY, REWARD
+from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.intake import (
     Intake,
     Source,
@@ -9,12 +11,10 @@ from fastbuf.backends.cpu.intake import (
     read_inputs,
     value_of,
 )
-from fastbuf.backends.cpu.intrinsics import as_float32s, as_ints, copy, part, prefetch
-from fastbuf.backends.cpu.jit import kernel
+from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, as_ints, copy, part, prefetch
+from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at
 from fastbuf.backends.cpu.tree import mass_of, masses, refresh_leaves, refresh_range
-from fastbuf.backends.layout import IDS, PRIORITY, REWARD
-from fastbuf.backends.structs import Index, Span, State
 
 
 def update(state: int, intake: int, inputs: int, described: bool) -> bool:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
+from fastbuf._delivery.handoff import Handoff, Wrap, import_output
+from fastbuf._storage.protocol import Columns
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
-from fastbuf.backends.batches import BatchLayout
-from fastbuf.backends.gpus import cupy_viewer, device_index, import_cupy
-from fastbuf.backends.handoff import Handoff, Wrap, import_output
-from fastbuf.backends.protocol import Columns
 from fastbuf.batch import Batch
-from fastbuf.memory import check_fits
 
 
 class Upload(Handoff):

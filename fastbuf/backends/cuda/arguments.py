@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from fastbuf._storage.structs import Byte, Flag, Int, Int32, Span, State, Struct, struct
 from fastbuf.arrays import Array
-from fastbuf.backends.structs import Byte, Flag, Int, Int32, Span, State, Struct, struct
 
 # The inputs of this many columns travel as launch arguments, and any others in device memory.
 DIRECT_INPUTS = 24

@@ -9,9 +9,9 @@ from itertools import starmap
 from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
+from fastbuf._delivery.gpus import CPU_WORKS
 from fastbuf.backends.cuda.arguments import PHASED_BLOCK, SCAN_THREADS
 from fastbuf.backends.cuda.source import OPTIONS, source
-from fastbuf.backends.gpus import CPU_WORKS
 
 # A kernel, its grid, its block and its arguments.
 Launch = tuple[Any, tuple[int], tuple[int], tuple[Any, ...]]

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf import arrays
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import ENV_IDS, IDS, PRIORITY, WHERE, Layout
+from fastbuf._storage.protocol import Columns
+from fastbuf._storage.structs import Span
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends import inputs
+from fastbuf.backends.cuda.allocation import DeviceMemory
 from fastbuf.backends.cuda.arguments import DIRECT_INPUTS, Input, Inputs, Kind, by_value
 from fastbuf.backends.cuda.device import Device
-from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.staging import Staging
-from fastbuf.backends.layout import ENV_IDS, IDS, PRIORITY, WHERE, Layout
-from fastbuf.backends.protocol import Columns
-from fastbuf.backends.structs import Span
 
 _DLPACK_CUDA = 2
 _kinds: dict[Any, Kind] = {}

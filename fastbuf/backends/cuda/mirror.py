@@ -2,11 +2,11 @@
 
 import ctypes
 
-from fastbuf.backends import inputs
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import ENV_IDS, IDS, INSIDE, PRIORITY, Layout
+from fastbuf._storage.protocol import Window
 from fastbuf.backends.cuda.arguments import Fault, Shared
 from fastbuf.backends.cuda.device import Device
-from fastbuf.backends.layout import ENV_IDS, IDS, INSIDE, PRIORITY, Layout
-from fastbuf.backends.protocol import Window
 from fastbuf.errors import EmptyBufferError
 
 # While faults are possible, they are looked for after this many calls.

@@ -1,12 +1,12 @@
 """Keep the pool large enough for adds whose need for it only the device can know."""
 
-from fastbuf.backends import pool
+from fastbuf._storage import pool
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.state import table
+from fastbuf._storage.structs import Span, offset_of
+from fastbuf.backends.cuda.allocation import DeviceMemory
 from fastbuf.backends.cuda.arguments import Shared
-from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.mirror import Mirror
-from fastbuf.backends.layout import Layout
-from fastbuf.backends.state import table
-from fastbuf.backends.structs import Span, offset_of
 
 # The host may run this many adds ahead of the device before it has to wait.
 _ADDS_AHEAD = 8

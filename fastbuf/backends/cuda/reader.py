@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._storage import inputs
+from fastbuf._storage.indexes import Indexes
+from fastbuf._storage.layout import INSIDE, JUMPS, Column
+from fastbuf._storage.protocol import Relabeling, Window
 from fastbuf.arrays import check_shape
-from fastbuf.backends import inputs
-from fastbuf.backends.batches import BatchLayout
+from fastbuf.backends.cuda.allocation import DeviceMemory
 from fastbuf.backends.cuda.arguments import DrawPhase, IndexPhase
+from fastbuf.backends.cuda.delivery import Block, Download, InPlace
 from fastbuf.backends.cuda.device import Launch
-from fastbuf.backends.cuda.handoff import Block, Download, InPlace
 from fastbuf.backends.cuda.intake import OnDevice
-from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.session import Session, lane_bits
-from fastbuf.backends.indexes import Indexes
-from fastbuf.backends.layout import INSIDE, JUMPS, Column
-from fastbuf.backends.protocol import Relabeling, Window
 from fastbuf.batch import Batch
 
 # A thread follows all new rows of an env. This many at a time keep a launch short enough for any watchdog.
@@ -23,7 +23,7 @@ _TRANSITIONS = Window(0, INSIDE, whole=False)
 
 
 class Reader:
-    """See `fastbuf.backends.protocol.Reader`."""
+    """See `fastbuf._storage.protocol.Reader`."""
 
     def __init__(self, session: Session, batch: BatchLayout, output: str, to_host: bool) -> None:
         self._session, self._output = session, output

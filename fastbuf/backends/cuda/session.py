@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.state import new_state, zeros
+from fastbuf._storage.structs import Span
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends import inputs
+from fastbuf.backends.cuda.allocation import DeviceMemory
 from fastbuf.backends.cuda.arguments import SCAN_TALLIES, Shared, Tally
 from fastbuf.backends.cuda.device import Device, Launch
 from fastbuf.backends.cuda.intake import Call, Intake, OnDevice
-from fastbuf.backends.cuda.memory import DeviceMemory
 from fastbuf.backends.cuda.mirror import Mirror, fault_count
-from fastbuf.backends.layout import Layout
-from fastbuf.backends.state import new_state, zeros
-from fastbuf.backends.structs import Span
 
 
 class Session:

@@ -6,9 +6,9 @@ from enum import EnumType
 from importlib import resources
 from typing import Any, get_args, get_origin
 
-from fastbuf.backends import layout, protocol, structs
+from fastbuf._storage import layout, protocol, structs
+from fastbuf._storage.structs import Span, Struct, ctype_of
 from fastbuf.backends.cuda import arguments
-from fastbuf.backends.structs import Span, Struct, ctype_of
 
 # Without fused multiply-adds, sums round as they do on the CPU. NVRTC 12 would take generic lambdas for
 # host code.

@@ -7,28 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._delivery.gpus import CPU_WORKS, device_index, import_cupy
+from fastbuf._delivery.handoff import import_output, is_host
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.state import counters_of
+from fastbuf._storage.structs import State, offset_of
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
-from fastbuf.backends.batches import BatchLayout
 from fastbuf.backends.cuda.arguments import AddPhase, Plan, UpdatePhase
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, OnDevice
 from fastbuf.backends.cuda.pages import Pages
 from fastbuf.backends.cuda.reader import Reader
 from fastbuf.backends.cuda.session import Session
-from fastbuf.backends.gpus import CPU_WORKS, device_index, import_cupy
-from fastbuf.backends.handoff import import_output, is_host
-from fastbuf.backends.layout import Layout
-from fastbuf.backends.protocol import Columns, Counters
-from fastbuf.backends.state import counters_of
-from fastbuf.backends.structs import State, offset_of
 
 # Adds of up to this many rows, or one for each env, plan in memory that is kept.
 _KEPT_PLANS = 1024
 
 
 class Store:
-    """See `fastbuf.backends.protocol.Store`."""
+    """See `fastbuf._storage.protocol.Store`."""
 
     def __init__(
         self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
@@ -195,6 +195,9 @@ class Store:
 
     def check(self) -> None:
         self._session.check()
+
+    def refuse_capture(self, what: str) -> None:
+        pass
 
     def prepare_capture(self, pool: int | None) -> None:
         raise ValueError("This version cannot be captured.")

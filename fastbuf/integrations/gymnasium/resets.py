@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from fastbuf._util.options import brief
 from fastbuf.integrations.gymnasium.values import Mask, info_column, to_numpy
-from fastbuf.options import brief
 
 
 def parse_mode(mode: object) -> AutoresetMode:

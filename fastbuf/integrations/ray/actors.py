@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from fastbuf.extras import require
+from fastbuf._util.extras import require
 from fastbuf.integrations.ray import wire
 from fastbuf.integrations.ray.errors import ShardLostError
 from fastbuf.integrations.ray.shard import Shard

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
-from fastbuf import backends, checkpoint, options
+from fastbuf import backends, checkpoint
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import WEIGHT
+from fastbuf._util import options
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
-from fastbuf.backends.layout import WEIGHT
 from fastbuf.batch import Batch
 from fastbuf.integrations.ray import columns, draws, saves
 from fastbuf.integrations.ray.actors import Actor, Remote

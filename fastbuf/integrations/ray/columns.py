@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastbuf import nesting
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import FIRST_FIELD, PRIORITY
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends import inputs
-from fastbuf.backends.layout import FIRST_FIELD, PRIORITY
 from fastbuf.batch import Batch
 from fastbuf.fields import parts
 from fastbuf.replay import ReplayBuffer

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._storage import inputs
+from fastbuf._util.locks import new_lock
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
 from fastbuf.integrations.ray import draws
 from fastbuf.integrations.ray.actors import Remote
 from fastbuf.integrations.ray.errors import ShardLostWarning
 from fastbuf.integrations.ray.numbering import unused_number
 from fastbuf.integrations.ray.shard import Status, Update
-from fastbuf.locks import new_lock
 from fastbuf.nesting import map_leaves
 
 _MOST_WAITING_UPDATES = 16

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from fastbuf import options
+from fastbuf._util import options
 from fastbuf.priority import Prioritized
 from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS, ReplayBuffer
 

@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fastbuf._util.options import brief
 from fastbuf.checkpoint.atomic import replacing
 from fastbuf.errors import CheckpointError
-from fastbuf.options import brief
 
 FORMAT = 1
 LATEST = "latest.json"

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastbuf import options
+from fastbuf._storage import inputs
+from fastbuf._util import options
 from fastbuf.arrays import Array
-from fastbuf.backends import inputs
 from fastbuf.integrations.ray import chunks
 from fastbuf.integrations.ray.actors import Remote
 from fastbuf.integrations.ray.recipe import Recipe

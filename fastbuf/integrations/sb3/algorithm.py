@@ -10,7 +10,7 @@ from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from fastbuf import options
+from fastbuf._util import options
 
 DEFAULT_GAMMA = 0.99  # that of every algorithm in SB3
 _STOCK_PACKAGES = ("stable_baselines3", "sb3_contrib")

@@ -10,9 +10,11 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.preprocessing import check_for_nested_spaces, get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
 
-from fastbuf import options, replay
+from fastbuf import replay
+from fastbuf._storage import inputs
+from fastbuf._util import options
 from fastbuf.arrays import check_shape
-from fastbuf.backends import BACKENDS, inputs
+from fastbuf.backends import BACKENDS
 from fastbuf.batch import Batch
 from fastbuf.fields import Field, Spec
 from fastbuf.frames import stack_depths

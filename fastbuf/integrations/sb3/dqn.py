@@ -7,7 +7,7 @@ import torch
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
 
-from fastbuf import options
+from fastbuf._util import options
 from fastbuf.integrations.sb3 import algorithm
 from fastbuf.integrations.sb3.buffer import ReplayBuffer
 from fastbuf.priority import Prioritized

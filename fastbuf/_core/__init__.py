@@ -1,0 +1,1 @@
+"""The middle of every buffer, and the only door to a backend."""

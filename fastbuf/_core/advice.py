@@ -1,0 +1,93 @@
+"""Warnings about steps that are stored exactly, but are probably not what the caller meant."""
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbuf import arrays
+from fastbuf._storage.layout import FIRST_OBS, TERMINATED, TRUNCATED, WHERE, Layout
+from fastbuf._storage.protocol import Columns, Counters
+from fastbuf.errors import BufferWarning
+
+# Mistakes show from the first step, so every early call is reviewed, and later ones only now and then.
+_EARLY_STEPS = 128
+_REVIEW_INTERVAL = 256
+_MAX_STRETCH = 16  # with many envs, 256 steps would be every call
+_ENOUGH_STEPS = 32
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class Adviser:
+    """Gives each of its warnings at most once."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._given: set[str] = set()
+        self.silent = False
+        self.early = True  # while this holds, reviews are worth waiting for a device's counters
+
+    def review(self, inputs: Columns, counters: Counters, n_step: int, envs: int) -> int:
+        """Look at a call that succeeded, and return how many steps to let pass before the next review."""
+        if "reused" not in self._given and self._reuses_memory(inputs):
+            self._warn(
+                "reused",
+                "obs and next_obs are the same array on a step that does not end, so the env has probably "
+                "overwritten obs. Copy obs before calling env.step, or use fastbuf.record.",
+            )
+        if counters.added >= _ENOUGH_STEPS:
+            if 2 * counters.unshifted > counters.added:
+                self._warn(
+                    "unshifted",
+                    "In most steps next_obs is not obs shifted by one frame, so frame_stack saves no memory. "
+                    "Frames must lie along the leading axis, oldest first (not channels last).",
+                )
+            if n_step > 1 and 2 * counters.breaks > counters.added:
+                self._warn(
+                    "breaks",
+                    "Most steps break continuity: obs is not the env's previous next_obs, so "
+                    f"n_step={n_step} returns stop after one step. Add each env's steps in order, under its "
+                    "own env id, and preprocess obs and next_obs alike.",
+                )
+        self.early = counters.added < _EARLY_STEPS
+        return 0 if self.early else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
+
+    def _reuses_memory(self, inputs: Columns) -> bool:
+        count = len(self._layout.obs)
+        obs, next_obs = (
+            inputs[FIRST_OBS : FIRST_OBS + count],
+            inputs[FIRST_OBS + count : FIRST_OBS + 2 * count],
+        )
+        # Scalars cannot be overwritten, and one leaf alone may be a constant, such as a goal.
+        pairs = [
+            (a, b) for a, b in zip(obs, next_obs, strict=True) if getattr(a, "ndim", 0) or type(a) is list
+        ]
+        if not pairs or not all(_same_memory(a, b) for a, b in pairs):
+            return False
+        try:
+            ends = _flags(inputs[TERMINATED], False) | _flags(inputs[TRUNCATED], False)
+        except (TypeError, ValueError):  # the flags of skipped rows may be anything
+            return False
+        return bool((_flags(inputs[WHERE], True) & ~ends).any())
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind in self._given:
+            return
+        self._given.add(kind)
+        frame, level = inspect.currentframe(), 1
+        while frame and frame.f_code.co_filename.startswith(_PACKAGE):  # blame the caller's line
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, BufferWarning, stacklevel=level)
+
+
+def _same_memory(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b) and a.ctypes.data == b.ctypes.data
+    return a is b or (arrays.is_tensor(a) and arrays.is_tensor(b) and a.data_ptr() == b.data_ptr())
+
+
+def _flags(value: Any, default: bool) -> Any:
+    return arrays.as_array("a flag", default if value is None else value).reshape(-1) != 0

@@ -1,0 +1,1 @@
+"""How gathered rows become a batch of torch, JAX, CuPy or NumPy arrays."""

@@ -1,0 +1,113 @@
+"""What every way of handing batches to the caller shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastbuf._delivery import to_jax
+from fastbuf._delivery.batches import BatchLayout
+from fastbuf._storage.layout import IDS
+from fastbuf._util.extras import require
+from fastbuf.arrays import Shape, as_array
+from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
+
+OUTPUTS = ("torch", "numpy", "jax", "cupy")
+
+Wrap = Callable[[Any, Shape, int], Any]
+
+
+class Handoff:
+    """Makes the batches of one buffer. A subclass says what the data behind a batch is."""
+
+    def __init__(self, layout: BatchLayout, output: str, device: Any) -> None:
+        self._layout, self._output, names = layout, output, layout.names
+        self.device = to_jax.name_of(device)
+        self._torch: Any = import_output("torch") if output == "torch" else None
+        self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
+        self._keys |= {name: column for name, column in names.items() if type(column) is int}
+        wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
+        lazy = lazy_batch_class(names, wrap, (type(self), output, self.device, names, layout.fields))
+        self._class = lazy
+        self.batch: Callable[[Any, Shape], Any] = to_jax.as_pytrees(lazy) if output == "jax" else lazy
+
+    def _wrapper(self) -> Wrap:
+        """A function from a batch's data and shape, and a column, to that column's array for the caller.
+
+        It must not refer to `self`: a batch would keep that alive, and with it any memory that it holds.
+        """
+        raise NotImplementedError
+
+    def _address(self, data: Any, shape: Shape, column: int) -> int:
+        """Where a column of a batch lies."""
+        raise NotImplementedError
+
+    def data_of(self, out: Any, shape: Shape) -> Any:
+        """The data behind an earlier batch, if that can be refilled in this shape."""
+        if self._output == "jax":
+            raise ValueError("JAX arrays cannot be refilled. Leave out `out`.")
+        if type(out) is not self._class and not (
+            isinstance(out, LazyBatch) and out._form == self._class._form
+        ):
+            got = "one with other fields, or a copy" if isinstance(out, Batch) else f"a {type(out).__name__}"
+            raise ValueError(f"out must be a batch that this buffer returned, but got {got}")
+        if out._shape != shape:
+            raise ValueError(
+                f"out has shape {out._shape}, but batch_size is {shape[0]}. Pass a batch that size."
+            )
+        return out._data
+
+    def refilled(self, out: Any) -> Batch:
+        """Make a batch show the new contents of its data, whatever the caller has done to it."""
+        wrapped = out._wrapped
+        if self._torch and wrapped:
+            if not hasattr(out, "_addresses"):
+                out._addresses = {
+                    key: self._address(out._data, out._shape, c) for key, c in self._keys.items()
+                }
+            for key, tensor in list(wrapped.items()):
+                if tensor.data_ptr() != out._addresses[key]:  # moved, by `share_memory_` for one
+                    del wrapped[key]
+            # A graph that saved the old values must raise, not use the new ones.
+            self._torch.autograd.graph.increment_version(tuple(wrapped.values()))
+        # This drops values that were assigned over the fields.
+        out.__dict__ = {key: value for key, value in wrapped.items() if type(key) is str}
+        batch: Batch = out
+        return batch
+
+
+def _jax_wrapper(wrap: Wrap, device: Any) -> Wrap:
+    """Ids stay NumPy, because JAX would cut them to 32 bits."""
+    convert = to_jax.converter(to_jax.find_device(import_output("jax"), device))
+
+    def wrap_for_jax(data: Any, shape: Shape, column: int) -> Any:
+        array = wrap(data, shape, column)
+        return as_array("ids", array) if column == IDS else convert(array)
+
+    return wrap_for_jax
+
+
+def is_host(device: Any) -> bool:
+    return to_jax.name_of(device) in ("cpu", "cpu:0")
+
+
+def import_output(output: str) -> Any:
+    extras = ["jax"] if output == "jax" else []  # torch is no extra
+    return require(output, f"output={output!r}", *extras, otherwise="Or pass output='numpy'.")
+
+
+def from_capsule(torch: Any) -> Any:
+    """`torch.from_dlpack`, which spends a quarter of its time finding out that it was given a capsule."""
+    return getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+
+
+def capsule_reader(torch: Any) -> Callable[[Any], Any]:
+    """A function from a DLPack capsule to a tensor that autograd may use."""
+    read = from_capsule(torch)
+    in_inference_mode = torch.is_inference_mode_enabled
+
+    def to_tensor(capsule: Any) -> Any:
+        if in_inference_mode():  # where a field is first read must not decide whether autograd may use it
+            with torch.inference_mode(False):
+                return read(capsule)
+        return read(capsule)
+
+    return to_tensor

@@ -1,0 +1,149 @@
+"""Hand the NumPy or CuPy arrays of a batch to JAX, through DLPack."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fastbuf.arrays import Array, Shape, as_array
+from fastbuf.batch import Batch
+
+_ALIGNMENT = 64  # JAX copies host memory that is less aligned
+_NARROW = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
+
+
+def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`. With ctypes in between, views refer to the result and not to the block behind it."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    memory: Any = (ctypes.c_uint8 * len(block)).from_buffer(block.data)
+    return np.ndarray(shape, dtype, memory, -block.ctypes.data % _ALIGNMENT)
+
+
+def find_device(jax: Any, device: Any) -> Any:
+    """The JAX device for one of its own, or for a name such as "cuda:1"."""
+    if isinstance(device, jax.Device):
+        return device
+    platform, _, number = (f"cuda:{device}" if isinstance(device, int) else str(device)).partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(number or 0)]
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"JAX cannot use device={device!r} ({error}). Install JAX for that device, or pass device='cpu'."
+        ) from error
+
+
+def name_of(device: Any) -> str:
+    """A name that `find_device` takes. How JAX prints its devices varies with its version."""
+    if not type(device).__module__.startswith("jax") or not hasattr(device, "platform"):
+        return str(device)
+    return f"{device.platform}:{import_module('jax').local_devices(backend=device.platform).index(device)}"
+
+
+def converter(device: Any) -> Callable[[Any], Any]:
+    """A function from an array to a JAX array of the same values, on `device`."""
+    jax = import_module("jax")
+    quickly = _quick_importer(device)
+
+    def to_jax(array: Any) -> Any:
+        if array.dtype.itemsize == 8 and not jax.config.jax_enable_x64:
+            if array.dtype.kind == "f":  # which JAX would round
+                with jax.enable_x64(True):
+                    return jax.dlpack.from_dlpack(array, device)
+            narrow = _narrowed(as_array("a field", array))
+            array = narrow if type(array) is np.ndarray else array  # on a GPU, JAX narrows it there
+        if quickly and type(array) is np.ndarray:
+            return quickly(array)
+        return jax.dlpack.from_dlpack(array, device)
+
+    return to_jax
+
+
+def _quick_importer(device: Any) -> Callable[[Array], Any] | None:
+    """The private call inside `from_dlpack`, which takes an eighth of its time, if this JAX has it."""
+    if device.platform != "cpu" or device.local_hardware_id:
+        return None
+    try:
+        read = import_module("jaxlib._jax").dlpack_managed_tensor_to_buffer
+
+        def quickly(array: Array) -> Any:
+            return read(array.__dlpack__(), device, None, None)
+
+        return quickly if quickly(np.arange(3, dtype=np.int32)).tolist() == [0, 1, 2] else None
+    except Exception:
+        return None
+
+
+def _narrowed(array: Array) -> Array:
+    """JAX would do the same, but let large values wrap around."""
+    narrow = array.astype(_NARROW[array.dtype])
+    if (narrow != array).any():
+        raise OverflowError(
+            f"This {array.dtype} field holds values beyond 32 bits, which JAX does not keep by default. Call "
+            "jax.config.update('jax_enable_x64', True), or pass output='numpy'."
+        )
+    return narrow
+
+
+class JaxBatch(Batch):
+    """A pytree, so that jitted functions take it whole.
+
+    JAX matches trees by their classes. So all batches share this one, whichever buffer or function made them,
+    and leave the fields that nobody has read yet to a lazy batch.
+    """
+
+    __slots__ = ("_lazy",)
+    _lazy: Batch | None
+
+    def __init__(self, lazy: Batch | None = None, /, **values: Any) -> None:
+        self._lazy = lazy
+        self.__dict__.update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_lazy" or self._lazy is None or name not in self._lazy:
+            raise AttributeError(f"This batch has no {name!r}")
+        value = self.__dict__[name] = getattr(self._lazy, name)
+        return value
+
+    def keys(self) -> list[str]:
+        return list(self.__dict__ if self._lazy is None else dict.fromkeys([*self._lazy, *self.__dict__]))
+
+    def _like(self, values: dict[str, Any]) -> Batch:
+        return JaxBatch(**values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (), dict(self.items())
+
+
+def _unpickle() -> JaxBatch:
+    _register()
+    return JaxBatch()
+
+
+def as_pytrees(lazy_class: Callable[[Any, Shape], Batch]) -> Callable[[Any, Shape], Batch]:
+    """What to make batches with, in place of a class of lazy ones."""
+    _register()
+    return lambda data, shape: JaxBatch(lazy_class(data, shape))
+
+
+@functools.cache
+def _register() -> None:
+    trees = import_module("jax").tree_util
+
+    def with_names(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+        return [(trees.GetAttrKey(name), value) for name, value in batch.items()], tuple(batch.keys())
+
+    for cls in (JaxBatch, Batch):
+        trees.register_pytree_with_keys(cls, with_names, functools.partial(_unflatten, cls), _flatten)
+
+
+def _unflatten(cls: type[Batch], names: tuple[str, ...], values: list[Any]) -> Batch:
+    return cls(**dict(zip(names, values, strict=True)))
+
+
+def _flatten(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+    names = tuple(batch.keys())
+    return [getattr(batch, name) for name in names], names

@@ -1,0 +1,144 @@
+"""The columns of a call and the bytes of a row: the one source of offsets for every backend."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from fastbuf._storage.structs import Head, Header, Leaf
+from fastbuf.fields import Field
+from fastbuf.priority import Prioritized
+
+# A call passes its inputs, and receives its outputs, as one tuple with a column for each array.
+IDS, ENV_IDS, WHERE, PRIORITY = range(4)  # the first inputs
+WEIGHT, STEPS, DISCOUNT = range(1, 4)  # the first outputs, after IDS
+FIRST_FIELD = 4
+REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  # transitions only
+
+# What an index holds: the starts of windows inside episodes or across them, or links that skip steps.
+INSIDE, ACROSS, JUMPS = range(3)
+JUMP_LEVELS = 32
+
+CACHE_LINE = 64
+FAN_BITS = 3
+FAN_OUT = 1 << FAN_BITS  # the float64 children of a tree node fill one cache line
+_WIDEST_MOVE = 16
+_PAGE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Column:
+    """One array of a call."""
+
+    name: str
+    field: Field
+    broadcast: bool = False  # whether a scalar may serve every row
+
+
+_FIRST_INPUTS = (
+    Column("ids", Field((), "int64")),
+    Column("env_ids", Field((), "int64")),
+    Column("where", Field((), "bool"), broadcast=True),
+    Column("priority", Field((), "float64"), broadcast=True),
+)
+
+
+class Layout:
+    """Where everything lies in a buffer of one shape.
+
+    Args:
+        capacity: The number of rows.
+        columns: The fields. Transitions have reward, terminated and truncated first, then the leaves of
+            obs, those of next_obs, and the rest.
+        priority: The options of a prioritized buffer.
+        stacks: Transitions only: the number of frames in each leaf of obs.
+        envs: Transitions only: the number of envs.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        columns: Sequence[Column],
+        priority: Prioritized | None,
+        stacks: Sequence[int] = (),
+        envs: int = 0,
+    ) -> None:
+        self.capacity = capacity
+        self.priority = priority
+        self.envs = envs
+        self.stacked = any(frames > 1 for frames in stacks)
+        self.inputs = (*_FIRST_INPUTS, *columns)
+        per_step = () if stacks else (0,)  # records have neither steps nor discount
+        self.outputs = (
+            Field((), "int64"),
+            Field((), "float32"),
+            Field(per_step, "int64"),
+            Field(per_step, "float32"),
+            *(Field(column.field.shape, column.field.dtype) for column in columns),
+        )
+
+        sizes = [column.field.nbytes for column in self.inputs]
+        obs = range(FIRST_OBS, FIRST_OBS + len(stacks))
+        plain = range(obs.stop + len(stacks) if stacks else FIRST_FIELD, len(sizes))
+        frames = {c: sizes[c] // k for c, k in zip(obs, stacks, strict=True)}
+        # Observations follow the header, so that reading a successor touches the fewest cache lines.
+        offsets, end = _pack(frames, ctypes.sizeof(Header) if stacks else 0)
+        plain_offsets, end = _pack({c: sizes[c] for c in plain}, end)
+        obs_offsets, obs_end = _pack({c: sizes[c] for c in obs}, 0)
+
+        self.row_size = _round_up(end, max([8 if stacks else 1, *map(_alignment, frames.values())]))
+        self.row_size = _round_up(self.row_size, max([1, *(_alignment(sizes[c]) for c in plain)]))
+        if _round_up(self.row_size, CACHE_LINE) * 8 <= self.row_size * 9:
+            self.row_size = _round_up(self.row_size, CACHE_LINE)  # worth up to an eighth more memory
+        self.ring_size = capacity * self.row_size
+        self.obs_size = _round_up(obs_end, max([1, *(_alignment(sizes[c]) for c in obs)]))
+        self.obs = [Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c]) for c in obs]
+        self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c]) for c in plain]
+        # Small buffers get small pages, so that their pool is no larger than their ring.
+        self.page_entries = max(1, min(_PAGE_BYTES // max(self.obs_size, 1), capacity // 8))
+        self.page_size = self.page_entries * self.obs_size
+
+        levels = _tree_levels(capacity)
+        self.tree_starts = [0, *accumulate(levels)][:-1]
+        self.tree_nodes = sum(levels)
+        inner_nodes = sum(levels[:-1])
+        self.priority_nodes = self.tree_nodes - inner_nodes if priority else 0
+        self.min_nodes = inner_nodes if priority and priority.normalize == "buffer" else 0
+        self.max_nodes = inner_nodes if priority and priority.initial == "held" else 0
+
+    @property
+    def stacks(self) -> tuple[int, ...]:
+        """The frames in each leaf of obs. An empty leaf counts as one."""
+        return tuple(leaf.size // leaf.frame if leaf.frame else 1 for leaf in self.obs)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
+        tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes if self.priority else 0
+        return self.ring_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _alignment(size: int) -> int:
+    """The widest move that divides `size`."""
+    return min(size & -size, _WIDEST_MOVE) or 1
+
+
+def _pack(sizes: dict[int, int], end: int) -> tuple[dict[int, int], int]:
+    """Place columns from `end` on, each aligned for its widest move. Widest first leaves no gaps."""
+    offsets = {}
+    for column in sorted(sizes, key=lambda column: -_alignment(sizes[column])):
+        offsets[column] = _round_up(end, _alignment(sizes[column]))
+        end = offsets[column] + sizes[column]
+    return offsets, end
+
+
+def _tree_levels(leaves: int) -> list[int]:
+    """The slots in each level, root first, padded to whole nodes."""
+    counts = [_round_up(leaves, FAN_OUT)]
+    while counts[0] > 1:
+        counts.insert(0, -(-counts[0] // FAN_OUT))
+    return [_round_up(count, FAN_OUT) for count in counts]

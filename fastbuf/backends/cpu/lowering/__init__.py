@@ -1,0 +1,1 @@
+"""What Numba needs to be taught before it can compile the kernels."""

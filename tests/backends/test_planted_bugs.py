@@ -1,0 +1,96 @@
+"""Plant plausible bugs in a copy of the CPU kernels, one at a time. The other tests must notice each."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fastbuf
+
+PACKAGE, TESTS = Path(fastbuf.__file__).parent, Path(__file__).parents[1]
+KERNELS = Path("backends", "cpu")
+SUITE = ["replay", "priorities", "frames", "sequences", "hindsight", "inputs", "refusals", "frequencies"]
+SUITE += ["cpu_kernels", "state_machine", "endurance"]
+
+# The file, the right code, and the wrong code.
+BUGS = {
+    "a link from an evicted row": ("ring", "head.started and head.newest >= s.oldest", "head.started"),
+    "a time limit does not end an episode": ("ring", "not (terminated or truncated)", "not terminated"),
+    "only the last leaf is compared": ("ring", "matches = matches and same(", "matches = started and same("),
+    "a wrapped add refreshes half the tree": (
+        "ring",
+        "refresh_range(s.tree, first, s.capacity - 1)",
+        "refresh_range(s.tree, first, first)",
+    ),
+    "the pool is a page short": ("ring", "start // s.pool.page_entries + 1", "start // s.pool.page_entries"),
+    "a row past the end of the ring": ("rows", "if id_ < s.oldest else", "if id_ <= s.oldest else"),
+    "returns run into the next episode": ("gather", "following).step == 0", "following).broke"),
+    "a time limit zeroes the discount": (
+        "gather",
+        "0.0 if header.terminated else",
+        "0.0 if header.terminated or header.truncated else",
+    ),
+    "the wrong one of two pool entries": ("gather", "header.pool + header.broke", "header.pool"),
+    "the newest row is never drawn": (
+        "sampling",
+        "s.count - s.oldest)",
+        "max(s.count - s.oldest - 1, 1))",
+    ),
+    "a large batch repeats its draws": ("sampling", "random_fraction(s, first + i)", "random_fraction(s, i)"),
+    "a descent ends on no mass": (
+        "tree",
+        "node[child] == 0.0 and child > 0",
+        "node[child] < 0.0 and child > 0",
+    ),
+    "eps comes before the floor": (
+        "tree",
+        "max(priority, s.floor) + s.eps",
+        "max(priority + s.eps, s.floor)",
+    ),
+    "a stale id reaches a new row": ("update", "        if ids[i] < s.oldest:", "        if ids[i] < 0:"),
+    "clear leaves episodes open": ("update", "s.heads[env].open = False", "pass"),
+    "a window starts a step early": ("indexes", "header.step >= length - 1", "header.step >= length - 2"),
+    "the last goal is never chosen": ("hindsight", "_NO_LIMIT - limits[i] + 1", "_NO_LIMIT - limits[i]"),
+    "large integers are rounded": ("intake", "if abs(number) >= EXACT_INTEGERS:", "if False:"),
+}
+
+
+def test_every_bug_has_its_place():
+    for name, (file, right, _) in BUGS.items():
+        assert (PACKAGE / KERNELS / f"{file}.py").read_text().count(right) == 1, name
+
+
+def run_suite(folder, bug=None):
+    """Run the other tests on a copy of the package, with this bug in it."""
+    shutil.copytree(PACKAGE, folder / "fastbuf", ignore=shutil.ignore_patterns("__pycache__"))
+    if bug:
+        file, right, wrong = bug
+        kernels = folder / "fastbuf" / KERNELS / f"{file}.py"
+        kernels.write_text(kernels.read_text().replace(right, wrong))
+    variables = {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": str(folder / "cache"), "PYTEST_ADDOPTS": ""}
+    files = [next(TESTS.rglob(f"test_{topic}.py")) for topic in SUITE]
+    command = [sys.executable, "-m", "pytest", "-xq", "-rf", "-m", "not cuda", "-pno:cacheprovider", *files]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def control(tmp_path_factory):
+    return run_suite(tmp_path_factory.mktemp("control"))
+
+
+@pytest.mark.soak
+def test_a_copy_without_a_bug_passes(control):
+    assert control.returncode == 0, control.stdout + control.stderr
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_fails_a_test(control, tmp_path, name):
+    assert control.returncode == 0, "the tests fail without any bug, so a failure would show nothing"
+    result = run_suite(tmp_path, BUGS[name])
+    assert "FAILED" in result.stdout or result.returncode < 0, result.stdout  # or it crashed
+    assert "numba.core.errors" not in result.stdout  # the bug must compile
+    print(result.stdout.splitlines()[-3:])
