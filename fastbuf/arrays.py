@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -227,10 +227,17 @@ def check_shape(name: str, shape: Shape, expected: Shape) -> None:
         )
 
 
-def cast(name: str, array: Array, dtype: np.dtype[Any], rows: Array | None = None) -> Array:
+def cast(
+    name: str,
+    array: Array,
+    dtype: np.dtype[Any],
+    rows: Array | None = None,
+    on_overflow: Callable[[], None] | None = None,
+) -> Array:
     """`array` as a C-contiguous array of `dtype`. A cast to an integer or bool must keep every value.
 
     `rows` is a mask over the leading axis: the values that it leaves out are not checked.
+    `on_overflow` is called if a finite value becomes infinite.
     """
     if array.dtype.type is dtype.type and array.dtype.isnative:
         return np.asarray(array, order="C")
@@ -240,11 +247,27 @@ def cast(name: str, array: Array, dtype: np.dtype[Any], rows: Array | None = Non
             array[~rows] = 0
         _check_kept(name, array, dtype)
     try:
-        with np.errstate(over="ignore", invalid="ignore"):
-            # The view settles aliases such as longlong, which astype takes for equal and leaves alone.
-            return array.astype(dtype, order="C").view(dtype)
+        result, overflowed = _converted(array, dtype)
     except OverflowError:
         raise ValueError(f"{name} holds an integer too large for {dtype}. Scale it down.") from None
+    if overflowed and on_overflow and (rows is None or _converted(array[rows], dtype)[1]):
+        on_overflow()
+    return result
+
+
+def _converted(array: Array, dtype: np.dtype[Any]) -> tuple[Array, bool]:
+    """The array in `dtype`, and whether that overflowed. The processor's flag tells, without a search."""
+    flags = []
+    with np.errstate(all="ignore", over="call", call=lambda *flag: flags.append(flag)):
+        # The view settles aliases such as longlong, which astype takes for equal and leaves alone.
+        return array.astype(dtype, order="C").view(dtype), bool(flags)
+
+
+def overflow_text(name: str, dtype: np.dtype[Any]) -> str:
+    return (
+        f"{name} was given a finite value beyond {dtype}'s largest, {np.finfo(dtype).max:.5g}, and stores it "
+        "as inf. Scale or clip the values, or declare a wider dtype."
+    )
 
 
 def _check_kept(name: str, array: Array, dtype: np.dtype[Any]) -> None:

@@ -12,6 +12,7 @@ from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import brief
 from fastbuf.arrays import Array, Shape
+from fastbuf.errors import warn
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
@@ -57,7 +58,13 @@ class Field:
                 arrays.check_shape("default", given, self.shape)
                 check_fits("This default", self.nbytes, "Pass a scalar.")
             default = arrays.as_array("default", default).reshape(self.shape if given else ())
-            default = arrays.cast("default", default, self.dtype).copy()
+            default = arrays.cast(
+                "default",
+                default,
+                self.dtype,
+                None,
+                lambda: warn(arrays.overflow_text("default", self.dtype)),
+            ).copy()
             default.flags.writeable = False
         object.__setattr__(self, "default", default)
 
