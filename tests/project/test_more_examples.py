@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import fastbuf
-
 torch = pytest.importorskip("torch")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -42,29 +40,38 @@ def test_the_right_door_is_opened_only_with_memory(score_of):
     assert score_of("recurrent_memory.py", "--updates 300 --no-memory") < 0.35
 
 
-def test_sac_updates_change_the_policy(score_of):
-    untrained, trained = (score_of("sac_pendulum.py", f"--steps {steps}") for steps in (0, 1_040))
-    assert untrained < -900
-    assert -2_000 < trained != untrained
+def test_sac_learns_to_swing_up(score_of):
+    assert score_of("sac_pendulum.py", "--steps 0") < -1_000
+    assert score_of("sac_pendulum.py", "--steps 3600") > -600
 
 
 @pytest.mark.soak
-def test_sac_swings_the_pendulum_up(score_of):
+def test_sac_masters_the_pendulum(score_of):
     assert score_of("sac_pendulum.py", "") > -300
 
 
-def test_atari_trains_on_frames_that_are_stored_once(score_of, monkeypatch):
+def test_atari_fits_its_targets_on_frames_that_are_stored_once(monkeypatch, capsys):
     pytest.importorskip("ale_py")
     monkeypatch.setattr("gymnasium.vector.VectorEnv.metadata", {})  # ALE writes its mode into it
-    buffers, make = [], fastbuf.ReplayBuffer.from_env
-    monkeypatch.setattr(
-        fastbuf.ReplayBuffer,
-        "from_env",
-        lambda *args, **kwargs: buffers.append(make(*args, **kwargs)) or buffers[0],
-    )
-    bytes_a_step = score_of("dqn_atari.py", "--steps 208 --warmup 200 --capacity 5000 --device cpu")
+    example = runpy.run_path(str(EXAMPLES / "dqn_atari.py"))["main"].__globals__
+    results, train = [], example["train"]
+    example["train"] = lambda *arguments: results.append(train(*arguments)) or results[0]
+    example["main"](["--steps=200", "--warmup=100", "--capacity=5000", "--device=cpu"])
+    bytes_a_step = int(re.search(r"bytes a step: ([\d,]+)", capsys.readouterr().out)[1].replace(",", ""))
     assert 84 * 84 < bytes_a_step < 1.1 * 84 * 84
-    (buffer,) = buffers
+    ((q, buffer),) = results
     stats = buffer.stats()
-    assert (stats["added"], stats["unshifted"], stats["sampled"]) == (208, 0, 64)
+    assert (stats["added"], stats["unshifted"], stats["sampled"]) == (200, 0, 25 * 32)
     assert len(set(buffer.priorities(buffer.ids()))) > 10
+
+    # Better play takes a million steps. What 25 updates can show is that the TD error falls.
+    torch.manual_seed(0)
+    start, batch = example["QNetwork"](q[-1].out_features), buffer.get(buffer.ids()[:64])
+
+    @torch.no_grad()
+    def error(network):  # the target network is still the one from the start
+        best = network(batch.next_obs).argmax(1, keepdim=True)
+        goal = batch.reward + batch.discount * start(batch.next_obs).gather(1, best).squeeze(1)
+        return (goal - network(batch.obs).gather(1, batch.action[:, None]).squeeze(1)).square().mean()
+
+    assert error(q) < 0.7 * error(start)
