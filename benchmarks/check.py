@@ -9,7 +9,7 @@ from .data import GAMMA, leaves, trajectory
 CORRECT_SHARE = 0.9
 
 
-def check_batch(setup, batch, size):
+def check_batch(setup, batch, size, share=CORRECT_SHARE):
     """Assert that `batch` holds `size` transitions of the trajectory, as torch tensors."""
     steps = trajectory(setup).merge_axes()
     rows = rows_of(setup, batch[0])
@@ -24,7 +24,7 @@ def check_batch(setup, batch, size):
             got = tensor.squeeze().numpy()
             same = np.isclose(got, array) if name in ("reward", "discount") else got == array
             correct &= same.reshape(size, -1).all(axis=1)
-        assert correct.mean() >= CORRECT_SHARE, f"only {correct.sum()} of {size} rows are right at {name}"
+        assert correct.mean() >= share, f"only {correct.sum()} of {size} rows are right at {name}"
 
 
 def rows_of(setup, obs):

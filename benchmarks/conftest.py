@@ -1,9 +1,8 @@
 """Command-line options, and what the report needs to know about the run."""
 
+import os
 from contextlib import suppress
 from importlib import metadata
-
-import psutil
 
 PACKAGES = [
     "fastbuf",
@@ -28,7 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
-    machine_info["memory"] = psutil.virtual_memory().total
+    machine_info["memory"] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     machine_info["scale"] = config.getoption("scale")
     machine_info["packages"] = {}
     for package in PACKAGES:

@@ -1,11 +1,11 @@
 """What the buffers hold: the set-up of a buffer, and the trajectories that fill it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 GAMMA = 0.99
 ALPHA = 0.6
@@ -16,8 +16,8 @@ BETA = 0.4
 class Setup:
     """One buffer, described in terms that every contender can build."""
 
-    obs_space: spaces.Box | spaces.Dict
-    action_space: spaces.Box | spaces.Discrete
+    obs_space: Any  # a Box or a Dict of them, or a Field where there may be no Gymnasium
+    action_space: Any  # a Box, a Discrete or a Field
     capacity: int
     num_envs: int = 1
     episode_length: int = 1000
@@ -50,7 +50,7 @@ def goal_reward(achieved_goal, desired_goal):
 
 
 def map_leaves(function, value):
-    if isinstance(value, dict | spaces.Dict):
+    if isinstance(value, Mapping):
         return {key: function(leaf) for key, leaf in value.items()}
     return function(value)
 
@@ -90,7 +90,7 @@ def trajectory(setup):
     ends = step == shape[0] - 1
 
     states = map_leaves(lambda space: _states(rng, space, setup), setup.obs_space)
-    if isinstance(setup.action_space, spaces.Discrete):
+    if hasattr(setup.action_space, "n"):
         action = rng.integers(setup.action_space.n, size=shape)
     else:
         action = rng.random(shape + setup.action_space.shape, np.float32)

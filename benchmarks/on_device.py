@@ -1,7 +1,7 @@
 """The contenders of test_gpu.py: buffers that keep their rows on a torch device.
 
 Each takes a step as `Steps` of tensors on the device or of NumPy arrays, and returns what the others in
-`contenders` return, as tensors on the device.
+`contenders` return, as tensors on the device. After `prepare_capture()`, a CUDA graph can replay its calls.
 """
 
 import torch
@@ -22,6 +22,7 @@ class Fastbuf:
             setup.action_space,
             num_envs=setup.num_envs,
             frame_stack=setup.frame_stack,
+            n_step=setup.n_step,
             gamma=GAMMA,
             priority=fastbuf.Prioritized(ALPHA, BETA) if setup.prioritized else None,
             backend="cupy" if device.type == "cuda" else "numba",
@@ -29,6 +30,7 @@ class Fastbuf:
             seed=0,
         )
         self.update_priorities = self.buffer.update_priorities
+        self.prepare_capture = self.buffer.prepare_capture
 
     def add(self, step):
         self.buffer.add(*step)
@@ -47,52 +49,91 @@ class Fastbuf:
 
 
 class Torch:
-    """The buffer that people write by hand: a tensor for each field, no checks, and no waiting."""
+    """The ring that people write by hand, as FastTD3 does: a tensor for each field, no checks, no waiting.
+
+    Time is the outer axis, so that an add is one contiguous copy a field. It draws as if it were full.
+    """
 
     def __init__(self, setup, device):
         self.setup, self.device = setup, device
-        self.tensors, self.position = None, 0
+        self.tensors, self.position, self.next_rows = None, 0, None
+        self.zero, self.gamma = (torch.full((), value, device=device) for value in (0.0, GAMMA))
+        self.ahead = torch.arange(setup.n_step, device=device)[:, None] * setup.num_envs
         if setup.prioritized:
             # Sums of a million float32 drift, but they are what people use, and the quickest.
             self.mass = torch.zeros(setup.capacity, device=device)
             self.largest = torch.ones((), device=device)
 
+    def prepare_capture(self):
+        """Move the position to the device, as a graph would freeze a Python number."""
+        self.next_rows = torch.arange(self.setup.num_envs, device=self.device) + self.position
+        self.position = self.next_rows[0]
+
     def add(self, step):
-        columns = _columns(step, self.device)
+        obs, action, reward, next_obs, terminated = (_to(self.device, value) for value in step[:5])
+        columns = [obs, action, reward, next_obs, torch.where(terminated, self.zero, self.gamma)]
+        if self.setup.n_step > 1:  # the factor of the next reward, which is 0 after a time limit too
+            columns.append(torch.where(_to(self.device, step.truncated), self.zero, columns[-1]))
         if self.tensors is None:
             self.tensors = [value.new_empty((self.setup.capacity, *value.shape[1:])) for value in columns]
-        rows = slice(self.position, self.position + self.setup.num_envs)  # the capacity is a multiple
-        for tensor, value in zip(self.tensors, columns, strict=True):
-            tensor[rows] = value
+        pairs = list(zip(self.tensors, columns, strict=True))
         if self.setup.prioritized:
-            self.mass[rows] = self.largest
-        self.position = rows.stop % self.setup.capacity
+            pairs.append((self.mass, self.largest.expand(self.setup.num_envs)))
+        if self.next_rows is None:
+            rows = slice(self.position, self.position + self.setup.num_envs)  # the capacity is a multiple
+            for tensor, value in pairs:
+                tensor[rows] = value
+            self.position = rows.stop % self.setup.capacity
+        else:
+            for tensor, value in pairs:
+                tensor.index_copy_(0, self.next_rows, value)
+            self.next_rows.add_(self.setup.num_envs).remainder_(self.setup.capacity)
 
     def sample(self, size):
-        return self._read(torch.randint(self.setup.capacity, (size,), device=self.device))
+        # Counted from the oldest row, and short of the newest steps, a return never wraps round the ring.
+        starts = self.setup.capacity - (self.setup.n_step - 1) * self.setup.num_envs
+        rows = torch.randint(starts, (size,), device=self.device)
+        return self.read(rows if self.setup.n_step == 1 else rows + self.position)
 
     def sample_prioritized(self, size):
         sums = self.mass.cumsum(0)
         rows = torch.searchsorted(sums, torch.rand(size, device=self.device) * sums[-1])
         weight = self.mass[rows] ** -BETA
-        return self._read(rows), weight / weight.max(), rows
+        return self.read(rows), weight / weight.max(), rows
 
     def update_priorities(self, rows, error):
         mass = (error.abs() + 1e-6) ** ALPHA
         self.mass[rows] = mass
-        self.largest = torch.maximum(self.largest, mass.max())
+        self.largest.clamp_(min=mass.max())
 
-    def _read(self, rows):
-        return [tensor.index_select(0, rows) for tensor in self.tensors]
+    def read(self, rows):
+        if self.setup.n_step == 1:
+            return [tensor.index_select(0, rows) for tensor in self.tensors]
+        obs, action, reward, next_obs, discount, onward = self.tensors
+        window = (rows + self.ahead) % self.setup.capacity  # (n_step, size)
+        rewards, factors = reward[window], onward[window[:-1]].cumprod(0)
+        further = factors.count_nonzero(0)
+        first, last = window[0], window.gather(0, further[None])[0]
+        return [
+            obs.index_select(0, first),
+            action.index_select(0, first),
+            rewards[0] + (factors * rewards[1:]).sum(0),
+            next_obs.index_select(0, last),
+            self.gamma**further * discount[last],
+        ]
 
 
 class TorchRL:
+    """The buffer that LeanRL uses, which it calls outside its graphs."""
+
     def __init__(self, setup, device):
         try:
             from tensordict import TensorDict
             from torchrl import data
         except ModuleNotFoundError as error:
             raise Unavailable(f"{error.name} is not installed") from error
+        if setup.n_step > 1:
+            raise Unavailable("it sums returns when it adds, not when it samples")
         self.device, self.container = device, TensorDict
         self.buffer = data.ReplayBuffer(
             storage=data.LazyTensorStorage(setup.capacity, device=device),
@@ -100,8 +141,12 @@ class TorchRL:
         )
         self.update_priorities = self.buffer.update_priority
 
+    def prepare_capture(self):
+        raise Unavailable("it keeps its position on the host")
+
     def add(self, step):
-        columns = dict(zip(NAMES, _columns(step, self.device), strict=True))
+        *values, terminated = (_to(self.device, value) for value in step[:5])
+        columns = dict(zip(NAMES, (*values, GAMMA * ~terminated), strict=True))
         self.buffer.extend(self.container(columns, batch_size=[len(step.reward)]))
 
     def sample(self, size):
@@ -125,16 +170,23 @@ def _torchrl_priorities(setup, device):
     return data.PrioritizedSampler(setup.capacity, ALPHA, BETA, device=tree_device)
 
 
-def _columns(step, device):
-    obs, action, reward, next_obs, terminated = (_to(device, value) for value in step[:5])
-    return obs, action, reward, next_obs, GAMMA * ~terminated
-
-
 def _to(device, value):
     if isinstance(value, torch.Tensor):
         return value
     # Safe from ordinary memory, which the driver has copied by the time the call returns.
     return torch.from_numpy(value).to(device, non_blocking=True)
+
+
+def captured(function):
+    """Call `function` once to warm up, and capture it. Return the graph, and the result that replays fill."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
 
 
 CONTENDERS = {"fastbuf": Fastbuf, "torch": Torch, "TorchRL": TorchRL}

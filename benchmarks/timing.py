@@ -9,7 +9,6 @@ from time import perf_counter, process_time
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 TURN_SECONDS = 0.01
 FEWEST_CALLS = 2
@@ -49,6 +48,14 @@ CLOCK = Clock()
 
 
 def time_in_turns(jobs, rounds):
+    """Return the seconds a call of each job took in each round, and warn if the machine was busy."""
+    start, others = perf_counter(), _seconds_of_others()
+    seconds = take_turns(jobs, rounds)
+    _warn_if_busy(_seconds_of_others() - others, perf_counter() - start)
+    return seconds
+
+
+def take_turns(jobs, rounds):
     """Return the seconds a call of each job took in each round."""
     # Freeing a large block makes glibc keep smaller ones for reuse, as in any long-running program.
     # Without this, whether a peer's batches page-fault would depend on what ran before.
@@ -57,18 +64,18 @@ def time_in_turns(jobs, rounds):
     calls = {name: _calls_per_turn(job) for name, job in jobs.items()}
     seconds = {name: [] for name in jobs}
     order = random.Random(0)
-    start, others = perf_counter(), _seconds_of_others()
     for _ in range(rounds):
         for name in order.sample(list(jobs), len(jobs)):
             # The previous contender has evicted this one's caches, and its threads may still spin.
             _seconds_per_call(jobs[name], calls[name] // 2)
             seconds[name].append(_seconds_per_call(jobs[name], calls[name]))
-    _warn_if_busy(_seconds_of_others() - others, perf_counter() - start)
     return seconds
 
 
 def _seconds_of_others():
     """The processor time that has gone to other programs, including those of other virtual machines."""
+    import psutil  # here, since the GPU benchmark runs without it
+
     times = psutil.cpu_times()
     return times.user + times.system + getattr(times, "steal", 0) - process_time()
 
