@@ -50,6 +50,11 @@ def pytest_sessionstart(session):
             raise pytest.UsageError(f"--gpu needs a working GPU. {error}") from None
 
 
+def pytest_ignore_collect(collection_path, config):
+    # The emulator's own tests would put its stand-ins in place of the real CuPy and torch.cuda.
+    return (config.getoption("--gpu") and collection_path.match("test_emulator*.py")) or None
+
+
 class Module(pytest.Module):
     """Skipped if it imports Gymnasium and there is none, as on a machine that only runs `.ci/gpu`."""
 

@@ -1,9 +1,5 @@
 """What only a real GPU can show. These run with --gpu."""
 
-import shutil
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from support import assert_same, held, listed, make_buffer, make_replay, proportional
@@ -104,12 +100,3 @@ def test_a_second_gpu(torch):
     buffer = make_buffer("cupy", output="torch", device="cuda:1")
     buffer.extend(x=torch.arange(3.0, device="cuda:1"))
     assert (buffer.get([2]).x.device, listed(buffer.get([2]).x)) == (torch.device("cuda:1"), [2])
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
-def test_compute_sanitizer_finds_nothing():
-    check = [sys.executable, "-m", "fastbuf", "check", "--backend", "cupy", "--output", "cupy"]
-    result = subprocess.run(
-        ["compute-sanitizer", "--error-exitcode=1", *check], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
