@@ -10,9 +10,9 @@ from fastbuf._storage import layout, protocol, structs
 from fastbuf._storage.structs import Span, Struct, ctype_of
 from fastbuf.backends.cuda import arguments
 
-# Without fused multiply-adds, sums round as they do on the CPU. NVRTC 12 would take generic lambdas for
-# host code.
-OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+# Without fused multiply-adds, sums round as they do on the CPU. CuPy adds the option that makes generic
+# lambdas device code, and NVRTC before 12.9 refuses an option that is given twice.
+OPTIONS = ("--std=c++17", "--fmad=false")
 
 _FILES = (
     "threads",
