@@ -414,7 +414,7 @@ def test_work_on_a_cuda_tensor_is_queued_on_torchs_stream(cupy, torch, fill, sam
     tensor, side = emulator.cuda_tensor(torch.zeros(4, dtype=torch.int64)), torch.cuda.Stream()
     with busy(), torch.cuda.stream(side):
         assert torch.cuda.current_stream(0).cuda_stream == side.cuda_stream != 0
-        with side._stream if same_stream else cupy.cuda.get_current_stream():
+        with cupy.cuda.Stream.from_external(side) if same_stream else cupy.cuda.get_current_stream():
             fill(tensor.data_ptr(), 3)
         assert (tensor.mul_(2) + 1).tolist() == [7 if same_stream else 1] * 4
     assert torch.cuda.current_stream().cuda_stream == 0

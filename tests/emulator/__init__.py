@@ -11,58 +11,70 @@ A data race, a stray or misaligned access, a divergent barrier or a wrong argume
 It cannot see speed, a device's rounding of `pow`, or an overflow that needs large sizes. Work on two
 streams is not checked for races: a missing wait shows as a wrong result inside `busy()`.
 
+A capture refuses what CUDA refuses, and a replay that touches memory given back to a pool raises `Fault`.
+A graph's branches replay in the order of their capture, and Python's cycle collector rests during one.
+`python -m emulator script.py` runs a whole program on the stand-ins, with tests/ on PYTHONPATH.
+
 | files | job |
 |---|---|
 | native/, compiler.py | CUDA for g++, threads as fibers, and the checks on each access |
-| queues.py, streams.py | when work runs, and where |
-| memory.py, arrays.py, kernels.py, runtime_api.py | CuPy's objects, listed in fake_cupy.py |
-| fake_torch.py | torch's streams and CUDA tensors |
+| queues.py, captures.py, contexts.py, pools.py | the driver: when work runs, graphs, devices and memory |
+| streams.py, memory.py, arrays.py, kernels.py, runtime_api.py | CuPy's objects, listed in fake_cupy.py |
+| torch_*.py | torch's streams, graphs and CUDA tensors, listed in fake_torch.py |
 | conformance.py | compares the stand-in with the real CuPy |
 """
 
 import contextlib
-import functools
 import importlib
 import sys
+from unittest import mock
 
-from emulator import compiler, fake_cupy, queues
+from emulator import captures, compiler, fake_cupy, queues
+from emulator.contexts import contexts_made
 from emulator.counting import counts
 from emulator.errors import CompileError, Fault
-from emulator.memory import device_memory
+from emulator.pools import device_memory
 from emulator.queues import busy
 
-__all__ = ["CompileError", "Fault", "busy", "counts", "cuda_tensor", "device_memory", "installed"]
+__all__ = [
+    "CompileError",
+    "Fault",
+    "busy",
+    "contexts_made",
+    "counts",
+    "cuda_tensor",
+    "device_memory",
+    "installed",
+]
 
-_ABSENT = object()
 _users = 0
-_replaced = []
+_undo = contextlib.ExitStack()
 
 
-@functools.cache
-def _replacements():
-    """Each namespace that the emulator changes, and what it puts there."""
-    replacements = [(sys.modules, fake_cupy.MODULES)]
+def _torch_replacements():
     try:
-        torch = importlib.import_module("torch")
+        importlib.import_module("torch")
     except ImportError:
-        return replacements
-    return [*replacements, (vars(torch.cuda), importlib.import_module("emulator.fake_torch").CUDA)]
+        return []
+    return importlib.import_module("emulator.fake_torch").REPLACEMENTS
 
 
 def _install(seed):
     compiler.runtime().seed(seed)
-    for namespace, members in _replacements():
-        _replaced.extend((namespace, name, namespace.get(name, _ABSENT)) for name in members)
-        namespace.update(members)
+    for owner, members in _torch_replacements():
+        _undo.enter_context(mock.patch.multiple(owner, create=True, **members))
+    for name in fake_cupy.MODULES:
+        if name in sys.modules:
+            _undo.callback(sys.modules.__setitem__, name, sys.modules[name])
+        else:
+            _undo.callback(sys.modules.pop, name, None)
+    sys.modules.update(fake_cupy.MODULES)
 
 
 def _uninstall():
-    while _replaced:
-        namespace, name, value = _replaced.pop()
-        if value is _ABSENT:
-            namespace.pop(name, None)
-        else:
-            namespace[name] = value
+    for capture in captures.active.copy():  # left open by a test that failed
+        capture.close()
+    _undo.close()
 
 
 @contextlib.contextmanager
@@ -87,4 +99,4 @@ def installed(seed=0):
 
 def cuda_tensor(tensor, device=None):
     """A copy of a CPU tensor on an emulated device, with the same strides. Like `.cuda()`, it is a sync."""
-    return importlib.import_module("emulator.fake_torch").cuda_tensor(tensor, device)
+    return importlib.import_module("emulator.torch_tensors").cuda_tensor(tensor, device)

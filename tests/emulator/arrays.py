@@ -6,15 +6,22 @@ import types
 
 import numpy as np
 
-from emulator import queues
+from emulator import capsules
+from emulator.contexts import getDevice, visiting
 from emulator.counting import counts
 from emulator.errors import Fault
-from emulator.memory import ANY_DEVICE, MemoryPointer, UnownedMemory, alloc, check_range
-from emulator.queues import call
-from emulator.runtime_api import HOST_TO_DEVICE, memcpyAsync, memsetAsync
-from emulator.streams import LEGACY_STREAM, Device, current, get_current_stream, queue_for_work
-
-DLPACK_CUDA = 2
+from emulator.memory import MemoryPointer, UnownedMemory, alloc, check_range
+from emulator.pools import ANY_DEVICE
+from emulator.queues import Mark, call
+from emulator.runtime_api import check_pageable, memsetAsync
+from emulator.streams import (
+    LEGACY_STREAM,
+    Device,
+    get_current_stream,
+    queue_for_work,
+    queue_of,
+    streamSynchronize,
+)
 
 
 def _host_view(address, shape, dtype, strides=None, owner=None):
@@ -39,8 +46,11 @@ def _check_view(what, view, device):
         check_range(what, first, sum(map(abs, reach)) + view.itemsize, device)
 
 
-def _assign(target, source, device):
-    _check_view("array copy", source, device)
+def _assign(target, target_device, source, source_device):
+    """A device of None stands for the host."""
+    for view, device in ((target, target_device), (source, source_device)):
+        if device is not None:
+            _check_view("array copy", view, device)
     np.copyto(target, source, casting="unsafe")
 
 
@@ -119,16 +129,17 @@ class ndarray:
         return self._like(view)
 
     def copy(self):
-        return _converted(self, self.dtype, self.data.device_id)
+        return _converted(self, self.dtype)
 
     @call
     def get(self):
-        with self.device:
-            queue = queue_for_work()
-        result = np.empty(self.shape, self.dtype)
+        result, stream = np.empty(self.shape, self.dtype), get_current_stream()
         if result.size:
+            with self.device:  # too late to decide the stream, as in CuPy
+                queue = queue_of(stream.ptr)
+            check_pageable(queue)
             counts.from_device += 1
-            queue.submit(_assign, result, self._view, queue.device)
+            queue.submit(_assign, result, None, self._view, self.data.device_id)
             queue.synchronize()
         return result
 
@@ -145,14 +156,16 @@ class ndarray:
         }
 
     def __dlpack_device__(self):
-        return (DLPACK_CUDA, self.data.device_id)
+        return (capsules.CUDA, self.data.device_id)
 
     @call
     def __dlpack__(self, *, stream=None, max_version=None):
-        """Export as CPU memory, for the CPU build of torch, which will not wait for a stream."""
-        queues.finish()
-        _check_view("__dlpack__", self._view, self.data.device_id)
-        return owning_view(self).__dlpack__()
+        """The host waits for nothing, and with `stream=-1` no stream does."""
+        if stream is not None and (not isinstance(stream, int) or stream < -1 or stream == 0):
+            raise ValueError(f"On CUDA, the stream of the DLPack protocol is -1, or 1 or more, not {stream}")
+        if stream != -1 and (consumer := queue_of(stream or LEGACY_STREAM)) is not queue_for_work():
+            consumer.wait(Mark(queue_for_work()))
+        return capsules.labelled(owning_view(self).__dlpack__(), self.__dlpack_device__())
 
 
 def owning_view(array):
@@ -161,12 +174,12 @@ def owning_view(array):
 
 
 @call
-def _converted(array, dtype, device):
-    with Device(device):
-        result = ndarray(array.shape, dtype)
-        if result.size:
-            counts.launches += 1
-            queue_for_work().submit(_assign, result._view, array._view, ANY_DEVICE)
+def _converted(array, dtype):
+    """A copy on the current device."""
+    result = ndarray(array.shape, dtype)
+    if result.size:
+        counts.launches += 1
+        queue_for_work().submit(_assign, result._view, getDevice(), array._view, ANY_DEVICE)
     return result
 
 
@@ -186,27 +199,33 @@ def arange(start, stop=None, step=1, dtype=None):
     array = ndarray(values.shape, values.dtype)
     if array.size:
         counts.launches += 1
-        queue_for_work().submit(np.copyto, array._view, values)
+        queue_for_work().submit(_assign, array._view, getDevice(), values, None)
     return array
 
 
 def _borrowed(owner, address, shape, dtype, strides, device=-1):
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = UnownedMemory(address, size, owner, device if size else current.device)
+    memory = UnownedMemory(address, size, owner, device if size else getDevice())
     return ndarray(shape, dtype, MemoryPointer(memory, 0), strides)
 
 
+@call
 def asarray(a, dtype=None):
     if not isinstance(a, ndarray) and (given := getattr(a, "__cuda_array_interface__", None)):
         a = _borrowed(a, given["data"][0], given["shape"], given["typestr"], given.get("strides"))
+        if given.get("stream") is not None:
+            streamSynchronize(given["stream"])
     if isinstance(a, ndarray):
         dtype = a.dtype if dtype is None else dtype
-        same = a.dtype == dtype and a.data.device_id == current.device
-        return a if same else _converted(a, dtype, current.device)
+        same = a.dtype == dtype and a.data.device_id == getDevice()
+        return a if same else _converted(a, dtype)
     values = np.asarray(a, dtype)
-    values = values.astype(values.dtype.newbyteorder("="), order="C")
-    array = ndarray(values.shape, values.dtype)
-    memcpyAsync(array.data.ptr, _address(values), array.nbytes, HOST_TO_DEVICE, get_current_stream().ptr)
+    values = values.astype(values.dtype.newbyteorder("="), order="F" if values.flags.fnc else "C")
+    array = ndarray(values.shape, values.dtype, alloc(values.nbytes), values.strides)
+    if array.size:  # CuPy sends a pinned copy, which it does not wait for and which a graph would outlive
+        check_pageable(queue_for_work())
+        counts.to_device += 1
+        queue_for_work().submit(_assign, array._view, getDevice(), values, None)
     return array
 
 
@@ -215,9 +234,9 @@ def ascontiguousarray(a, dtype=None):
         raise TypeError(f"Argument 'a' has incorrect type {type(a).__name__}")
     dtype = a.dtype if dtype is None else dtype
     if a.dtype != dtype or not a.flags.c_contiguous:
-        if a.data.device_id != current.device:
+        if a.data.device_id != getDevice():
             raise ValueError("The device where the array resides is different from the current device")
-        a = _converted(a, dtype, current.device)
+        a = _converted(a, dtype)
     return a if a.ndim else a.reshape(1)
 
 
@@ -229,26 +248,39 @@ def _computed(function, names):
     @call
     def launch(*arguments, **options):
         signature.bind(*arguments, **options)
+        device, views = getDevice(), []
+        arguments = [_on_host(argument, views) for argument in arguments]
 
-        def run():
-            return np.asarray(function(*map(_on_host, arguments), **options))
+        def run(target):
+            for view in views:
+                _check_view(function.__name__, view, device)
+            _assign(target, device, function(*arguments, **options), None)
 
-        trial = run()  # tells the shape and dtype
+        with np.errstate(all="ignore"):  # the inputs may not be ready, and only shape and dtype count
+            trial = np.asarray(function(*map(_blank, arguments), **options))
         result = ndarray(trial.shape, trial.dtype)
         counts.launches += 1
-        queue_for_work().submit(lambda: np.copyto(result._view, run()))
+        queue_for_work().submit(run, result._view)
         return result
 
     launch.__name__, launch.__signature__ = function.__name__, signature
     return launch
 
 
-def _on_host(value):
+def _on_host(value, views):
     if isinstance(value, np.ndarray):
         raise TypeError(f"Unsupported type {type(value)}")
     if isinstance(value, list):
-        return [_on_host(part) for part in value]
-    return value._view if isinstance(value, ndarray) else value
+        return [_on_host(part, views) for part in value]
+    if isinstance(value, ndarray):
+        views.append(value := value._view)
+    return value
+
+
+def _blank(value):
+    if isinstance(value, list):
+        return [_blank(part) for part in value]
+    return np.zeros_like(value) if isinstance(value, np.ndarray) else value
 
 
 _FUNCTIONS = {
@@ -264,9 +296,11 @@ def from_dlpack(array):
     if isinstance(array, ndarray):
         return array[...]
     kind, device = array.__dlpack_device__()
-    if kind != DLPACK_CUDA:
+    if kind != capsules.CUDA:
         raise BufferError("Only arrays on a CUDA device can be imported to CuPy")
-    capsule = array.__dlpack__(stream=get_current_stream(device).ptr or LEGACY_STREAM)
-    view = np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **options: capsule))
     with Device(device):
+        capsule = array.__dlpack__(stream=get_current_stream().ptr or LEGACY_STREAM)
+    capsules.take_label(capsule)
+    view = np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **options: capsule))
+    with visiting(device):
         return _borrowed(view, _address(view), view.shape, view.dtype, view.strides, device)

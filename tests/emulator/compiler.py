@@ -19,6 +19,8 @@ _KERNEL = (
     "-fsanitize=thread,alignment,bounds,integer-divide-by-zero,shift-exponent,float-cast-overflow",
     # Expanded in place, these would escape the hooks.
     *("-fno-builtin-memcpy", "-fno-builtin-memset"),
+    # These would copy a barrier, and threads at two copies would seem to have diverged.
+    *("-fno-thread-jumps", "-fno-tree-dominator-opts", "-fno-tree-ch"),
     *("-Werror=return-type", "-Werror=stack-usage=16384"),
 )
 _LINK = ("-shared", "-Wl,-z,defs,--wrap=memcpy,--wrap=memmove,--wrap=memset")

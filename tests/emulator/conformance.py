@@ -1,10 +1,11 @@
 """Print what the stand-in accepts and the real CuPy would not: `python -m emulator.conformance`."""
 
+import functools
 import importlib
 import inspect
 import re
 
-from emulator import fake_cupy, kernels
+from emulator import fake_cupy, kernels, memory, streams
 
 _CALLED = {"__init__", "__call__", "__dlpack__"}  # the special methods whose parameters have names
 
@@ -55,7 +56,11 @@ def compare(path, ours, real):
             if not hasattr(real, name):
                 yield f"{path}.{name} is not in CuPy"
             elif name == "__init__":
-                if ours is not kernels.RawKernel:  # which only `get_function` makes here
+                if ours not in (
+                    kernels.RawKernel,
+                    kernels.CPointer,
+                    streams.Graph,
+                ):  # CuPy publishes no usable signature
                     yield from _compare_calls(path, ours, real)
             elif name in _CALLED or not name.startswith("_"):
                 yield from compare(f"{path}.{name}", getattr(ours, name), getattr(real, name))
@@ -64,8 +69,9 @@ def compare(path, ours, real):
 def differences():
     cupy = importlib.import_module("cupy")
     yield from compare("cupy.RawKernel", kernels.RawKernel, cupy.RawKernel)
+    yield from compare("cupy.cuda.MemoryPool", memory.MemoryPool, cupy.cuda.MemoryPool)
     for path, module in fake_cupy.MODULES.items():
-        real = importlib.import_module(path)
+        real = functools.reduce(getattr, path.split(".")[1:], cupy)
         for name, member in vars(module).items():
             if not hasattr(real, name):
                 if name != "__path__":

@@ -3,7 +3,7 @@
 import importlib.machinery
 import importlib.util
 
-from emulator import arrays, errors, kernels, memory, runtime_api, streams
+from emulator import arrays, captures, contexts, errors, kernels, memory, runtime_api, streams
 
 MODULES = {}
 
@@ -24,14 +24,20 @@ _runtime = _module(
     runtime_api.memsetAsync,
     runtime_api.memGetInfo,
     runtime_api.getDeviceCount,
-    runtime_api.getDevice,
-    runtime_api.setDevice,
+    contexts.getDevice,
+    contexts.setDevice,
+    streams.deviceSynchronize,
+    streams.streamSynchronize,
+    streams.streamIsCapturing,
     runtime_api.getDeviceProperties,
     runtime_api.runtimeGetVersion,
     runtime_api.driverGetVersion,
     memcpyHostToDevice=runtime_api.HOST_TO_DEVICE,
     memcpyDeviceToHost=runtime_api.DEVICE_TO_HOST,
     memcpyDeviceToDevice=runtime_api.DEVICE_TO_DEVICE,
+    streamCaptureModeGlobal=captures.GLOBAL,
+    streamCaptureModeThreadLocal=captures.THREAD_LOCAL,
+    streamCaptureModeRelaxed=captures.RELAXED,
 )
 _cuda = _module(
     "cupy.cuda",
@@ -39,14 +45,20 @@ _cuda = _module(
     memory.PinnedMemory,
     streams.Device,
     streams.Event,
+    streams.Graph,
     streams.Stream,
     streams.get_current_stream,
     memory=_module("cupy.cuda.memory", *_MEMORY, errors.OutOfMemoryError),
     runtime=_runtime,
+    driver=_module(
+        "cupy.cuda.driver", errors.CUDADriverError, contexts.ctxGetCurrent, contexts.ctxSetCurrent
+    ),
+    function=_module("cupy.cuda.function", kernels.CPointer),
 )
 cupy = _module(
     "cupy",
     kernels.RawModule,
+    memory.get_default_memory_pool,
     arrays.ndarray,
     arrays.empty,
     arrays.zeros,

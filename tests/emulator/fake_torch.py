@@ -1,188 +1,154 @@
-"""Just enough of torch's CUDA side, on top of its CPU build.
+"""What makes torch's CPU build look as if it had CUDA."""
 
-As in the real pair, torch and CuPy share the current device, but each has its own current stream.
-"""
+import functools
 
-import contextlib
-import threading
-
-import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
-from emulator import arrays, streams
-from emulator.counting import counts
-from emulator.queues import call
-from emulator.streams import Device, queue_of
+from emulator import capsules, contexts, runtime_api, torch_memory, torch_streams, torch_tensors
+from emulator.torch_streams import index_of
 
-
-def _index(device):
-    if isinstance(device, str | torch.device):
-        device = torch.device(device).index
-    return streams.check_device(streams.current.device if device is None else device)
+_FACTORIES = "empty empty_strided zeros ones full arange linspace eye rand randn randint randperm normal"
+_LIKES = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like"
+_METHODS = "new_empty new_zeros new_ones new_full"
+_from_dlpack, _apply = torch._C._from_dlpack, torch.nn.Module._apply
 
 
-class Stream:
-    def __init__(self, device=None, *, _null=False):
-        self.device = torch.device("cuda", _index(device))
-        with Device(self.device.index):
-            self._stream = streams.Stream(null=_null, non_blocking=True)
-        self.cuda_stream = self._stream.ptr
-        self._queue = queue_of(self.cuda_stream, self.device.index)
-
-    @call
-    def wait_stream(self, stream):
-        self._queue.submit(stream._queue.run, stream._queue.submitted)
-
-    @call
-    def synchronize(self):
-        self._queue.synchronize()
+def _is_cuda(device):
+    return isinstance(device, int) or (device is not None and torch.device(device).type == "cuda")
 
 
-class _Current(threading.local):
-    def __init__(self):
-        self.streams = [Stream(device, _null=True) for device in range(streams.DEVICES)]
+def _factory(name, original):
+    """A function that makes a tensor without data from the host."""
+
+    @functools.wraps(original)
+    def make(*arguments, **keywords):
+        device = keywords.get("device")
+        if keywords.pop("pin_memory", False):
+            return original(*arguments, **keywords).pin_memory()
+        if not _is_cuda(device):
+            if device is not None and arguments and isinstance(arguments[0], torch_tensors.CudaTensor):
+                arguments = (torch.empty(arguments[0].shape, dtype=arguments[0].dtype), *arguments[1:])
+            return original(*arguments, **keywords)
+        requires_grad, keywords["device"] = keywords.pop("requires_grad", False), torch.device("cpu")
+        random = name.startswith(("rand", "normal"))
+        made = torch_tensors.compute(original, name, arguments, keywords, index_of(device), random=random)
+        return made.requires_grad_(requires_grad)
+
+    return make
 
 
-_current = _Current()
+def _converter(original):
+    """A function that makes a tensor from data."""
+
+    @functools.wraps(original)
+    def convert(data, *arguments, device=None, **keywords):
+        if not _is_cuda(device) and (device is None or not isinstance(data, torch_tensors.CudaTensor)):
+            return original(data, *arguments, device=device, **keywords)
+        requires_grad = keywords.pop("requires_grad", False)
+        made = original(data, *arguments, **keywords).to(device)
+        return made.requires_grad_() if requires_grad else made
+
+    return convert
 
 
-def current_stream(device=None):
-    return _current.streams[_index(device)]
+def _new_tensor(self, data, *, dtype=None, device=None, requires_grad=False):
+    device = self.device if device is None else device
+    return torch.tensor(data, dtype=dtype or self.dtype, device=device, requires_grad=requires_grad)
 
 
-@contextlib.contextmanager
-def use_stream(stream):
-    index = stream.device.index
-    outer, _current.streams[index] = _current.streams[index], stream
+def _cuda(self, device=None, non_blocking=False):
+    return self.to(torch.device("cuda", index_of(device)), non_blocking=non_blocking)
+
+
+def _read_capsule(capsule):
+    device = capsules.take_label(capsule)
+    tensor = _from_dlpack(capsule)
+    return tensor if device is None else torch_tensors.wrapped(tensor, device)
+
+
+def _apply_to_module(self, fn, recurse=True):
+    """Assigning to `data`, as `Module.to` would, leaves a parameter its class."""
+    outer = torch.__future__.get_swap_module_params_on_conversion()
+    moves = any(fn(torch.empty(0, device=p.device)).is_cuda != p.is_cuda for p in self.parameters(False))
+    torch.__future__.set_swap_module_params_on_conversion(outer or moves)
     try:
-        with Device(index):
-            yield
+        return _apply(self, fn, recurse)
     finally:
-        _current.streams[index] = outer
+        torch.__future__.set_swap_module_params_on_conversion(outer)
 
 
-# What replaces the members of `torch.cuda`.
-CUDA = {
-    "is_available": lambda: True,
-    "is_initialized": lambda: True,
-    "current_device": lambda: streams.current.device,
-    "current_stream": current_stream,
-    "Stream": Stream,
-    "stream": use_stream,
-    "synchronize": lambda device=None: Device(_index(device)).synchronize(),
-}
-
-_plain = torch._C.DisableTorchFunctionSubclass
-_HOST_READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__repr__"}
-_SPLITS = {"unbind", "split", "chunk"}
+def _check_optimizer(self):
+    """Torch makes this check only where its C++ finds a GPU."""
+    if torch.cuda.is_current_stream_capturing() and not all(g["capturable"] for g in self.param_groups):
+        raise RuntimeError(
+            f"Attempting CUDA graph capture of {type(self).__name__}, but capturable is False."
+        )
 
 
-class CudaTensor(torch.Tensor):
-    """A tensor in emulated memory. What is computed from it is queued on torch's current stream."""
-
-    is_cuda, is_cpu = True, False
-
-    @property
-    def device(self):
-        return torch.device("cuda", self._index)
-
-    def get_device(self):
-        return self._index
-
-    @call
-    def cpu(self):
-        counts.from_device += 1
-        current_stream(self._index).synchronize()
-        return _unwrapped(self).clone().requires_grad_(self.requires_grad)
-
-    def numpy(self, *, force=False):
-        if not force:
-            raise TypeError(
-                f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first."
-            )
-        return self.cpu().numpy(force=True)
-
-    def __array__(self, dtype=None, copy=None):
-        return self.numpy()
-
-    def to(self, *arguments, **keywords):
-        device, dtype, _, _ = torch._C._nn._parse_to(*arguments, **keywords)
-        result = self if dtype is None else super().to(dtype)
-        if device is None or (device.type == "cuda" and _index(device) == self._index):
-            return result
-        return result.cpu() if device.type == "cpu" else cuda_tensor(result.cpu(), device)
-
-    def __dlpack_device__(self):
-        return (arrays.DLPACK_CUDA, self._index)
-
-    @call
-    def __dlpack__(self, *, stream=-1, **options):
-        if self.requires_grad:
-            raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
-        if stream != -1:
-            producer = current_stream(self._index)._queue
-            queue_of(stream or 0, self._index).submit(producer.run, producer.submitted)
-        return torch.utils.dlpack.to_dlpack(_unwrapped(self))
-
-    @classmethod
-    def __torch_function__(cls, function, types, arguments=(), keywords=None):
-        keywords, name = keywords or {}, function.__name__
-        if name in _HOST_READS:
-            return function(arguments[0].cpu(), *arguments[1:], **keywords)
-        source = next(value for value in tree_leaves((arguments, keywords)) if isinstance(value, cls))
-
-        def compute():
-            with _plain():
-                return function(*arguments, **keywords)
-
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "grad_"))):
-            _launch(source._index, compute)
-            return source
-        # Only a trial run tells a view from new values, and the shape of those.
-        result = compute()
-        if name in _SPLITS:
-            return tuple(_wrapped(view, source._index, view.requires_grad) for view in result)
-        if not isinstance(result, torch.Tensor) or isinstance(result, cls):
-            return result
-        with _plain():
-            if result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
-                return _wrapped(result, source._index, result.requires_grad)
-        target = _on_device(result, source._index)
-        _launch(source._index, lambda: target.copy_(compute().detach()))
-        return _wrapped(target, source._index, result.requires_grad)
+def _mem_get_info(device=None):
+    with contexts.visiting(index_of(device)):
+        return runtime_api.memGetInfo()
 
 
-def _unwrapped(tensor):
-    with _plain():
-        return tensor.detach()
+def _wrap_all(owner, names):
+    return {name: _factory(name, getattr(owner, name)) for name in names.split()}
 
 
-def _wrapped(tensor, device, requires_grad):
-    result = torch.Tensor._make_subclass(CudaTensor, tensor.detach(), requires_grad)
-    result._index = device
-    return result
+def _from_streams(names):
+    return {name: getattr(torch_streams, name) for name in names.split()}
 
 
-@call
-def _launch(device, action):
-    counts.launches += 1
-    current_stream(device)._queue.submit(action)
-
-
-def _on_device(like, device):
-    """An unset plain tensor in emulated memory, with the strides and storage offset of `like`."""
-    with Device(device), current_stream(device)._stream:
-        memory = arrays.empty(like.untyped_storage().nbytes(), np.uint8)
-    storage = torch.from_numpy(arrays.owning_view(memory)).untyped_storage()
-    return torch.empty(0, dtype=like.dtype).set_(storage, like.storage_offset(), like.shape, like.stride())
-
-
-@call
-def cuda_tensor(tensor, device=None):
-    device, source = _index(device), tensor.detach().resolve_neg()
-    target = _on_device(source, device)
-    counts.to_device += 1
-    current_stream(device).synchronize()
-    target.untyped_storage().copy_(source.untyped_storage())
-    return _wrapped(target, device, tensor.requires_grad)
+# Each object that the emulator changes, and the attributes that it gives it.
+REPLACEMENTS = [
+    (
+        torch.cuda,
+        {
+            "is_available": lambda: True,
+            "is_initialized": lambda: True,
+            "init": lambda: None,
+            "device_count": lambda: contexts.DEVICES,
+            "current_device": contexts.getDevice,
+            "set_device": lambda device: contexts.setDevice(index_of(device)),
+            "device": lambda device: contexts.visiting(index_of(device)),
+            "get_device_name": lambda device=None: "Emulated GPU",
+            "mem_get_info": _mem_get_info,
+            "manual_seed": torch_tensors.generator.manual_seed,
+            "manual_seed_all": torch_tensors.generator.manual_seed,
+            "get_rng_state": lambda device=None: torch_tensors.generator.get_state(),
+            "set_rng_state": lambda state, device=None: torch_tensors.generator.set_state(state),
+            "stream": torch_streams.use_stream,
+            **_from_streams("Stream ExternalStream Event current_stream default_stream set_stream"),
+            **_from_streams("CUDAGraph graph graph_pool_handle is_current_stream_capturing"),
+            **_from_streams("synchronize empty_cache"),
+        },
+    ),
+    (
+        torch._C,
+        {
+            "_cuda_getCurrentRawStream": torch_streams.raw_stream,
+            "_cuda_getDevice": contexts.getDevice,
+            "_cuda_isCurrentStreamCapturing": torch_streams.is_current_stream_capturing,
+            "_from_dlpack": _read_capsule,
+        },
+    ),
+    (
+        torch,
+        {
+            **_wrap_all(torch, f"{_FACTORIES} {_LIKES}"),
+            **{name: _converter(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")},
+        },
+    ),
+    (
+        torch.Tensor,
+        {
+            **_wrap_all(torch.Tensor, _METHODS),
+            "new_tensor": _new_tensor,
+            "to": torch_tensors.to,
+            "cuda": _cuda,
+            "pin_memory": lambda self: torch_memory.pinned(self).copy_(self),
+            "is_pinned": torch_memory.is_pinned,
+        },
+    ),
+    (torch.nn.Module, {"_apply": _apply_to_module}),
+    (torch.optim.Optimizer, {"_accelerator_graph_capture_health_check": _check_optimizer}),
+]

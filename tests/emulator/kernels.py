@@ -6,11 +6,11 @@ import struct
 
 import numpy as np
 
-from emulator import compiler
+from emulator import compiler, contexts
 from emulator.arrays import ndarray
 from emulator.counting import counts
-from emulator.errors import Fault
-from emulator.memory import MemoryPointer
+from emulator.errors import INVALID_HANDLE, CUDADriverError, CUDARuntimeError, Fault
+from emulator.memory import MemoryPointer, device_of
 from emulator.queues import call
 from emulator.streams import queue_for_work
 
@@ -31,8 +31,25 @@ class _Description(ctypes.Structure):
     )
 
 
-def _encode(value):
+class CPointer:
+    """The address of an argument. A launch reads as many bytes there as the parameter has."""
+
+    def __init__(self, p=0):
+        self._address = operator.index(p)
+
+    @property
+    def ptr(self):
+        return self._address
+
+
+def _encode(value, size):
     """The bytes that CuPy passes for a value, and the kinds of parameter that they suit."""
+    if isinstance(value, CPointer):
+        if value.ptr < 1 << 16 or device_of(value.ptr) is not None:
+            raise Fault(f"a CPointer must hold the argument's address on the host, not {value.ptr:#x}")
+        return ctypes.string_at(value.ptr, size), "".join(_KINDS)
+    if value is None:
+        return _pack_int(0), "P"
     if type(value) is int:  # not bool, whose size depends on CuPy's version
         if not -(2**63) <= value < 2**63:
             raise OverflowError("Python int too large to convert to C long")
@@ -76,6 +93,25 @@ class RawModule:
 class RawKernel:
     def __init__(self, module, name):
         self._module, self.name = module, name
+        self._functions = {contexts.getDevice(): Function(module, name)}
+
+    @property
+    def kernel(self):
+        device = contexts.getDevice()
+        if device not in self._functions:
+            self._functions[device] = Function(self._module, self.name)
+        return self._functions[device]
+
+    def __call__(self, grid, block, args):
+        self.kernel(grid, block, args)
+
+
+class Function:
+    """A kernel as loaded on one device."""
+
+    def __init__(self, module, funcname):
+        self._module, self._name, name = module, funcname, funcname
+        self._device = contexts.for_driver()
         try:
             description = _Description.in_dll(module._library, f"kernel_{name}_info")
         except ValueError:
@@ -90,29 +126,36 @@ class RawKernel:
             raise Fault(f"kernel {name}: its parameters take {end} bytes, above {MAX_ARGUMENT_BYTES}")
 
     @call
-    def __call__(self, grid, block, args):
+    def __call__(self, grid, block, args, shared_mem=0, stream=None):
+        if operator.index(shared_mem):
+            raise Fault(f"kernel {self._name}: dynamic shared memory is not emulated")
         blocks = self._extent("grid", grid, MAX_BLOCKS)
         threads = self._extent("block", block, self._max_threads)
         packed = self._pack(args)
-        queue = queue_for_work()
+        if contexts.for_driver() != self._device:
+            raise CUDADriverError(INVALID_HANDLE)
+        try:
+            queue = queue_for_work(None if stream is None else stream.ptr)
+            queue.submit(self._run, queue.device, blocks, threads, packed)
+        except CUDARuntimeError as error:
+            raise CUDADriverError(error.status) from error
         counts.launches += 1
-        queue.submit(self._run, queue.device, blocks, threads, packed)
 
     def _extent(self, what, shape, limit):
         # CuPy turns 0 into 1, so a launch that was meant to be empty would run.
         if type(shape) is not tuple or len(shape) != 1 or not 1 <= operator.index(shape[0]) <= limit:
-            raise Fault(f"kernel {self.name}: {what} must be (n,) with n from 1 to {limit}, but is {shape}")
+            raise Fault(f"kernel {self._name}: {what} must be (n,) with n from 1 to {limit}, but is {shape}")
         return int(shape[0])
 
     def _pack(self, args):
         if len(args) != len(self._parameters):
-            raise Fault(f"kernel {self.name}: takes {len(self._parameters)} arguments, but got {len(args)}")
+            raise Fault(f"kernel {self._name}: takes {len(self._parameters)} arguments, but got {len(args)}")
         parts = []
         for value, (kind, size, padding) in zip(args, self._parameters, strict=True):
-            data, kinds = _encode(value)
+            data, kinds = _encode(value, size)
             if len(data) != size or kind not in kinds:
                 raise Fault(
-                    f"kernel {self.name}: argument {len(parts)} must be a {size}-byte {_KINDS[kind]}, "
+                    f"kernel {self._name}: argument {len(parts)} must be a {size}-byte {_KINDS[kind]}, "
                     f"but is {type(value).__name__} ({len(data) or 'no defined number of'} bytes)"
                 )
             parts.append(padding + data)
@@ -122,6 +165,6 @@ class RawKernel:
         if found := compiler.runtime().launch(*self._entry, device, blocks, threads, packed, len(packed)):
             fault = found.contents
             raise Fault(
-                f"kernel {self.name}: {fault.kind.decode()} in block {fault.block}, thread {fault.thread}: "
+                f"kernel {self._name}: {fault.kind.decode()} in block {fault.block}, thread {fault.thread}: "
                 f"{fault.detail.decode()}{self._module._quote(fault.code)}"
             )

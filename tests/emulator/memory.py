@@ -1,89 +1,13 @@
-"""Raw, pinned and pooled memory."""
+"""CuPy's raw, pinned and pooled memory."""
 
-import collections
-import contextlib
 import operator
-import weakref
 
-from emulator import queues
 from emulator.compiler import runtime
-from emulator.counting import counts
+from emulator.contexts import DEVICES, bind, getDevice
 from emulator.errors import OUT_OF_MEMORY, CUDARuntimeError, Fault, OutOfMemoryError
+from emulator.pools import PINNED, heaps, rounded, when_dropped
 from emulator.queues import call
-from emulator.streams import DEVICES, Device, current, queue_for_work
-
-PINNED, ANY_DEVICE = -1, -2  # owners besides the devices, as in memory.h
-_UNIT = 512  # CuPy's pool rounds up to this
-_LARGE = 4 << 20  # the pool does not hold on to the real memory behind a larger block
-
-
-class Heap:
-    """The memory of one device, or the host's pinned memory."""
-
-    def __init__(self, owner, total):
-        self.owner, self.total, self.used = owner, total, 0
-        self.pool = collections.defaultdict(list)  # free blocks by queue and size
-
-    def take(self, size):
-        if size > self.total - self.used:
-            raise CUDARuntimeError(OUT_OF_MEMORY)
-        address = runtime().take_addresses(size)
-        if not address:
-            raise Fault("the emulator has used up its address space")
-        counts.allocations += 1
-        self.used += size
-        return address
-
-    def give_back(self, address, size):
-        counts.syncs += 1
-        queues.finish(None if self.owner == PINNED else self.owner)
-        runtime().set_freed(address, size)
-        runtime().discard(address, size)
-        self.used -= size
-
-    def take_pooled(self, queue, size):
-        rounded = _rounded(size)
-        if blocks := self.pool[queue, rounded]:
-            address = blocks.pop()
-            # Work that is already queued on this stream still sees the block as it was.
-            queue.submit(runtime().set_live, address, size, self.owner)
-            return address
-        if rounded > self.total - self.used:
-            self.empty_pool()
-        try:
-            address = self.take(rounded)
-        except CUDARuntimeError:
-            raise OutOfMemoryError(rounded, self.used) from None
-        runtime().set_live(address, size, self.owner)
-        return address
-
-    def give_back_pooled(self, queue, address, size):
-        queue.submit(runtime().set_freed, address, size)
-        if size > _LARGE:
-            queue.submit(runtime().discard, address, size)
-        self.pool[queue, _rounded(size)].append(address)
-
-    def empty_pool(self):
-        for (_, size), blocks in self.pool.items():
-            while blocks:
-                self.give_back(blocks.pop(), size)
-
-
-heaps = {owner: Heap(owner, 4 << 30) for owner in (PINNED, *range(DEVICES))}
-
-
-@contextlib.contextmanager
-def device_memory(size, device=0):
-    """In this block the device has `size` bytes, all of them free at first."""
-    outer, heaps[device] = heaps[device], Heap(device, size)
-    try:
-        yield
-    finally:
-        heaps[device] = outer
-
-
-def _rounded(size):
-    return -(-size // _UNIT) * _UNIT
+from emulator.streams import Device, queue_for_work, queue_of
 
 
 def checked_size(size):
@@ -92,17 +16,14 @@ def checked_size(size):
     return int(size)
 
 
-def _when_dropped(owner, action, *arguments):
-    weakref.finalize(owner, queues.clean_up, action, *arguments).atexit = False
-
-
 @call
 def _take_raw(memory, owner, size):
     memory.size, memory.ptr = checked_size(size), 0
     if size:
+        bind()
         memory.ptr = heaps[owner].take(memory.size)
         runtime().set_live(memory.ptr, memory.size, owner)
-        _when_dropped(memory, heaps[owner].give_back, memory.ptr, memory.size)
+        when_dropped(memory, heaps[owner].give_back, memory.ptr, memory.size)
 
 
 class BaseMemory:
@@ -111,7 +32,7 @@ class BaseMemory:
 
 class Memory(BaseMemory):
     def __init__(self, size):
-        self.device_id = current.device
+        self.device_id = getDevice()
         _take_raw(self, self.device_id, size)
 
 
@@ -148,12 +69,29 @@ class MemoryPointer:
 @call
 def alloc(size):
     memory = BaseMemory()
-    memory.size, memory.device_id = _rounded(checked_size(size)), current.device
+    memory.size, memory.device_id = rounded(checked_size(size)), getDevice()
     if size:
-        heap, queue = heaps[current.device], queue_for_work()
-        memory.ptr = heap.take_pooled(queue, int(size))
-        _when_dropped(memory, heap.give_back_pooled, queue, memory.ptr, int(size))
+        heap = heaps[memory.device_id]
+        try:
+            block = heap.cupy_pool.take(queue_for_work(), int(size))
+        except CUDARuntimeError as error:
+            if error.status != OUT_OF_MEMORY:
+                raise
+            raise OutOfMemoryError(memory.size, heap.used) from None
+        memory.ptr = block.address
+        when_dropped(memory, heap.cupy_pool.give_back, block)
     return MemoryPointer(memory, 0)
+
+
+class MemoryPool:
+    @call
+    def free_all_blocks(self, stream=None):
+        """Of the current device only."""
+        heaps[getDevice()].cupy_pool.empty(stream and queue_of(stream.ptr))
+
+
+def get_default_memory_pool():
+    return MemoryPool()
 
 
 def device_of(address):

@@ -5,8 +5,9 @@ import contextlib
 import functools
 import threading
 
+from emulator import captures, errors
 from emulator.counting import counts, no_collection
-from emulator.errors import Fault
+from emulator.errors import CUDARuntimeError, Fault
 
 lock = threading.RLock()
 _calls = 0  # how deep the lock's holder is in calls of the emulator
@@ -23,9 +24,19 @@ class Queue:
         self.device, self.null, self.blocking = device, null, blocking
         self.work = collections.deque()
         self.submitted = self.finished = 0
+        self.capture = None
 
     def submit(self, action, *arguments):
-        if not _busy and not _backlog:
+        """Queue work, or record it if the stream is capturing."""
+        if self.capture:
+            self.capture.add(self, action, arguments)
+        else:
+            captures.check_work(self)
+            self.schedule(action, *arguments)
+
+    def schedule(self, action, *arguments):
+        """Queue a step, whether or not the stream is capturing."""
+        if is_idle():
             _attempt(action, arguments)
             return
         for other in _backlog:
@@ -48,10 +59,65 @@ class Queue:
         if not self.work:
             _backlog.pop(self, None)
 
+    def position(self):
+        """What `finished` has to reach for all work so far to be done."""
+        self.schedule(int)  # nothing, but in order with the null stream, and even an idle stream takes time
+        return self.submitted
+
     def synchronize(self):
+        captures.check_wait(self, "a sync of a stream")
         counts.syncs += 1
-        self.submit(int)  # nothing, but in order with the null stream
-        self.run(self.submitted)
+        self.run(self.position())
+
+    def wait(self, mark):
+        """Make later work wait for a mark. None stands for an event that was never recorded."""
+        captures.check_legacy(self)
+        if mark is None:
+            return
+        if mark.capture in captures.active:
+            mark.capture.join(self, mark.position)
+        elif self.capture:
+            self.capture.refuse(errors.ISOLATION, "a wait for work outside the capture")
+        elif mark.capture:
+            raise CUDARuntimeError(errors.INVALID_VALUE)
+        else:
+            self.schedule(mark.queue.run, mark.position)
+
+
+class Mark:
+    """What recording an event notes: the work of a stream so far."""
+
+    def __init__(self, queue):
+        captures.check_legacy(queue)
+        self.queue, self.capture = queue, queue.capture
+        if self.capture:
+            self.capture.check()
+        self.position = self.capture.behind[queue] if self.capture else queue.position()
+
+
+def _check_mark(mark, what):
+    if mark and mark.capture in captures.active:
+        mark.capture.refuse(errors.CAPTURED_EVENT, what)
+    captures.check_unsafe(what)
+    if mark and mark.capture:
+        raise CUDARuntimeError(errors.CAPTURED_EVENT)
+
+
+def query(mark):
+    _check_mark(mark, "a query of an event")
+    return mark is None or mark.queue.finished >= mark.position
+
+
+def wait_for(mark):
+    _check_mark(mark, "a sync of an event")
+    counts.syncs += 1
+    if mark:
+        mark.queue.run(mark.position)
+
+
+def is_idle():
+    """Whether work that is queued now runs at once."""
+    return not _busy and not _backlog
 
 
 def _attempt(action, arguments):
@@ -73,7 +139,8 @@ def _leave():
     try:
         while _calls == 1 and _cleanups:
             action, arguments = _cleanups.popleft()
-            action(*arguments)
+            with contextlib.suppress(CUDARuntimeError):  # Python ignores what a destructor raises
+                action(*arguments)
     finally:
         _calls -= 1
 

@@ -3,12 +3,15 @@
 import ctypes
 import operator
 
+from emulator import captures
 from emulator.compiler import runtime
+from emulator.contexts import DEVICES, bind, check_device
 from emulator.counting import counts
-from emulator.errors import INVALID_VALUE, CUDARuntimeError
-from emulator.memory import ANY_DEVICE, PINNED, check_range, checked_size, heaps
+from emulator.errors import INVALID_VALUE, UNSUPPORTED, CUDARuntimeError
+from emulator.memory import check_range, checked_size
+from emulator.pools import ANY_DEVICE, PINNED, heaps
 from emulator.queues import call
-from emulator.streams import DEVICES, check_device, current, queue_for_work
+from emulator.streams import queue_for_work
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 _PAGEABLE = None
@@ -45,9 +48,21 @@ def memcpyAsync(dst, src, size, kind, stream):
         target_owner = source_owner = ANY_DEVICE
     else:
         raise CUDARuntimeError(INVALID_VALUE)
-    queue.submit(_copy, dst, target_owner, src, source_owner, size)
     if _PAGEABLE in (target_owner, source_owner):
+        check_pageable(queue)
+    if source_owner is _PAGEABLE:
+        # The driver takes the bytes at once. It may have to wait for that, but nothing can rely on it.
+        counts.syncs += 1
+        src = ctypes.string_at(src, size)
+    queue.submit(_copy, dst, target_owner, src, source_owner, size)
+    if target_owner is _PAGEABLE:
         queue.synchronize()
+
+
+def check_pageable(queue):
+    if queue.capture:
+        queue.capture.refuse(UNSUPPORTED, "a copy to or from pageable memory")
+    captures.check_legacy(queue)
 
 
 def _fill(address, value, size, device):
@@ -63,20 +78,12 @@ def memsetAsync(ptr, value, size, stream):
 
 
 def memGetInfo():
-    heap = heaps[current.device]
+    heap = heaps[bind()]
     return heap.total - heap.used, heap.total
 
 
 def getDeviceCount():
     return DEVICES
-
-
-def getDevice():
-    return current.device
-
-
-def setDevice(device):
-    current.device = check_device(device)
 
 
 def getDeviceProperties(device):

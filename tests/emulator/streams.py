@@ -1,15 +1,16 @@
-"""Devices, streams and events, and which of them is current in each Python thread."""
+"""CuPy's devices, streams, events and graphs, and which stream is current in each Python thread."""
 
 import itertools
 import operator
 import threading
+import weakref
 
-from emulator import queues
+from emulator import captures, queues
+from emulator.contexts import DEVICES, bind, getDevice, setDevice
 from emulator.counting import counts
-from emulator.errors import INVALID_DEVICE, INVALID_HANDLE, CUDARuntimeError
-from emulator.queues import Queue, call
+from emulator.errors import INVALID_HANDLE, UNSUPPORTED, CUDARuntimeError
+from emulator.queues import Mark, Queue, call
 
-DEVICES = 2
 LEGACY_STREAM = 1  # CUDA's other name for the null stream
 
 _null_queues = [Queue(device, null=True) for device in range(DEVICES)]
@@ -17,8 +18,15 @@ _queues = {}
 _handles = itertools.count(0x1000, 0x10)
 
 
-def queue_of(handle, device):
+def new_handle(device, *, blocking):
+    handle = next(_handles)
+    _queues[handle] = Queue(device, blocking=blocking)
+    return handle
+
+
+def queue_of(handle, device=None):
     """The queue behind a stream's handle. The null stream is a different one on each device."""
+    device = bind() if device is None else device
     if operator.index(handle) in (0, LEGACY_STREAM):
         return _null_queues[device]
     if handle not in _queues:
@@ -28,21 +36,36 @@ def queue_of(handle, device):
 
 def queue_for_work(handle=None):
     """The queue of a stream, by default the current one, which must belong to the current device."""
-    queue = queue_of(get_current_stream().ptr if handle is None else handle, current.device)
-    if queue.device != current.device:
+    queue = queue_of(get_current_stream().ptr if handle is None else handle)
+    if queue.device != getDevice():
         raise CUDARuntimeError(INVALID_HANDLE)
     return queue
 
 
-def check_device(device):
-    if not 0 <= device < DEVICES:
-        raise CUDARuntimeError(INVALID_DEVICE)
-    return device
+@call
+def deviceSynchronize():
+    captures.check_device_wait(bind())
+    counts.syncs += 1
+    queues.finish(getDevice())
+
+
+@call
+def streamSynchronize(stream):
+    queue_of(stream).synchronize()
+
+
+@call
+def streamIsCapturing(stream):
+    queue = queue_of(stream)
+    captures.check_legacy(queue)
+    if queue.capture and queue.capture.failure:
+        raise RuntimeError(f"the stream was capturing, but {queue.capture.failure} invalidated the capture")
+    return queue.capture is not None
 
 
 class Device:
     def __init__(self, device=None):
-        self.id = current.device if device is None else int(device)
+        self.id = getDevice() if device is None else int(device)
 
     def __int__(self):
         return self.id
@@ -51,49 +74,73 @@ class Device:
         return isinstance(other, Device) and self.id == other.id
 
     def __enter__(self):
-        check_device(self.id)
-        current.outer_devices.append(current.device)
-        current.device = self.id
+        outer = getDevice()
+        if self.id != outer:
+            setDevice(self.id)
+        current.outer_devices.append(outer)
         return self
 
     def __exit__(self, *exception):
-        current.device = current.outer_devices.pop()
+        setDevice(current.outer_devices.pop())
 
-    @call
+    def use(self):
+        setDevice(self.id)
+        return self
+
     def synchronize(self):
-        counts.syncs += 1
-        queues.finish(check_device(self.id))
+        with self:
+            deviceSynchronize()
 
 
 class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
-        self._queue = _null_queues[current.device]
-        self._position = 0  # so an event that was never recorded is done
+        self._device, self._mark = bind(), None
 
     @call
     def record(self, stream=None):
-        queue = queue_of((stream or get_current_stream()).ptr, current.device)
-        if queue.device != self._queue.device:
+        queue = queue_of((get_current_stream() if stream is None else stream).ptr)
+        if queue.device != self._device:
             raise CUDARuntimeError(INVALID_HANDLE)
-        queue.submit(int)  # nothing, but even an idle stream takes time to get here
-        self._queue, self._position = queue, queue.submitted
+        self._mark = Mark(queue)
 
     @property
     @call
     def done(self):
-        return self._queue.finished >= self._position
+        bind()
+        try:
+            return queues.query(self._mark)
+        except CUDARuntimeError:  # CuPy only compares the status with success
+            return False
 
     @call
     def synchronize(self):
-        counts.syncs += 1
-        self._queue.run(self._position)
+        bind()
+        queues.wait_for(self._mark)
+
+
+class Graph:
+    def __init__(self, *arguments, **keywords):
+        raise NotImplementedError("a graph comes from a stream's end_capture()")
+
+    @call
+    def launch(self, stream=None):
+        launch_graph(queue_of((get_current_stream() if stream is None else stream).ptr), self._nodes)
+
+
+def launch_graph(queue, nodes):
+    if queue.capture:
+        queue.capture.refuse(UNSUPPORTED, "a replay")
+    counts.launches += 1
+    queue.submit(captures.replay, nodes)
 
 
 class Stream:
     def __init__(self, null=False, non_blocking=False):
-        self.ptr, self.device_id = (0, -1) if null else (next(_handles), current.device)
+        self.ptr, self.device_id = 0, -1
         if not null:
-            _queues[self.ptr] = Queue(self.device_id, blocking=not non_blocking)
+            self.device_id = bind()
+            self.ptr = new_handle(self.device_id, blocking=not non_blocking)
+            weakref.finalize(self, _queues.pop, self.ptr)  # its work still runs, but the handle is void
 
     @classmethod
     def from_external(cls, obj):
@@ -102,7 +149,7 @@ class Stream:
         match obj.__cuda_stream__():
             case tuple((0, int(handle))):
                 stream = cls(null=True)
-                stream.ptr, stream.device_id = handle, current.device
+                stream.ptr, stream._owner = handle, obj
                 return stream
         raise TypeError("__cuda_stream__() must return (0, handle)")
 
@@ -116,30 +163,49 @@ class Stream:
         return self.ptr
 
     def __enter__(self):
-        if queue_of(self.ptr, current.device).device != current.device:
-            raise RuntimeError(f"The stream was not created on the current device ({current.device})")
-        stack = current.streams[current.device]
-        stack.append(self)
-        current.entered.append(current.device)
-        return self.use()
+        self.use()
+        current.streams[getDevice()].append(self)
+        current.entered.append(getDevice())
+        return self
 
     def __exit__(self, *exception):
         """As in CuPy, this goes back to the enclosing block's stream, whatever `use` has chosen."""
-        device = current.entered.pop()
-        current.streams[device].pop()
-        current.in_use[device] = current.streams[device][-1]
+        stack = current.streams[current.entered.pop()]
+        stack.pop()
+        current.in_use[getDevice() if stack[-1].device_id == -1 else stack[-1].device_id] = stack[-1]
 
     def use(self):
-        current.in_use[current.device] = self
+        if queue_of(self.ptr, getDevice()).device != getDevice():
+            raise RuntimeError(f"The stream was not created on the current device ({getDevice()})")
+        current.in_use[getDevice()] = self
         return self
+
+    def record(self, event=None):
+        event = Event() if event is None else event
+        event.record(self)
+        return event
 
     @call
     def wait_event(self, event):
-        queue_of(self.ptr, current.device).submit(event._queue.run, event._position)
+        queue_of(self.ptr).wait(event._mark)
+
+    def synchronize(self):
+        streamSynchronize(self.ptr)
+
+    def is_capturing(self):
+        return streamIsCapturing(self.ptr)
 
     @call
-    def synchronize(self):
-        queue_of(self.ptr, current.device).synchronize()
+    def begin_capture(self, mode=None):
+        if self.ptr in (0, LEGACY_STREAM):
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        captures.Capture(queue_of(self.ptr), captures.RELAXED if mode is None else mode)
+
+    @call
+    def end_capture(self):
+        graph = Graph.__new__(Graph)
+        graph._nodes = captures.end(queue_of(self.ptr))
+        return graph
 
 
 Stream.null = Stream(null=True)
@@ -147,7 +213,6 @@ Stream.null = Stream(null=True)
 
 class _Current(threading.local):
     def __init__(self):
-        self.device = 0
         self.outer_devices = []
         self.streams = [[Stream.null] for _ in range(DEVICES)]
         self.in_use = [Stream.null] * DEVICES
@@ -158,4 +223,4 @@ current = _Current()
 
 
 def get_current_stream(device_id=-1):
-    return current.in_use[current.device if device_id == -1 else device_id]
+    return current.in_use[getDevice() if device_id == -1 else device_id]

@@ -61,6 +61,8 @@ constexpr Kernel describe(void (*)(P...), long max_threads = 1024, long /* block
 
 }  // namespace emulator
 
-// The linker's names for the ends of this library, where kernels find their constants.
-extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
-extern "C" __attribute__((visibility("default"))) const char* const emulator_image[] = {__ehdr_start, _end};
+// The linker's names for the ends of this library, where kernels find their constants, and for the start
+// of its last part, which is their shared memory.
+extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[], __bss_start[];
+extern "C" __attribute__((visibility("default"))) const char* const emulator_image[] = {
+    __ehdr_start, _end, __bss_start};

@@ -1,7 +1,6 @@
 // What g++'s sanitizers call from a kernel, defined here instead of by their libraries.
 
 int device;
-const char* const* image;  // the two ends of the kernel's library
 
 inline bool within(const void* address, size_t size, const char* start, size_t length) {
     size_t at = uintptr_t(address) - uintptr_t(start);
@@ -12,11 +11,14 @@ inline bool within(const void* address, size_t size, const char* start, size_t l
     static const char* const names[] = {"read", "write", "atomic"};
     if (access == READ && within(address, size, arguments, sizeof arguments)) return;
     if (access != ATOMIC && within(address, size, running->stack, STACK)) return;
-    if (const char* kind = refusal(address, size, device)) {
+    size_t at = offset_of(address);
+    if (within(address, size, image[2], image[1] - image[2])) {
+        at = shared_offset(address);
+    } else if (const char* kind = refusal(address, size, device)) {
         if (!size || (access == READ && within(address, size, image[0], image[1] - image[0]))) return;
         fail(kind, code, "%s of %zu bytes at %p", names[access], size, address);
     }
-    Conflict found = note_access(offset_of(address), size, access);
+    Conflict found = note_access(at, size, access);
     if (found.turn) {
         Turn other = turns[found.turn - launch_start];
         fail("data race", code, "%s of %zu bytes at %p, against the %s by block %u, thread %u", names[access],

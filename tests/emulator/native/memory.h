@@ -3,6 +3,7 @@
 constexpr size_t PAGE = 4096;
 constexpr size_t ARENA = size_t(1) << 38;
 constexpr size_t RED_ZONE = 16 * PAGE;
+constexpr size_t SHARED = 1 << 24;  // never handed out: the history of these bytes is that of shared memory
 constexpr int POISON = 0xA5;
 constexpr int PINNED = -1, ANY_DEVICE = -2;  // owners besides the devices 0, 1, ...
 
@@ -22,7 +23,7 @@ template <class T> T* reserve(size_t count) {
 
 char* arena;
 Page* pages;
-size_t arena_used = RED_ZONE;
+size_t arena_used = SHARED;
 
 size_t offset_of(const void* address) { return uintptr_t(address) - uintptr_t(arena); }
 

@@ -6,6 +6,8 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
+// Blocks run one after another, so they can all use one copy. The runtime finds it in .bss.
+#define __shared__ __attribute__((used)) static
 #define __syncthreads() emulator_barrier(__COUNTER__)
 
 using size_t = decltype(sizeof 0);

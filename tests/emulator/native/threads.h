@@ -28,6 +28,7 @@ Fault fault;
 uint64_t random_state;
 
 void (*kernel)(const char*);
+const char* const* image;  // the two ends of the kernel's library, and the start of its shared memory
 alignas(256) char arguments[4096];
 
 struct {
@@ -35,7 +36,7 @@ struct {
     Fiber *ready[MAX_THREADS], *waiting[MAX_THREADS];
     unsigned ready_count, waiting_count;
     int returned;  // a thread that has, or -1
-    int barrier_site;
+    uint64_t barrier_path;
     const void* barrier_code;
 } block;
 
@@ -107,7 +108,12 @@ void fiber_main() {
     if (!__builtin_setjmp(host)) setcontext(&context);
 }
 
+size_t shared_offset(const void* address) { return uintptr_t(address) - uintptr_t(image[2]) / WORD * WORD; }
+
 [[gnu::noinline]] void run_block() {
+    // A block finds nothing of use in shared memory, and cannot race there with another.
+    memset((char*)image[2], POISON, image[1] - image[2]);
+    std::fill_n(cells, shared_offset(image[1]) / WORD + 1, Cell{});
     std::iota(block.order, block.order + blockDim, 0);
     block.started = block.fibers_used = block.ready_count = block.waiting_count = 0;
     block.returned = -1;
@@ -117,9 +123,14 @@ void fiber_main() {
 
 extern "C" API void emulator_barrier(int site) {
     const void* code = __builtin_return_address(0);
-    if (block.waiting_count && site != block.barrier_site)
+    // A barrier in a helper is a different one for each place that calls the helper.
+    uint64_t path = site;
+    auto frame = (const char* const*)__builtin_frame_address(0);
+    for (; image[0] <= frame[1] && frame[1] < image[1]; frame = (const char* const*)frame[0])
+        path = path * 1099511628211u + uintptr_t(frame[1]);
+    if (block.waiting_count && path != block.barrier_path)
         fail("divergent barrier", code, "thread %u waits at another", block.waiting[0]->thread);
-    block.barrier_site = site;
+    block.barrier_path = path;
     block.barrier_code = code;
     block.waiting[block.waiting_count++] = running;
     if (!__builtin_setjmp(running->resume)) run_next();
