@@ -19,6 +19,7 @@ jobs:
         include:
           - { env: torch, python: "3.11" }
           - { env: cuda, python: "3.12" }
+          - { env: bare, python: "3.12" }
           - { env: py313-checked, python: "3.13" }
           - { env: py311-oldest, python: "3.11" }
           - { env: lint, python: "3.11" }
