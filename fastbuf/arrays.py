@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +26,9 @@ MAX_EMPTY_EXTENT = 2**24
 FEW_ELEMENTS = 2**20
 
 _NUMBERS = {bool, int, float}
+# What cannot mark a value as missing.
+_BARE = {*_NUMBERS, *np.sctypeDict.values(), np.ndarray, range, str, bytes}
+_LISTS = {list, tuple}
 
 
 def is_tensor(value: Any) -> bool:
@@ -38,6 +42,8 @@ def shape_of(name: str, value: Any) -> Shape:
     if type(value) is np.ndarray:
         return tuple(value.shape)
     try:
+        if is_tensor(value):
+            _check_plain(value)
         if (hasattr(value, "__array__") or hasattr(value, "__dlpack__")) and hasattr(value, "shape"):
             return tuple(value.shape)
         lengths, inner, _ = _outline(value)
@@ -58,6 +64,8 @@ def _outline(value: Any) -> tuple[Shape, Shape | None, Any]:
         value = value[0] if lengths[-1] else 0
     if math.prod(length or 1 for length in lengths) > MAX_LIST_ITEMS:
         raise ValueError(f"a list or range may have {MAX_LIST_ITEMS:,} items, but its shape is {lengths}")
+    if is_tensor(value):
+        _check_plain(value)
     shape = () if type(value) in _NUMBERS else getattr(value, "shape", None)
     return lengths, tuple(shape) if lengths and isinstance(shape, tuple) else None, value
 
@@ -111,7 +119,7 @@ def contiguous(value: Any, most: float = math.inf) -> Any:
     """`value` as a C-contiguous array of any dtype, unless that means copying more than `most` elements."""
     if type(value) is not np.ndarray:
         if _is_plain_list(value):
-            return np.asarray(value)
+            return _read_lists(value, 0)
         if isinstance(value, Sequence) and math.prod(shape_of("", value)) > most:
             return value
         value = _read(value, 0)
@@ -149,10 +157,18 @@ def _check_copy(elements: int, item_size: int) -> None:
         check_fits(f"A copy of its {elements:,} elements", elements * item_size, "Pass less at a time.")
 
 
+def _check_plain(tensor: Any) -> None:
+    if tensor.is_nested:
+        raise ValueError("it is a nested tensor: call to_padded_tensor(0)")
+    if tensor.is_quantized:
+        raise ValueError("it is a quantized tensor: call dequantize()")
+
+
 def _read(value: Any, depth: int) -> Array:
     if type(value) is np.ndarray:
         return value
     if is_tensor(value):
+        _check_plain(value)
         if not value.is_cpu:
             _check_copy(value.numel(), value.element_size())
         try:
@@ -164,8 +180,6 @@ def _read(value: Any, depth: int) -> Array:
             return value.float().numpy(force=True)  # type: ignore[no-any-return]  # NumPy has no bfloat16
     if type(value) in _NUMBERS:
         return np.asarray(value)
-    if isinstance(value, np.ndarray) and np.any(getattr(value, "_mask", False)):
-        raise ValueError("it has masked entries")
     if isinstance(value, Sequence):
         return _read_lists(value, depth)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
@@ -173,7 +187,25 @@ def _read(value: Any, depth: int) -> Array:
         return np.asarray(value.get())
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
-    return np.asarray(value)
+    if _has_nulls(value):
+        raise ValueError("it has missing values: fill them or drop their rows")
+    array = np.asanyarray(value)  # `__array__` may give a masked array, as netCDF's does
+    if type(array) is not np.ndarray and np.any(getattr(array, "mask", False)):
+        raise ValueError("it has masked entries: choose their value with filled(0)")
+    return np.asarray(array)
+
+
+def _has_nulls(value: Any) -> bool:
+    """Whether a column or table of Arrow or pandas has missing values, which NumPy would take for NaN."""
+    if hasattr(value, "null_count"):  # a method in Polars
+        return bool(np.asarray(value.null_count() if callable(value.null_count) else value.null_count).any())
+    if hasattr(value, "itercolumns"):
+        return any(map(_has_nulls, value.itercolumns()))
+    if (pandas := sys.modules.get("pandas")) is None:
+        return False
+    if isinstance(value, pandas.DataFrame):
+        return any(_has_nulls(column) for _, column in value.items())
+    return getattr(getattr(value, "dtype", None), "na_value", None) is pandas.NA and bool(value.isna().any())
 
 
 def _read_lists(value: Sequence[Any], depth: int) -> Array:
@@ -184,9 +216,24 @@ def _read_lists(value: Sequence[Any], depth: int) -> Array:
     if isinstance(value, range) and max(map(abs, (value.start, value.stop, value.step))) < EXACT_INTEGERS:
         return np.arange(value.start, value.stop, value.step, dtype=np.int64)  # without an object for each
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, RuntimeError):  # tensors inside, with grad or on a device
         return np.asarray([_read(item, _deeper(depth)) for item in value])
+    if not isinstance(value, range | str | bytes | bytearray | memoryview):
+        _check_items(value, depth)
+    return array
+
+
+def _check_items(level: Sequence[Any], depth: int) -> None:
+    """NumPy drops the masks of what it finds in lists. It has read these, so their size is harmless."""
+    while not (kinds := set(map(type, level))) <= _BARE:
+        rows: Iterable[Any] = level
+        if not kinds <= _LISTS:
+            rows = [item for item in level if type(item) in _LISTS]
+            for item in level:
+                if type(item) not in _BARE and type(item) not in _LISTS and not is_tensor(item):
+                    _read(item, _deeper(depth))
+        level = list(chain.from_iterable(rows))
 
 
 def _items(value: Any, depth: int) -> Any:
@@ -223,8 +270,21 @@ def check_shape(name: str, shape: Shape, expected: Shape) -> None:
     if shape != expected and squeezed(shape) != squeezed(expected):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, but {expected} is expected. Pass that shape: axes of "
-            "length 1 are ignored, and nothing is broadcast."
+            f"length 1 are ignored, and nothing is broadcast.{_reward_advice(name, shape, expected)}"
         )
+
+
+def _reward_advice(name: str, shape: Shape, expected: Shape) -> str:
+    """The reward is a step's first value to be checked, and the only one whose shape cannot be declared."""
+    if name != "reward" or len(expected) > 1 or not shape or squeezed(shape[:-1]) != squeezed(expected):
+        return ""
+    envs = (
+        "" if expected else f" If they belong to {shape[-1]} envs, pass num_envs={shape[-1]} to the buffer."
+    )
+    return (
+        f" For {shape[-1]} rewards in a step, pass their sum, and keep them all in an extra: "
+        f"extras={{'rewards': Field(({shape[-1]},))}}.{envs}"
+    )
 
 
 def cast(

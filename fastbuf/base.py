@@ -104,6 +104,12 @@ class BaseBuffer:
             return self._store.nbytes
 
     @property
+    def batch_nbytes(self) -> int:
+        """The host memory kept to hold batches again: at most 256 MiB. `clear` gives it back."""
+        with self._lock:
+            return self._store.batch_nbytes
+
+    @property
     def beta(self) -> float:
         """The exponent of the importance weights. It can be assigned."""
         if self.priority is None:

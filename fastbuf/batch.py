@@ -1,25 +1,56 @@
 """What sampling returns."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from sys import modules
+from types import GetSetDescriptorType
+from typing import TYPE_CHECKING, Any
 
+from fastbuf._util import pytrees
 from fastbuf._util.options import brief
-from fastbuf.arrays import Shape
+from fastbuf._util.untraced import untraced
+from fastbuf.arrays import Shape, is_tensor
 from fastbuf.nesting import map_leaves
 
+# From a batch's data and shape, and a column, to that column's array for the caller.
+Wrap = Callable[[Any, Shape, int], Any]
 
-class Batch:
+# A field that was read once, for a log say, is wrapped in advance for at most this many batches.
+_RELEARN_BATCHES = 256
+
+
+class _Attributes:
+    """Holds the real `__dict__`, which `Batch` covers with a property."""
+
+    __slots__ = ("__dict__", "__weakref__")
+
+
+class _Computed(property):
+    """A property that `torch.compile` evaluates: it does so only for what seems to be written in C."""
+
+    __class__: Any = GetSetDescriptorType
+
+
+class Batch(_Attributes):
     """Arrays with a row for each draw, by attribute (`batch.obs`) and by key (`batch["obs"]`).
 
     Fields are nested as declared. `ids` names the rows, and `weight` holds their importance weights.
     The arrays are the caller's own: no later call changes them, unless it is given this batch as `out`.
-    `len(batch)` is the number of rows, and `batch[a:b]` is a batch of views.
+    `len(batch)` is the number of rows, and `batch[a:b]` is a batch of views. To torch and JAX a batch is a
+    pytree, so compiled functions take it whole. A field hides a method of the same name.
     """
 
-    __slots__ = ("__dict__", "__weakref__")
+    # All batches are of this one class, because compilers and pytrees match by class. One from a buffer has
+    # a `_source`: its maker, data and shape, and the arrays wrapped so far. `BatchMaker` says why.
+    __slots__ = ("_names", "_source")
+    _names: tuple[str, ...]
+    _source: Any
 
     def __init__(self, /, **values: Any) -> None:
-        self.__dict__.update(values)
+        _pytrees.register()
+        object.__setattr__(self, "_names", tuple(values))
+        object.__setattr__(self, "_source", None)
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
     if TYPE_CHECKING:
         ids: Any
@@ -34,16 +65,60 @@ class Batch:
         discount: Any
         steps: Any
 
-        def __getattr__(self, name: str) -> Any: ...
-        def __setattr__(self, name: str, value: Any) -> None: ...
+    def __getattr__(self, name: str) -> Any:
+        if name in Batch.__slots__:  # a subclass did not call `__init__`
+            return () if name == "_names" else None
+        if name not in self._names:
+            raise AttributeError(f"This batch has no {name!r}")
+        return untraced(_first_read)(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._names:
+            object.__setattr__(self, "_names", (*self._names, name))
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        getattr(self, name)
+        object.__delattr__(self, name)
+        object.__setattr__(self, "_names", tuple([other for other in self._names if other != name]))
+
+    @_Computed
+    def __dict__(self) -> dict[str, Any]:
+        # `torch.compile` looks for an attribute here, and so finds a plain tensor. What it then guards and
+        # passes to the graph is `batch.name`, which works for the next batch too.
+        attributes: dict[str, Any] = _attributes_of(self)
+        if self._source is not None:
+            # A name without a value is one that a compiled function is about to assign.
+            names = [name for name in self._names if name in attributes or name in self._source[0].columns]
+            if list(attributes) != names:
+                attributes = {name: getattr(self, name) for name in names} | attributes
+                _set_attributes(self, attributes)
+        return attributes
 
     def keys(self) -> list[str]:
         """The names of the fields, then `ids` and `weight`."""
-        return list(self.__dict__)
+        return list(self._names)
 
     def items(self) -> list[tuple[str, Any]]:
         """Each name with its array, or its dict or tuple of arrays."""
-        return [(name, getattr(self, name)) for name in self.keys()]
+        return [(name, getattr(self, name)) for name in self._names]
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """A batch of `function(array)` for each array, `ids` included. Values that are no arrays are kept."""
+        return _mapped(self, lambda value: function(value) if hasattr(value, "shape") else value)
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """A batch on `device`. Arrays that are already there are shared, not copied.
+
+        NumPy and CuPy arrays become torch tensors. JAX arrays stay JAX arrays, with `ids` on the host.
+        """
+        from fastbuf._delivery.moves import mover  # which imports this module
+
+        return Batch.map(self, mover(self, device, non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """A batch whose CPU tensors are in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
+        return _mapped(self, lambda value: value.pin_memory() if is_tensor(value) and value.is_cpu else value)
 
     def to_tensordict(self) -> Any:
         """A `TensorDict` of the same memory, under the keys that TorchRL's losses read.
@@ -83,10 +158,7 @@ class Batch:
             raise ValueError(f"A batch is sliced by whole numbers and forwards, but got {brief(given)}")
         rows = slice(rows.start, rows.stop, min(rows.step, size + 1))
         # What the caller has added without rows, such as a note or a loss, is kept whole.
-        return self._like(map_leaves(lambda v: v[rows] if getattr(v, "ndim", 0) else v, dict(self.items())))
-
-    def _like(self, values: dict[str, Any]) -> "Batch":
-        return Batch(**values)
+        return _mapped(self, lambda value: value[rows] if getattr(value, "ndim", 0) else value)
 
     def __setitem__(self, key: str, value: Any) -> None:
         if not isinstance(key, str) or key.startswith("_") or key in ("keys", "items"):
@@ -97,10 +169,10 @@ class Batch:
         setattr(self, key, value)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and key in self.keys()
+        return isinstance(key, str) and key in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+        return iter(self._names)
 
     def __len__(self) -> int:
         if not (shape := self._ids_shape()):
@@ -116,8 +188,32 @@ class Batch:
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (), dict(self.items())
 
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        Batch.__init__(self, **values)
+
     def __repr__(self) -> str:
         return f"Batch({', '.join(f'{name}={describe(value)}' for name, value in self.items())})"
+
+
+# These go round `Batch.__setattr__`, and cost less than `object.__setattr__`.
+_attributes_of = vars(_Attributes)["__dict__"].__get__
+_set_attributes = vars(_Attributes)["__dict__"].__set__
+_set_names = vars(Batch)["_names"].__set__
+_set_source = vars(Batch)["_source"].__set__
+_new = object.__new__
+
+_pytrees = pytrees.Registry(Batch)
+_pytrees.register()
+_unregistered = _pytrees.waiting
+
+
+def _mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+    return Batch(**{name: map_leaves(function, value) for name, value in batch.items()})
+
+
+def _first_read(batch: Batch, name: str) -> Any:
+    maker, data, shape, wrapped = batch._source
+    return _attributes_of(batch).setdefault(name, maker.first_read(name, data, shape, wrapped))
 
 
 def describe(value: Any) -> str:
@@ -131,63 +227,86 @@ def describe(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
-class LazyBatch(Batch):
-    """A batch whose data is complete, but whose arrays are each wrapped for the caller on first use.
+class BatchMaker:
+    """Makes batches of one kind, whose data is complete but whose arrays are wrapped only when wanted.
 
-    Making a tensor costs more than gathering a column of 256 rows, and few callers read every field.
+    Making a tensor costs more than gathering a column of 256 rows, and few callers read every field. So a
+    batch starts with the fields that were read of recent ones, and wraps any other when it is first read.
+
+    Args:
+        names: The column, or nested columns, behind each name.
+        wrap: Makes a column's array. Its result must not depend on when or where it is called.
+        form: Batches of equal form can stand in for each other as `out`. None if they cannot be refilled.
+        early: Whether to wrap fields in advance. Not if `wrap` may refuse one.
     """
 
-    __slots__ = ("_addresses", "_data", "_shape", "_wrapped")
-    _names: ClassVar[tuple[str, ...]]
-    _form: ClassVar[Any]
-    # The plain fields that callers have asked for lately, with their columns.
-    _read: ClassVar[tuple[tuple[str, int], ...]] = ()
+    def __init__(self, names: dict[str, Any], wrap: Wrap, form: Any = None, early: bool = True) -> None:
+        self.columns, self._names = names, tuple(names)
+        self._wrap, self._form, self._early = wrap, form, early
+        self._hiding = [name for name in names if hasattr(Batch, name)]  # `__getattr__` never gets these
+        self._relearn()
 
-    def __init__(self, data: Any, shape: Shape) -> None:
-        self._data = data
-        self._shape = shape
-        self._wrapped: dict[Any, Any] = {}  # plain fields by name, nested leaves by column
+    def _relearn(self) -> None:
+        self._until_relearning = _RELEARN_BATCHES
+        self.plain: tuple[tuple[str, int], ...] = ()
+        """The fields of one array to wrap in advance, with their columns."""
+        self._others = tuple(self._hiding)
 
-    def keys(self) -> list[str]:
-        return [*self._names, *(name for name in self.__dict__ if name not in self._names)]
+    def make(self, data: Any, shape: Shape, wrapped: dict[Any, Any] | None = None) -> Batch:
+        """A batch of this data. A caller with a quicker way to wrap the `plain` fields may pass them."""
+        if wrapped is None:
+            wrapped = {name: self._wrap(data, shape, column) for name, column in self.plain}
+        attributes = wrapped.copy()
+        for name in self._others:
+            attributes[name] = self._value(name, data, shape, wrapped)
+        batch = _new(Batch)
+        _set_attributes(batch, attributes)
+        _set_names(batch, self._names)
+        _set_source(batch, (self, data, shape, wrapped))
+        self._until_relearning -= 1
+        if self._until_relearning <= 0:
+            self._relearn()
+        for library in _unregistered:
+            if library in modules:
+                _pytrees.register()
+                break
+        return batch
 
-    def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and (key in self._names or key in self.__dict__)
+    def first_read(self, name: str, data: Any, shape: Shape, wrapped: dict[Any, Any]) -> Any:
+        """The value of a field that was not wrapped in advance, as it will be from now on."""
+        if self._early:
+            columns = self.columns[name]
+            if type(columns) is not int:
+                self._others += () if name in self._others else (name,)
+            elif (name, columns) not in self.plain:
+                self.plain += ((name, columns),)
+        return self._value(name, data, shape, wrapped)
 
+    def _value(self, name: str, data: Any, shape: Shape, wrapped: dict[Any, Any]) -> Any:
+        """`wrapped` has plain fields by name, and nested leaves by column."""
 
-class _Attribute:
-    """One name of a lazy batch. It leaves its value in the batch's `__dict__`, which then answers first."""
+        def leaf(column: int, key: Any = None) -> Any:
+            key = key or column
+            return (
+                wrapped[key] if key in wrapped else wrapped.setdefault(key, self._wrap(data, shape, column))
+            )
 
-    def __init__(self, name: str, columns: Any, wrap: Callable[[Any, Shape, int], Any]) -> None:
-        self._name, self._columns, self._wrap = name, columns, wrap
+        columns = self.columns[name]
+        return leaf(columns, name) if type(columns) is int else map_leaves(leaf, columns)
 
-    def __get__(self, batch: LazyBatch | None, owner: Any = None) -> Any:
-        if batch is None:
-            return self
-        if type(self._columns) is int:
-            value = batch._wrapped[self._name] = self._wrap(batch._data, batch._shape, self._columns)
-            if (self._name, self._columns) not in batch._read:
-                type(batch)._read += ((self._name, self._columns),)
-        else:
-            value = self._nested(batch, self._columns)
-        batch.__dict__[self._name] = value
-        return value
+    def contents(self, out: Any) -> tuple[Any, Shape, dict[Any, Any]]:
+        """The data, shape and wrapped arrays of a batch that this maker could have made."""
+        source = out._source if isinstance(out, Batch) else None
+        if source is None or (source[0] is not self and source[0]._form != self._form):
+            got = "one with other fields, or a copy" if isinstance(out, Batch) else f"a {type(out).__name__}"
+            raise ValueError(f"out must be a batch that this buffer returned, but got {got}")
+        return source[1:]  # type: ignore[no-any-return]
 
-    def _nested(self, batch: LazyBatch, columns: Any) -> Any:
-        if type(columns) is dict:
-            return {key: self._nested(batch, part) for key, part in columns.items()}
-        if type(columns) is tuple:
-            return tuple([self._nested(batch, part) for part in columns])
-        if columns not in batch._wrapped:
-            batch._wrapped[columns] = self._wrap(batch._data, batch._shape, columns)
-        return batch._wrapped[columns]
-
-
-def lazy_batch_class(
-    names: dict[str, Any], wrap: Callable[[Any, Shape, int], Any], form: Any
-) -> type[LazyBatch]:
-    """The class of one buffer's batches. Batches of equal `form` can stand in for each other as `out`."""
-    members = {"__slots__": (), "_names": tuple(names), "_form": form}
-    return type(
-        "Batch", (LazyBatch,), members | {name: _Attribute(name, names[name], wrap) for name in names}
-    )
+    def reset(self, out: Batch) -> None:
+        """Drop what was assigned to a batch, so that it shows its wrapped arrays again."""
+        _, data, shape, wrapped = out._source
+        attributes = {key: value for key, value in wrapped.items() if type(key) is str}
+        for name in self._others:
+            attributes[name] = self._value(name, data, shape, wrapped)
+        _set_attributes(out, attributes)
+        _set_names(out, self._names)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery import to_jax
 from fastbuf._delivery.handoff import is_host
 from fastbuf._delivery.merging import JaxMerger, Merger
 from fastbuf._storage import inputs
@@ -18,7 +17,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf._util.locks import holding
 from fastbuf.arrays import is_tensor
 from fastbuf.base import BaseBuffer
-from fastbuf.batch import Batch, describe, lazy_batch_class
+from fastbuf.batch import Batch, BatchMaker, describe
 from fastbuf.errors import EmptyBufferError
 from fastbuf.hindsight import NUMBERS_A_DRAW, Hindsight
 from fastbuf.nesting import map_leaves
@@ -58,8 +57,7 @@ class Mix:
         if any(isinstance(part, Hindsight) for part in self._parts):
             self._names.append("relabeled")
         columns = {name: column for column, name in enumerate(self._names)}
-        lazy = lazy_batch_class(columns, self._merger.field, form=None)
-        self._batch = to_jax.as_pytrees(lazy) if first.output == "jax" else lazy
+        self._batch = BatchMaker(columns, self._merger.field, early=first.output != "jax").make
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw `batch_size` rows. `beta` goes to the prioritized parts.

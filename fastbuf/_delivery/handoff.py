@@ -1,18 +1,18 @@
 """What every way of handing batches to the caller shares."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from fastbuf._delivery import to_jax
+from fastbuf._delivery import derived, to_jax
 from fastbuf._delivery.batches import BatchLayout
 from fastbuf._storage.layout import IDS
 from fastbuf._util.extras import require
 from fastbuf.arrays import Shape, as_array
-from fastbuf.batch import Batch, LazyBatch, lazy_batch_class
+from fastbuf.batch import Batch, BatchMaker
+from fastbuf.batch import Wrap as Wrap
 
 OUTPUTS = ("torch", "numpy", "jax", "cupy")
-
-Wrap = Callable[[Any, Shape, int], Any]
 
 
 class Handoff:
@@ -25,9 +25,9 @@ class Handoff:
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
         wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
-        lazy = lazy_batch_class(names, wrap, (type(self), output, self.device, names, layout.fields))
-        self._class = lazy
-        self.batch: Callable[[Any, Shape], Any] = to_jax.as_pytrees(lazy) if output == "jax" else lazy
+        form = (type(self), output, self.device, names, layout.fields)
+        self._maker = BatchMaker(names, wrap, form, early=output != "jax")
+        self.batch: Callable[[Any, Shape], Any] = self._maker.make
 
     def _wrapper(self) -> Wrap:
         """A function from a batch's data and shape, and a column, to that column's array for the caller.
@@ -44,34 +44,25 @@ class Handoff:
         """The data behind an earlier batch, if that can be refilled in this shape."""
         if self._output == "jax":
             raise ValueError("JAX arrays cannot be refilled. Leave out `out`.")
-        if type(out) is not self._class and not (
-            isinstance(out, LazyBatch) and out._form == self._class._form
-        ):
-            got = "one with other fields, or a copy" if isinstance(out, Batch) else f"a {type(out).__name__}"
-            raise ValueError(f"out must be a batch that this buffer returned, but got {got}")
-        if out._shape != shape:
-            raise ValueError(
-                f"out has shape {out._shape}, but batch_size is {shape[0]}. Pass a batch that size."
-            )
-        return out._data
+        data, had, _ = self._maker.contents(out)
+        if had != shape:
+            raise ValueError(f"out has shape {had}, but batch_size is {shape[0]}. Pass a batch that size.")
+        return data
 
-    def refilled(self, out: Any) -> Batch:
+    def refilled(self, out: Batch) -> Batch:
         """Make a batch show the new contents of its data, whatever the caller has done to it."""
-        wrapped = out._wrapped
+        data, shape, wrapped = self._maker.contents(out)
         if self._torch and wrapped:
-            if not hasattr(out, "_addresses"):
-                out._addresses = {
-                    key: self._address(out._data, out._shape, c) for key, c in self._keys.items()
-                }
             for key, tensor in list(wrapped.items()):
-                if tensor.data_ptr() != out._addresses[key]:  # moved, by `share_memory_` for one
+                if tensor.data_ptr() != self._address(data, shape, self._keys[key]):  # as by `share_memory_`
                     del wrapped[key]
             # A graph that saved the old values must raise, not use the new ones.
             self._torch.autograd.graph.increment_version(tuple(wrapped.values()))
-        # This drops values that were assigned over the fields.
-        out.__dict__ = {key: value for key, value in wrapped.items() if type(key) is str}
-        batch: Batch = out
-        return batch
+        self._maker.reset(out)
+        if derived.watched and (column := self._keys.get("terminated")) is not None:
+            size = math.prod(shape) * self._layout.fields[column].nbytes
+            derived.refresh(self._address(data, shape, column), size)
+        return out
 
 
 def _jax_wrapper(wrap: Wrap, device: Any) -> Wrap:

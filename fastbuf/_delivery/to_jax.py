@@ -1,7 +1,5 @@
 """Hand the NumPy or CuPy arrays of a batch to JAX, through DLPack."""
 
-import ctypes
-import functools
 import math
 from collections.abc import Callable
 from importlib import import_module
@@ -10,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Array, Shape, as_array
-from fastbuf.batch import Batch
 
-_ALIGNMENT = 64  # JAX copies host memory that is less aligned
+ALIGNMENT = 64  # JAX copies host memory that is less aligned
 _NARROW = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
 
 
 def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Like `np.empty`. With ctypes in between, views refer to the result and not to the block behind it."""
-    block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    memory: Any = (ctypes.c_uint8 * len(block)).from_buffer(block.data)
-    return np.ndarray(shape, dtype, memory, -block.ctypes.data % _ALIGNMENT)
+    """Like `np.empty`, for an array that JAX need not copy."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
 
 
 def find_device(jax: Any, device: Any) -> Any:
@@ -48,16 +44,20 @@ def converter(device: Any) -> Callable[[Any], Any]:
     jax = import_module("jax")
     quickly = _quick_importer(device)
 
+    def slowly(array: Any) -> Any:
+        with jax.ensure_compile_time_eval():  # a field that is first read under `jit` must not be a tracer
+            return jax.dlpack.from_dlpack(array, device)
+
     def to_jax(array: Any) -> Any:
         if array.dtype.itemsize == 8 and not jax.config.jax_enable_x64:
             if array.dtype.kind == "f":  # which JAX would round
                 with jax.enable_x64(True):
-                    return jax.dlpack.from_dlpack(array, device)
+                    return slowly(array)
             narrow = _narrowed(as_array("a field", array))
             array = narrow if type(array) is np.ndarray else array  # on a GPU, JAX narrows it there
         if quickly and type(array) is np.ndarray:
             return quickly(array)
-        return jax.dlpack.from_dlpack(array, device)
+        return slowly(array)
 
     return to_jax
 
@@ -86,64 +86,3 @@ def _narrowed(array: Array) -> Array:
             "jax.config.update('jax_enable_x64', True), or pass output='numpy'."
         )
     return narrow
-
-
-class JaxBatch(Batch):
-    """A pytree, so that jitted functions take it whole.
-
-    JAX matches trees by their classes. So all batches share this one, whichever buffer or function made them,
-    and leave the fields that nobody has read yet to a lazy batch.
-    """
-
-    __slots__ = ("_lazy",)
-    _lazy: Batch | None
-
-    def __init__(self, lazy: Batch | None = None, /, **values: Any) -> None:
-        self._lazy = lazy
-        self.__dict__.update(values)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_lazy" or self._lazy is None or name not in self._lazy:
-            raise AttributeError(f"This batch has no {name!r}")
-        value = self.__dict__[name] = getattr(self._lazy, name)
-        return value
-
-    def keys(self) -> list[str]:
-        return list(self.__dict__ if self._lazy is None else dict.fromkeys([*self._lazy, *self.__dict__]))
-
-    def _like(self, values: dict[str, Any]) -> Batch:
-        return JaxBatch(**values)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (), dict(self.items())
-
-
-def _unpickle() -> JaxBatch:
-    _register()
-    return JaxBatch()
-
-
-def as_pytrees(lazy_class: Callable[[Any, Shape], Batch]) -> Callable[[Any, Shape], Batch]:
-    """What to make batches with, in place of a class of lazy ones."""
-    _register()
-    return lambda data, shape: JaxBatch(lazy_class(data, shape))
-
-
-@functools.cache
-def _register() -> None:
-    trees = import_module("jax").tree_util
-
-    def with_names(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
-        return [(trees.GetAttrKey(name), value) for name, value in batch.items()], tuple(batch.keys())
-
-    for cls in (JaxBatch, Batch):
-        trees.register_pytree_with_keys(cls, with_names, functools.partial(_unflatten, cls), _flatten)
-
-
-def _unflatten(cls: type[Batch], names: tuple[str, ...], values: list[Any]) -> Batch:
-    return cls(**dict(zip(names, values, strict=True)))
-
-
-def _flatten(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
-    names = tuple(batch.keys())
-    return [getattr(batch, name) for name in names], names

@@ -29,6 +29,7 @@ class Kept:
     address: int
     nbytes: int
     changes: int | None = None  # for a backend to note when it last caught up
+    pinned: bool = False  # whether a CUDA graph uses it, so that it must stay
 
 
 class Indexes:
@@ -51,6 +52,9 @@ class Indexes:
     def nbytes(self) -> int:
         return sum(kept.nbytes for kept in self._kept.values())
 
+    def has(self, kind: int, length: int = 0) -> bool:
+        return (kind, length) in self._kept
+
     def get(self, kind: int, length: int = 0) -> Kept:
         """The index of JUMPS, or that of windows of this length, INSIDE episodes or ACROSS them."""
         kept = self._kept.pop((kind, length), None) or self._new(kind, length)
@@ -58,6 +62,11 @@ class Indexes:
         return kept
 
     def _new(self, kind: int, length: int) -> Kept:
+        if sum(kept.pinned for kept in self._kept.values()) == MAX_INDEXES:
+            raise ValueError(
+                f"A buffer keeps {MAX_INDEXES} indexes, one for each length and boundary of sequences, and "
+                "CUDA graphs use them all. Capture fewer kinds, or pass boundary='pad', which needs none."
+            )
         layout, memory = self._layout, self._new_memory()
         width = JUMP_LEVELS + 1 if kind == JUMPS else length
         by_row = (
@@ -79,7 +88,7 @@ class Indexes:
 
         self._table = self._table or self._table_memory.zeros(MAX_INDEXES * ctypes.sizeof(Index))
         if len(self._kept) == MAX_INDEXES:
-            del self._kept[next(iter(self._kept))]
+            del self._kept[next(key for key, kept in self._kept.items() if not kept.pinned)]
         slot = min(set(range(MAX_INDEXES)) - {kept.slot for kept in self._kept.values()})
         address = self._table + slot * ctypes.sizeof(Index)
         # Kernels follow whatever the slot holds, so around the write both its old and new memory must live.

@@ -135,10 +135,31 @@ def leading_length(layout: Layout, inputs: Columns, first: int) -> int:
             raise ValueError(
                 f"extend takes rows along a leading axis, but {name} is a scalar. Use add for one."
             )
+        if len(shape) > 1 + len(layout.inputs[column].field.shape):
+            _refuse_block(layout, layout.inputs[column], shape)
         if shape[0] > _FEW_ROWS:
             _check_count(f"rows in {name}", shape[0])
         return shape[0]
     raise ValueError("extend needs at least one field, to know how many rows to add")
+
+
+def _refuse_block(layout: Layout, column: Column, shape: Shape) -> None:
+    """Explain rows that come along two axes, as a vector env's rollout does."""
+    steps, envs, inner = shape[0], shape[1], column.field.shape
+    if envs < 2 or arrays.squeezed(shape[2:]) != arrays.squeezed(inner):
+        return
+    loop = "for e in range({}): buffer.extend(obs[{index}], action[{index}], ..., env_id=e)".format
+    if not layout.envs:
+        fix = f"Merge its first two axes, with reshape{(-1, *inner)}"
+    elif layout.envs == steps != envs and steps > 1:
+        fix = f"Add one env at a time: {loop(steps, index='e')}"
+    else:
+        start = "Add" if layout.envs == envs else f"Make the buffer with num_envs={envs}, and add"
+        fix = f"{start} one env at a time: {loop(envs, index=':, e')}"
+    raise ValueError(
+        f"{column.name} has shape {shape}, but {(steps, *inner)} is expected: extend takes rows along one "
+        f"axis. {fix}."
+    )
 
 
 def _check_count(what: str, count: int) -> None:
@@ -216,7 +237,12 @@ def check_issued(ids: Array, held: range) -> None:
 def check_held(ids: Array, held: range) -> None:
     if (absent := _outside(ids, held.start, held.stop)) is not None:
         holds = f"ids {held.start} to {held.stop - 1}" if held else "nothing"
-        raise IndexError(f"id {absent} is not held: the buffer holds {holds}. Pass ids from buffer.ids().")
+        fix = (
+            "It is the id of padding and skipped rows: leave those out, as in ids[ids >= 0]"
+            if absent == -1
+            else "Pass ids from buffer.ids()"
+        )
+        raise IndexError(f"id {absent} is not held: the buffer holds {holds}. {fix}.")
 
 
 def nothing_to_draw(held: range) -> EmptyBufferError:

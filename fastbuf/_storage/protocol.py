@@ -97,6 +97,10 @@ class Store(Protocol):
     def nbytes(self) -> int:
         """The bytes allocated for stored data."""
 
+    @property
+    def batch_nbytes(self) -> int:
+        """The bytes kept for batches."""
+
     beta: float
 
     def add_one(self, values: Columns) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._delivery import derived
 from fastbuf._util.extras import require
 from fastbuf.arrays import is_tensor
 from fastbuf.batch import Batch
@@ -40,8 +41,13 @@ def to_tensordict(batch: Batch) -> Any:
                 tensor = tensor[..., None]
             _put(entries, leaf_key, tensor, name)
     if all(_RENAMED[flag] in entries for flag in ("terminated", "truncated")):
-        terminated, truncated = (entries[_RENAMED[flag]] for flag in ("terminated", "truncated"))
-        _put(entries, ("next", "done"), terminated.logical_or(truncated), "terminated")
+        flags = [batch.terminated, batch.truncated]
+        if type(flags[0]) is not type(flags[1]) or _is_jax(flags[0]):
+            flags = [_tensor(flag) for flag in flags]
+        with import_module("torch").inference_mode(False):  # or a refill outside that mode could not write
+            done = _tensor(derived.done(*flags))
+            done = done[..., None] if done.shape == shape else done
+        _put(entries, ("next", "done"), done, "terminated")
     device = _tensor(batch.weight).device
     return tensordict.TensorDict(entries, batch_size=shape, device=device)
 
@@ -60,7 +66,11 @@ def _tensor(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return torch.from_numpy(array)
     tensor = torch.from_dlpack(array)
-    return tensor.clone() if type(array).__module__.startswith("jax") else tensor  # JAX's must not change
+    return tensor.clone() if _is_jax(array) else tensor  # JAX's must not change
+
+
+def _is_jax(array: Any) -> bool:
+    return type(array).__module__.startswith("jax")
 
 
 def _put(entries: dict[Key, Any], key: Key, tensor: Any, name: str) -> None:

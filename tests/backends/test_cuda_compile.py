@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastbuf.backends.cuda.device import kernel_names
+from fastbuf.backends.cuda.launches import kernel_names
 from fastbuf.backends.cuda.source import OPTIONS, source
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")

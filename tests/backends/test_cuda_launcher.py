@@ -8,7 +8,7 @@ from support import assert_same, held, listed, make_buffer, make_replay, proport
 
 from fastbuf import Field, selfcheck
 from fastbuf.__main__ import main
-from fastbuf.backends.cuda import device, source
+from fastbuf.backends.cuda import launches, source
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
 
@@ -133,7 +133,7 @@ def test_torch_cupy_and_host_inputs_mix(emulator, cupy, torch):
     }
     buffer.add(**given)
     batch = buffer.get(emulator.cuda_tensor(torch.tensor([[0, 9], [1, 9]]))[:, 0])
-    assert torch.equal(batch.obs, obs.transpose(1, 2))
+    assert torch.equal(batch.obs.cpu(), obs.transpose(1, 2))
     assert [listed(batch[name]) for name in ("action", "reward", "terminated")] == [
         [3, 4],
         [0.5, -3],
@@ -171,12 +171,13 @@ def test_a_chosen_device_holds_the_data_and_the_batches(emulator, cupy):
 
 def test_large_images_and_extends_use_many_blocks(emulator, monkeypatch):
     images, numbers = make_buffer("cupy", 2, {"x": Field((1 << 20,), "uint8")}), make_buffer("cupy", 20_000)
-    grids, run = [], device.Device.run
-    monkeypatch.setattr(
-        device.Device,
-        "run",
-        staticmethod(lambda launches: (grids.append([launch[1][0] for launch in launches]), run(launches))),
-    )
+    grids, run = [], launches.run
+
+    def note_grids(steps):
+        grids.append([step[1][0] for step in steps if type(step[1]) is tuple])
+        run(steps)
+
+    monkeypatch.setattr(launches, "run", note_grids)
     images.add(x=np.ones(1 << 20, np.uint8))
     assert images.sample(1).x.all()
     numbers.extend(x=np.zeros(20_000))
@@ -235,8 +236,8 @@ PLANTED = {
 def test_the_emulator_catches_a_planted_bug(emulator, monkeypatch, bug):
     right, wrong, fault = PLANTED[bug]
     assert source.source().count(right) == 1
-    monkeypatch.setattr(device, "source", lambda: source.source().replace(right, wrong))
-    monkeypatch.setattr(device, "_modules", {})
+    monkeypatch.setattr(launches, "source", lambda: source.source().replace(right, wrong))
+    monkeypatch.setattr(launches, "_modules", {})
     with pytest.raises(emulator.Fault, match=fault):
         list(selfcheck.differences("prioritized, 5-step, 70 envs", "cupy", "numpy", None))
 

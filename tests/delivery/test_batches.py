@@ -95,6 +95,7 @@ def test_a_graph_keeps_the_batch_that_it_saved(backend, torch):
 def test_memory_that_nobody_holds_is_used_again():
     buffer, addresses = numbered("numba"), set()
     decoys = []
+    buffer.sample(8)  # a size that is asked for once is not kept
     for _ in range(10):
         batch = buffer.sample(8)
         addresses.add(batch.x.ctypes.data)
@@ -114,7 +115,7 @@ def test_writing_to_a_batch_changes_neither_the_buffer_nor_later_batches(backend
 
 def test_tensors_share_the_memory_that_was_gathered_into(torch):
     batch = numbered("numba", output="torch").sample(8)
-    assert batch.x.data_ptr() in [array.ctypes.data for array in batch._data]
+    assert batch.x.data_ptr() in [array.ctypes.data for array in batch._source[1][0]]
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

@@ -70,7 +70,7 @@ def test_arrays_are_not_copied_and_outlive_later_batches(jax):
     for _ in range(5):
         batch = buffer.sample(16)
         x, ids, expected = batch.x, batch.ids[2:], listed(batch.x)
-        assert x.unsafe_buffer_pointer() == batch._lazy._data[4].ctypes.data
+        assert x.unsafe_buffer_pointer() == batch._source[1][0][4].ctypes.data
         del batch
         for _ in range(10):
             buffer.sample(16).items()

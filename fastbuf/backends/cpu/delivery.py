@@ -1,8 +1,7 @@
-"""Hand batches over in the host arrays that they were gathered into."""
+"""Hand batches over in the host memory that they were gathered into."""
 
 import math
-from sys import getrefcount
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,85 +11,63 @@ from fastbuf._delivery.to_jax import empty_aligned
 from fastbuf._storage.protocol import Columns
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
-from fastbuf.batch import Batch, LazyBatch
+from fastbuf.backends.cpu.leases import KeptMemory, aligned_offsets, column_keys
+from fastbuf.batch import Batch
 
-# Enough for a loop that prefetches a few batches, or alternates between sizes.
-_MAX_KEPT = 6
-_MAX_KEPT_BYTES = 1 << 29
-# A field that was read once, for a log say, is wrapped in advance for at most this many batches.
-_RELEARN_BATCHES = 256
-
-
-class _Kept(NamedTuple):
-    shape: Shape
-    arrays: Columns
-    nbytes: int
-    # The reference counts while nobody else holds any: the tuple's, and the sum of its arrays'.
-    tuple_references: int
-    array_references: int
+# The arrays to gather a batch into, then what `deliver` needs.
+Room: TypeAlias = tuple[Columns, Any, Any]
 
 
 class InPlace(Handoff):
-    """The data of a batch is a tuple of arrays, which is used again once nobody holds any of it.
+    """The data of a batch is its `Room`: the arrays, the caller's way to them by key, and their addresses."""
 
-    Fresh arrays cost an allocation each, and large ones page faults. A batch holds the tuple. A NumPy view,
-    a tensor, a view of that tensor or an autograd graph that saved it holds one array, as its base or
-    through DLPack. So reference counts tell exactly when all are free.
-    """
-
-    def __init__(self, layout: BatchLayout, output: str, device: Any = "cpu") -> None:
+    def __init__(self, layout: BatchLayout, kept: KeptMemory, output: str, device: Any = "cpu") -> None:
         """Only JAX takes another `device`, and makes the copy to it itself."""
+        self._kept, self._column_keys = kept, column_keys(layout)
         super().__init__(layout, output, device)
         self._empty = empty_aligned if output == "jax" else np.empty
-        self._kept: list[_Kept] = []
-        self._until_relearning = _RELEARN_BATCHES
         if self._torch:
             self._from_capsule = from_capsule(self._torch)
             self._in_inference_mode = self._torch.is_inference_mode_enabled
 
     def _wrapper(self) -> Wrap:
+        keys = self._column_keys
         if self._torch is None:
-            return lambda arrays, shape, column: arrays[column].view()
+            return lambda room, shape, column: room[1][keys[column]]
         to_tensor = capsule_reader(self._torch)
-        return lambda arrays, shape, column: to_tensor(arrays[column].__dlpack__())
+        return lambda room, shape, column: to_tensor(room[1][keys[column]].__dlpack__())
 
     def _address(self, data: Any, shape: Shape, column: int) -> int:
-        return int(data[column].ctypes.data)
+        arrays, _, addresses = data
+        if not addresses:
+            addresses += [array.ctypes.data for array in arrays]
+        return addresses[column]  # type: ignore[no-any-return]
 
-    def take(self, shape: Shape, out: Batch | None) -> Columns:
-        """Arrays to gather a batch into."""
+    def take(self, shape: Shape, out: Batch | None) -> Room:
+        """Room to gather a batch into."""
         if out is not None:
             return self.data_of(out, shape)  # type: ignore[no-any-return]
-        for kept_shape, arrays, _, tuple_references, array_references in self._kept:
-            if (
-                getrefcount(arrays) == tuple_references
-                and kept_shape == shape
-                and sum(map(getrefcount, arrays)) == array_references
-            ):
-                return arrays
+        layout = self._layout
+        block = self._kept.idle(layout, shape)
+        if block is None:
+            nbytes = math.prod(shape) * layout.draw_size
+            check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
+            block = self._kept.add(layout, shape, aligned_offsets(layout, shape))
+        if block is not None:
+            return block.arrays, block.lease(), block.addresses
+        arrays = tuple([self._empty(shape + field.shape, field.dtype) for field in layout.fields])
+        # Views, because kernels trust the shapes of the arrays.
+        return arrays, dict(zip(self._column_keys, map(np.ndarray.view, arrays), strict=True)), []
 
-        nbytes = math.prod(shape) * self._layout.draw_size
-        check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
-        arrays = tuple([self._empty(shape + field.shape, field.dtype) for field in self._layout.fields])
-        if nbytes <= _MAX_KEPT_BYTES:
-            references = getrefcount(arrays) + 1  # counted as above, where `_Kept` holds one
-            self._kept.append(_Kept(shape, arrays, nbytes, references, sum(map(getrefcount, arrays))))
-            while len(self._kept) > _MAX_KEPT or sum(kept.nbytes for kept in self._kept) > _MAX_KEPT_BYTES:
-                del self._kept[0]
-        return arrays
-
-    def deliver(self, arrays: Columns, shape: Shape, out: Batch | None) -> Batch:
-        """The batch for arrays that `take` gave and that are now filled."""
+    def deliver(self, room: Room, shape: Shape, out: Batch | None) -> Batch:
+        """The batch for the room that `take` gave, which is now filled."""
         if out is not None:
             return self.refilled(out)
-        batch: LazyBatch = self.batch(arrays, shape)
-        if self._torch is not None and not self._in_inference_mode():
-            # Wrap now what the caller read of recent batches, which spares each field three Python calls.
-            read, wrapped = self._from_capsule, batch._wrapped
-            for name, column in batch._read:
-                wrapped[name] = read(arrays[column].__dlpack__())
-            batch.__dict__ = wrapped.copy()
-            self._until_relearning -= 1
-            if self._until_relearning == 0:
-                self._until_relearning, self._class._read = _RELEARN_BATCHES, ()
-        return batch
+        maker = self._maker
+        if self._torch is None or self._in_inference_mode():
+            return maker.make(room, shape)
+        # What `make` would do, with two Python calls fewer for each field.
+        read, columns, keys, wrapped = self._from_capsule, room[1], self._column_keys, {}
+        for name, column in maker.plain:
+            wrapped[name] = read(columns[keys[column]].__dlpack__())
+        return maker.make(room, shape, wrapped)

@@ -16,6 +16,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf.backends.cpu import gather, helpers, hindsight, indexes, sequences
 from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.delivery import InPlace
+from fastbuf.backends.cpu.leases import KeptMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
@@ -33,6 +34,7 @@ class Reader:
         self._layout, self._s, self._owners = layout, s, owners
         self._state, self._intake = ctypes.addressof(s), intake
         self._output, self._device = output, device
+        self.kept = KeptMemory()
         self._handoff = self.handoff(batch)
         self.device = self._handoff.device
         self.indexes = Indexes(layout, self._state, HostMemory, _write)
@@ -42,34 +44,35 @@ class Reader:
 
     def handoff(self, batch: BatchLayout) -> InPlace | Upload:
         if self._output == "cupy":
-            return ToCupy(batch, self._device)
+            return ToCupy(batch, self.kept, self._device)
         if self._device is None or is_host(self._device):
-            return InPlace(batch, self._output)
+            return InPlace(batch, self.kept, self._output)
         if self._output == "jax":
-            return InPlace(batch, "jax", self._device)
+            return InPlace(batch, self.kept, "jax", self._device)
         if self._output == "numpy":
             raise ValueError(
                 f"NumPy arrays cannot arrive on device={self._device!r}. Pass output='torch', or no device."
             )
-        return ToTorch(batch, self._device)
+        return ToTorch(batch, self.kept, self._device)
 
     def _held(self) -> range:
         return range(self._s.oldest, self._s.count)
 
     def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
         shape = (rows,)
-        arrays = self._handoff.take(shape, out)
+        room = self._handoff.take(shape, out)
         fill = self._fill if rows < self._shared_rows else self._fill_together
-        if not fill(self._state, self._intake, id(arrays), gather.DRAW, n_step, gamma, beta, 0):
+        if not fill(self._state, self._intake, id(room[0]), gather.DRAW, n_step, gamma, beta, 0):
             raise inputs.nothing_to_draw(self._held())
-        return self._handoff.deliver(arrays, shape, out)
+        return self._handoff.deliver(room, shape, out)
 
     def get(self, ids: Any, n_step: int, gamma: float) -> Batch:
         ids = inputs.read_integers("ids", ids)
-        arrays = self._handoff.take(ids.shape, None)
+        room = self._handoff.take(ids.shape, None)
+        arrays = room[0]
         arrays[IDS][...] = ids
         self._fill_chosen(arrays, gather.GIVEN, n_step, gamma)
-        return self._handoff.deliver(arrays, ids.shape, None)
+        return self._handoff.deliver(room, ids.shape, None)
 
     def _fill_chosen(self, arrays: Columns, task: int, n_step: int, gamma: float) -> None:
         fill = self._fill if arrays[IDS].size < self._shared_rows else self._fill_together
@@ -95,7 +98,8 @@ class Reader:
         return address
 
     def sample_sequences(self, handoff: Any, rows: int, window: Window, gamma: float, beta: float) -> Batch:
-        arrays = handoff.take((rows,), None)
+        room = handoff.take((rows,), None)
+        arrays = room[0]
         index = self._index(window.kind, window.length) if window.whole else 0
         if not compiled(sequences.choose_sequences)(
             self._state, self._intake, id(arrays), index, window.kind, beta
@@ -104,13 +108,14 @@ class Reader:
         self._fill_chosen(arrays, gather.CHOSEN, 1, gamma)
         if not window.whole:
             compiled(sequences.blank_padding)(self._intake, id(arrays))
-        batch: Batch = handoff.deliver(arrays, (rows,), None)
+        batch: Batch = handoff.deliver(room, (rows,), None)
         return batch
 
     def sample_relabeled(
         self, handoff: Any, rows: int, how: Relabeling, n_step: int, gamma: float, beta: float
     ) -> Batch:
-        arrays, steps = handoff.take((rows,), None), rows * n_step
+        room = handoff.take((rows,), None)
+        arrays, steps = room[0], rows * n_step
         field = self._layout.outputs[self._layout.obs[how.achieved].column]
         check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
         goals = np.empty(rows, np.int64)
@@ -131,7 +136,7 @@ class Reader:
         work = (goals, None, None, rewards, endings)
         self._fill_chosen(arrays, gather.CHOSEN, n_step, gamma)
         compiled(hindsight.relabel)(*where, id(work), how.achieved, how.desired, gamma)
-        batch: Batch = handoff.deliver(arrays, (rows,), None)
+        batch: Batch = handoff.deliver(room, (rows,), None)
         return batch
 
 

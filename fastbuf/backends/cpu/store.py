@@ -68,6 +68,10 @@ class Store:
         )
 
     @property
+    def batch_nbytes(self) -> int:
+        return self.reader.kept.nbytes
+
+    @property
     def changes(self) -> tuple[int, int]:
         return self._s.oldest, self._s.count
 
@@ -148,6 +152,7 @@ class Store:
 
     def clear(self) -> None:
         compiled(update.clear)(self._state)
+        self.reader.kept.clear()
 
     def held(self) -> range:
         return range(self._s.oldest, self._s.count)

@@ -8,42 +8,61 @@ import numpy as np
 from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf._delivery.handoff import Handoff, Wrap, import_output
-from fastbuf._storage.protocol import Columns
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
+from fastbuf.backends.cpu.delivery import Room
+from fastbuf.backends.cpu.leases import Block, KeptMemory
 from fastbuf.batch import Batch
 
 
 class Upload(Handoff):
     """The data of a batch is one block on the device. A subclass knows the library that holds it."""
 
-    def take(self, shape: Shape, out: Batch | None) -> Columns:
-        """Arrays to gather a batch into, all within one block on the host."""
+    def __init__(self, layout: BatchLayout, kept: KeptMemory, output: str, device: str) -> None:
+        self._kept = kept
+        super().__init__(layout, output, device)
+
+    def take(self, shape: Shape, out: Batch | None) -> Room:
+        """Arrays to gather a batch into, all within one block on the host, and that block's bytes."""
+        if self._capturing():
+            raise RuntimeError(
+                "A CUDA graph would replay only the upload of this batch, and never draw a new one. Call the "
+                "buffer outside the graph and refill one batch with sample(out=batch), or use backend='cupy'."
+            )
         if out is not None:
             self.data_of(out, shape)
-        nbytes = self._layout.offset(shape, -1)
-        check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
-        self._staged, block = self._host_block(nbytes)
-        return tuple([self._layout.view(block, shape, c) for c in range(len(self._layout.fields))])
+        layout = self._layout
+        block = self._kept.idle(layout, shape)
+        if block is None:
+            offsets = [layout.offset(shape, column) for column in range(len(layout.offsets))]
+            check_fits(f"A batch of shape {shape}", offsets[-1], "Ask for fewer rows at a time.")
+            block = self._new_block(shape, offsets)
+        if block is not None:
+            return block.arrays, block.owner, (block, block.lease())
+        staged = np.empty(offsets[-1], np.uint8)
+        return tuple([layout.view(staged, shape, c) for c in range(len(layout.fields))]), staged, (None, None)
 
-    def deliver(self, arrays: Columns, shape: Shape, out: Batch | None) -> Batch:
-        staged, self._staged = self._staged, None
-        block = self._send(staged, None if out is None else self.data_of(out, shape))
-        return self.batch(block, shape) if out is None else self.refilled(out)
+    def deliver(self, room: Room, shape: Shape, out: Batch | None) -> Batch:
+        _, staged, (block, _) = room
+        data = self._send(staged, block, None if out is None else self.data_of(out, shape))
+        return self.batch(data, shape) if out is None else self.refilled(out)
 
-    def _host_block(self, nbytes: int) -> tuple[Any, Any]:
-        """Host memory as `_send` wants it, and as a NumPy array."""
+    def _new_block(self, shape: Shape, offsets: list[int]) -> Block | None:
+        return self._kept.add(self._layout, shape, offsets)
+
+    def _capturing(self) -> bool:
+        """Whether the copy would be recorded in a CUDA graph."""
         raise NotImplementedError
 
-    def _send(self, staged: Any, block: Any) -> Any:
-        """Copy host memory to `block`, or to a new one if that is None, and return the block."""
+    def _send(self, staged: Any, block: Block | None, target: Any) -> Any:
+        """Copy host memory to `target`, or to new memory if that is None, and return where it went."""
         raise NotImplementedError
 
 
 class ToTorch(Upload):
-    """To a GPU the copy is from pinned memory and asynchronous. Torch reuses that memory only after it."""
+    """To a GPU the copy is from pinned memory and asynchronous, and holds its block until it is done."""
 
-    def __init__(self, layout: BatchLayout, device: Any) -> None:
+    def __init__(self, layout: BatchLayout, kept: KeptMemory, device: Any) -> None:
         torch = import_output("torch")
         try:
             self._device = torch.empty(0, device=device).device
@@ -51,8 +70,8 @@ class ToTorch(Upload):
             raise ValueError(
                 f"torch cannot use device={device!r} ({error}). Pass one that it can, or None."
             ) from error
-        self._pinned = self._device.type == "cuda"
-        super().__init__(layout, "torch", str(self._device))
+        self._is_gpu = self._device.type == "cuda"
+        super().__init__(layout, kept, "torch", str(self._device))
 
     def _wrapper(self) -> Wrap:
         layout, torch = self._layout, self._torch
@@ -70,40 +89,59 @@ class ToTorch(Upload):
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         return int(data.data_ptr()) + self._layout.offset(shape, column)
 
-    def _host_block(self, nbytes: int) -> tuple[Any, Any]:
-        staged = self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=self._pinned)
-        return staged, staged.numpy()
+    def _capturing(self) -> bool:
+        return self._is_gpu and bool(self._torch.cuda.is_current_stream_capturing())
 
-    def _send(self, staged: Any, block: Any) -> Any:
-        with self._torch.inference_mode(False):
-            if block is None:
-                block = self._torch.empty(len(staged), dtype=staged.dtype, device=self._device)
-            return block.copy_(staged, non_blocking=self._pinned)
+    def _new_block(self, shape: Shape, offsets: list[int]) -> Block | None:
+        if not self._is_gpu or not offsets[-1]:
+            return super()._new_block(shape, offsets)
+        nbytes = 1 << (offsets[-1] - 1).bit_length()  # as torch rounds pinned memory
+        if not self._kept.make_room(self._layout, shape, nbytes):
+            return None
+        pinned = self._torch.empty(offsets[-1], dtype=self._torch.uint8, device="cpu", pin_memory=True)
+        self._kept.blocks.append(block := Block(self._layout, shape, offsets, pinned.numpy(), nbytes, pinned))
+        return block
+
+    def _send(self, staged: Any, block: Block | None, target: Any) -> Any:
+        torch = self._torch
+        with torch.inference_mode(False):
+            if target is None:
+                target = torch.empty(len(staged), dtype=torch.uint8, device=self._device)
+            if block is None or isinstance(staged, np.ndarray):
+                # CUDA has read pageable memory when the call returns. Other devices promise no such thing.
+                return target.copy_(torch.from_numpy(staged), non_blocking=self._is_gpu)
+            target.copy_(staged, non_blocking=True)
+        copied = torch.cuda.current_stream(self._device).record_event()
+        block.holder = lambda: None if copied.query() else copied
+        return target
 
 
 class ToCupy(Upload):
     """The copy runs on CuPy's current stream."""
 
-    def __init__(self, layout: BatchLayout, device: Any) -> None:
+    def __init__(self, layout: BatchLayout, kept: KeptMemory, device: Any) -> None:
         self._cupy = import_cupy()
         self._device = self._cupy.cuda.Device(device_index(self._cupy, device))
-        super().__init__(layout, "cupy", f"cuda:{self._device.id}")
+        super().__init__(layout, kept, "cupy", f"cuda:{self._device.id}")
 
     def _wrapper(self) -> Wrap:
         return cupy_viewer(self._cupy, self._layout)
 
-    def _host_block(self, nbytes: int) -> tuple[Any, Any]:
-        staged = np.empty(nbytes, np.uint8)
-        return staged, staged
+    def _address(self, data: Any, shape: Shape, column: int) -> int:
+        return int(data.ptr) + self._layout.offset(shape, column)
 
-    def _send(self, staged: Any, block: Any) -> Any:
+    def _capturing(self) -> bool:
+        with self._device:
+            return bool(self._cupy.cuda.get_current_stream().is_capturing())
+
+    def _send(self, staged: Any, block: Block | None, target: Any) -> Any:
         cuda = self._cupy.cuda
         with self._device:
-            if block is None:
-                block = cuda.alloc(max(staged.nbytes, 1))
+            if target is None:
+                target = cuda.alloc(max(staged.nbytes, 1))
             if staged.nbytes:  # from pageable memory, so the driver has read it when this returns
                 stream = cuda.get_current_stream().ptr
                 cuda.runtime.memcpyAsync(
-                    block.ptr, staged.ctypes.data, staged.nbytes, cuda.runtime.memcpyHostToDevice, stream
+                    target.ptr, staged.ctypes.data, staged.nbytes, cuda.runtime.memcpyHostToDevice, stream
                 )
-        return block
+        return target

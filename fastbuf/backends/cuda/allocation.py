@@ -1,6 +1,7 @@
 """Device memory that lives as long as a buffer."""
 
 import ctypes
+import sys
 from typing import Any
 
 from fastbuf._delivery.gpus import CPU_WORKS
@@ -20,8 +21,11 @@ class DeviceMemory:
         self._blocks: list[Any] = []
 
     def check_fits(self, what: str, nbytes: int, fix: str) -> None:
-        if nbytes > self._device.cupy.cuda.runtime.memGetInfo()[0]:
-            raise self._too_large(what, nbytes, fix)
+        runtime = self._device.cupy.cuda.runtime
+        if nbytes > runtime.memGetInfo()[0]:
+            empty_caches(self._device)
+            if nbytes > runtime.memGetInfo()[0]:
+                raise self._too_large(what, nbytes, fix)
 
     def _too_large(self, what: str, nbytes: int, fix: str) -> MemoryError:
         free, total = self._device.cupy.cuda.runtime.memGetInfo()
@@ -35,10 +39,15 @@ class DeviceMemory:
             return 0
         cuda = self._device.cupy.cuda
         try:
-            self._blocks.append(cuda.Memory(nbytes))
-        except (MemoryError, cuda.runtime.CUDARuntimeError) as error:
-            raise self._too_large("A part of the buffer", nbytes, "Lower the capacity.") from error
-        return int(self._blocks[-1].ptr)
+            block = cuda.Memory(nbytes)
+        except (MemoryError, cuda.runtime.CUDARuntimeError):
+            empty_caches(self._device)
+            try:
+                block = cuda.Memory(nbytes)
+            except (MemoryError, cuda.runtime.CUDARuntimeError) as error:
+                raise self._too_large("A part of the buffer", nbytes, "Lower the capacity.") from error
+        self._blocks.append(block)
+        return int(block.ptr)
 
     def zeros(self, nbytes: int) -> int:
         address = self.empty(nbytes)
@@ -62,3 +71,10 @@ class DeviceMemory:
         self._device.copy(ctypes.addressof(value), address, ctypes.sizeof(value), "DeviceToHost")
         self._device.stream.synchronize()
         return value
+
+
+def empty_caches(device: Device) -> None:
+    """Give the driver the memory that CuPy and torch hold and do not use."""
+    device.cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

@@ -1,13 +1,9 @@
 """The structs and numbers that only the CUDA kernels and their launcher share."""
 
-import ctypes
 from enum import IntEnum
 from typing import Annotated, Any
 
-import numpy as np
-
 from fastbuf._storage.structs import Byte, Flag, Int, Int32, Span, State, Struct, struct
-from fastbuf.arrays import Array
 
 # The inputs of this many columns travel as launch arguments, and any others in device memory.
 DIRECT_INPUTS = 24
@@ -75,12 +71,16 @@ class IndexPhase(IntEnum):
 
 
 class Fault(IntEnum):
-    """What only the device could notice. A bad value in input column c counts as `BAD_VALUE + c`."""
+    """What only the device could notice. A bad value in input column c counts as `BAD_VALUE + c`.
+
+    In a float field, that is a finite value which became infinite. It is stored all the same.
+    """
 
     NOTHING_TO_DRAW = 0
     NOT_HELD = 1
     NO_WINDOW = 2
-    BAD_VALUE = 3
+    POOL_FULL = 3
+    BAD_VALUE = 4
 
 
 @struct
@@ -134,7 +134,7 @@ class BatchMemory(Struct):
     padded: Int
     offsets: Span[Int]
     first_extra: Int  # the column after those that every batch has
-    last_rows_address: Int
+    last_rows_offset: Int
 
 
 @struct
@@ -155,6 +155,11 @@ class Shared(Struct):
     owners: Span[Int]  # for each row, the stamp of the latest update that claimed it
     tallies: Span[Tally]
     faults: Span[Int]
+    # Each row of an add or update gets a stamp that is larger than any before. They are counted here, where
+    # the replays of a graph count too.
+    next_stamp: Int
+    stamp: Int  # the first of the update in progress
+    pool_fixed: Flag  # whether an add that does not fit is skipped, not tried again with more pages
     # The add in progress.
     first: Int
     added: Int
@@ -163,8 +168,3 @@ class Shared(Struct):
     fits: Flag
     least: Int  # the bits of the least mass in the draw in progress
     piece: Piece
-
-
-def by_value(value: Struct) -> Array:
-    """A struct in the form in which CuPy passes it to a kernel."""
-    return np.frombuffer(bytes(value), np.dtype((np.void, ctypes.sizeof(value))))

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,77 +11,119 @@ from fastbuf._delivery.gpus import cupy_viewer
 from fastbuf._delivery.handoff import Handoff, Wrap, capsule_reader
 from fastbuf._storage.layout import IDS
 from fastbuf._storage.state import table
-from fastbuf.arrays import Array, Shape
+from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.allocation import DeviceMemory
-from fastbuf.backends.cuda.arguments import BatchMemory, by_value
+from fastbuf.backends.cuda.arguments import BatchMemory
+from fastbuf.backends.cuda.launches import Recent, Step
 from fastbuf.backends.cuda.session import Session
 from fastbuf.batch import Batch
 
 
-class Block(NamedTuple):
-    """The device memory that a batch is gathered into, and how kernels are told of it."""
+class Form:
+    """How batches of one shape lie in a block of device memory.
 
-    memory: Any
-    argument: Array
+    Attributes:
+        argument: Tells a kernel of the block, after the step that `take` gave for it.
+        views: For torch, what makes each column's tensor.
+    """
+
+    def __init__(self, shape: Shape, memory: BatchMemory, argument: Any, nbytes: int) -> None:
+        self.shape, self.memory, self.argument, self.nbytes = shape, memory, argument, nbytes
+        self.views: list[tuple[Any, int, Shape]] = []
 
 
-class _FromDevice(Handoff):
+class FromDevice(Handoff):
     """Every method needs the device to be current."""
 
     def __init__(self, layout: BatchLayout, output: str, session: Session, device: str) -> None:
-        self._session = session
-        self._memory = DeviceMemory(session.device)
-        self._offsets = table(self._memory, [ctypes.c_int64(offset) for offset in layout.offsets])
+        self._session, self._scratch = session, session.scratch
+        self.tables = DeviceMemory(session.device)
+        self._offsets = table(self.tables, [ctypes.c_int64(offset) for offset in layout.offsets])
+        self._forms: Recent[Form] = Recent()
         super().__init__(layout, output, device)
 
-    def _block(self, shape: Shape, memory: Any = None) -> Block:
+    def form(self, shape: Shape) -> Form:
+        return self._forms.get(shape) or self._forms.keep(shape, self._new_form(shape))
+
+    def _new_form(self, shape: Shape) -> Form:
         # After the columns that the caller sees comes the row of each entry's last step.
         size, hidden = self._layout.offset(shape, -1), math.prod(shape) * self._layout.fields[IDS].nbytes
-        if memory is None:
-            try:
-                memory = self._session.device.cupy.cuda.alloc(max(size + hidden, 1))
-            except (MemoryError, OverflowError) as error:
-                raise MemoryError(
-                    f"A batch of shape {shape} does not fit the GPU ({error}). Ask for fewer rows."
-                ) from error
         columns = len(self._session.layout.outputs)
-        outputs = BatchMemory(
-            memory.ptr, self._layout.padded(shape), self._offsets, columns, memory.ptr + size
-        )
-        return Block(memory, by_value(outputs))
+        memory = BatchMemory(0, self._layout.padded(shape), self._offsets, columns, size)
+        return Form(shape, memory, self._session.kernels.argument(memory), size + hidden)
+
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+        """A block to gather a batch into, and the step that must come before the launches that do."""
+        raise NotImplementedError
+
+    def deliver(self, block: Any, form: Form, out: Batch | None) -> Batch:
+        """The batch for a block that `take` gave, and that kernels have been launched to fill."""
+        return self.batch(block, form.shape) if out is None else self.refilled(out)
 
 
-class InPlace(_FromDevice):
-    """The data of a batch is one block from CuPy's pool, which reuses it in stream order once it is free."""
+class ToTorch(FromDevice):
+    """The data of a batch is one block from torch's allocator, with its form's views."""
+
+    def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
+        super().__init__(layout, output, session, f"cuda:{session.device.index}")
+        torch = self._torch
+        with torch.inference_mode(False):  # so that autograd may use a field wherever it was first read
+            self._empties = [
+                torch.empty(0, dtype=getattr(torch, field.dtype.name), device=self.device)
+                for field in layout.fields
+            ]
+
+    def _new_form(self, shape: Shape) -> Form:
+        form, layout = super()._new_form(shape), self._layout
+        form.views = [
+            (self._empties[column], layout.offset(shape, column) // field.dtype.itemsize, shape + field.shape)
+            for column, field in enumerate(layout.fields)
+        ]
+        return form
+
+    def _wrapper(self) -> Wrap:
+        def to_tensor(data: Any, shape: Shape, column: int) -> Any:
+            empty, offset, shape = data[1][column]
+            # Unlike a view it has its own version counter, so changing one field spoils no other's graph.
+            return empty.data.set_(data[0], offset, shape)
+
+        return to_tensor
+
+    def _address(self, data: Any, shape: Shape, column: int) -> int:
+        return int(data[0].data_ptr()) + self._layout.offset(shape, column)
+
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+        if out is None:
+            block, address = self._scratch.block(form.nbytes)
+            return (block.untyped_storage(), form.views), (setattr, form.memory, "address", address)
+        data = self.data_of(out, form.shape)
+        self._scratch.retain(data)
+        return data, (setattr, form.memory, "address", data[0].data_ptr())
+
+
+class ToCupy(FromDevice):
+    """The data of a batch is one block from CuPy's pool. JAX takes its arrays from CuPy's."""
 
     def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
         super().__init__(layout, output, session, f"cuda:{session.device.index}")
 
     def _wrapper(self) -> Wrap:
-        to_cupy = cupy_viewer(self._session.device.cupy, self._layout)
-        if self._torch is None:
-            return to_cupy
-        to_tensor = capsule_reader(self._torch)
-        # No stream has to wait: the batch was filled on torch's own.
-        return lambda block, shape, column: to_tensor(to_cupy(block, shape, column).__dlpack__(stream=-1))
+        return cupy_viewer(self._session.device.cupy, self._layout)
 
-    def _address(self, data: Any, shape: Shape, column: int) -> int:
-        return int(data.ptr) + self._layout.offset(shape, column)
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+        block = self._scratch.block(form.nbytes)[0] if out is None else self.data_of(out, form.shape)
+        self._scratch.retain(block)
+        return block, (setattr, form.memory, "address", block.ptr)
 
-    def take(self, shape: Shape, out: Batch | None) -> Block:
-        """A block to gather a batch into."""
-        return self._block(shape, None if out is None else self.data_of(out, shape))
-
-    def deliver(self, block: Block, shape: Shape, out: Batch | None) -> Batch:
-        """The batch for a block that `take` gave, and that kernels have been launched to fill."""
+    def deliver(self, block: Any, form: Form, out: Batch | None) -> Batch:
         if self._output == "jax":
             # CuPy orders an export after the stream that is current when a field is read, which may be
             # another one, or on another GPU.
             self._session.device.stream.synchronize()
-        return self.batch(block.memory, shape) if out is None else self.refilled(out)
+        return super().deliver(block, form, out)
 
 
-class Download(_FromDevice):
+class Download(FromDevice):
     """The data of a batch is a copy of its block on the host."""
 
     def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
@@ -97,19 +139,18 @@ class Download(_FromDevice):
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         return int(data.ctypes.data) + self._layout.offset(shape, column)
 
-    def take(self, shape: Shape, out: Batch | None) -> Block:
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
         if out is not None:
-            self.data_of(out, shape)
-        return self._block(shape)
+            self.data_of(out, form.shape)
+        block, address = self._scratch.block(form.nbytes)
+        return block, (setattr, form.memory, "address", address)
 
-    def deliver(self, block: Block, shape: Shape, out: Batch | None) -> Batch:
-        data, device = np.empty(self._layout.offset(shape, -1), np.uint8), self._session.device
-        device.copy(data.ctypes.data, block.memory.ptr, data.nbytes, "DeviceToHost")
+    def deliver(self, block: Any, form: Form, out: Batch | None) -> Batch:
+        data, device = np.empty(self._layout.offset(form.shape, -1), np.uint8), self._session.device
+        device.copy(data.ctypes.data, block.ptr, data.nbytes, "DeviceToHost")
         device.stream.synchronize()
-        if (self._layout.view(data, shape, IDS) < 0).any():
+        if (self._layout.view(data, form.shape, IDS) < 0).any():
             self._session.check()  # the host has waited anyway, so the error need not be late
-        if out is None:
-            batch: Batch = self.batch(data, shape)
-            return batch
-        self.data_of(out, shape)[:] = data
-        return self.refilled(out)
+        if out is not None:
+            self.data_of(out, form.shape)[:] = data
+        return super().deliver(data, form, out)

@@ -1,29 +1,18 @@
-"""One GPU as a buffer uses it: finding it, ordering work on its streams, and launching kernels."""
+"""One GPU as a buffer uses it: its context, the stream to work on, and the order between streams."""
 
-import operator
-import re
 import sys
-import weakref
-from collections.abc import Iterable
-from itertools import starmap
-from types import FrameType, ModuleType, TracebackType
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from fastbuf._delivery.gpus import CPU_WORKS
-from fastbuf.backends.cuda.arguments import PHASED_BLOCK, SCAN_THREADS
-from fastbuf.backends.cuda.source import OPTIONS, source
+from fastbuf.backends.cuda.launches import Step
 
-# A kernel, its grid, its block and its arguments.
-Launch = tuple[Any, tuple[int], tuple[int], tuple[Any, ...]]
+T = TypeVar("T")
 
-_WARP = 32
-_BLOCK = 128
-_MAX_BLOCKS = 1 << 20
-# Up to this many rows, one block with barriers is quicker than a launch for each phase.
-_ONE_BLOCK_ROWS = {"plan_add": 8192}
-_ONE_BLOCK_WALKS = 2048  # for the other kernels, in which each row walks the tree
+OUTSIDE = "Do that before or after the capture."
 
-_modules: "weakref.WeakKeyDictionary[ModuleType, Any]" = weakref.WeakKeyDictionary()
+# The handles up to this one name the default stream, which cannot be captured.
+_LEGACY_STREAM = 1
 
 
 class _ForeignStream:
@@ -37,88 +26,100 @@ class _ForeignStream:
 
 
 class Device:
-    """A context manager around each call. It makes the GPU current, and with it the stream to work on.
+    """Each call on a buffer runs in this GPU's `context`, and starts with `begin`.
 
-    That is torch's current stream if batches go to `torch`, and otherwise CuPy's.
+    That sets all that the call needs and nothing that it must undo, so Ctrl-C can fall anywhere.
+
+    Attributes:
+        torch: That module if batches go to it on the GPU, and otherwise None.
+        stream: The call's stream: the current one of `torch`, or without it CuPy's.
+        cupy_stream: CuPy's current stream.
+        capturing: Whether the call's work goes into a CUDA graph.
+        afterwards: What must follow the call's launches.
     """
 
     def __init__(self, cupy: Any, index: int, torch: Any) -> None:
-        self.cupy, self.index = cupy, index
-        self.stream: Any = None
-        self._torch = torch
-        self._device = cupy.cuda.Device(index)
-        self._torch_streams: dict[int, Any] = {}
-        self._cupy_stream: Any = None
-        self._joined: dict[int, Any] = {}
-        self._borrowed: list[Any] = []
-        self._depth = 0
-        self._outermost: FrameType | None = None
-        with self._device:
-            self._event = cupy.cuda.Event(disable_timing=True)
-            self.kernels = _load_kernels(cupy)
+        self.cupy, self.index, self.torch = cupy, index, torch
+        self.current_context = cupy.cuda.driver.ctxGetCurrent
+        self.context = _context_of(cupy, index)
+        self.stream = self.cupy_stream = self._last = cupy.cuda.Stream.null
+        self.capturing = False
+        self.afterwards: list[Step] = []
+        self._current_cupy_stream = cupy.cuda.get_current_stream
+        self._is_capturing = cupy.cuda.runtime.streamIsCapturing
+        self._torch_address = torch._C._cuda_getCurrentRawStream if torch else _torch_address
+        self._event = self.within(cupy.cuda.Event, disable_timing=True)
 
-    def __enter__(self) -> None:
-        self.enter(sys._getframe(1))
+    def within(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Call in this GPU's context. `cupy.cuda.Device` would leave a new thread with one on GPU 0."""
+        previous, make_current = self.current_context(), self.cupy.cuda.driver.ctxSetCurrent
+        try:
+            make_current(self.context)
+            return function(*args, **options)
+        finally:
+            make_current(previous)
 
-    def enter(self, caller: FrameType) -> None:
-        """Begin a `with` block that is in this frame."""
-        if self._depth and not _is_on_stack(self._outermost, caller):
-            self._depth = 1  # Ctrl-C came just before an exit, which must not pin the stream for ever
-            self.__exit__(None, None, None)
-        if self._depth == 0:
-            self._outermost = caller
-            self._device.__enter__()
-            self._cupy_stream = self.cupy.cuda.get_current_stream()
-            stream = self._torch_stream(self._torch) if self._torch else self._cupy_stream
-            if self.stream is not None and stream.ptr != self.stream.ptr:
-                self._order(self.stream, stream)
-            self.stream = stream
-            stream.__enter__()
-        self._depth += 1
+    def begin(self) -> None:
+        """Find the call's stream, and order it after that of the call before."""
+        self.afterwards = []
+        self.cupy_stream = self._current_cupy_stream(self.index)
+        own, other = self.cupy_stream.ptr, self._torch_address(self.index)
+        if self.torch:
+            own, other = other, own
+        self.capturing = own > _LEGACY_STREAM and self._is_capturing(own)
+        if other > _LEGACY_STREAM and other != own and not self.capturing and self._is_capturing(other):
+            theirs, ours = ("CuPy", "torch") if self.torch else ("torch", "CuPy")
+            raise RuntimeError(
+                f"{theirs} is capturing a CUDA graph, which would miss this call: the buffer works on "
+                f"{ours}'s stream. Make it with output={theirs.lower()!r}, and leave its batches on the GPU."
+            )
+        if own != self.stream.ptr or self.stream is not self._last:
+            self._switch(self._external(own) if self.torch else self.cupy_stream)
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self._outermost = None
-            try:
-                while self._joined:
-                    self._order(self.stream, self._joined.popitem()[1])
-                if self._borrowed:
-                    self.stream.synchronize()
-                    self._borrowed.clear()
-            finally:
-                self.stream.__exit__(kind, error, trace)
-                self._cupy_stream.use()  # the exit forgets a stream that the caller chose in this way
-                self._device.__exit__(kind, error, trace)
+    def _switch(self, stream: Any) -> None:
+        if not self.capturing:  # a graph's work runs wherever it is replayed
+            if (last := self._last.ptr) != stream.ptr:
+                if last > _LEGACY_STREAM and self._is_capturing(last):
+                    raise RuntimeError(
+                        "The stream that last used this buffer is capturing a CUDA graph, so this call "
+                        "cannot wait for it. Make the call on that stream, or after the capture."
+                    )
+                self.order(self._last, stream)
+            self._last = stream
+        self.stream = stream
 
-    def _torch_stream(self, torch: Any) -> Any:
-        address = torch.cuda.current_stream(self.index).cuda_stream
-        if address not in self._torch_streams:
-            self._torch_streams[address] = self.cupy.cuda.Stream.from_external(_ForeignStream(address))
-        return self._torch_streams[address]
+    def _external(self, address: int) -> Any:
+        return self.cupy.cuda.Stream.from_external(_ForeignStream(address))
 
-    def _order(self, earlier: Any, later: Any) -> None:
+    def refuse_capture(self, what: str, fix: str = OUTSIDE) -> None:
+        if self.capturing:
+            raise RuntimeError(f"{what} cannot be captured in a CUDA graph. {fix}")
+
+    def order(self, earlier: Any, later: Any) -> None:
+        """Make later work on one stream wait for the work so far on another."""
         self._event.record(earlier)
         later.wait_event(self._event)
 
-    def join_torch(self, torch: Any) -> None:
-        """Before this call reads a tensor."""
-        if self._torch is None:
-            self._join(self._torch_stream(torch))
+    def precede(self, stream: Any) -> None:
+        """Make later work on another stream wait for this call's launches."""
+        self.afterwards += [(self._event.record, self.stream), (stream.wait_event, self._event)]
 
-    def finish_on_exit(self, array: Any) -> None:
-        """Make the host wait until this call has read `array`, and keep that alive until then."""
-        self._borrowed.append(array)
+    def join_other_library(self) -> None:
+        """Before this call reads its arrays, which its stream has filled and may then overwrite."""
+        other = self.cupy_stream if self.torch else self._external(self._torch_address(self.index))
+        if other.ptr != self.stream.ptr and not self.capturing:
+            self.order(other, self.stream)
+            self.precede(other)
 
-    def join_cupy(self) -> None:
-        """Before this call reads or returns a CuPy array."""
-        self._join(self._cupy_stream)
-
-    def _join(self, stream: Any) -> None:
-        """Run this call after the work on another stream so far, and that stream's later work after it."""
-        if stream.ptr != self.stream.ptr:
-            self._order(stream, self.stream)
-            self._joined[stream.ptr] = stream
+    def as_cupys_stream(self, function: Callable[..., T], *args: Any) -> T:
+        """Call with this call's stream as CuPy's current one."""
+        previous = self.cupy_stream
+        try:
+            with self.stream:
+                self.cupy_stream = self.stream
+                return function(*args)
+        finally:
+            previous.use()  # leaving the block forgets a stream that the caller chose in this way
 
     def copy(self, target: int, source: int, nbytes: int, direction: str) -> None:
         """Queue a copy "HostToDevice", "DeviceToHost" or "DeviceToDevice"."""
@@ -132,47 +133,19 @@ class Device:
         if nbytes:
             self.cupy.cuda.runtime.memsetAsync(address, 0, nbytes, self.stream.ptr)
 
-    def spread(self, name: str, threads: int, *args: Any) -> Launch:
-        """A launch with about this many threads, which share the work however many they are."""
-        block = min(_BLOCK, _whole_warps(threads))
-        return self.kernels[name], (min(max(-(-threads // block), 1), _MAX_BLOCKS),), (block,), args
 
-    def phased(self, name: str, rows: int, phases: int, *args: Any) -> list[Launch]:
-        """The launches of a kernel that works in phases: see `each_phase`."""
-        kernel = self.kernels[name]
-        if rows <= (_ONE_BLOCK_ROWS.get(name, _ONE_BLOCK_WALKS) if phases > 1 else _BLOCK):
-            return [(kernel, (1,), (min(PHASED_BLOCK, _whole_warps(rows)),), (*args, 0, phases))]
-        grid = -(-min(rows, SCAN_THREADS) // _BLOCK)
-        return [(kernel, (grid,), (_BLOCK,), (*args, phase, phase + 1)) for phase in range(phases)]
-
-    @staticmethod
-    def run(launches: Iterable[Launch]) -> None:
-        # The loop runs in C, so Ctrl-C cannot fall between two launches and leave half a step.
-        list(starmap(operator.call, launches))
+def _torch_address(index: int) -> int:
+    """Torch's current stream, without importing or starting torch."""
+    torch = sys.modules.get("torch")
+    return torch._C._cuda_getCurrentRawStream(index) if torch and torch.cuda.is_initialized() else 0
 
 
-def _is_on_stack(wanted: FrameType | None, frame: FrameType | None) -> bool:
-    while frame is not None and frame is not wanted:
-        frame = frame.f_back
-    return frame is not None
+def _context_of(cupy: Any, index: int) -> int:
+    """The context that CuPy and torch share on a GPU. Another thread asks, so this one keeps its GPU."""
 
+    def ask() -> int:
+        cupy.cuda.runtime.setDevice(index)
+        return int(cupy.cuda.driver.ctxGetCurrent())
 
-def _whole_warps(threads: int) -> int:
-    return max(-(-threads // _WARP), 1) * _WARP
-
-
-def _load_kernels(cupy: Any) -> dict[str, Any]:
-    """Compile for the current GPU. CuPy keeps the result on disk."""
-    try:
-        if cupy not in _modules:
-            _modules[cupy] = cupy.RawModule(code=source(), options=OPTIONS)
-        return {name: _modules[cupy].get_function(name) for name in kernel_names()}
-    except Exception as error:
-        raise RuntimeError(
-            f"CuPy could not compile fastbuf's kernels ({error}). Install fastbuf's cuda12 or cuda13 extra, "
-            f"which brings NVRTC. {CPU_WORKS}"
-        ) from error
-
-
-def kernel_names() -> list[str]:
-    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)\(", source())
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(ask).result()

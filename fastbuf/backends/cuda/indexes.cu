@@ -36,15 +36,16 @@ __device__ void link_jumps(const State& s, const Index& index, i64 id) {
     recent[JUMP_LEVELS] = id + 1;
 }
 
-// Take in at most `most` new rows. `enabled` has room for a number for each.
+// Take in `most` new rows at a time: once, or in a single block `until_done`. `enabled` has room for a number
+// for each.
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
-    Shared* shared, Index* address, i64* enabled, i64 most, i64 first_phase, i64 stop_phase
+    Shared* shared, Index* address, i64* enabled, i64 most, i64 until_done, i64 first_phase, i64 stop_phase
 ) {
     const State& s = shared->s;
     Index& index = *address;
     Piece& piece = shared->piece;
     bool windows = index.kind != JUMPS;
-    each_phase(first_phase, stop_phase, [&](i64 phase) {
+    auto take_piece = [&](i64 phase) {
         if (phase == SURVEY) {
             i64 first = max(index.count, s.oldest);
             const Piece now = {index.oldest, min(s.oldest, index.count), first, min(first + most, s.count)};
@@ -75,5 +76,10 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
                 if (enabled[i] >= 0) refresh(index.tree, height, ancestor(enabled[i], height));
             });
         }
-    });
+    };
+    for (bool more = true; more; more = index.count < s.count) {
+        each_phase(first_phase, stop_phase, take_piece);
+        if (!until_done) return;
+        __syncthreads();
+    }
 }

@@ -56,7 +56,8 @@ __device__ u64 double_to_half(double value) {
     return sign | ((u64(exponent + 14) << 10) + u64(rint(ldexp(fabs(value), 10 - exponent))));
 }
 
-// An element in the bits of its target kind, and whether the cast to an integer or bool kept its value.
+// An element in the bits of its target kind, and whether the cast kept its value: exactly for an integer or
+// bool, and for a float at least finite.
 struct Cast {
     u64 bits;
     bool kept;
@@ -73,10 +74,13 @@ __device__ Cast cast(u64 bits, int kind, int target) {
                   : is_signed        ? double(i64(bits))
                                      : double(bits);
     if (target == FLOAT64) return {u64(__double_as_longlong(real)), true};
-    if (target == FLOAT16) return {double_to_half(real), true};
-    // Not through `real`, which would round a large integer twice.
-    if (target == FLOAT32)
-        return {__float_as_uint(is_float ? narrowed(real) : is_signed ? float(i64(bits)) : float(bits)), true};
+    bool finite = fabs(real) <= 0x1.fffffffffffffp1023;
+    if (target == FLOAT16) return {double_to_half(real), !finite || fabs(real) < 65520.0};
+    if (target == FLOAT32) {
+        // Not through `real`, which would round a large integer twice.
+        u32 single = __float_as_uint(is_float ? narrowed(real) : is_signed ? float(i64(bits)) : float(bits));
+        return {single, !finite || single << 1 != 0xFF000000u};
+    }
 
     bool negative = real < 0.0;
     if (is_float) {
@@ -138,6 +142,11 @@ __device__ Input input_of(const Inputs& in, i64 column) {
     return in.further[column - DIRECT_INPUTS];
 }
 
+// Put descriptions where `Inputs::further` will point. Unlike a copy from the host, a graph can hold this.
+extern "C" __global__ void put_inputs(Input* target, const __grid_constant__ Inputs in) {
+    each(in.columns, [&](i64 column) { target[column] = in.direct[column]; });
+}
+
 __device__ bool given(const Inputs& in, i64 column) {
     return column < in.columns && input_of(in, column).kind != ABSENT;
 }
@@ -175,7 +184,7 @@ __device__ bool check_values(Shared& shared, const Inputs& in, i64 i, Lane lane)
         for (i64 item = lane.index; item < input.items; item += lane.count)
             kept &= value_of(in, column, i).element(item).kept;
         if (!kept) report(shared, BAD_VALUE + column);
-        valid &= kept;
+        valid &= kept || input.target >= FLOAT16; // an overflow is only worth a warning
     }
     return valid;
 }

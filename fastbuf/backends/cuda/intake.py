@@ -1,23 +1,30 @@
 """Describe a call's inputs to the kernels. Device arrays are read where they lie, and the rest are staged."""
 
 import ctypes
+import functools
 import math
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbuf import arrays
 from fastbuf._storage import inputs
-from fastbuf._storage.layout import ENV_IDS, IDS, PRIORITY, WHERE, Layout
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, PRIORITY, WHERE, Layout
 from fastbuf._storage.protocol import Columns
 from fastbuf._storage.structs import Span
 from fastbuf.arrays import Array, Shape
+from fastbuf.backends.cuda import launches
 from fastbuf.backends.cuda.allocation import DeviceMemory
-from fastbuf.backends.cuda.arguments import DIRECT_INPUTS, Input, Inputs, Kind, by_value
+from fastbuf.backends.cuda.arguments import DIRECT_INPUTS, Input, Inputs, Kind
 from fastbuf.backends.cuda.device import Device
+from fastbuf.backends.cuda.launches import Kernels, Step
+from fastbuf.backends.cuda.scratch import Scratch
 from fastbuf.backends.cuda.staging import Staging
 
+_INPUT_WORDS = ctypes.sizeof(Input) // 8
 _DLPACK_CUDA = 2
 _kinds: dict[Any, Kind] = {}
 
@@ -31,15 +38,28 @@ class OnDevice(NamedTuple):
     strides: Shape
     item_size: int
     kind: Kind
+    foreign: bool  # whether its library is not the one whose stream the buffer works on
+    negated: bool = False  # whether torch has yet to flip the signs in its memory
 
 
-class Call(NamedTuple):
-    """The inputs of one call."""
+@dataclass(slots=True)
+class Call:
+    """The inputs of one call. It must live until its kernels are launched."""
 
-    argument: Array  # an `Inputs`, in the form that CuPy passes by value
+    struct: Inputs
+    argument: Any  # passes `struct` to a kernel
     unchecked: bool  # whether only the device can tell which rows are valid and wanted
+    lossy: bool  # whether the device has a cast to check
+    foreign: bool  # as for `OnDevice`, of any input
     where: Array | None  # that input, if it came from the host
-    keep: list[Any]  # what must live until the kernels are launched
+    keep: list[Any]  # the memory that was made for it
+    # What lets a later call with like inputs use it again.
+    steps: list[Step] = field(default_factory=list)
+    aim: Callable[[list[int]], Any] = len  # takes each input's address, and ignores it unless `repeatable`
+
+    @property
+    def repeatable(self) -> bool:
+        return not self.keep
 
 
 def _kind_of(dtype: Any) -> Kind:
@@ -50,8 +70,13 @@ def _kind_of(dtype: Any) -> Kind:
 
 
 def _may_lose(kind: Kind, target: Kind) -> bool:
-    if kind == target or target >= Kind.FLOAT16:
+    """Whether a cast may change a value that becomes an integer or bool, or make a finite one infinite."""
+    if kind == target or target == Kind.FLOAT64:
         return False
+    if target in (Kind.FLOAT32, Kind.BFLOAT16):
+        return kind == Kind.FLOAT64
+    if target == Kind.FLOAT16:
+        return kind not in (Kind.BOOL, Kind.UINT8, Kind.INT8, Kind.INT16)
     return kind >= Kind.FLOAT16 or not np.can_cast(kind.name.lower(), target.name.lower())
 
 
@@ -59,15 +84,24 @@ _LOSSY = {(kind, target) for kind in list(Kind)[1:] for target in list(Kind)[1:]
 
 
 class Intake:
-    """Every method needs the device to be current."""
+    """Every method needs the device to be current.
 
-    def __init__(self, layout: Layout, device: Device, memory: DeviceMemory) -> None:
-        self._layout, self._device = layout, device
+    Attributes:
+        defaults: The address of each column's default value, or 0.
+        flags: The address of a False and a True.
+    """
+
+    def __init__(
+        self, layout: Layout, device: Device, kernels: Kernels, memory: DeviceMemory, scratch: Scratch
+    ) -> None:
+        self._layout, self._device, self._kernels, self._scratch = layout, device, kernels, scratch
         self._staging = Staging(device)
         self._targets = [_kind_of(column.field.dtype) for column in layout.inputs]
         self._items = [math.prod(column.field.shape) for column in layout.inputs]
-        self._defaults = [
-            None if column.field.default is None else memory.copy_of(column.field.default_bytes())
+        self._flag_columns = [c for c in range(FIRST_FIELD, len(layout.inputs)) if layout.inputs[c].broadcast]
+        self.flags = memory.copy_of(bytes([False, True]))
+        self.defaults = [
+            0 if column.field.default is None else memory.copy_of(column.field.default_bytes())
             for column in layout.inputs
         ]
 
@@ -80,29 +114,38 @@ class Intake:
             torch, kind = sys.modules["torch"], _kind_of(value.dtype)
             if not (value.is_cuda and value.get_device() == device.index and value.layout is torch.strided):
                 return value
-            if kind == Kind.ABSENT or value.is_neg():
+            if kind == Kind.ABSENT:
                 return value
-            device.join_torch(torch)
-            size = value.element_size()
+            size, shape = value.element_size(), tuple(value.shape)
             strides = tuple([stride * size for stride in value.stride()])
-            return OnDevice(value, value.data_ptr(), tuple(value.shape), strides, size, kind)
+            return OnDevice(
+                value, value.data_ptr(), shape, strides, size, kind, not device.torch, value.is_neg()
+            )
         if isinstance(value, cupy.ndarray):
-            kind = _kind_of(value.dtype)
+            kind, size = _kind_of(value.dtype), value.dtype.itemsize
             if value.device.id != device.index or kind == Kind.ABSENT:
                 return value
-            device.join_cupy()
-            return OnDevice(value, value.data.ptr, value.shape, value.strides, value.dtype.itemsize, kind)
-        if _dlpack_device(value) == (_DLPACK_CUDA, device.index):
+            return OnDevice(value, value.data.ptr, value.shape, value.strides, size, kind, bool(device.torch))
+        if _dlpack_device(value) == (_DLPACK_CUDA, device.index) and not device.capturing:
             # Its library may reuse the memory on a stream that we cannot see, so it is read before we return.
             view = cupy.from_dlpack(value)
-            device.finish_on_exit(view)
+            device.afterwards.append((_wait, device.stream, view))
             return self.locate(view)
         return value
+
+    def refuse_capture(self, name: str, value: Any) -> None:
+        """Refuse a located value that a graph would not read again at each replay."""
+        if value is not None and not isinstance(value, OnDevice):
+            self._device.refuse_capture(
+                f"A call whose {name} is not a torch or CuPy array on cuda:{self._device.index}",
+                "Pass such an array, and write the new values into it before each replay.",
+            )
 
     def integers(self, name: str, value: Any) -> Any:
         """Ids or env ids, as an `OnDevice` or as an int64 array on the host."""
         value = self.locate(value)
         if not isinstance(value, OnDevice):
+            self.refuse_capture(name, value)
             return inputs.read_integers(name, value)
         inputs.check_ids_shape(name, value.shape)
         if not Kind.UINT8 <= value.kind <= Kind.INT64 and 0 not in value.shape:
@@ -118,10 +161,15 @@ class Intake:
         for column, value in on_device.items():
             expected = self._layout.inputs[column]
             arrays.check_shape(expected.name, value.shape, shape + expected.field.shape)
+        flags = {c for c in self._flag_columns if c < len(values) and type(values[c]) is bool}
+        if self._device.capturing:
+            self._check_capture(located, flags, shape)
         try:
-            converted = inputs.convert(self._layout, tuple(located), shape, partial, skip=on_device)
+            converted = inputs.convert(
+                self._layout, tuple(located), shape, partial, skip=flags | {*on_device}
+            )
         except (TypeError, ValueError):
-            if WHERE not in on_device:
+            if WHERE not in on_device or self._device.capturing:
                 raise
             # The bad value may be in a row that is skipped, and only the device knows.
             where = arrays.as_array("where", on_device[WHERE].array)
@@ -133,51 +181,96 @@ class Intake:
         for column, value in enumerate(converted):
             items, target = self._items[column], self._targets[column]
             if column in on_device:
-                value, stride = self._in_rows(value, shape)
-                keep.append(value)
+                if (stride := _row_stride(value, shape)) is None:
+                    keep.append(value := self._packed_copy(value))
+                    stride = _row_stride(value, shape)
                 lossy = (value.kind, target) in _LOSSY
                 described[column] = Input(value.address, stride, items, value.kind, target, lossy)
+            elif column in flags:
+                described[column] = Input(self.flags + value, 0, items, target, target)
             elif value is not None:
                 staged[column] = value
-            elif not partial and (default := self._defaults[column]) is not None:
-                described[column] = Input(default, 0, items, target, target)
+            elif not partial and self._layout.inputs[column].field.default is not None:
+                described[column] = Input(self.defaults[column], 0, items, target, target)
+        if staged:
+            keep.append(self._stage(staged, described))
+        if foreign := any(value.foreign for value in on_device.values()):
+            self._device.join_other_library()
 
-        call = Inputs(columns=len(values))
-        if staged or len(values) > DIRECT_INPUTS:
-            keep.append(self._stage(staged, described, call))
-        call.direct[: min(len(values), DIRECT_INPUTS)] = described[:DIRECT_INPUTS]
+        struct = _first_inputs(described)
+        struct.columns = len(values)
+        if len(values) > DIRECT_INPUTS:
+            keep.append(self._put_further(described[DIRECT_INPUTS:], struct))
         unchecked = any(
-            column in (IDS, ENV_IDS, WHERE, PRIORITY) or described[column].lossy for column in on_device
+            column in (IDS, ENV_IDS, WHERE, PRIORITY)
+            or (described[column].lossy and self._targets[column] < Kind.FLOAT16)
+            for column in on_device
         )
-        return Call(by_value(call), unchecked, staged.get(WHERE), keep)
-
-    def _in_rows(self, value: OnDevice, shape: Shape) -> tuple[OnDevice, int]:
-        """`value` with each row contiguous and rows evenly spaced, and that spacing."""
-        axes = [axis for axis in zip(value.shape, value.strides, strict=True) if axis[0] != 1]
-        row_axes = len(arrays.squeezed(shape))
-        spacing = axes[row_axes - 1][1] if row_axes else 0
-        # Torch keeps its elements aligned. A CuPy view may not, and its copy then is.
-        aligned = value.address % value.item_size == 0 and spacing % value.item_size == 0
-        packed = _packed(axes[row_axes:], value.item_size) and _packed(axes[:row_axes], spacing)
-        if 0 in value.shape or (aligned and packed):
-            return value, spacing
-        copy = value.array.detach().contiguous() if arrays.is_tensor(value.array) else value.array.copy()
-        return self._in_rows(self.locate(copy), shape)
-
-    def _stage(self, staged: dict[int, Array], described: list[Input], call: Inputs) -> Any:
-        """Upload the host arrays, and the descriptions that do not fit the launch. Returns their block."""
-        further = max(len(described) - DIRECT_INPUTS, 0)
-        offsets = self._staging.offsets(
-            [*(array.nbytes for array in staged.values()), further * ctypes.sizeof(Input)]
+        lossy = any(described[column].lossy for column in on_device)
+        call = Call(
+            struct, self._kernels.argument(struct), unchecked, lossy, foreign, staged.get(WHERE), keep
         )
-        block = self._device.cupy.cuda.alloc(max(offsets[-1], 1))
+        if call.repeatable:
+            words = (ctypes.c_int64 * (_INPUT_WORDS * len(values))).from_buffer(struct)
+            call.aim = functools.partial(words.__setitem__, slice(None, None, _INPUT_WORDS))
+        return call
+
+    def _check_capture(self, located: list[Any], flags: set[int], shape: Shape) -> None:
+        for column, value in enumerate(located):
+            name = self._layout.inputs[column].name
+            if column not in flags:
+                self.refuse_capture(name, value)
+            # Its own library would copy it, on a stream that is not being captured.
+            if isinstance(value, OnDevice) and value.foreign and _row_stride(value, shape) is None:
+                self._device.refuse_capture(f"The copy that {name} needs", "Pass a contiguous array.")
+
+    def _packed_copy(self, value: OnDevice) -> Any:
+        if arrays.is_tensor(value.array):
+            return self.locate(value.array.detach().resolve_neg().contiguous())
+        copy = value.array.copy()
+        self._scratch.retain(copy)
+        return self.locate(copy)
+
+    def _stage(self, staged: dict[int, Array], described: list[Input]) -> Any:
+        """Upload the host arrays. Returns their block."""
+        offsets = self._staging.offsets([array.nbytes for array in staged.values()])
+        block, address = self._scratch.block(offsets[-1])
         for column, offset in zip(staged, offsets, strict=False):
             size, target = self._layout.inputs[column].field.nbytes, self._targets[column]
-            described[column] = Input(block.ptr + offset, size, self._items[column], target, target)
-        table = np.frombuffer(b"".join(map(bytes, described[DIRECT_INPUTS:])), np.uint8)
-        call.further = Span(block.ptr + offsets[-2], further)
-        self._staging.upload(block.ptr, [*staged.values(), table], offsets)
+            described[column] = Input(address + offset, size, self._items[column], target, target)
+        self._staging.upload(address, list(staged.values()), offsets)
         return block
+
+    def _put_further(self, described: list[Input], struct: Inputs) -> Any:
+        """Write the descriptions that do not fit a launch to the device. Returns their block."""
+        block, address = self._scratch.block(len(described) * ctypes.sizeof(Input))
+        struct.further = Span(address, len(described))
+        for first in range(0, len(described), DIRECT_INPUTS):
+            part = _first_inputs(described[first:])
+            args = (address + first * ctypes.sizeof(Input), self._kernels.argument(part))
+            launches.run(self._kernels.spread("put_inputs", part.columns, args, self._device.stream))
+        return block
+
+
+def _wait(stream: Any, borrowed: Any) -> None:
+    stream.synchronize()
+
+
+def _first_inputs(described: list[Input]) -> Inputs:
+    struct = Inputs(columns=min(len(described), DIRECT_INPUTS))
+    struct.direct[: struct.columns] = described[:DIRECT_INPUTS]
+    return struct
+
+
+def _row_stride(value: OnDevice, shape: Shape) -> int | None:
+    """The bytes from one row to the next, if each row is contiguous and rows are evenly spaced."""
+    axes = [axis for axis in zip(value.shape, value.strides, strict=True) if axis[0] != 1]
+    row_axes = len(arrays.squeezed(shape))
+    spacing = axes[row_axes - 1][1] if row_axes else 0
+    # Torch keeps its elements aligned. A CuPy view may not, and its copy then is.
+    aligned = value.address % value.item_size == 0 and spacing % value.item_size == 0
+    packed = _packed(axes[row_axes:], value.item_size) and _packed(axes[:row_axes], spacing)
+    return spacing if 0 in value.shape or (aligned and packed and not value.negated) else None
 
 
 def _dlpack_device(value: Any) -> tuple[int, ...]:

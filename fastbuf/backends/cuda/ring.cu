@@ -39,8 +39,7 @@ struct Add {
 };
 
 extern "C" __global__ void inspect_rows(
-    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 stamp,
-    i64 lane_bits
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 lane_bits
 ) {
     const Add add = {*shared, in, plans, rows, env};
     const State& s = shared->s;
@@ -50,7 +49,8 @@ extern "C" __global__ void inspect_rows(
         i64 row_env = add.env_of(i);
         if (row_env >= 0) {
             // Of the rows that name one env, the last keeps it.
-            if (given(in, ENV_IDS) && lane.index == 0) atomicMax(&s.heads[row_env].mark, stamp + i);
+            if (given(in, ENV_IDS) && lane.index == 0)
+                atomicMax(&s.heads[row_env].mark, shared->next_stamp + i);
             for (i64 k = 0; k < s.obs.count; k++) {
                 const Leaf leaf = s.obs[k];
                 Value obs = value_of(in, leaf.column, i);
@@ -73,14 +73,14 @@ struct Planner {
     Scan counts, entries;
 
     // Decide which rows are added.
-    __device__ void count(i64 stamp) const {
+    __device__ void count() const {
         Tally tally = {0, -1};
         for (i64 i = first; i < stop; i++) {
             Plan& plan = add.plans[i];
             plan.env = -1;
             if (!add.wanted(i)) continue;
             i64 env = add.env_of(i);
-            if (env < 0 || (given(add.in, ENV_IDS) && s.heads[env].mark != stamp + i)) {
+            if (env < 0 || (given(add.in, ENV_IDS) && s.heads[env].mark != add.shared.next_stamp + i)) {
                 report(add.shared, BAD_VALUE + ENV_IDS);
             } else if (plan.found & INVALID) {
                 tally.max = i;
@@ -125,7 +125,7 @@ struct Planner {
     }
 
     // If the pool has room, place each row in it and in its episode, and set its priority.
-    __device__ void place() const {
+    __device__ void place(i64* ids) const {
         i64 oldest = oldest_after(), start = s.pool.end, end = s.pool.end + entries.total().sum;
         if (add.linked() && oldest < s.count) start = header_of(s, row_of(s, oldest)).pool;
         i64 pages = end > s.pool.end ? (end - 1) / s.pool.page_entries - start / s.pool.page_entries + 1 : 0;
@@ -136,11 +136,22 @@ struct Planner {
             add.shared.added = added();
             add.shared.pool_start = start;
             add.shared.pool_end = end;
+            add.shared.next_stamp += add.rows;
             s.pool.pages_needed = pages;
         }
+        if (!fits && add.shared.pool_fixed) give_up(ids);
         if (!fits) return;
         if (add.linked()) place_steps(oldest);
         if (s.prioritized) set_priorities(oldest);
+    }
+
+    // No row is added, so their episodes now have gaps.
+    __device__ void give_up(i64* ids) const {
+        if (thread_index() == 0) report(add.shared, POOL_FULL);
+        for (i64 i = first; i < stop; i++) {
+            if (ids[i] >= 0 && !add.chained(i)) s.heads[add.plans[i].env].open = false;
+            ids[i] = -1;
+        }
     }
 
     __device__ void place_steps(i64 oldest) const {
@@ -196,7 +207,7 @@ struct Planner {
 };
 
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) plan_add(
-    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64 stamp, i64* ids,
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64* ids,
     i64 first_phase, i64 stop_phase
 ) {
     const Add add = {*shared, in, plans, rows, env};
@@ -206,11 +217,11 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) plan_add(
                              first,     min(first + share, rows),
                              {tallies}, {tallies + SCAN_TALLIES}};
     each_phase(first_phase, stop_phase, [&](i64 phase) {
-        if (phase == COUNT) planner.count(stamp);
+        if (phase == COUNT) planner.count();
         else if (phase < NUMBER) planner.counts.sum_up(int(phase - COUNT));
         else if (phase == NUMBER) planner.number(ids);
         else if (phase < PLACE) planner.entries.sum_up(int(phase - NUMBER));
-        else if (phase == PLACE) planner.place();
+        else if (phase == PLACE) planner.place(ids);
         else planner.commit(phase - PLACE);
     });
 }
@@ -236,6 +247,7 @@ __device__ void write_header(const Add& add, const Plan& plan, i64 i) {
         Head& head = s.heads[plan.env];
         head.newest = plan.id;
         head.steps = plan.step + 1;
+        head.mark = 0;
         head.started = true;
         head.open = !add.ends(i);
     }
@@ -277,14 +289,14 @@ extern "C" __global__ void write_rows(
     });
 }
 
-extern "C" __global__ void end_episodes(
-    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp
-) {
+// Of the rows that name one env, the first to get there closes it. That mark lasts until its next step.
+extern "C" __global__ void end_episodes(Shared* shared, const __grid_constant__ Inputs in, i64 rows) {
     const Add add = {*shared, in, nullptr, rows, EACH_ENV};
     each(rows, [&](i64 i) {
         if (!add.wanted(i) || !check_values(*shared, in, i, Lane{0, 1})) return;
         i64 env = add.env_of(i);
         if (env < 0) report(*shared, BAD_VALUE + ENV_IDS);
-        else if (atomicMax(&shared->s.heads[env].mark, stamp) < stamp) shared->s.heads[env].open = false;
+        else if (atomicExch((u64*)&shared->s.heads[env].mark, ~0ULL) != ~0ULL)
+            shared->s.heads[env].open = false;
     });
 }

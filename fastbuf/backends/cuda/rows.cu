@@ -39,5 +39,5 @@ struct Outputs : BatchMemory {
     }
     __device__ bool wanted(i64 index) const { return offsets[index + 1] > offsets[index]; }
     // The row of each entry's last step.
-    __device__ i64* last_rows() const { return (i64*)last_rows_address; }
+    __device__ i64* last_rows() const { return (i64*)(address + last_rows_offset); }
 };

@@ -19,12 +19,16 @@ from fastbuf.arrays import Array
 from fastbuf.backends.cuda.arguments import AddPhase, Plan, UpdatePhase
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, OnDevice
+from fastbuf.backends.cuda.launches import Step
 from fastbuf.backends.cuda.pages import Pages
 from fastbuf.backends.cuda.reader import Reader
-from fastbuf.backends.cuda.session import Session
+from fastbuf.backends.cuda.session import Session, queues, waits
 
 # Adds of up to this many rows, or one for each env, plan in memory that is kept.
 _KEPT_PLANS = 1024
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_READING = "Reading a buffer's state, as len, beta, stats and save do,"
+_WRITING = "Writing a buffer's state from the host"
 
 
 class Store:
@@ -45,184 +49,234 @@ class Store:
                 f"device='cpu'. {CPU_WORKS}"
             )
         self._layout, self._device = layout, Device(cupy, index, torch)
-        self._session = session = Session(layout, key, self._device)
+        self._stays_on_gpu = not to_host and output != "jax"
+        self._device.within(self._allocate, key, batch, output, to_host)
+
+    def _allocate(self, key: int, batch: BatchLayout, output: str, to_host: bool) -> None:
+        self._device.begin()
+        self._device.refuse_capture("Making a buffer")
+        self.session = session = Session(self._layout, key, self._device)
         self._mirror = session.mirror
-        self._pages = Pages(layout, session.memory, session.mirror, session.shared)
-        with self._device:
-            self._plans = session.memory.zeros(max(layout.envs, _KEPT_PLANS) * ctypes.sizeof(Plan))
-            self._one_id = session.memory.empty(8)
-        self._stamp = 1
+        self._pages = Pages(self._layout, session.memory, session.mirror, session.shared)
+        self._plans = session.memory.zeros(max(self._layout.envs, _KEPT_PLANS) * ctypes.sizeof(Plan))
+        self._one_id = session.memory.empty(8)
+        self._ids = ctypes.c_int64()  # the address at which an add's launches put its ids
         self.reader = Reader(session, batch, output, to_host)
 
     @property
     def nbytes(self) -> int:
-        pool = self._mirror.s.pool.pages.count * self._layout.page_size
-        return self._session.nbytes + pool + self.reader.indexes.nbytes
+        return self.session.nbytes + self._pages.count * self._layout.page_size + self.reader.indexes.nbytes
+
+    @property
+    def batch_nbytes(self) -> int:
+        return 0  # batches come from torch's or CuPy's own cache
 
     @property
     def changes(self) -> int:
-        return self._session.changes
+        return self.session.changes
 
     @property
     def beta(self) -> float:
-        return self.state().beta
+        self.refuse_capture(_READING)
+        return self.state().beta if self._mirror.beta is None else self._mirror.beta
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        with self._device:
-            self._session.run(self._session.spread("set_beta", 1, beta))
+        self._set_beta(beta)
 
-    def _stamps(self, count: int) -> int:
-        """The first of `count` numbers that are larger than any before."""
-        self._stamp += count
-        return self._stamp - count
+    @queues
+    def _set_beta(self, beta: float) -> None:
+        self._mirror.beta = None
+        self.session.run(self.session.spread("set_beta", 1, beta))
+        self._mirror.beta = None if self._mirror.replayed else beta
 
+    @queues
     def add_one(self, values: Columns) -> int:
-        with self._session:
-            call = self._session.intake.read(values, ())
-            if call.unchecked:  # the id is an int, so the host has to know whether the row is added
-                call = self._session.intake.read(inputs.unwrap(values, math.inf), ())
-            id_ = self.held().stop
-            self._add(call, 1, 0, self._one_id)
-            return id_ if call.where is None or call.where[0] else -1
+        self._device.refuse_capture(
+            "An add that returns its id as an int", "Make the buffer with num_envs=1, or call extend."
+        )
+        call = self.session.intake.read(values, ())
+        if call.unchecked:  # the id is an int, so the host has to know whether the row is added
+            call = self.session.intake.read(inputs.unwrap(values, math.inf), ())
+        id_ = self.session.held().stop
+        self._plan_add(call, 1, 0)
+        self._add(call, call.steps, 1, self._one_id)
+        if self._pages.may_skip:
+            return id_ if self.session.held().stop > id_ else -1
+        return id_ if call.where is None or call.where[0] else -1
 
+    @queues
     def add(self, values: Columns, rows: int, env: int) -> Any:
-        with self._session:
-            call = self._session.intake.read(values, (rows,))
-            ids = self._session.result((rows,), np.int64)
-            if rows:
-                self._add(call, rows, env, ids.data.ptr)
-            return ids
+        session = self.session
+        call, key, addresses = session.repeats.find(values, rows, env)
+        if call is None:
+            call = session.intake.read(values, (rows,))
+            self._plan_add(call, rows, env)
+            session.repeats.keep(key, call)
+        # Once it is kept, a signal handler's call may aim it elsewhere.
+        steps = call.steps if key is None or call.keep else [(call.aim, addresses), *call.steps]
+        ids = session.scratch.result((rows,), _INT64)
+        if rows:
+            self._add(call, steps, rows, ids.data.ptr)
+        return ids
 
-    def _add(self, call: Call, rows: int, env: int, ids: int) -> None:
-        session, mirror, plans = self._session, self._mirror, self._plans
+    def _plan_add(self, call: Call, rows: int, env: int) -> None:
+        session, plans = self.session, self._plans
         if rows > max(self._layout.envs, _KEPT_PLANS):
-            call.keep.append(block := self._device.cupy.cuda.alloc(rows * ctypes.sizeof(Plan)))
-            self._device.zero(plans := block.ptr, rows * ctypes.sizeof(Plan))
+            block, plans = session.scratch.block(rows * ctypes.sizeof(Plan))
+            call.keep.append(block)
+            self._device.zero(plans, rows * ctypes.sizeof(Plan))
         args = (call.argument, plans, rows, env)
         phases = AddPhase.COMMIT + (session.levels if self._layout.priority else 1)
-        sure, before = self._pages.reserve(rows), mirror.held
-        session.changes += rows
-        while True:
-            mirror.held, stamp = None, self._stamps(rows)
-            inspect = session.by_rows("inspect_rows", rows, *args, stamp)
-            session.run(
-                (inspect if self._layout.obs or call.unchecked else [])
-                + session.phased("plan_add", rows, phases, *args, stamp, ids)
-                + session.by_rows("write_rows", rows, *args)
-            )
-            if sure or not self._pages.grow_if_refused():
-                break
-        self._pages.after_add(rows)
-        if before is not None and not call.unchecked:
+        inspected = self._layout.obs or call.unchecked or call.lossy
+        call.steps = [
+            *(session.by_rows("inspect_rows", rows, *args) if inspected else []),
+            *session.phased("plan_add", rows, phases, *args, session.kernels.argument(self._ids)),
+            *session.by_rows("write_rows", rows, *args),
+        ]
+
+    def _add(self, call: Call, steps: list[Step], rows: int, ids: int) -> None:
+        mirror, pages = self._mirror, self._pages
+        sure = pages.reserve(rows)
+        before = self._change_held(rows)
+        steps = [(setattr, self._ids, "value", ids), *steps]
+        self.session.run(steps)
+        while not sure and pages.grow_if_refused():
+            mirror.held = None
+            self.session.run(steps)
+        if before is not None and not call.unchecked and not pages.may_skip:
             count = before.stop + (rows if call.where is None else int(np.count_nonzero(call.where)))
-            mirror.held = range(max(before.start, count - self._layout.capacity), count)
+            oldest = count - self._layout.capacity
+            mirror.held = range(oldest if oldest > before.start else before.start, count)
 
+    def _change_held(self, changes: int) -> range | None:
+        """Forget the ids held. Returns them, if the host may work out from them what the launches leave."""
+        mirror = self._mirror
+        self.session.changes += changes
+        before, mirror.held = mirror.held, None
+        if self._device.capturing:
+            mirror.replays_add = True
+            return None
+        return before
+
+    @queues
     def end_episodes(self, env_ids: Any, where: Any = None) -> None:
-        session = self._session
-        with session:
-            envs = None if env_ids is None else session.intake.integers("env_ids", env_ids)
-            where = session.intake.locate(where)
-            if isinstance(envs, np.ndarray) and not isinstance(where, OnDevice):
-                envs, where = np.unique(inputs.read_envs(self._layout, envs, where)), None
-            shape = (self._layout.envs,) if envs is None else envs.shape
-            if rows := math.prod(shape):
-                call = session.intake.read((None, envs, where, None), shape, partial=True)
-                session.run(session.spread("end_episodes", rows, call.argument, rows, self._stamps(1)))
+        session = self.session
+        envs = None if env_ids is None else session.intake.integers("env_ids", env_ids)
+        where = session.intake.locate(where)
+        if isinstance(envs, np.ndarray) and not isinstance(where, OnDevice):
+            envs, where = np.unique(inputs.read_envs(self._layout, envs, where)), None
+        shape = (self._layout.envs,) if envs is None else envs.shape
+        if rows := math.prod(shape):
+            call = session.intake.read((None, envs, where, None), shape, partial=True)
+            session.run(session.spread("end_episodes", rows, call.argument, rows))
 
+    @queues
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
-        session = self._session
-        with session:
-            call, shape = session.with_ids(ids, inputs.check_issued, (None, *fields))
-            if rows := math.prod(shape):
-                args = (call.argument, rows, self._stamps(rows))
-                session.run(
-                    session.spread("claim_rows", rows, *args) + session.by_rows("update_fields", rows, *args)
-                )
-
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
-        session = self._session
-        with session:
-            call, shape = session.with_ids(ids, inputs.check_issued, (priorities,))
-            if rows := math.prod(shape):
-                phases, stamp = UpdatePhase.REFRESH + session.levels, self._stamps(rows)
-                session.run(session.phased("update_priorities", rows, phases, call.argument, rows, stamp))
-
-    def clear(self) -> None:
-        session, layout = self._session, self._layout
-        with session:
-            before, self._mirror.held = self._mirror.held, None
-            session.changes += 1
+        session = self.session
+        call, shape = session.with_ids(ids, inputs.check_issued, (None, *fields))
+        if rows := math.prod(shape):
+            args = (call.argument, rows)
             session.run(
-                session.spread("clear", max(layout.tree_nodes if layout.priority else 0, layout.envs))
+                session.spread("claim_rows", rows, *args) + session.by_rows("update_fields", rows, *args)
             )
-            if before is not None:
-                self._mirror.held = range(before.stop, before.stop)
 
+    @queues
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        session = self.session
+        call, key, addresses = session.repeats.find((ids, None, None, priorities))
+        if call is not None:
+            session.run([(call.aim, addresses), *call.steps])
+            return
+        call, shape = session.with_ids(ids, inputs.check_issued, (priorities,))
+        if rows := math.prod(shape):
+            phases = UpdatePhase.REFRESH + session.levels
+            call.steps = session.phased("update_priorities", rows, phases, call.argument, rows)
+            session.run(call.steps)
+            session.repeats.keep(key, call)
+
+    @queues
+    def clear(self) -> None:
+        session, layout = self.session, self._layout
+        before = self._change_held(1)
+        session.run(session.spread("clear", max(layout.tree_nodes if layout.priority else 0, layout.envs)))
+        if before is not None:
+            self._mirror.held = range(before.stop, before.stop)
+
+    @waits(_READING)
     def held(self) -> range:
-        return self._session.held()
+        return self.session.held()
 
+    @waits("ids()")
     def ids(self) -> Any:
-        with self._device:
-            held = self.held()
-            self._device.join_cupy()
-            return self._device.cupy.arange(held.start, held.stop, dtype=np.int64)
+        held = self.session.held()
+        return self._device.cupy.arange(held.start, held.stop, dtype=np.int64)
 
+    @queues
     def priorities(self, ids: Any) -> Any:
-        session = self._session
-        with session:
-            call, shape = session.with_ids(ids, inputs.check_held)
-            result = session.result(shape, np.float64)
-            if rows := math.prod(shape):
-                session.run(session.spread("read_priorities", rows, call.argument, rows, result.data.ptr))
-            return result
+        session = self.session
+        call, shape = session.with_ids(ids, inputs.check_held)
+        result = session.scratch.result(shape, _FLOAT64)
+        if rows := math.prod(shape):
+            session.run(session.spread("read_priorities", rows, call.argument, rows, result.data.ptr))
+        return result
 
     def random_words(self) -> tuple[int, int]:
         s = self.state()
-        self.write(self._session.shared + offset_of(State, "draws"), np.array([s.draws + 1], np.int64))
+        self.write(self.session.shared + offset_of(State, "draws"), np.array([s.draws + 1], np.int64))
         return s.key % 2**64, s.draws + 1
 
+    @waits(_READING)
     def counters(self, wait: bool = True) -> Counters:
         if not wait:
-            with self._device:
-                self._mirror.poll()
-                self._mirror.request()
+            self._mirror.poll()
+            self._mirror.request()  # for the next review
             return counters_of(self._mirror.s, math.nan)
         s, total = self.state(), np.zeros(1)
         if s.prioritized:
             self.read(s.tree.sums.address, total)
         return counters_of(s, float(total[0]))
 
+    @waits("Waiting for late errors, as check and save do,")
     def check(self) -> None:
-        self._session.check()
+        self.session.check()
+
+    @waits("prepare_capture")
+    def prepare_capture(self, pool: int | None) -> None:
+        if not self._stays_on_gpu:
+            raise ValueError(
+                "A CUDA graph cannot wait for batches that go to the host or to JAX. Make the buffer with "
+                "output='torch' or 'cupy', on a GPU."
+            )
+        self.session.check()
+        self._pages.fix(pool)
+        self.session.prepared = True
 
     def refuse_capture(self, what: str) -> None:
-        pass
+        self._device.within(self._device.begin)
+        self._device.refuse_capture(what)
 
-    def prepare_capture(self, pool: int | None) -> None:
-        raise ValueError("This version cannot be captured.")
-
+    @waits(_READING)
     def state(self) -> State:
-        with self._device:
-            self._mirror.refresh()
-        return State.from_buffer_copy(self._mirror.s)
+        self._mirror.refresh()
+        return self._mirror.s
 
+    @waits(_READING)
     def read(self, address: int, target: Array) -> None:
-        with self._device:
-            self._device.copy(target.ctypes.data, address, target.nbytes, "DeviceToHost")
-            self._device.stream.synchronize()
+        self._device.copy(target.ctypes.data, address, target.nbytes, "DeviceToHost")
+        self._device.stream.synchronize()
 
+    @waits(_WRITING)
     def write(self, address: int, source: Array) -> None:
-        with self._device:
-            self._device.copy(address, source.ctypes.data, source.nbytes, "HostToDevice")
-            self._device.stream.synchronize()
+        self._device.copy(address, source.ctypes.data, source.nbytes, "HostToDevice")
+        self._device.stream.synchronize()
 
+    @waits(_WRITING)
     def reserve_pages(self, count: int) -> None:
-        with self._device:
-            self._mirror.refresh()
-            self._pages.grow_to(count)
+        self._mirror.refresh()
+        self._pages.grow_to(count)
 
+    @waits(_WRITING)
     def restore(self, s: State) -> None:
-        with self._device:
-            self._session.memory.write(self._session.shared, bytes(s))
-            self._mirror.refresh()
+        self.session.memory.write(self.session.shared, bytes(s))
+        self._mirror.refresh()

@@ -9,9 +9,10 @@ __device__ i64 entry_id(const Inputs& in, i64 i) {
     return id.kept ? i64(id.bits) : -2;
 }
 
-__device__ void claim(Shared& shared, const Inputs& in, i64 rows, i64 stamp) {
+__device__ void claim(Shared& shared, const Inputs& in, i64 rows) {
     State& s = shared.s;
-    i64 stale = 0;
+    i64 stale = 0, stamp = shared.next_stamp;
+    if (thread_index() == 0) shared.stamp = stamp;
     each(rows, [&](i64 i) {
         i64 id = entry_id(in, i);
         if (id < -1 || id >= s.count) return report(shared, BAD_VALUE + IDS);
@@ -22,26 +23,30 @@ __device__ void claim(Shared& shared, const Inputs& in, i64 rows, i64 stamp) {
     add_to(s.stale_updates, stale);
 }
 
+// In the phase after the claims, when no thread reads the next stamp.
+__device__ void use_up_stamps(Shared& shared, i64 rows) {
+    if (thread_index() == 0) shared.next_stamp += rows;
+}
+
 // The row that entry i owns, or -1.
-__device__ i64 owned_row(const Shared& shared, const Inputs& in, i64 i, i64 stamp) {
+__device__ i64 owned_row(const Shared& shared, const Inputs& in, i64 i) {
     i64 id = entry_id(in, i);
     if (id < shared.s.oldest || id >= shared.s.count) return -1;
     i64 row = row_of(shared.s, id);
-    return shared.owners[row] == stamp + i ? row : -1;
+    return shared.owners[row] == shared.stamp + i ? row : -1;
 }
 
-extern "C" __global__ void claim_rows(
-    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp
-) {
-    claim(*shared, in, rows, stamp);
+extern "C" __global__ void claim_rows(Shared* shared, const __grid_constant__ Inputs in, i64 rows) {
+    claim(*shared, in, rows);
 }
 
 extern "C" __global__ void update_fields(
-    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp, i64 lane_bits
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 lane_bits
 ) {
     const State& s = shared->s;
+    use_up_stamps(*shared, rows);
     each_row(rows, lane_bits, [&](i64 i, Lane lane) {
-        i64 row = owned_row(*shared, in, i, stamp);
+        i64 row = owned_row(*shared, in, i);
         if (row < 0) return;
         for (i64 k = 0; k < s.plain.count; k++) {
             const Leaf leaf = s.plain[k];
@@ -61,11 +66,12 @@ template <class F> __device__ void each_tree(const State& s, F f) {
 }
 
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
-    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 stamp, i64 first_phase, i64 stop_phase
+    Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 first_phase, i64 stop_phase
 ) {
     State& s = shared->s;
     each_phase(first_phase, stop_phase, [&](i64 phase) {
-        if (phase == CLAIM) return claim(*shared, in, rows, stamp);
+        if (phase == CLAIM) return claim(*shared, in, rows);
+        if (phase == SET_LEAVES) use_up_stamps(*shared, rows);
         i64 height = phase - SET_LEAVES;
         // Near the root, each node would be done many times.
         if (height && level_width(s.tree, height) <= rows) {
@@ -75,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
         }
         double largest = 0.0;
         each(rows, [&](i64 i) {
-            i64 row = owned_row(*shared, in, i, stamp);
+            i64 row = owned_row(*shared, in, i);
             if (row < 0) return;
             if (height)
                 return each_tree(s, [&](const Tree& tree, const Index*) {

@@ -176,7 +176,8 @@ class ShardedReplayBuffer:
         size = options.whole("batch_size", batch_size, 1)
         with self._lock:
             beta = self._model._store.beta if beta is None else self._model._read_beta(beta)
-            arrays = self._handoff.take((size,), out)
+            room = self._handoff.take((size,), out)
+            arrays = room[0]
             parts, least = self._links.draw(size, self.n_step, self.gamma)
             priorities = np.empty(size)
             for places, drawn in parts:
@@ -187,18 +188,18 @@ class ShardedReplayBuffer:
                 arrays[WEIGHT][:] = draws.weights(self.priority, priorities, least, beta)
             if self.priority:
                 self._model.beta = min(self._model.beta + self.priority.beta_increment, 1.0)
-            return self._handoff.deliver(arrays, (size,), out)  # type: ignore[no-any-return]
+            return self._handoff.deliver(room, (size,), out)  # type: ignore[no-any-return]
 
     def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
         """As `ReplayBuffer.get`."""
         n_step = self.n_step if n_step is None else options.whole("n_step", n_step, 1)
         ids = inputs.read_integers("ids", ids)
         with self._lock:
-            arrays = self._handoff.take(ids.shape, None)
-            flat = [array.reshape(ids.size, *array.shape[ids.ndim :]) for array in arrays]
+            room = self._handoff.take(ids.shape, None)
+            flat = [array.reshape(ids.size, *array.shape[ids.ndim :]) for array in room[0]]
             for places, part in self._links.fetch("get", ids.reshape(-1), n_step, self.gamma):
                 _scatter(flat, places, part)
-            return self._handoff.deliver(arrays, ids.shape, None)  # type: ignore[no-any-return]
+            return self._handoff.deliver(room, ids.shape, None)  # type: ignore[no-any-return]
 
     def update(self, ids: Any, **fields: Any) -> None:
         """As `ReplayBuffer.update`. Ids of rows that were lost are skipped like those of evicted rows."""

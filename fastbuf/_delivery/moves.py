@@ -1,0 +1,43 @@
+"""Move the arrays of a batch to a device, in the library that suits them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastbuf._delivery import to_jax
+from fastbuf._util.extras import require
+from fastbuf._util.options import brief
+from fastbuf.batch import Batch
+
+
+def mover(batch: Batch, device: Any, non_blocking: bool) -> Callable[[Any], Any]:
+    """What `batch.to` does to each array."""
+    if "jax" in sys.modules:
+        jax = sys.modules["jax"]
+        found: list[bool] = []
+        Batch.map(batch, lambda array: found.append(isinstance(array, jax.Array)))
+        if any(found):
+            target = to_jax.find_device(jax, device)
+
+            def put(array: Any) -> Any:
+                with jax.enable_x64(True):  # so that float64 is not rounded
+                    return jax.device_put(array, target) if isinstance(array, jax.Array) else array
+
+            return put
+
+    torch = sys.modules.get("torch") or require("torch", "batch.to")
+    if not isinstance(device, (str, int, torch.device)):
+        raise TypeError(
+            f"batch.to takes a device such as 'cuda', but got {brief(device)}. A dtype would also round the "
+            "ids: use batch.map(lambda x: x.half() if x.is_floating_point() else x)."
+        )
+
+    def move(array: Any) -> Any:
+        if not isinstance(array, torch.Tensor):
+            on_host = isinstance(array, (np.ndarray, np.generic))
+            array = torch.as_tensor(array, device="cpu") if on_host else torch.from_dlpack(array)
+        return array.to(device, non_blocking=non_blocking)
+
+    return move

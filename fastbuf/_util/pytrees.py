@@ -1,0 +1,52 @@
+"""Tell torch and JAX how to take a batch apart, once the program has imported them."""
+
+import sys
+import threading
+from importlib import import_module
+from typing import Any
+
+
+class Registry:
+    """Registers a class that has `items()`, and that is built from those items as keywords."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+        self.waiting = ["torch.utils._pytree", "jax.tree_util"]
+        """The modules that have not been told yet."""
+
+    def register(self) -> None:
+        """Tell those that are imported by now."""
+        for name in tuple(self.waiting):
+            if name in sys.modules:
+                self._tell(name)
+
+    def _tell(self, name: str) -> None:
+        trees = import_module(name)  # which waits for a thread that is still importing it
+        with _lock:
+            if name not in self.waiting:
+                return
+            if name.startswith("jax"):
+                trees.register_pytree_with_keys(self._cls, _with_keys(trees, tuple), self._build, _flatten)
+            else:
+                trees.register_pytree_node(
+                    self._cls,
+                    lambda batch: ([value for _, value in batch.items()], batch.keys()),
+                    lambda values, names: self._build(names, values),
+                    serialized_type_name=f"fastbuf.{self._cls.__name__}",
+                    flatten_with_keys_fn=_with_keys(trees, list),  # `torch.export` saves the names as JSON
+                )
+            self.waiting.remove(name)
+
+    def _build(self, names: Any, values: Any) -> Any:
+        return self._cls(**dict(zip(names, values, strict=True)))
+
+
+_lock = threading.Lock()
+
+
+def _flatten(batch: Any) -> tuple[list[Any], tuple[str, ...]]:
+    return [value for _, value in batch.items()], tuple(batch.keys())
+
+
+def _with_keys(trees: Any, names: type) -> Any:
+    return lambda batch: ([(trees.GetAttrKey(name), value) for name, value in batch.items()], names(batch))

@@ -1,0 +1,82 @@
+"""Late errors and warnings: the words for what only the device could notice."""
+
+from array import array
+
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, INSIDE, PRIORITY, Layout
+from fastbuf._storage.protocol import Window
+from fastbuf._storage.structs import State
+from fastbuf.backends.cuda.arguments import Fault
+from fastbuf.errors import EmptyBufferError
+
+
+def fault_count(layout: Layout) -> int:
+    return Fault.BAD_VALUE + len(layout.inputs)
+
+
+class Faults:
+    """Which faults the caller has been told of.
+
+    Attributes:
+        reported: The device's counters, as far as they have been reported.
+        window: The latest that was asked for, for the error if none is found.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.reported = bytes(8 * fault_count(layout))
+        self.window = Window(1, INSIDE, whole=True)
+        self._layout = layout
+
+    def report(self, counts: bytes, s: State) -> None:
+        """Go through the counters that have grown, up to the first that stands for an error."""
+        for fault, (count, before) in enumerate(
+            zip(array("q", counts), array("q", self.reported), strict=True)
+        ):
+            if count == before:
+                continue
+            self.reported = counts[: 8 * (fault + 1)] + self.reported[8 * (fault + 1) :]
+            column = fault - Fault.BAD_VALUE
+            if column < FIRST_FIELD or self._layout.inputs[column].field.dtype.kind != "f":
+                raise self._error(fault, s)
+            inputs.warn_overflow(self._layout.inputs[column])
+
+    def _error(self, fault: int, s: State) -> Exception:
+        column = fault - Fault.BAD_VALUE
+        late = "An earlier call was given device"
+        intact = "The buffer is intact, and this call has done nothing."
+        if fault in (Fault.NOTHING_TO_DRAW, Fault.NO_WINDOW):
+            held = range(s.oldest, s.count)
+            cause = (
+                inputs.no_window(held, self.window)
+                if fault == Fault.NO_WINDOW
+                else inputs.nothing_to_draw(held)
+            )
+            return EmptyBufferError(f"A draw found nothing, and gave ids of -1. {cause}")
+        if fault == Fault.POOL_FULL:
+            return MemoryError(
+                "An add needed more whole observations than prepare_capture made room for, so it was skipped "
+                f"and its episodes were ended. Call prepare_capture with a larger pool, or none. {intact}"
+            )
+        if fault == Fault.NOT_HELD:
+            return IndexError(
+                f"{late} ids that were not held, and gave zeros. Pass ids from buffer.ids(). {intact}"
+            )
+        if column == IDS:
+            return IndexError(
+                f"{late} ids that were never issued, and skipped them. Pass batch.ids. {intact}"
+            )
+        name, field = self._layout.inputs[column].name, self._layout.inputs[column].field
+        if column == ENV_IDS:
+            fault_text = f"that were repeated or not from 0 to {self._layout.envs - 1}"
+            fix = "Name each env at most once."
+        elif column == PRIORITY:
+            fault_text, fix = (
+                "that were NaN, infinite or too large",
+                "Check the loss for divergence, or clip it.",
+            )
+        else:
+            fault_text, fix = (
+                f"that {field.dtype} cannot hold",
+                "Pass whole values in range, or a wider dtype.",
+            )
+        return ValueError(f"{late} values for {name} {fault_text}, and skipped those rows. {fix} {intact}")
