@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run the cupy tests on a real GPU, not on the emulator"
     )
+    parser.addoption("--nvrtc", default="", help="fail unless the kernels are compiled by this version")
     parser.addoption("--soak", action="store_true", help="also run the long tests")
     parser.addoption("--cases", type=Path, help="write what was collected and run to this file, for cases.py")
 

@@ -20,6 +20,7 @@ jobs:
           - { env: torch, python: "3.11" }
           - { env: cuda, python: "3.12" }
           - { env: bare, python: "3.12" }
+          - { env: nvrtc12, python: "3.12" }
           - { env: py313-checked, python: "3.13" }
           - { env: py311-oldest, python: "3.11" }
           - { env: lint, python: "3.11" }

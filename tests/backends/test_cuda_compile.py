@@ -1,41 +1,75 @@
-"""NVRTC builds the shipped source for every supported GPU. That needs no GPU and no driver."""
+"""NVRTC builds the shipped source for every supported GPU. That needs no GPU and no driver.
 
+The source goes through CuPy's compiler, which adds options of its own. The tox environment `nvrtc12` runs
+this with the older NVRTCs that torch's wheels pin.
+"""
+
+import importlib
+import io
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from fastbuf.backends.cuda.launches import kernel_names
 from fastbuf.backends.cuda.source import OPTIONS, source
 
-nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+real_cupy = pytest.importorskip("cupy")
+compiler = importlib.import_module("cupy.cuda.compiler")
 
-ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
-CUPY_OPTION = "-ftz=true"  # CuPy adds this to the options of every module
-
-
-def build(architecture, result="CUBIN"):
-    """Return the compiler's log, and the machine code or the PTX."""
-    _, program = nvrtc.nvrtcCreateProgram(source().encode(), b"fastbuf.cu", 0, [], [])
-    options = [option.encode() for option in (*OPTIONS, CUPY_OPTION, f"-arch={architecture}")]
-    nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    code = bytearray(getattr(nvrtc, f"nvrtcGet{result}Size")(program)[1])
-    getattr(nvrtc, f"nvrtcGet{result}")(program, code)
-    nvrtc.nvrtcDestroyProgram(program)
-    return log.decode().strip("\0\n"), code
+ARCHITECTURES = ["75", "80", "90", "100", "120"]
 
 
-def test_every_kernel_compiles_without_a_warning():
+class Unloaded(real_cupy.cuda.function.Module):
+    """In place of the module that CuPy would load the code into, on a device."""
+
+    def load(self, code):
+        self.code = code
+
+    def _set_mapping(self, mapping):
+        pass
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """A function that compiles as `cupy.RawModule` does, and returns the compiler's log and the code."""
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+    monkeypatch.setattr(compiler, "function", mock.Mock(Module=Unloaded))
+    # Its cache asks for the current device.
+    uncached = compiler._get_arch_for_options_for_nvrtc.__wrapped__
+    monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", uncached)
+
+    def compile_for(architecture, code=None, options=OPTIONS):
+        log = io.StringIO()
+        module = real_cupy._core.core.compile_with_cache(
+            code or source(), options, architecture, prepend_cupy_headers=False, log_stream=log
+        )
+        return log.getvalue().strip(), module.code
+
+    return compile_for
+
+
+def test_every_kernel_compiles_without_a_warning(build):
     assert len(kernel_names()) == source().count("__global__")
+    known = ARCHITECTURES if compiler._get_nvrtc_version() >= (12, 8) else ARCHITECTURES[:3]
     with ThreadPoolExecutor(2) as pool:
-        for architecture, (log, code) in zip(ARCHITECTURES, pool.map(build, ARCHITECTURES), strict=True):
+        for architecture, (log, code) in zip(known, pool.map(build, known), strict=True):
             assert log == "", architecture
             assert all(f".text.{name}\0".encode() in code for name in kernel_names()), architecture
 
 
-def test_no_cast_flushes_small_floats_to_zero():
-    casts = set(re.findall(r"cvt\.\S+", build("compute_75", "PTX")[1].decode()))
+def test_no_cast_flushes_small_floats_to_zero(build, monkeypatch):
+    monkeypatch.setattr(compiler, "_use_ptx", True)
+    casts = set(re.findall(r"cvt\.\S+", build("75")[1].decode()))
     assert {"cvt.f64.f32", "cvt.rn.f32.f64"} <= casts
     assert not [cast for cast in casts if "ftz" in cast]
+
+
+def test_these_builds_see_cupys_options_and_the_compilers_warnings(build, request):
+    version = compiler._get_nvrtc_version()
+    assert "{}.{}".format(*version).startswith(request.config.getoption("--nvrtc"))
+    assert "never referenced" in build("75", 'extern "C" __global__ void f() { int unused; }')[0]
+    if version < (12, 9):
+        with pytest.raises(compiler.CompileException, match="more than once"):
+            build("75", options=(*OPTIONS, "--device-as-default-execution-space"))

@@ -184,6 +184,28 @@ def test_large_images_and_extends_use_many_blocks(emulator, monkeypatch):
     assert min(grids[0][-1], grids[1][-1], *grids[2]) >= 128
 
 
+@pytest.mark.parametrize(("prioritized", "launched"), [(False, 4), (True, 5)])
+def test_an_add_of_many_envs_has_a_thread_for_each(emulator, cupy, monkeypatch, prioritized, launched):
+    options = {"num_envs": 4096, "priority": proportional() if prioritized else None}
+    buffer, twin = (
+        make_replay(each, 6000, Field((17,)), Field((6,)), **options) for each in ("cupy", "numba")
+    )
+    threads, run = [], launches.run
+
+    def note_threads(steps):
+        threads[:] = [step[1][0] * step[2][0] for step in steps if type(step[1]) is tuple]
+        run(steps)
+
+    monkeypatch.setattr(launches, "run", note_threads)
+    for number in (0, 1, 7):
+        arguments = step(4096, number)
+        assert_same(buffer.add(*map(cupy.asarray, arguments)), twin.add(*arguments))
+    assert len(threads) == launched
+    assert sum(count < 4096 for count in threads) == prioritized  # the tree has few nodes above its leaves
+    assert_same(held(buffer), held(twin))
+    assert_same(buffer.sample(99).ids, twin.sample(99).ids)
+
+
 def test_construction_says_what_is_missing(emulator, cupy, monkeypatch, capsys):
     with (
         emulator.device_memory(1 << 20),

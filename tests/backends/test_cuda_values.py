@@ -243,3 +243,27 @@ def test_large_calls_equal_the_cpu(cupy, rows, capacity):
         }
 
     assert_same(run("cupy", cupy.asarray), run("numba", np.asarray))
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_large_indexes_and_draws_equal_the_cpus(cupy, envs, monkeypatch):
+    monkeypatch.setattr("fastbuf.backends.cuda.reader._PIECE_ROWS", 2500)
+
+    def run(backend):
+        rng, results = np.random.default_rng(0), {}
+        spec = {"achieved_goal": Field(), "desired_goal": Field()}
+        buffer = make_replay(backend, 4000, spec, num_envs=envs, priority=proportional())
+        hindsight = fastbuf.Hindsight(buffer, lambda achieved, desired: host(achieved) - host(desired))
+        for turn, rows in enumerate([3000, 700, 2300]):  # the last evicts, and an episode spans each gap
+            goals = np.arange(rows + 1.0) + buffer.stats()["added"]
+            obs, next_obs = (dict.fromkeys(spec, part) for part in (goals[:-1], goals[1:]))
+            ends, zeros = rng.random(rows) < 0.01, np.zeros(rows)
+            buffer.extend(obs, zeros, zeros, next_obs, ends, priority=rng.random(rows))
+            results[f"goals {turn}"] = host(hindsight.sample(500))
+            for boundary in ("inside", "cross"):
+                results[f"{boundary} {turn}"] = host(buffer.sample_sequences(2100, 3, boundary=boundary))
+        return results, [batch.pop("weight") for batch in results.values()]
+
+    (actual, weights), (expected, expected_weights) = run("cupy"), run("numba")
+    assert_same(actual, expected)
+    np.testing.assert_allclose(np.concatenate(weights), np.concatenate(expected_weights), rtol=1e-6)

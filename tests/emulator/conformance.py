@@ -74,7 +74,7 @@ def differences():
         real = functools.reduce(getattr, path.split(".")[1:], cupy)
         for name, member in vars(module).items():
             if not hasattr(real, name):
-                if name != "__path__":
+                if name not in ("__path__", "__file__"):
                     yield f"{path}.{name} is not in CuPy"
             elif not name.startswith("_"):
                 yield from compare(f"{path}.{name}", member, getattr(real, name))

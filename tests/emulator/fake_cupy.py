@@ -10,6 +10,7 @@ MODULES = {}
 
 def _module(name, *members, **values):
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+    module.__file__ = __file__  # `inspect` trips over a loaded module whose file is None
     vars(module).update({member.__name__: member for member in members}, **values)
     MODULES[name] = module
     return module

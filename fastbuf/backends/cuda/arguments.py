@@ -7,12 +7,13 @@ from fastbuf._storage.structs import Byte, Flag, Int, Int32, Span, State, Struct
 
 # The inputs of this many columns travel as launch arguments, and any others in device memory.
 DIRECT_INPUTS = 24
-# A scan adds up this many entries at each of its three levels.
-SCAN_RADIX = 32
-SCAN_THREADS = SCAN_RADIX**3
-SCAN_TALLIES = SCAN_RADIX**3 + SCAN_RADIX**2 + SCAN_RADIX
 # The most threads in a block that runs all phases of a kernel.
 PHASED_BLOCK = 512
+# The most blocks and threads of a launch for one phase. A scan keeps a tally for each.
+SCAN_BLOCKS = 256
+GRID_BLOCK = 128
+SCAN_THREADS = SCAN_BLOCKS * GRID_BLOCK
+SCAN_TALLIES = SCAN_THREADS + SCAN_BLOCKS
 
 
 class Kind(IntEnum):
@@ -35,16 +36,14 @@ class Kind(IntEnum):
 
 
 class AddPhase(IntEnum):
-    """The phases of `plan_add`. From COMMIT on, each also refreshes a level of the tree."""
+    """The phases of `plan_add`. Only an add that may skip rows needs the first.
+
+    After these, each refreshes a level of the tree.
+    """
 
     COUNT = 0
-    SUM_COUNTS = 1
-    SUM_COUNTS_AGAIN = 2
-    NUMBER = 3
-    SUM_ENTRIES = 4
-    SUM_ENTRIES_AGAIN = 5
-    PLACE = 6
-    COMMIT = 7
+    NUMBER = 1
+    PLACE = 2
 
 
 class UpdatePhase(IntEnum):
@@ -59,8 +58,7 @@ class DrawPhase(IntEnum):
     """The phases of `draw`. Weights of 1 need only the first."""
 
     CHOOSE = 0
-    FIND_LEAST = 1
-    WEIGH = 2
+    WEIGH = 1
 
 
 class IndexPhase(IntEnum):
@@ -163,8 +161,8 @@ class Shared(Struct):
     # The add in progress.
     first: Int
     added: Int
+    oldest: Int  # once it is done, like the next
     pool_start: Int
-    pool_end: Int
+    pool_end: Int  # before it
     fits: Flag
-    least: Int  # the bits of the least mass in the draw in progress
     piece: Piece

@@ -5,12 +5,19 @@ __device__ void set_start(const State& s, const Index& index, i64 row, bool vali
     masses(index.tree)[row] = !valid ? 0.0 : s.prioritized ? masses(s.tree)[row] : 1.0;
 }
 
+// Steps of a buffer's only env have consecutive ids. So each finds the earlier ones without `index.recent`,
+// and can have a thread of its own.
+__device__ bool single_env(const Index& index) { return index.firsts.count == 1; }
+
 // Each new step completes one window, whose start is then valid until it is evicted. Returns its row, or -1.
 __device__ i64 enable_start(const State& s, const Index& index, i64 id) {
     const Header& header = header_of(s, row_of(s, id));
-    i64 length = index.width, *recent = &index.recent[header.env * length], seen = index.seen[header.env]++;
-    recent[seen % length] = id + 1;
-    i64 start = recent[(seen + 1) % length] - 1;
+    i64 length = index.width, start = id - (length - 1);
+    if (!single_env(index)) {
+        i64 *recent = &index.recent[header.env * length], seen = index.seen[header.env]++;
+        recent[seen % length] = id + 1;
+        start = recent[(seen + 1) % length] - 1;
+    }
     if (start < s.oldest || (index.kind == INSIDE && header.step < length - 1)) return -1;
     set_start(s, index, row_of(s, start), true);
     return row_of(s, start);
@@ -19,21 +26,20 @@ __device__ i64 enable_start(const State& s, const Index& index, i64 id) {
 // Step n of an episode jumps to step n + 1 and to step n + lowbit(n). Complete those that land here.
 __device__ void link_jumps(const State& s, const Index& index, i64 id) {
     const Header& header = header_of(s, row_of(s, id));
-    index.jumps[row_of(s, id)] = {0, 0, 0};
     // The latest step whose lowbit is each power of two, and last the latest of all.
-    i64* recent = &index.recent[header.env * index.width];
+    i64* recent = single_env(index) ? nullptr : &index.recent[header.env * index.width];
     if (header.step) {
-        i64 previous = recent[JUMP_LEVELS] - 1, level = 0;
+        i64 previous = (recent ? recent[JUMP_LEVELS] : id) - 1, level = 0;
         if (previous >= s.oldest) index.jumps[row_of(s, previous)].near = int(id - previous);
         for (; level < JUMP_LEVELS - 1 && !(header.step >> level & 1); level++) {
-            i64 source = recent[level] - 1;
+            i64 source = recent ? recent[level] - 1 : id - (1LL << level);
             if (source < s.oldest) continue;
             index.jumps[row_of(s, source)].far = int(id - source);
             index.jumps[row_of(s, source)].steps = 1 << level;
         }
-        recent[level] = id + 1;
+        if (recent) recent[level] = id + 1;
     }
-    recent[JUMP_LEVELS] = id + 1;
+    if (recent) recent[JUMP_LEVELS] = id + 1;
 }
 
 // Take in `most` new rows at a time: once, or in a single block `until_done`. `enabled` has room for a number
@@ -45,6 +51,19 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
     Index& index = *address;
     Piece& piece = shared->piece;
     bool windows = index.kind != JUMPS;
+    auto take_step = [&](i64 id) {
+        if (windows) enabled[id - piece.first] = enable_start(s, index, id);
+        else link_jumps(s, index, id);
+    };
+    // The steps of one of several envs depend on each other, so one thread takes all its new ones.
+    auto take_env = [&](i64 env) {
+        for (i64 id = piece.stop - index.firsts[env]; id < piece.stop;) {
+            take_step(id);
+            i64 next = header_of(s, row_of(s, id)).next;
+            id = next ? id + next : piece.stop;
+        }
+        index.firsts[env] = 0;
+    };
     auto take_piece = [&](i64 phase) {
         if (phase == SURVEY) {
             i64 first = max(index.count, s.oldest);
@@ -55,24 +74,21 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
                     set_start(s, index, (now.evicted + i) % s.capacity, false);
                 });
             each(now.stop - first, [&](i64 i) {
-                atomicMax(&index.firsts[header_of(s, row_of(s, first + i)).env], now.stop - first - i);
+                i64 row = row_of(s, first + i);
+                if (!windows) index.jumps[row] = {0, 0, 0};
+                if (!single_env(index)) atomicMax(&index.firsts[header_of(s, row).env], now.stop - first - i);
             });
         } else if (phase == FOLLOW) {
-            // An env's steps depend on each other, so a thread takes them all, from the first new one.
-            each(index.firsts.count, [&](i64 env) {
-                for (i64 id = piece.stop - index.firsts[env]; id < piece.stop;) {
-                    if (windows) enabled[id - piece.first] = enable_start(s, index, id);
-                    else link_jumps(s, index, id);
-                    i64 next = header_of(s, row_of(s, id)).next;
-                    id = next ? id + next : piece.stop;
-                }
-                index.firsts[env] = 0;
-            });
+            if (single_env(index)) each(piece.stop - piece.first, [&](i64 i) { take_step(piece.first + i); });
+            else each(index.firsts.count, take_env);
             if (thread_index() == 0) index.count = piece.stop, index.oldest = s.oldest;
         } else {
-            i64 height = phase - FOLLOW;
+            i64 height = phase - FOLLOW, rows = piece.stop - piece.first;
+            // Near the root, each node would be done many times.
+            if (i64 nodes = level_width(index.tree, height); nodes <= rows)
+                return each(nodes, [&](i64 node) { refresh(index.tree, height, node); });
             refresh_ids(index.tree, height, s.capacity, piece.evicted, piece.evicted_stop);
-            each(piece.stop - piece.first, [&](i64 i) {
+            each(rows, [&](i64 i) {
                 if (enabled[i] >= 0) refresh(index.tree, height, ancestor(enabled[i], height));
             });
         }

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from fastbuf._delivery.gpus import CPU_WORKS
-from fastbuf.backends.cuda.arguments import PHASED_BLOCK, SCAN_THREADS
+from fastbuf.backends.cuda.arguments import GRID_BLOCK, PHASED_BLOCK, SCAN_BLOCKS
 from fastbuf.backends.cuda.source import OPTIONS, source
 
 V = TypeVar("V")
@@ -19,11 +19,9 @@ V = TypeVar("V")
 Step = tuple[Any, ...]
 
 _WARP = 32
-_BLOCK = 128
 _MAX_BLOCKS = 1 << 20
-# Up to this many rows, one block with barriers is quicker than a launch for each phase.
-_ONE_BLOCK_ROWS = {"plan_add": 8192}
-_ONE_BLOCK_WALKS = 2048  # for the other kernels, in which each row walks the tree
+# Up to this many rows that each walk the tree, one block with barriers saves a launch for each phase.
+_ONE_BLOCK_WALKS = 2048
 _KEPT = 64
 
 _modules: "weakref.WeakKeyDictionary[ModuleType, Any]" = weakref.WeakKeyDictionary()
@@ -60,22 +58,25 @@ class Kernels:
 
     def spread(self, name: str, threads: int, args: tuple[Any, ...], stream: Any) -> list[Step]:
         """A launch with about this many threads, which share the work however many they are."""
-        block = min(_BLOCK, _whole_warps(threads))
+        block = min(GRID_BLOCK, _whole_warps(threads))
         grid = min(max(-(-threads // block), 1), _MAX_BLOCKS)
         return [(self._functions[name], (grid,), (block,), args, 0, stream)]
 
-    def phased(self, name: str, rows: int, phases: int, args: tuple[Any, ...], stream: Any) -> list[Step]:
+    def phased(self, name: str, rows: int, phases: range, args: tuple[Any, ...], stream: Any) -> list[Step]:
         """The launches of a kernel that works in phases: see `each_phase`."""
-        if rows <= (_ONE_BLOCK_ROWS.get(name, _ONE_BLOCK_WALKS) if phases > 1 else _BLOCK):
+        if rows <= (_ONE_BLOCK_WALKS if len(phases) > 1 else GRID_BLOCK):
             return self.in_one_block(name, rows, phases, args, stream)
-        kernel, grid = self._functions[name], -(-min(rows, SCAN_THREADS) // _BLOCK)
-        return [(kernel, (grid,), (_BLOCK,), (*args, phase, phase + 1), 0, stream) for phase in range(phases)]
+        return self.in_grids(name, rows, phases, args, stream)
+
+    def in_grids(self, name: str, rows: int, phases: range, args: tuple[Any, ...], stream: Any) -> list[Step]:
+        kernel, grid = self._functions[name], min(-(-rows // GRID_BLOCK), SCAN_BLOCKS)
+        return [(kernel, (grid,), (GRID_BLOCK,), (*args, phase, phase + 1), 0, stream) for phase in phases]
 
     def in_one_block(
-        self, name: str, rows: int, phases: int, args: tuple[Any, ...], stream: Any
+        self, name: str, rows: int, phases: range, args: tuple[Any, ...], stream: Any
     ) -> list[Step]:
         block = min(PHASED_BLOCK, _whole_warps(rows))
-        return [(self._functions[name], (1,), (block,), (*args, 0, phases), 0, stream)]
+        return [(self._functions[name], (1,), (block,), (*args, phases.start, phases.stop), 0, stream)]
 
 
 def run(steps: Iterable[Step]) -> None:

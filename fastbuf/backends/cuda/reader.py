@@ -18,7 +18,7 @@ from fastbuf.backends.cuda.launches import Recent, Step
 from fastbuf.backends.cuda.session import Session, lane_bits, queues, waits
 from fastbuf.batch import Batch
 
-# A thread follows all new rows of an env. This many at a time keep a launch short enough for any watchdog.
+# With several envs, a thread follows all new rows of one. This many at a time outlast no watchdog.
 _PIECE_ROWS = 1 << 16
 _TRANSITIONS = Window(0, INSIDE, whole=False)
 _WARM_UP = "Make the same call once before the capture."

@@ -1,4 +1,4 @@
-// Insert rows into the ring, in three launches: inspect the inputs, plan without touching a row, then write.
+// Insert rows into the ring, in three kernels: inspect the inputs, plan without touching a row, then write.
 
 // The bits of Plan::found.
 constexpr u32 INVALID = 1, DIFFERS = 2, UNSHIFTED = 4;
@@ -93,21 +93,23 @@ struct Planner {
         counts.set(tally);
     }
 
-    // Consecutive steps are added all or none, since each is compared with the one before.
-    __device__ bool spoiled() const { return add.one_env() && counts.total().max >= 0; }
-    __device__ i64 added() const { return spoiled() ? 0 : counts.total().sum; }
-    __device__ i64 oldest_after() const { return max(s.oldest, s.count + added() - s.capacity); }
-
-    // Give out ids, and decide what goes to the pool.
-    __device__ void number(i64* ids) const {
-        bool skip_all = spoiled();
-        if (skip_all && thread_index() == 0) s.heads[add.env].open = false;
-        i64 id = s.count + counts.before().sum, oldest = oldest_after();
+    // Give out ids, and decide what goes to the pool. Unless rows were `counted`, none is skipped.
+    __device__ void number(i64* ids, bool counted) const {
+        Scanned kept = counted ? counts.get() : Scanned{{first, -1}, {add.rows, -1}};
+        // Consecutive steps are added all or none, since each is compared with the one before.
+        bool skip_all = add.one_env() && kept.total.max >= 0;
+        i64 added = skip_all ? 0 : kept.total.sum, id = s.count + kept.before.sum;
+        i64 oldest = max(s.oldest, s.count + added - s.capacity);
+        if (thread_index() == 0) {
+            if (skip_all) s.heads[add.env].open = false;
+            note_outcome(added, oldest);
+        }
         Tally tally = {0, -1};
         for (i64 i = first; i < stop; i++) {
             Plan& plan = add.plans[i];
             u32 found = plan.found;
             plan.found = 0;
+            if (!counted) plan.env = int(add.env_of(i));
             ids[i] = plan.id = skip_all || plan.env < 0 ? -1 : id++;
             if (plan.id < 0 || !add.linked()) continue;
             const Head& head = s.heads[plan.env];
@@ -121,28 +123,41 @@ struct Planner {
             tally.sum += plan.broke + (plan.unshifted && plan.id >= oldest);
             if (plan.starts) tally.max = i;
         }
-        entries.set(tally);
+        if (add.linked()) entries.set(tally);
     }
 
-    // If the pool has room, place each row in it and in its episode, and set its priority.
+    // The next phase changes the state, and so must not read it.
+    __device__ void note_outcome(i64 added, i64 oldest) const {
+        Shared& shared = add.shared;
+        shared.first = s.count;
+        shared.added = added;
+        shared.oldest = oldest;
+        shared.pool_start = shared.pool_end = s.pool.end;
+        if (add.linked() && oldest < s.count) shared.pool_start = header_of(s, row_of(s, oldest)).pool;
+    }
+
+    // If the pool has room, place each row in it and in its episode, set its priority, and count it as held.
     __device__ void place(i64* ids) const {
-        i64 oldest = oldest_after(), start = s.pool.end, end = s.pool.end + entries.total().sum;
-        if (add.linked() && oldest < s.count) start = header_of(s, row_of(s, oldest)).pool;
-        i64 pages = end > s.pool.end ? (end - 1) / s.pool.page_entries - start / s.pool.page_entries + 1 : 0;
+        Shared& shared = add.shared;
+        Scanned pooled = add.linked() ? entries.get() : Scanned{};
+        i64 start = shared.pool_start, end = shared.pool_end + pooled.total.sum;
+        i64 pages = pooled.total.sum ? (end - 1) / s.pool.page_entries - start / s.pool.page_entries + 1 : 0;
         bool fits = pages <= s.pool.pages.count;
         if (thread_index() == 0) {
-            add.shared.fits = fits;
-            add.shared.first = s.count;
-            add.shared.added = added();
-            add.shared.pool_start = start;
-            add.shared.pool_end = end;
-            add.shared.next_stamp += add.rows;
+            shared.fits = fits;
+            shared.next_stamp += add.rows;
             s.pool.pages_needed = pages;
+            if (fits && shared.added) {
+                s.count = shared.first + shared.added;
+                set_oldest(s, shared.oldest);
+                s.pool.start = start;
+                s.pool.end = end;
+            }
         }
-        if (!fits && add.shared.pool_fixed) give_up(ids);
+        if (!fits && shared.pool_fixed) give_up(ids);
         if (!fits) return;
-        if (add.linked()) place_steps(oldest);
-        if (s.prioritized) set_priorities(oldest);
+        if (add.linked()) place_steps(shared.oldest, pooled.before);
+        if (s.prioritized) set_priorities(shared.oldest);
     }
 
     // No row is added, so their episodes now have gaps.
@@ -154,10 +169,9 @@ struct Planner {
         }
     }
 
-    __device__ void place_steps(i64 oldest) const {
-        Tally before = entries.before();
-        i64 position = s.pool.end + before.sum, last_start = before.max, episodes = 0, breaks = 0,
-            unshifted = 0;
+    __device__ void place_steps(i64 oldest, Tally before) const {
+        i64 position = add.shared.pool_end + before.sum, last_start = before.max;
+        i64 episodes = 0, breaks = 0, unshifted = 0;
         for (i64 i = first; i < stop; i++) {
             Plan& plan = add.plans[i];
             if (plan.id < 0) continue;
@@ -188,26 +202,17 @@ struct Planner {
             s.tree.priorities[id % s.capacity] = priority;
             masses(s.tree)[id % s.capacity] = mass_of(s, priority);
         }
-        if (own && largest > 0.0) raise_to(s.max_priority, largest);
+        if (own) raise_to(s.max_priority, largest);
     }
 
-    __device__ void commit(i64 height) const {
+    __device__ void refresh_level(i64 height) const {
         const Shared& done = add.shared;
-        if (!done.fits || done.added == 0) return;
-        i64 count = done.first + done.added;
-        if (height == 1 && thread_index() == 0) {
-            s.count = count;
-            set_oldest(s, max(s.oldest, count - s.capacity));
-            s.pool.start = done.pool_start;
-            s.pool.end = done.pool_end;
-        }
-        if (s.prioritized)
-            refresh_ids(s.tree, height, s.capacity, max(done.first, count - s.capacity), count);
+        if (done.fits) refresh_ids(s.tree, height, s.capacity, max(done.first, s.oldest), s.count);
     }
 };
 
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) plan_add(
-    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64* ids,
+    Shared* shared, const __grid_constant__ Inputs in, Plan* plans, i64 rows, i64 env, i64* ids, i64 counted,
     i64 first_phase, i64 stop_phase
 ) {
     const Add add = {*shared, in, plans, rows, env};
@@ -218,11 +223,9 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) plan_add(
                              {tallies}, {tallies + SCAN_TALLIES}};
     each_phase(first_phase, stop_phase, [&](i64 phase) {
         if (phase == COUNT) planner.count();
-        else if (phase < NUMBER) planner.counts.sum_up(int(phase - COUNT));
-        else if (phase == NUMBER) planner.number(ids);
-        else if (phase < PLACE) planner.entries.sum_up(int(phase - NUMBER));
+        else if (phase == NUMBER) planner.number(ids, counted);
         else if (phase == PLACE) planner.place(ids);
-        else planner.commit(phase - PLACE);
+        else planner.refresh_level(phase - PLACE);
     });
 }
 

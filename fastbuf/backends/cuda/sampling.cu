@@ -71,32 +71,33 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
     double gamma, double beta, i64 first_phase, i64 stop_phase
 ) {
     const State& s = shared->s;
+    bool weighed = s.prioritized && beta != 0.0;
     if (beta == OWN_BETA) beta = s.beta;
     const Tree& tree = index ? index->tree : s.tree;
     double total = tree.sums.count ? tree.sums[0] : double(s.count - s.oldest);
-    auto mass_drawn = [&](i64 i) {
-        return masses(tree)[row_of(s, out.column<i64>(IDS)[i * max(length, 1LL)])];
-    };
+    // Doubles that are not negative are ordered like their bits, so the least is the farthest below the
+    // total.
+    const Scan lightest = {shared->tallies.data};
+    i64 total_bits = __double_as_longlong(total);
     each_phase(first_phase, stop_phase, [&](i64 phase) {
         if (phase == CHOOSE) {
-            if (thread_index() == 0) {
-                shared->least = __double_as_longlong(tree.mins.count ? tree.mins[0] : total);
-                if (total == 0.0) report(*shared, index && s.count > s.oldest ? NO_WINDOW : NOTHING_TO_DRAW);
-            }
+            if (thread_index() == 0 && total == 0.0)
+                report(*shared, index && s.count > s.oldest ? NO_WINDOW : NOTHING_TO_DRAW);
+            double least = tree.mins.count ? tree.mins[0] : total;
             each(draws, [&](i64 i) {
                 i64 row = total > 0.0 ? drawn_row(s, tree, i) : -1;
+                if (weighed && row >= 0) least = min(least, masses(tree)[row]);
                 out.column<float>(WEIGHT)[i] = row >= 0;
                 if (length) choose_sequence(s, out, i, row, length, kind, gamma);
                 else choose(s, out, i, row, n_step, gamma);
             });
-        } else if (phase == FIND_LEAST && total > 0.0) {
-            // Doubles that are not negative are ordered like their bits.
-            each(draws, [&](i64 i) { atomicMin(&shared->least, __double_as_longlong(mass_drawn(i))); });
+            if (weighed) lightest.set({0, total_bits - __double_as_longlong(least)});
         } else if (total > 0.0) {
             // (len * P) ** -beta over its largest value: len and the total cancel out.
-            double least = __longlong_as_double(shared->least);
+            double least = __longlong_as_double(total_bits - lightest.total().max);
             each(draws, [&](i64 i) {
-                out.column<float>(WEIGHT)[i] = narrowed(pow(least / mass_drawn(i), beta));
+                double mass = masses(tree)[row_of(s, out.column<i64>(IDS)[i * max(length, 1LL)])];
+                out.column<float>(WEIGHT)[i] = narrowed(pow(least / mass, beta));
             });
         }
     });

@@ -72,10 +72,10 @@ class Session:
         return self.spread(name, rows << self.lane_bits, *args, self.lane_bits)
 
     def phased(self, name: str, rows: int, phases: int, *args: Any) -> list[Step]:
-        return self.kernels.phased(name, rows, phases, (self.shared, *args), self.device.stream)
+        return self.kernels.phased(name, rows, range(phases), (self.shared, *args), self.device.stream)
 
     def in_one_block(self, name: str, rows: int, phases: int, *args: Any) -> list[Step]:
-        return self.kernels.in_one_block(name, rows, phases, (self.shared, *args), self.device.stream)
+        return self.kernels.in_one_block(name, rows, range(phases), (self.shared, *args), self.device.stream)
 
     def run(self, steps: list[Step]) -> None:
         device, mirror = self.device, self.mirror

@@ -11,12 +11,12 @@ from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.gpus import CPU_WORKS, device_index, import_cupy
 from fastbuf._delivery.handoff import import_output, is_host
 from fastbuf._storage import inputs
-from fastbuf._storage.layout import Layout
+from fastbuf._storage.layout import FAN_OUT, Layout
 from fastbuf._storage.protocol import Columns, Counters
 from fastbuf._storage.state import counters_of
 from fastbuf._storage.structs import State, offset_of
 from fastbuf.arrays import Array
-from fastbuf.backends.cuda.arguments import AddPhase, Plan, UpdatePhase
+from fastbuf.backends.cuda.arguments import PHASED_BLOCK, AddPhase, Plan, UpdatePhase
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, OnDevice
 from fastbuf.backends.cuda.launches import Step
@@ -127,13 +127,23 @@ class Store:
             call.keep.append(block)
             self._device.zero(plans, rows * ctypes.sizeof(Plan))
         args = (call.argument, plans, rows, env)
-        phases = AddPhase.COMMIT + (session.levels if self._layout.priority else 1)
         inspected = self._layout.obs or call.unchecked or call.lossy
         call.steps = [
             *(session.by_rows("inspect_rows", rows, *args) if inspected else []),
-            *session.phased("plan_add", rows, phases, *args, session.kernels.argument(self._ids)),
+            *self._planning(rows, call.unchecked or call.where is not None, args),
             *session.by_rows("write_rows", rows, *args),
         ]
+
+    def _planning(self, rows: int, may_skip: bool, args: tuple[Any, ...]) -> list[Step]:
+        """The launches of `plan_add`, with a thread for each row."""
+        session, kernels = self.session, self.session.kernels
+        launch = (session.shared, *args, kernels.argument(self._ids), int(may_skip)), self._device.stream
+        by_row = range(AddPhase.COUNT if may_skip else AddPhase.NUMBER, len(AddPhase))
+        tree = range(by_row.stop, by_row.stop + (session.levels if self._layout.priority else 0))
+        if rows <= PHASED_BLOCK:
+            return kernels.in_one_block("plan_add", rows, range(by_row.start, tree.stop), *launch)
+        steps = kernels.in_grids("plan_add", rows, by_row, *launch)
+        return steps + kernels.phased("plan_add", rows // FAN_OUT, tree, *launch) if tree else steps
 
     def _add(self, call: Call, steps: list[Step], rows: int, ids: int) -> None:
         mirror, pages = self._mirror, self._pages

@@ -33,46 +33,52 @@ __device__ void add_to(i64& counter, i64 amount) {
     if (amount) atomicAdd((u64*)&counter, u64(amount));
 }
 
-// Doubles that are not negative are ordered like their bits.
-__device__ void raise_to(double& largest, double value) {
-    atomicMax((i64*)&largest, __double_as_longlong(value));
+__device__ Tally joined(Tally a, Tally b) { return {a.sum + b.sum, max(a.max, b.max)}; }
+
+// The tallies of the threads before this one, and of all.
+struct Scanned {
+    Tally before, total;
+};
+
+// Every thread of the block must call this.
+__device__ __noinline__ Scanned scan_block(Tally tally) {
+    __shared__ Tally turns[2][PHASED_BLOCK]; // one is written while slower threads still read the other
+    int turn = 0;
+    for (u32 distance = 1;; distance *= 2, turn ^= 1) {
+        turns[turn][threadIdx.x] = tally;
+        __syncthreads();
+        if (distance >= blockDim.x) break;
+        if (threadIdx.x >= distance) tally = joined(tally, turns[turn][threadIdx.x - distance]);
+    }
+    Scanned result = {{0, -1}, turns[turn][blockDim.x - 1]};
+    if (threadIdx.x) result.before = turns[turn][threadIdx.x - 1];
+    __syncthreads();
+    return result;
 }
 
-// A scan over one tally for each thread. It takes four phases: set, sum_up(1), sum_up(2), then the rest.
+// A scan over the whole grid: every thread sets its tally in one phase, and may get the results in later
+// ones.
 struct Scan {
-    Tally* tallies;
+    Tally* tallies; // what came before each thread in its block, and then the total of each block
 
-    __device__ Tally* level(int depth) const {
-        return tallies + (depth > 0 ? SCAN_THREADS : 0) + (depth > 1 ? SCAN_THREADS / SCAN_RADIX : 0);
+    __device__ void set(Tally tally) const {
+        Scanned block = scan_block(tally);
+        tallies[thread_index()] = block.before;
+        if (threadIdx.x == 0) tallies[SCAN_THREADS + blockIdx.x] = block.total;
     }
-    __device__ static i64 width(int depth) {
-        i64 count = thread_count();
-        for (int d = 0; d < depth; d++) count = (count + SCAN_RADIX - 1) / SCAN_RADIX;
-        return count;
-    }
-    __device__ Tally fold(Tally tally, int depth, i64 first, i64 stop) const {
-#pragma unroll 4
-        for (i64 i = first; i < stop; i++) {
-            Tally other = level(depth)[i];
-            tally = {tally.sum + other.sum, max(tally.max, other.max)};
-        }
-        return tally;
-    }
-
-    __device__ void set(Tally tally) const { level(0)[thread_index()] = tally; }
-    __device__ void sum_up(int depth) const {
-        i64 t = thread_index();
-        if (t >= width(depth)) return;
-        level(depth)[t] =
-            fold({0, -1}, depth - 1, t * SCAN_RADIX, min((t + 1) * SCAN_RADIX, width(depth - 1)));
-    }
-    // Of all threads before this one.
-    __device__ Tally before() const {
+    // Of the first `blocks`. Every thread of the block must ask.
+    __device__ Tally total(u32 blocks = gridDim.x) const {
         Tally tally = {0, -1};
-        i64 t = thread_index();
-        for (int depth = 0; depth < 3; depth++, t /= SCAN_RADIX)
-            tally = fold(tally, depth, t - t % SCAN_RADIX, t);
-        return tally;
+        if (blocks <= 1) return blocks ? tallies[SCAN_THREADS] : tally;
+        for (u32 block = threadIdx.x; block < blocks; block += blockDim.x)
+            tally = joined(tally, tallies[SCAN_THREADS + block]);
+        return scan_block(tally).total;
     }
-    __device__ Tally total() const { return fold({0, -1}, 2, 0, width(2)); }
+    __device__ Scanned get() const { return {joined(total(blockIdx.x), tallies[thread_index()]), total()}; }
 };
+
+// Doubles that are not negative are ordered like their bits. Every thread of the block must call this.
+__device__ void raise_to(double& largest, double value) {
+    i64 bits = scan_block({0, __double_as_longlong(value)}).total.max;
+    if (threadIdx.x == 0) atomicMax((i64*)&largest, bits);
+}

@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
             });
             largest = max(largest, priority);
         });
-        if (largest > 1.0) raise_to(s.max_priority, largest);
+        if (height == 0) raise_to(s.max_priority, largest);
     });
 }
 
