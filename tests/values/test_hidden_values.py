@@ -80,6 +80,18 @@ def test_a_negation_that_torch_has_put_off_is_applied(backend, torch, dtype):
         buffer.add(x=torch.complex(values, values).conj())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_a_negation_is_applied_to_a_contiguous_tensor(backend, torch, dtype):
+    values = torch._neg_view(torch.tensor([[1, 2], [3, 4]], dtype=getattr(torch, dtype)))
+    assert values.is_contiguous()
+    buffer = make_buffer(backend, fields={"x": Field((2,))})
+    buffer.add(x=values[0])
+    buffer.extend(x=values)
+    assert listed(held(buffer)["x"]) == [[-1, -2], [-1, -2], [-3, -4]]
+    buffer.update(torch._neg_view(torch.tensor([-2, 0])), x=values)
+    assert listed(held(buffer)["x"]) == [[-3, -4], [-1, -2], [-1, -2]]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("make", "message", "fix"),

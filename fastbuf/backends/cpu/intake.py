@@ -2,18 +2,17 @@
 
 Doing this in Python, or through Numba's dispatcher, would cost several times the rest of an `add`. Only the
 usual forms are read here: C-contiguous NumPy arrays and Python and NumPy scalars. The rest are declined, and
-come back converted. The structs below are part of NumPy's stable ABI.
+come back converted. `objects.py` says where the values lie in those objects.
 """
 
 import ctypes
 import math
-import sys
 
 import numpy as np
 
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
 from fastbuf._storage.state import Memory, table
-from fastbuf._storage.structs import Byte, Bytes, Flag, Float, Int, Int32, Span, Struct, struct
+from fastbuf._storage.structs import Bytes, Flag, Float, Int, Span, Struct, struct
 from fastbuf.arrays import EXACT_INTEGERS, squeezed
 from fastbuf.backends.cpu.lowering.intrinsics import (
     as_flags,
@@ -28,42 +27,20 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
-
-# What every object starts with, the last word of which is its type.
-_OBJECT = object.__basicsize__
-_TUPLE_ITEMS = tuple.__basicsize__
-C_CONTIGUOUS = 1
-_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_ITEMS, ArrayBody, DtypeBody
 
 # The types that are cast here. NumPy casts the others.
 _KINDS = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
 FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_KINDS))
 OTHER = -1
 _ITEM_SIZES = tuple(np.dtype(kind).itemsize for kind in _KINDS)
+# The least float64 that rounds to float32's infinity.
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 # Larger casts are left to NumPy, whose overhead no longer counts by then.
 _SCRATCH_BYTES = 1 << 20
 # The tree nodes of this many rows stay in the first-level cache.
 _TREE_CHUNK = 256
-
-
-@struct
-class ArrayBody(Struct):
-    data: Int
-    ndim: Int32
-    shape: Int
-    strides: Int
-    base: Int
-    dtype: Int
-    flags: Int32
-
-
-@struct
-class DtypeBody(Struct):
-    scalar_type: Int
-    kind: Byte
-    code: Byte
-    byte_order: Byte
 
 
 @struct
@@ -158,13 +135,13 @@ _dtype_at = struct_at(DtypeBody)
 
 @kernel
 def type_of(address: int) -> int:
-    words: Span[int] = ints_at(address + _OBJECT - 8, 1)
+    words: Span[int] = ints_at(address + HEADER - 8, 1)
     return words[0]
 
 
 @kernel
 def tuple_items(address: int) -> Span[int]:
-    return ints_at(address + _TUPLE_ITEMS, ints_at(address + _OBJECT, 1)[0])
+    return ints_at(address + TUPLE_ITEMS, ints_at(address + HEADER, 1)[0])
 
 
 @kernel
@@ -178,7 +155,7 @@ def _size(array: ArrayBody) -> int:
 @kernel
 def array_bytes(address: int, item_size: int) -> Bytes:
     """The memory of a contiguous array that the store made itself."""
-    array = _array_at(address + _OBJECT)
+    array = _array_at(address + HEADER)
     return bytes_at(array.data, _size(array) * item_size)
 
 
@@ -188,7 +165,7 @@ def count_items(intake: Intake, address: int, column: int, described: bool) -> i
     value, source = tuple_items(address)[column], intake.sources[column]
     if described and value == source.tensor:
         return _size(source.array)
-    return _size(_array_at(value + _OBJECT)) if type_of(value) == intake.ndarray else -1
+    return _size(_array_at(value + HEADER)) if type_of(value) == intake.ndarray else -1
 
 
 @inlined
@@ -226,16 +203,16 @@ def _read_value(
 ) -> bool:
     scalar_type = type_of(value)
     if scalar_type == intake.ndarray or value == source.tensor:
-        array = source.array if value == source.tensor else _array_at(value + _OBJECT)
-        dtype = _dtype_at(array.dtype + _OBJECT)
-        if not array.flags & C_CONTIGUOUS or dtype.byte_order == _SWAPPED:
+        array = source.array if value == source.tensor else _array_at(value + HEADER)
+        dtype = _dtype_at(array.dtype + HEADER)
+        if not array.flags & C_CONTIGUOUS or dtype.byte_order == SWAPPED:
             return False
         if not _shape_fits(ints_at(array.shape, array.ndim), rows, expected.shape):
             return False
         scalar_type, data = dtype.scalar_type, array.data
         source.stride = expected.size
     elif expected.items == 1 and (rows == 1 or expected.broadcast):
-        data = value + _OBJECT  # where Python floats and NumPy scalars keep their value
+        data = value + HEADER  # where Python floats and NumPy scalars keep their value
         rows = 1
         source.stride = 0
     else:
@@ -278,11 +255,14 @@ def _shape_fits(shape: Span[int], rows: int, expected: Span[int]) -> bool:
 
 @kernel
 def _cast(target: Bytes, target_kind: int, source: Bytes, kind: int, items: int) -> bool:
-    """Cast as NumPy would, or decline if a value might change on its way into an integer or bool."""
+    """Cast as NumPy would. Decline an overflow, and a value that an integer or bool might not keep."""
     if kind == FLOAT64 and target_kind == FLOAT32:
+        overflowed = False
         for i in range(items):
-            as_float32s(target)[i] = as_floats(source)[i]
-        return True
+            number = as_floats(source)[i]
+            as_float32s(target)[i] = number
+            overflowed |= (abs(number) >= _FLOAT32_OVERFLOW) & (abs(number) < math.inf)
+        return not overflowed
     for i in range(items):
         if kind == FLOAT32:
             number = as_float32s(source)[i]

@@ -12,15 +12,17 @@ import numpy as np
 from fastbuf._storage.protocol import Columns
 from fastbuf._storage.state import Memory, table
 from fastbuf._storage.structs import Byte, Int, Int32, Span, Struct, offset_of, struct
-from fastbuf.backends.cpu.intake import C_CONTIGUOUS, intake_at, tuple_items, type_of
+from fastbuf.backends.cpu.intake import intake_at, tuple_items, type_of
 from fastbuf.backends.cpu.lowering.intrinsics import call_c, ints_at
 from fastbuf.backends.cpu.lowering.jit import compiled, kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
+from fastbuf.backends.cpu.objects import C_CONTIGUOUS
 
 _DLPACK_MAJOR = 1
 _DLPACK_CPU = 1
+_DLPACK_BOOL = 6
 # NumPy's dtypes, by DLPack's code for their kind and by their size.
-_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_CODES = {"i": 0, "u": 1, "f": 2, "b": _DLPACK_BOOL}
 _SIZES = 9
 _DTYPES = [np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
 
@@ -116,12 +118,10 @@ def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: int)
             or not torch.dtypes[key]
         ):
             continue
-        items = _contiguous_items(tensor)
-        if items < 0:
+        if not _is_contiguous(tensor):
             continue
-        # DLPack cannot say that torch has put off a negation, as in `z.conj().imag`. Such a view steps over
-        # the real parts, so it is contiguous only with one element.
-        if items == 1:
+        # DLPack cannot say that torch has put off a negation, as in `z.conj().imag`. Bools have none.
+        if tensor.code != _DLPACK_BOOL:
             negated = call_c(torch.call, torch.is_neg, values[column])
             call_c(torch.release if negated else torch.clear_error, negated, 0)
             if negated != intake_at(intake).false:
@@ -136,11 +136,10 @@ def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: int)
 
 
 @kernel
-def _contiguous_items(tensor: DLTensor) -> int:
-    """The number of elements, or -1 if they do not lie in C order."""
+def _is_contiguous(tensor: DLTensor) -> bool:
     shape, strides, items = ints_at(tensor.shape, tensor.ndim), ints_at(tensor.strides, tensor.ndim), 1
     for axis in range(len(shape) - 1, -1, -1):
         if shape[axis] != 1 and strides[axis] != items:
-            return -1
+            return False
         items *= shape[axis]
-    return items
+    return True
