@@ -1,8 +1,5 @@
 """Warnings about steps that are stored exactly, but are probably not what the caller meant."""
 
-import inspect
-import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +7,15 @@ import numpy as np
 from fastbuf import arrays
 from fastbuf._storage.layout import FIRST_OBS, TERMINATED, TRUNCATED, WHERE, Layout
 from fastbuf._storage.protocol import Columns, Counters
-from fastbuf.errors import BufferWarning
+from fastbuf.errors import warn
 
 # Mistakes show from the first step, so every early call is reviewed, and later ones only now and then.
 _EARLY_STEPS = 128
 _REVIEW_INTERVAL = 256
 _MAX_STRETCH = 16  # with many envs, 256 steps would be every call
 _ENOUGH_STEPS = 32
-
-_PACKAGE = str(Path(__file__).parents[1])
+# An env may terminate on its last step by chance, but not every time.
+_ENOUGH_TRUNCATIONS = 10
 
 
 class Adviser:
@@ -52,6 +49,13 @@ class Adviser:
                     f"n_step={n_step} returns stop after one step. Add each env's steps in order, under its "
                     "own env id, and preprocess obs and next_obs alike.",
                 )
+        if counters.double_endings == counters.truncations >= _ENOUGH_TRUNCATIONS:
+            self._warn(
+                "dones",
+                "Every truncated step is terminated too, so terminated seems to include time-outs, and their "
+                "discount is 0. Pass terminated=dones & ~truncated. If the task really ends at its time "
+                "limit, leave truncated out.",
+            )
         self.early = counters.added < _EARLY_STEPS
         return 0 if self.early else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
 
@@ -74,13 +78,9 @@ class Adviser:
         return bool((_flags(inputs[WHERE], True) & ~ends).any())
 
     def _warn(self, kind: str, message: str) -> None:
-        if kind in self._given:
-            return
-        self._given.add(kind)
-        frame, level = inspect.currentframe(), 1
-        while frame and frame.f_code.co_filename.startswith(_PACKAGE):  # blame the caller's line
-            frame, level = frame.f_back, level + 1
-        warnings.warn(message, BufferWarning, stacklevel=level)
+        if kind not in self._given:
+            self._given.add(kind)
+            warn(message)
 
 
 def _same_memory(a: Any, b: Any) -> bool:

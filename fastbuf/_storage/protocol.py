@@ -31,6 +31,8 @@ class Counters(NamedTuple):
     pooled: int
     max_priority: float
     total_mass: float
+    truncations: int = 0
+    double_endings: int = 0
 
 
 class Window(NamedTuple):

@@ -77,4 +77,6 @@ def counters_of(s: State, total_mass: float) -> Counters:
         s.pool.end - s.pool.start,
         s.max_priority,
         total_mass,
+        s.truncations,
+        s.double_endings,
     )

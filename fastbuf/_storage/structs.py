@@ -181,3 +181,5 @@ class State(Struct):
     episodes: Int
     breaks: Int
     unshifted: Int
+    truncations: Int  # this and the next only feed a warning, so checkpoints leave them out
+    double_endings: Int  # truncations that are terminations too

@@ -114,3 +114,62 @@ def test_short_episodes_and_occasional_surprises_are_fine(backend):
         extend(buffer, jumpy[:-1], jumpy[1:])
     assert messages == []
     assert min(buffer.stats()["breaks"], buffer.stats()["unshifted"]) > 32
+
+
+def feed(buffer, call, terminated, truncated):
+    """Add flags of shape (steps, 2) for two envs, step by step or in chunks."""
+    obs = np.arange(len(terminated) + 1, dtype=np.float32)[:, None].repeat(2, 1)
+    columns = obs[:-1], obs[1:], obs[1:], obs[1:].copy(), terminated, truncated
+    if call == "add":
+        for t in range(len(terminated)):
+            buffer.add(*(column[t] for column in columns))
+    else:
+        for t in range(0, len(terminated), 100):
+            for env in range(2):
+                buffer.extend(*(column[t : t + 100, env] for column in columns), env_id=env)
+
+
+def endings():
+    """Falls, and time-outs that are too rare to be seen by a look at some of the calls."""
+    time = np.arange(1, 1201)[:, None] + [0, 7]
+    return time % 31 == 5, time % 93 == 0
+
+
+@pytest.mark.parametrize("call", ["add", "extend"])
+def test_time_outs_passed_as_terminations(backend, call):
+    buffer, (fell, timed_out) = make_replay(backend, num_envs=2), endings()
+    with recorded() as messages:
+        feed(buffer, call, fell | timed_out, timed_out)
+    assert ["terminated=dones & ~truncated" in message for message in messages] == [True]
+
+
+@pytest.mark.parametrize("call", ["add", "extend"])
+def test_flags_may_coincide_now_and_then(backend, call):
+    buffer, (fell, timed_out) = make_replay(backend, num_envs=2), endings()
+    count = timed_out.cumsum().reshape(timed_out.shape)
+    with recorded() as messages:
+        feed(buffer, call, fell | (timed_out & (count % 10 != 0)), timed_out)  # nine times in ten
+    assert messages == []
+
+
+def test_time_outs_in_skipped_rows_do_not_count(backend):
+    buffer, flags = make_replay(backend, num_envs=12), np.arange(12) > 0
+    with recorded() as messages:
+        buffer.add(np.zeros(12), np.zeros(12), np.zeros(12), np.ones(12), flags, flags, where=~flags)
+    assert messages == []
+
+
+def test_time_outs_are_noticed_without_waiting_for_the_gpu(request, torch, to_cuda):
+    if request.config.getoption("--gpu"):
+        pytest.skip("only the emulator counts waits")
+    from emulator import counts
+
+    buffer = make_replay("cupy", 64, num_envs=64, output="torch")
+    obs, next_obs, action = to_cuda(torch.zeros(64)), to_cuda(torch.ones(64)), to_cuda(torch.arange(64))
+    flags = to_cuda(torch.arange(64) == 5)
+    for _ in range(4):
+        buffer.add(obs, action, obs, next_obs, True, flags)
+    with recorded() as messages, counts.during() as added:
+        for _ in range(200):
+            buffer.add(obs, action, obs, next_obs, True, flags)
+    assert (len(messages), added.syncs) == (1, 0)

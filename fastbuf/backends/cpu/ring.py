@@ -204,6 +204,9 @@ def _write_step(
     if step == 0:
         s.episodes += 1
         s.breaks += head.open
+    if truncated:
+        s.truncations += 1
+        s.double_endings += terminated
 
     if id_ >= s.oldest:
         row = row_of(s, id_)

@@ -171,7 +171,7 @@ struct Planner {
 
     __device__ void place_steps(i64 oldest, Tally before) const {
         i64 position = add.shared.pool_end + before.sum, last_start = before.max;
-        i64 episodes = 0, breaks = 0, unshifted = 0;
+        i64 episodes = 0, breaks = 0, unshifted = 0, truncations = 0, double_endings = 0;
         for (i64 i = first; i < stop; i++) {
             Plan& plan = add.plans[i];
             if (plan.id < 0) continue;
@@ -184,10 +184,16 @@ struct Planner {
             episodes += plan.starts;
             breaks += plan.starts && plan.was_open;
             unshifted += plan.unshifted;
+            if (flag_of(add.in, TRUNCATED, i)) {
+                truncations++;
+                double_endings += flag_of(add.in, TERMINATED, i);
+            }
         }
         add_to(s.episodes, episodes);
         add_to(s.breaks, breaks);
         add_to(s.unshifted, unshifted);
+        add_to(s.truncations, truncations);
+        add_to(s.double_endings, double_endings);
     }
 
     __device__ void set_priorities(i64 oldest) const {
