@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _check(options: argparse.Namespace) -> int:
     print(*selfcheck.versions(options.backend), sep="\n", end="\n\n", flush=True)
     failed = False
+    graphs = selfcheck.replays(options.backend, options.output, options.device)
+    compared = "calls and graph replays" if graphs else "calls"
     for case in selfcheck.CASES:
         try:
             difference = next(
@@ -38,7 +40,7 @@ def _check(options: argparse.Namespace) -> int:
         except (ImportError, RuntimeError, MemoryError, ValueError) as error:
             print(f"FAILED  {case}: {type(error).__name__}: {error}")
             return 1
-        print(f"FAILED  {case}: {difference}" if difference else f"ok      {case}", flush=True)
+        print(f"FAILED  {case}: {difference}" if difference else f"ok      {case}: {compared}", flush=True)
         failed |= difference is not None
     return int(failed)
 

@@ -4,16 +4,22 @@ import platform
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module, metadata
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 import fastbuf
 from fastbuf import Field, Prioritized, ReplayBuffer
+from fastbuf._delivery.handoff import is_host
 from fastbuf.arrays import Array, as_array
+from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
 from fastbuf.nesting import map_leaves
 
+Results = Iterator[tuple[str, Any]]
+
 _STEPS = 40
+_REPLAYS = 30
 _BOUNDARIES: tuple[Any, ...] = ("inside", "pad", "cross")
 # At alpha 1 no draw depends on `pow`, which a GPU may round differently.
 _BY_PRIORITY = Prioritized(alpha=1.0, beta_increment=0.01)
@@ -26,6 +32,12 @@ CASES: dict[str, dict[str, Any]] = {
         "num_envs": 70,
         "obs": Field((3,), "float16"),
         "n_step": 5,
+        "priority": _BY_PRIORITY,
+    },
+    "prioritized, 1,100 envs": {  # more than one block plans their adds
+        "capacity": 5000,
+        "num_envs": 1100,
+        "obs": Field((2,)),
         "priority": _BY_PRIORITY,
     },
     "frame stacks, 3-step, held priorities": {
@@ -62,18 +74,33 @@ def versions(backend: str) -> list[str]:
 
 
 def differences(case: str, backend: str, output: str, device: str | None) -> Iterator[str]:
-    """Describe each result of a case that is not the CPU's. Half of the inputs are the backend's arrays."""
+    """Describe each result of a case that is not the CPU's. Half of the inputs are the backend's arrays.
+
+    If `replays` says so, the calls are followed by replays of a CUDA graph.
+    """
     options = {**CASES[case], "seed": 7}
     shared = (options.pop("capacity"), options.pop("obs"), Field((2,), "int64"))
     reference = ReplayBuffer(*shared, **options, output="numpy")
     buffer = ReplayBuffer(*shared, **options, backend=backend, output=output, device=device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fastbuf.BufferWarning)
-        pairs = zip(_results(reference, np.asarray), _results(buffer, _mover(buffer)), strict=True)
-        for (name, expected), (_, actual) in pairs:
-            if not _agree(name, expected, as_array(name, actual)):
-                yield f"{name} differs from the CPU's"
+        yield from _compare(_results(reference, np.asarray), _results(buffer, _mover(buffer)))
+        if replays(backend, output, device):
+            with import_module("cupy").cuda.Device(buffer.ids().device.id):
+                graphs = TorchGraphs() if output == "torch" else CupyGraphs()
+                yield from _compare(_replayed(reference, None), _replayed(buffer, graphs))
     buffer.check()
+
+
+def replays(backend: str, output: str, device: str | None) -> bool:
+    """Whether a graph can capture the calls of such a buffer."""
+    return backend == "cupy" and output in ("torch", "cupy") and not is_host(device)
+
+
+def _compare(references: Results, results: Results) -> Iterator[str]:
+    for (name, expected), (_, actual) in zip(references, results, strict=True):
+        if not _agree(name, expected, as_array(name, actual)):
+            yield f"{name} differs from the CPU's"
 
 
 def _mover(buffer: ReplayBuffer) -> Callable[[Array], Any]:
@@ -96,21 +123,26 @@ def _agree(name: str, expected: Array, actual: Array) -> bool:
     return expected.tobytes() == actual.tobytes()
 
 
-def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Iterator[tuple[str, Any]]:
-    rng, envs, field = np.random.default_rng(0), buffer.num_envs or 1, buffer.fields["obs"]
+def _steps(buffer: ReplayBuffer, rng: np.random.Generator) -> Iterator[tuple[Array, ...]]:
+    """Endless arguments of `add`, and last a `where`."""
+    envs, field = buffer.num_envs or 1, buffer.fields["obs"]
 
     def noise() -> Array:
         return rng.integers(0, 200, (envs, *field.shape)).astype(field.dtype)
 
     obs = noise()
-    for step in range(_STEPS):
+    while True:
         next_obs = np.concatenate([obs[:, 1:], noise()[:, :1]], axis=1)
         ended, where = rng.random((2, envs)) < 0.08, rng.random(envs) < 0.9
-        given = (obs, rng.integers(-9, 9, (envs, 2)), rng.normal(size=envs), next_obs, *ended, where)
-        *arguments, mask = map_leaves(move, given) if step % 2 else given
-        yield f"the ids of add {step}", buffer.add(*arguments, where=mask)
+        yield obs, rng.integers(-9, 9, (envs, 2)), rng.normal(size=envs), next_obs, *ended, where
         obs = np.where(ended.any(axis=0).reshape(-1, *[1] * len(field.shape)), noise(), next_obs)
 
+
+def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Results:
+    rng = np.random.default_rng(0)
+    for step, given in enumerate(islice(_steps(buffer, rng), _STEPS)):
+        *arguments, mask = map_leaves(move, given) if step % 2 else given
+        yield f"the ids of add {step}", buffer.add(*arguments, where=mask)
         batch = buffer.sample(64)
         for name, values in batch.items():
             yield f"{name} in batch {step}", values
@@ -123,3 +155,39 @@ def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Iterator[tup
                 yield f"{name} in {boundary} sequences {step}", values
         if step % 8 == 0:
             buffer.update(batch.ids, reward=move(rng.normal(size=64)))
+
+
+def _replayed(buffer: ReplayBuffer, graphs: CupyGraphs | TorchGraphs | None) -> Results:
+    """The results of a training step: replayed by `graphs`, or without them called."""
+
+    def train(*inputs: Any) -> dict[str, Any]:
+        *arguments, mask, errors = inputs
+        results = {"the ids of the add": buffer.add(*arguments, where=mask)}
+        batch = buffer.sample(len(errors))
+        if buffer.priority:
+            buffer.update_priorities(batch.ids, errors)
+        for what, drawn in (("batch", batch), ("sequences", buffer.sample_sequences(16, 2))):
+            results |= {f"{name} in the {what}": values for name, values in drawn.items()}
+        return results
+
+    rng = np.random.default_rng(1)
+    turns = ((*step, rng.normal(size=64)) for step in _steps(buffer, rng))
+    train(*(first := next(turns)))
+    if graphs:
+        buffer.prepare_capture()
+        arrays = [graphs.put(values) for values in first]
+        replay, results = graphs.capture(lambda: train(*arrays))
+    for turn, given in enumerate(islice(turns, _REPLAYS)):
+        if graphs:
+            for array, values in zip(arrays, given, strict=True):
+                graphs.refill(array, values)
+            replay()
+        else:
+            results = train(*given)
+        yield from ((f"{name} of replay {turn}", values) for name, values in results.items())
+    yield "the length after the replays", np.array(len(buffer))
+    for name, values in buffer.get(buffer.ids()).items():
+        yield f"{name} held after the replays", values
+    if buffer.priority:
+        yield "beta after the replays", np.array(buffer.beta)
+        yield "the priorities after the replays", buffer.priorities(buffer.ids())

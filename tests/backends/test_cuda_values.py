@@ -21,11 +21,25 @@ def test_both_backends_give_equal_ids_and_batches_for_equal_seeds(cupy, case):
 
 def test_the_check_command_prints_versions_and_verdicts(cupy, capsys, monkeypatch):
     monkeypatch.setattr(selfcheck, "_STEPS", 3)
+    monkeypatch.setattr(selfcheck, "_REPLAYS", 2)
     assert main(["check", "--backend", "cupy", "--output", "cupy"]) == 0
     text = capsys.readouterr().out
     assert f"fastbuf {fastbuf.__version__}" in text
     assert "cuda:0" in text
-    assert text.count("\nok ") == len(selfcheck.CASES)
+    assert text.count("\nok ") == text.count("graph replays") == len(selfcheck.CASES)
+
+
+@pytest.mark.capture
+@pytest.mark.parametrize("output", ["cupy", pytest.param("torch", marks=pytest.mark.with_torch)])
+def test_the_check_command_notices_a_replay_that_misses_its_inputs(cupy, capsys, monkeypatch, output):
+    pytest.importorskip(output)
+    monkeypatch.setattr(selfcheck, "_STEPS", 3)
+    monkeypatch.setattr(selfcheck, "CASES", {"one": selfcheck.CASES["uniform, 3 envs"]})
+    assert main(["check", "--backend", "cupy", "--output", output]) == 0
+    for graphs in (selfcheck.CupyGraphs, selfcheck.TorchGraphs):
+        monkeypatch.setattr(graphs, "refill", lambda *_: None)
+    assert main(["check", "--backend", "cupy", "--output", output]) == 1
+    assert "of replay 0 differs" in capsys.readouterr().out
 
 
 def awkward(dtype):

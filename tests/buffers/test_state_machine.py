@@ -4,7 +4,9 @@ Hypothesis picks the options and the calls. Bulk data comes from a NumPy generat
 many times faster than drawing each value. Set HYPOTHESIS_PROFILE=thorough for a long run.
 """
 
+import contextlib
 import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from model import Model, ReplayModel, map_leaves
 from support import assert_same, held, host, listed, make_buffer, make_replay
 
 from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized
+from fastbuf.backends.cuda.graphs import CupyGraphs
 
 # The data is odd on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
@@ -162,9 +165,19 @@ def columns_of(rows):
 class CommonRules(RuleBasedStateMachine):
     """The calls that both buffers have. A subclass sets `buffer`, `model`, `rng` and `updatable`."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, graphs=None):
+        """With `graphs`, batches stay on the GPU, so that calls can be captured."""
         super().__init__()
-        self.backend = backend
+        self.backend, self.graphs, self.output = backend, graphs, graphs.output if graphs else "numpy"
+        self.replays = []  # each runs a captured call on new values, and checks it against the model
+
+    def assert_finds_nothing(self, draw):
+        def draw_and_wait():
+            draw()
+            self.buffer.check()
+
+        with pytest.raises(EmptyBufferError):
+            draw_and_wait() if self.graphs else draw()  # on the GPU, the error may be late
 
     def disguised(self, tree):
         return disguised(self.rng, tree, self.backend)
@@ -221,10 +234,11 @@ class CommonRules(RuleBasedStateMachine):
     def sample(self, batch_size, beta):
         beta = beta if self.model.priority else None
         if not self.model.masses():
-            with pytest.raises(EmptyBufferError):
-                self.buffer.sample(batch_size, beta=beta)
-            return
-        batch = host(self.buffer.sample(batch_size, beta=beta))
+            self.assert_finds_nothing(lambda: self.buffer.sample(batch_size, beta=beta))
+        else:
+            self.check_batch(host(self.buffer.sample(batch_size, beta=beta)), batch_size, beta)
+
+    def check_batch(self, batch, batch_size, beta):
         ids = batch["ids"].tolist()
         assert len(ids) == batch_size
         assert set(ids) <= set(self.model.masses())
@@ -272,6 +286,62 @@ class CommonRules(RuleBasedStateMachine):
         self.buffer.update_priorities(self.as_ids(ids), argument)
         self.model.update_priorities(ids.ravel().tolist(), priorities)
 
+    @precondition(lambda self: self.graphs)
+    @rule(fresh=st.booleans(), times=st.sampled_from([3, 1, 8]))
+    def capture_and_replay(self, fresh, times):
+        """The graphs live on, so every other rule comes between their replays."""
+        if fresh or not self.replays:
+            self.buffer.prepare_capture()
+            captures = self.captures() if self.rng.random() < 0.5 else [pick(self.rng, self.captures())]
+            self.replays += [capture() for capture in captures]
+        for _ in range(times):
+            pick(self.rng, self.replays)()
+
+    def captures(self):
+        """Methods that each capture a call, and return a function for `replays`."""
+        return [self.capture_add, self.capture_sample] + [self.capture_update] * bool(self.model.priority)
+
+    def graph_of(self, call, inputs):
+        """Capture `call(**inputs)`. Return a function that replays it on other inputs."""
+        arrays = map_leaves(self.graphs.put, inputs)
+        replay, result = self.graphs.capture(lambda: call(**arrays))
+        frozen = {
+            name: getattr(self.model, name) for name in ("n_step", "gamma") if hasattr(self.model, name)
+        }
+
+        def run(check, **values):
+            """`check` gets the result, while the model has the options that the graph was captured with."""
+            map_leaves(self.graphs.refill, arrays, values)
+            replay()
+            with mock.patch.multiple(self.model, **frozen) if frozen else contextlib.nullcontext():
+                check(result)
+
+        return run
+
+    def capture_sample(self):
+        beta = pick(self.rng, [None, None, 0.7]) if self.model.priority else None
+        run = self.graph_of(lambda: self.buffer.sample(5, beta=beta), {})
+
+        def check(batch):
+            if self.model.masses():
+                self.check_batch(host(batch), 5, beta)
+            else:
+                self.assert_finds_nothing(lambda: None)
+
+        return lambda: run(check)
+
+    def capture_update(self):
+        def inputs():
+            return {"ids": self.issued_ids((6,)), "priorities": self.rng.choice(PRIORITIES, 6)}
+
+        run = self.graph_of(self.buffer.update_priorities, inputs())
+
+        def replay():
+            given = inputs()
+            run(lambda _: self.model.update_priorities(*map(listed, given.values())), **given)
+
+        return replay
+
     # Only once the ring has wrapped, or most programs would never fill it.
     @precondition(lambda self: len(self.model.records) - self.model.first_after_clear > self.model.capacity)
     @rule()
@@ -315,7 +385,8 @@ class BufferMachine(CommonRules):
     )
     def build(self, capacity, fields, priority, seed):
         self.rng = np.random.default_rng(seed)
-        self.buffer = make_buffer(self.backend, capacity, fields, priority=priority, seed=seed)
+        options = {"priority": priority, "seed": seed, "output": self.output}
+        self.buffer = make_buffer(self.backend, capacity, fields, **options)
         self.model = Model(capacity, fields, priority)
         self.updatable = fields
 
@@ -332,6 +403,17 @@ class BufferMachine(CommonRules):
         argument, priorities = self.maybe_priorities((count,))
         ids = self.buffer.extend(priority=argument, **self.disguised(columns))
         assert_same(ids, np.array(self.model.extend(rows_of(columns, (count,)), priorities), np.int64))
+
+    def capture_add(self):
+        fields = self.supplied(self.model.fields)
+        run = self.graph_of(self.buffer.extend, self.values(fields, (3,)))
+
+        def replay():
+            columns = self.values(fields, (3,))
+            expected = np.array(self.model.extend(rows_of(columns, (3,)), None), np.int64)
+            run(lambda ids: assert_same(ids, expected), **columns)
+
+        return replay
 
     def spoiled_write(self, wrong):
         self.buffer.add(**{**self.values(self.model.fields, ()), **wrong})
@@ -356,9 +438,8 @@ class ReplayMachine(CommonRules):
         self.extras, self.num_envs = extras, num_envs
         self.upset = upset  # the chance of each kind of irregular step
         options = {"extras": extras, "n_step": n_step, "gamma": gamma, "priority": priority}
-        self.buffer = make_replay(
-            self.backend, capacity, self.obs, action, num_envs=num_envs, frame_stack=frame_stack, **options
-        )
+        storage = {"num_envs": num_envs, "frame_stack": frame_stack, "output": self.output}
+        self.buffer = make_replay(self.backend, capacity, self.obs, action, **storage, **options)
         self.model = ReplayModel(capacity, self.obs, action, **options)
         self.updatable = {"action": action, "reward": Field(), **extras}
         if isinstance(frame_stack, dict):
@@ -431,6 +512,45 @@ class ReplayMachine(CommonRules):
         )
         assert_same(ids, expected.reshape(shape))
 
+    def captures(self):
+        return [*super().captures(), self.capture_sequences]
+
+    def capture_add(self):
+        fields = self.supplied(self.updatable)
+        envs = list(range(self.num_envs)) if self.num_envs else [0, 0]  # a lone env's steps go to `extend`
+        masked = self.num_envs and self.rng.random() < 0.5
+        mask = {"where": np.ones(len(envs), bool)} if masked else {}
+        call = self.buffer.add if self.num_envs else self.buffer.extend
+        run = self.graph_of(call, self.junk(fields, (len(envs),)) | mask)
+
+        def replay():
+            where = self.rng.random(len(envs)) < (0.6 if masked else 1)
+            pairs = zip(envs, where, strict=True)
+            steps = [self.next_step(env, fields) if wanted else self.junk(fields) for env, wanted in pairs]
+            kept, expected = np.flatnonzero(where), np.full(len(envs), -1, np.int64)
+            expected[kept] = self.model.add_steps([envs[i] for i in kept], [steps[i] for i in kept], None)
+            run(lambda ids: assert_same(ids, expected), **columns_of(steps), **dict.fromkeys(mask, where))
+
+        return replay
+
+    def capture_sequences(self):
+        # Few kinds, since each keeps one of the buffer's indexes for good.
+        length, boundary = min(2, self.model.capacity), pick(self.rng, ["inside", "pad", "cross"])
+        names = list(self.model.batch_fields)
+
+        def draw():
+            return self.buffer.sample_sequences(12, length, boundary=boundary)
+
+        def check(batch):
+            if self.model.starts(length, boundary):
+                self.check_sequences(host(batch()), length, boundary, names)
+            else:
+                self.assert_finds_nothing(batch)
+
+        check(draw)  # the call that must come before the capture
+        run = self.graph_of(draw, {})
+        return lambda: run(lambda batch: check(lambda: batch))
+
     def junk(self, fields, shape=()):
         """Return a step that has nothing to do with any env's episode."""
         step = {name: self.model.fields[name] for name in ["obs", "next_obs", "terminated", "truncated"]}
@@ -480,14 +600,17 @@ class ReplayMachine(CommonRules):
         options = {"boundary": boundary, "fields": names if some_fields else None}
         masses = self.model.starts(length, boundary)
         if not masses:
-            with pytest.raises(EmptyBufferError):
-                self.buffer.sample_sequences(4, length, **options)
+            self.assert_finds_nothing(lambda: self.buffer.sample_sequences(4, length, **options))
             return
         # Enough draws to miss no start, if they are few and equally likely.
         size = 150 if len(masses) <= 6 and len(set(masses.values())) == 1 else 12
         batch = host(self.buffer.sample_sequences(size, length, **options))
-        starts = batch["ids"][:, 0].tolist()
-        assert set(starts) == set(masses) if size == 150 else set(starts) <= set(masses)
+        assert size < 150 or set(batch["ids"][:, 0].tolist()) == set(masses)
+        self.check_sequences(batch, length, boundary, names)
+
+    def check_sequences(self, batch, length, boundary, names):
+        starts, masses = batch["ids"][:, 0].tolist(), self.model.starts(length, boundary)
+        assert set(starts) <= set(masses)
         np.testing.assert_allclose(batch.pop("weight"), self.model.drawn(starts, masses=masses), rtol=1e-6)
         expected = self.model.sequences(starts[:12], length, boundary)
         kept = {name: expected[name] for name in [*names, "ids", "valid", "is_first"]}
@@ -537,3 +660,9 @@ class ReplayMachine(CommonRules):
 @pytest.mark.parametrize("machine", [BufferMachine, ReplayMachine])
 def test_random_programs_match_the_model(backend, machine):
     run_state_machine_as_test(lambda: machine(backend))
+
+
+@pytest.mark.capture
+@pytest.mark.parametrize("machine", [BufferMachine, ReplayMachine])
+def test_random_programs_with_graphs_match_the_model(cupy, machine):
+    run_state_machine_as_test(lambda: machine("cupy", CupyGraphs()))

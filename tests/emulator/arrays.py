@@ -13,7 +13,7 @@ from emulator.errors import Fault
 from emulator.memory import MemoryPointer, UnownedMemory, alloc, check_range
 from emulator.pools import ANY_DEVICE
 from emulator.queues import Mark, call
-from emulator.runtime_api import check_pageable, memsetAsync
+from emulator.runtime_api import HOST_TO_DEVICE, check_pageable, memcpyAsync, memsetAsync
 from emulator.streams import (
     LEGACY_STREAM,
     Device,
@@ -142,6 +142,19 @@ class ndarray:
             queue.submit(_assign, result, None, self._view, self.data.device_id)
             queue.synchronize()
         return result
+
+    @call
+    def set(self, arr):
+        """A copy from pageable memory on the current stream. The driver takes the bytes at once."""
+        if not isinstance(arr, np.ndarray) or arr.dtype != self.dtype:
+            raise TypeError(f"Only a numpy.ndarray of {self.dtype} can be set to this array")
+        if arr.shape != self.shape:
+            raise ValueError(f"Shape mismatch. Old shape: {self.shape}, new shape: {arr.shape}")
+        if not self.flags.c_contiguous:
+            raise RuntimeError("Cannot set to non-contiguous array")
+        values, stream = np.ascontiguousarray(arr), get_current_stream()
+        with self.device:
+            memcpyAsync(self.data.ptr, values.ctypes.data, self.nbytes, HOST_TO_DEVICE, stream.ptr)
 
     @property
     def __cuda_array_interface__(self):

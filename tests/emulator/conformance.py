@@ -70,6 +70,8 @@ def differences():
     cupy = importlib.import_module("cupy")
     yield from compare("cupy.RawKernel", kernels.RawKernel, cupy.RawKernel)
     yield from compare("cupy.cuda.MemoryPool", memory.MemoryPool, cupy.cuda.MemoryPool)
+    if cupy.cuda.function.CPointer(1 << 20).ptr != 1 << 20:  # older CuPys keep the int object's own address
+        yield "cupy.cuda.function.CPointer does not hold the address that it is given"
     for path, module in fake_cupy.MODULES.items():
         real = functools.reduce(getattr, path.split(".")[1:], cupy)
         for name, member in vars(module).items():

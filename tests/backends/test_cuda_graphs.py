@@ -1,0 +1,394 @@
+"""Replays of captured calls do what the calls do. The twin that makes the calls is a buffer on the CPU."""
+
+import contextlib
+import copy
+import sys
+
+import numpy as np
+import pytest
+from support import assert_same, held, host, listed, make_buffer, make_replay, proportional
+
+import fastbuf
+from fastbuf import EmptyBufferError, Field
+from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
+
+pytestmark = [
+    pytest.mark.capture,
+    pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning", "ignore:The CUDA Graph is empty"),
+]
+
+ENVS = 4
+
+
+@pytest.fixture(params=["cupy", pytest.param("torch", marks=pytest.mark.with_torch)])
+def graphs(request, cupy):
+    if request.param == "torch":
+        request.getfixturevalue("torch")
+    return TorchGraphs() if request.param == "torch" else CupyGraphs()
+
+
+def twins(graphs, capacity=50, obs=(2, 3), **options):
+    options = {"num_envs": ENVS, "n_step": 3, "priority": proportional(beta_increment=0.03), **options}
+    buffer = make_replay("cupy", capacity, Field(obs), output=graphs.output, **options)
+    return buffer, make_replay("numba", capacity, Field(obs), **options)
+
+
+def steps(envs=ENVS, shape=(2, 3), resets=0.15):
+    """Endless arguments of `add`, with stacks of two frames that mostly shift."""
+    rng = np.random.default_rng(0)
+    obs = rng.random((envs, *shape), np.float32)
+    while True:
+        fresh = rng.random((2, envs, *shape), np.float32)
+        next_obs, ended = np.concatenate([obs[:, 1:], fresh[0, :, :1]], axis=1), rng.random(envs) < resets
+        yield [obs, rng.integers(9, size=envs), rng.random(envs, np.float32), next_obs, ended]
+        obs = np.where(ended[:, None, None], fresh[1], next_obs)
+
+
+def captured_add(graphs, buffer, step, **options):
+    """A function that adds a step by a replay, and returns its ids."""
+    inputs = [graphs.put(part) for part in step]
+    replay, ids = graphs.capture(lambda: buffer.add(*inputs, **options))
+
+    def add(*step):
+        for array, part in zip(inputs, step, strict=True):
+            graphs.refill(array, part)
+        replay()
+        return ids
+
+    return add
+
+
+def assert_same_batch(actual, expected):
+    actual, expected = host(actual), host(expected)
+    np.testing.assert_allclose(actual.pop("weight"), expected.pop("weight"), rtol=1e-6)  # through pow
+    assert_same(actual, expected)
+
+
+def assert_same_state(buffer, twin):
+    buffer.check()
+    assert len(buffer) == len(twin)
+    assert_same(held(buffer), held(twin))
+    assert {**buffer.stats(), "nbytes": 0} == {**twin.stats(), "nbytes": 0}
+    if twin.priority:
+        assert buffer.beta == twin.beta
+        assert_same(buffer.priorities(buffer.ids()), twin.priorities(twin.ids()))
+
+
+@pytest.mark.cuda_smoke
+@pytest.mark.parametrize("priority", [proportional(beta_increment=0.01), None], ids=["priority", "uniform"])
+def test_replays_of_a_training_step_equal_its_calls(graphs, priority, tmp_path):
+    (buffer, twin), source = twins(graphs, frame_stack=2, priority=priority), steps()
+    rng = np.random.default_rng(1)
+
+    def train(each, *arguments):
+        *step, where, errors = arguments
+        results = [each.add(*step, where=where), each.sample(16)]
+        if priority:
+            each.update_priorities(results[1].ids, errors)
+        return results + [each.sample_sequences(8, 2, boundary=b) for b in ("inside", "pad", "cross")]
+
+    def arguments():
+        return [*next(source), rng.random(ENVS) < 0.8, rng.normal(size=16)]
+
+    for step in [next(source) for _ in range(4)]:
+        buffer.add(*step), twin.add(*step)
+    first = arguments()
+    inputs = [graphs.put(part) for part in first]
+    train(buffer, *inputs), train(twin, *first)
+    buffer.prepare_capture()
+    replay, (ids, *batches) = graphs.capture(lambda: train(buffer, *inputs))
+    assert_same_state(buffer, twin)  # a capture runs nothing
+
+    for turn in range(20):  # more than once round the ring
+        given = arguments()
+        for array, part in zip(inputs, given, strict=True):
+            graphs.refill(array, part)
+        replay()
+        expected = train(twin, *given)
+        assert_same(ids, expected[0])
+        for pair in zip(batches, expected[1:], strict=True):
+            assert_same_batch(*pair)
+        if turn % 7 == 3:  # calls and replays mix
+            given = arguments()
+            assert_same_batch(train(buffer, *given)[-1], train(twin, *given)[-1])
+            assert_same_state(buffer, twin)
+
+    replay(), train(twin, *map(host, inputs))
+    buffer.save(tmp_path / "saved.npz")
+    for resumed in (fastbuf.load(tmp_path / "saved.npz", backend="numba", output="numpy"), buffer):
+        expected = copy.deepcopy(twin)
+        assert_same_state(resumed, expected)
+        assert_same_batch(resumed.sample(32), expected.sample(32))
+
+
+def test_the_last_replay_decides_a_priority(graphs):
+    buffer = make_buffer("cupy", output=graphs.output, priority=proportional())
+    buffer.extend(x=np.arange(4))
+    buffer.prepare_capture()
+    ids, priorities = graphs.put([0, 1, 2, 3]), graphs.put([2.0] * 4)
+    replay, _ = graphs.capture(lambda: buffer.update_priorities(ids, priorities))
+    replay()
+    graphs.refill(ids, [3, 2, 1, 0]), graphs.refill(priorities, [9] * 4)
+    replay()
+    assert listed(buffer.priorities([0, 1, 2, 3])) == [9] * 4
+    buffer.update_priorities([0, 1, 2, 3], 5)
+    graphs.refill(ids, [1, 1, 0, 0]), graphs.refill(priorities, [1, 2, 3, 4])
+    replay()
+    assert listed(buffer.priorities([0, 1, 2, 3])) == [4, 2, 5, 5]
+
+
+@pytest.mark.parametrize("envs", [40, 1100])  # one block plans the first, and many the second
+def test_replayed_adds_keep_every_row_however_many_reset(graphs, envs):
+    buffer, twin = twins(graphs, 3000, (2, 50), num_envs=envs, frame_stack=2)
+    source = steps(envs, (2, 50), resets=1)
+    buffer.prepare_capture()
+    add = captured_add(graphs, buffer, next(source))
+    for _ in range(4000 // envs):
+        step = next(source)
+        step[3] = -step[3]  # no shift of obs either
+        assert_same(add(*step), twin.add(*step))
+    assert len(buffer) == 3000
+    assert_same_state(buffer, twin)
+
+
+def test_a_replayed_extend_of_many_rows_and_columns(graphs):
+    fields = {f"x{i}": Field() for i in range(30)}  # more than fit a launch
+    buffer = make_buffer("cupy", 3000, fields, output=graphs.output)
+    twin, values = make_buffer("numba", 3000, fields), np.arange(1200, dtype=np.float32)
+    buffer.prepare_capture()
+    column = graphs.put(values)
+    replay, ids = graphs.capture(lambda: buffer.extend(**dict.fromkeys(fields, column)))
+    for turn in range(3):
+        graphs.refill(column, values + turn)
+        replay()
+        assert_same(ids, twin.extend(**dict.fromkeys(fields, values + turn)))
+    assert_same_state(buffer, twin)
+
+
+def test_beta_anneals_in_replays_and_may_be_assigned_between_them(graphs):
+    options = {"priority": proportional(beta=0.25, beta_increment=0.25)}
+    buffer, twin = make_buffer("cupy", output=graphs.output, **options), make_buffer("numba", **options)
+    for each in (buffer, twin):
+        each.extend(x=np.arange(8), priority=np.arange(1, 9))
+    buffer.prepare_capture()
+    replay, (batch, fixed) = graphs.capture(lambda: (buffer.sample(32), buffer.sample(32, beta=0.125)))
+    betas = []
+    for turn in range(4):
+        if turn == 2:
+            buffer.beta = twin.beta = 0.0
+        buffer.sample(1, beta=0.5), twin.sample(1, beta=0.5)
+        replay()
+        assert_same_batch(batch, twin.sample(32))
+        assert_same_batch(fixed, twin.sample(32, beta=0.125))
+        betas.append(buffer.beta)
+    assert betas == [1.0, 1.0, 0.75, 1.0]
+
+
+@pytest.mark.parametrize("envs", [1, ENVS])
+@pytest.mark.parametrize("in_graph", ["add", "sample_sequences"])
+def test_an_index_catches_up_whichever_call_is_replayed(graphs, monkeypatch, in_graph, envs):
+    monkeypatch.setattr("fastbuf.backends.cuda.reader._PIECE_ROWS", 5)
+    (buffer, twin), source = twins(graphs, num_envs=envs), steps(envs)
+    for step in [next(source) for _ in range(9)]:
+        buffer.add(*step), twin.add(*step)
+    assert_same_batch(buffer.sample_sequences(64, 3), twin.sample_sequences(64, 3))
+    buffer.prepare_capture()
+    add = captured_add(graphs, buffer, step) if in_graph == "add" else buffer.add
+    if in_graph != "add":
+        replay, batch = graphs.capture(lambda: buffer.sample_sequences(64, 3))
+        for length in range(1, 6):  # more kinds than a buffer keeps indexes, or layouts, for
+            for options in ({"boundary": "cross"}, {"fields": ["reward"]}):
+                buffer.sample_sequences(1, length, **options), twin.sample_sequences(1, length, **options)
+    for count in (1, 0, 7, 60):
+        for step in [next(source) for _ in range(count)]:
+            add(*step), twin.add(*step)
+        if in_graph == "add":
+            batch = buffer.sample_sequences(64, 3)
+        else:
+            replay()
+        assert_same_batch(batch, twin.sample_sequences(64, 3))
+
+
+def test_the_other_calls_that_only_queue_work_replay_too(graphs):
+    (buffer, twin), source = twins(graphs), steps()
+
+    def calls(each, ids, rewards, mask, out):
+        each.update(ids, reward=rewards)
+        each.end_episode(where=mask)
+        return each.get(ids), each.sample(5, out=out), each.priorities(ids)
+
+    for step in [next(source) for _ in range(3)]:
+        buffer.add(*step), twin.add(*step)
+    out, twins_out = buffer.sample(5), twin.sample(5)
+    buffer.prepare_capture()
+    inputs = [graphs.put(part) for part in ([0, 0], [0.0, 0.0], [False] * ENVS)]
+    replay, (got, drawn, priorities) = graphs.capture(lambda: calls(buffer, *inputs, out))
+    assert drawn is out
+    for turn in range(3):
+        given = [np.array([turn, 9]), np.array([turn, -1.0]), np.arange(ENVS) == turn]
+        for array, part in zip(inputs, given, strict=True):
+            graphs.refill(array, part)
+        replay()
+        expected = calls(twin, *given, twins_out)
+        assert_same((got, priorities), expected[::2])
+        assert_same_batch(out, twins_out)
+        step = next(source)
+        buffer.add(*step), twin.add(*step)
+    assert_same_state(buffer, twin)
+    clear, _ = graphs.capture(buffer.clear)
+    assert len(buffer) == len(twin)
+    clear(), twin.clear()
+    assert_same_state(buffer, twin)
+
+
+def test_a_replay_uses_no_memory_that_was_given_back(graphs):
+    buffer = make_buffer("cupy", output=graphs.output, priority=proportional())
+    buffer.prepare_capture()
+    values, errors = graphs.put(np.arange(8.0).reshape(4, 2)), graphs.put([3.0] * 64)
+
+    def drop_every_result():
+        buffer.extend(x=values[:, 0])
+        buffer.update_priorities(buffer.sample(64).ids, errors)
+
+    replay, _ = graphs.capture(drop_every_result)
+    others = [graphs.put(np.zeros(size, np.uint8)) for size in (32, 512, 1024, 2048) for _ in range(4)]
+    replay()
+    assert listed(held(buffer)["x"]) == [0, 2, 4, 6]
+    assert listed(buffer.priorities(buffer.ids())) == [3] * 4
+    assert not any(host(other).any() for other in others)
+
+
+def test_errors_in_replays_are_raised_by_check(graphs):
+    buffer = make_buffer("cupy", output=graphs.output, priority=proportional())
+    buffer.prepare_capture()
+    errors = graphs.put([np.nan] * 2)
+    draw, batch = graphs.capture(lambda: buffer.sample(2))
+    update, _ = graphs.capture(lambda: buffer.update_priorities(batch.ids, errors))
+    draw()
+    assert listed(batch.ids) == [-1, -1]
+    with pytest.raises(EmptyBufferError):
+        buffer.check()
+    buffer.add(x=1, priority=2)
+    draw(), update()
+    with pytest.raises(ValueError, match="NaN"):
+        buffer.check()
+    assert (listed(batch.ids), listed(buffer.priorities([0]))) == ([0, 0], [2])
+
+
+@pytest.mark.cuda_smoke
+@pytest.mark.parametrize("replayed", [True, False])
+def test_an_add_that_overflows_a_given_pool_is_skipped_and_reported(graphs, replayed):
+    (buffer, twin), source = twins(graphs, 400, (2, 500)), steps(shape=(2, 500), resets=1)
+    roomy, _ = twins(graphs, 400, (2, 500))
+    roomy.prepare_capture(), buffer.prepare_capture(pool=8)
+    assert buffer.nbytes < 0.75 * roomy.nbytes
+    add = captured_add(graphs, buffer, next(source)) if replayed else buffer.add
+    while listed(add(*(step := next(source))))[0] >= 0:
+        assert twin.add(*step)[0] < 300, "the pool never fills"
+    assert twin.stats()["pooled"] >= 8
+    with pytest.raises(MemoryError, match="prepare_capture with a larger pool"):
+        buffer.check()
+    assert_same_state(buffer, twin)
+
+    buffer.prepare_capture()  # the graph goes on in the larger pool
+    for step in [next(source) for _ in range(110)]:
+        assert_same(add(*step), twin.add(*step))
+    assert_same_state(buffer, twin)
+
+
+REFUSED = {
+    "host values": (lambda b, step, _: b.add(*step[:2], np.zeros(ENVS), *step[3:]), "reward is not a torch"),
+    "host ids": (lambda b, step, _: b.update_priorities([0] * ENVS, step[2]), "ids is not a torch"),
+    "a host priority": (lambda b, step, _: b.update_priorities(step[1], 2.0), "priority is not a torch"),
+    "host env ids": (lambda b, *_: b.end_episode([1]), "env_ids is not a torch"),
+    "get of host ids": (lambda b, *_: b.get([0]), "ids is not a torch"),
+    "a new length": (lambda b, *_: b.sample_sequences(4, 3), "once before the capture"),
+    "a new boundary": (lambda b, *_: b.sample_sequences(4, 2, boundary="cross"), "once before the capture"),
+    "len": (lambda b, *_: len(b), "before or after"),
+    "beta": (lambda b, *_: b.beta, "before or after"),
+    "stats": (lambda b, *_: b.stats(), "before or after"),
+    "ids": (lambda b, *_: b.ids(), "before or after"),
+    "check": (lambda b, *_: b.check(), "before or after"),
+    "epoch": (lambda b, *_: b.epoch(4), "before or after"),
+    "save": (lambda b, _, path: b.save(path / "saved.npz"), "before or after"),
+    "a copy": (lambda b, *_: copy.deepcopy(b), "before or after"),
+    "to_dict": (lambda b, *_: b.to_dict(), "before or after"),
+    "prepare_capture": (lambda b, *_: b.prepare_capture(), "before or after"),
+    "a new buffer": (lambda b, *_: make_buffer("cupy", output=b.output), "before or after"),
+}
+
+
+@contextlib.contextmanager
+def refusal(match):
+    """The block must raise, and on the emulator, which counts, must have given the GPU nothing."""
+    emulated = "emulated" in sys.modules["cupy"].__version__
+    counting = sys.modules["emulator"].counts.during() if emulated else contextlib.nullcontext()
+    with counting as added, pytest.raises(RuntimeError, match=match):
+        yield
+    if added:
+        assert not any(count for name, count in vars(added).items() if name != "allocations")
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_captured_raises_and_leaves_the_capture_sound(graphs, tmp_path, name):
+    (buffer, twin), source, (call, fix) = twins(graphs), steps(resets=0), REFUSED[name]
+    for each, step in [(each, step) for step in (next(source), next(source)) for each in (buffer, twin)]:
+        each.add(*step)
+    buffer.sample_sequences(4, 2), twin.sample_sequences(4, 2)
+    buffer.prepare_capture()
+    inputs = [graphs.put(part) for part in step]
+
+    def calls():
+        with refusal(f"cannot be captured.*{fix}" if "is not" not in fix else f"{fix}.*cannot be captured"):
+            call(buffer, inputs, tmp_path)
+        return buffer.sample(8)
+
+    replay, batch = graphs.capture(calls)
+    replay()
+    assert_same_batch(batch, twin.sample(8))
+    assert_same_state(buffer, twin)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cuda_smoke
+def test_a_capture_needs_a_prepared_buffer_of_its_own_library(graphs, torch):
+    other_output = "torch" if graphs.output == "cupy" else "cupy"
+    unprepared, other = (make_buffer("cupy", output=output) for output in (graphs.output, other_output))
+    single, value = make_buffer("cupy", output=graphs.output), graphs.put(np.float32(1))
+    for each in (unprepared, other, single):
+        each.add(x=1)
+    other.prepare_capture(), single.prepare_capture()
+
+    def calls():
+        with refusal(r"Call buffer\.prepare_capture\(\)"):
+            unprepared.sample(1)
+        with refusal(f"Make it with output='{graphs.output}'"):
+            other.sample(1)
+        with refusal("id as an int.*call extend"):
+            single.add(x=value)
+
+    graphs.capture(calls)[0]()
+    assert [(len(each), each.stats()["sampled"]) for each in (unprepared, other, single)] == [(1, 0)] * 3
+
+
+def test_hindsight_cannot_be_captured(graphs):
+    goals = {"achieved_goal": Field(), "desired_goal": Field()}
+    buffer = make_replay("cupy", 8, goals, output=graphs.output)
+    buffer.add(dict.fromkeys(goals, 0), 0, 0, dict.fromkeys(goals, 1), False)
+    hindsight = fastbuf.Hindsight(buffer, lambda achieved, desired: np.zeros(len(achieved)))
+    hindsight.sample(2)
+    buffer.prepare_capture()
+
+    def call():
+        with refusal("Hindsight cannot be captured"):
+            hindsight.sample(2)
+
+    graphs.capture(call)
+
+
+@pytest.mark.parametrize("options", [{"output": "numpy"}, {"output": "torch", "device": "cpu"}])
+def test_only_a_buffer_whose_batches_stay_on_the_gpu_can_be_prepared(cupy, torch, options):
+    with pytest.raises(ValueError, match="output='torch' or 'cupy', on a GPU"):
+        make_buffer("cupy", **options).prepare_capture()
+    with pytest.raises(ValueError, match="cupy"):
+        make_buffer("numba", **options).prepare_capture()
