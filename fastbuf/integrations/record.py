@@ -46,14 +46,18 @@ def record(
 
 
 def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None) -> Any:
-    """Wrap a Gymnasium env or vector env so that every real step is added to `buffer`.
+    """Wrap a Gymnasium env, vector env or batched simulator so that every real step is added to `buffer`.
 
     Each step is stored with its true final observation in all three autoreset modes, and each `reset` ends
     the open episodes that it interrupts. Apply this wrapper last: it stores what it sees, and only the
     outermost wrapper can take extras, as in `env.step(action, log_prob=...)`.
 
+    A simulator that resets inside `step` and gives no final observation loses its truncated steps, with one
+    `BufferWarning`. With CUDA tensors and `backend="cupy"`, recording does not wait for the GPU.
+
     Args:
-        env: A `gymnasium.Env` or `gymnasium.vector.VectorEnv`. Reset it after wrapping.
+        env: A `gymnasium.Env`, which may have `num_envs`, or a `gymnasium.vector.VectorEnv`. Reset it after
+            wrapping.
         buffer: A `ReplayBuffer` that matches the env, such as `ReplayBuffer.from_env(env, capacity)`, or
             an actor's writer for one.
         autoreset_mode: An `AutoresetMode` or its name, for an env that declares none or the wrong one.

@@ -419,7 +419,61 @@ def test_gymnasiums_own_wrapper_is_refused_when_metadata_misleads_it(backend):
             play(envs, 4)
 
 
+class OldAutoreset(gym.Wrapper):
+    """Gives the final observation under its older key. Without `resets` it only repeats the returned one."""
+
+    def __init__(self, env, resets):
+        super().__init__(env)
+        self.resets = resets
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            info = {"final_observation": obs}
+            obs = self.env.reset()[0] if self.resets else obs
+        return obs, reward, terminated, truncated, info
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_older_key_is_harmless_if_it_repeats_the_observation(backend, hidden):
+    with vector(lambda: OldAutoreset(cartpole(), resets=False)) as base:
+        envs, buffer = recorded(Opaque(base) if hidden else base, backend, autoreset_mode=NEXT_STEP)
+        play(envs, 20)
+        assert_holds(buffer, logs_of(envs))
+
+
+def test_sub_envs_that_reset_themselves_are_refused(backend):
+    with vector(lambda: OldAutoreset(cartpole(), resets=True)) as base:
+        envs, buffer = recorded(base, backend)
+        with pytest.raises(ValueError, match=r"has reset itself.*Remove its autoreset wrapper"):
+            play(envs, 20)
+    stored = held(buffer, n_step=1)
+    assert not (stored["terminated"] | stored["truncated"]).any()
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_an_undeclared_mode_is_known_by_final_observations(backend, as_list):
+    with vector(tidy, SAME_STEP) as base:
+        envs, buffer = recorded(DictInfoToList(Opaque(base)) if as_list else Opaque(base), backend)
+        play(envs, 20)
+        assert_holds(buffer, logs_of(envs))
+
+
 # Single envs
+
+
+@pytest.mark.parametrize(("resets", "mode"), [(True, SAME_STEP), (False, None), (True, None)])
+def test_a_single_env_with_the_older_key(backend, resets, mode):
+    log = Log(gym.make("CartPole-v1", max_episode_steps=2))
+    env, buffer = recorded(OldAutoreset(log, resets), backend, autoreset_mode=mode)
+    env.step(0)
+    if resets and mode is None:
+        with pytest.raises(ValueError, match=r"info\['final_observation'\].*'SameStep'"):
+            env.step(0)
+        del log.log[-1]
+    else:
+        env.step(0)
+    assert_holds(buffer, [log.log])
 
 
 class SameStep(gym.Wrapper):

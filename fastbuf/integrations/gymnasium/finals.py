@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +16,7 @@ from gymnasium.vector import (
     VectorObservationWrapper,
 )
 
-from fastbuf.errors import BufferWarning
+from fastbuf.errors import warn
 from fastbuf.integrations.gymnasium.resets import check_mode
 from fastbuf.integrations.gymnasium.values import (
     Mask,
@@ -31,9 +30,10 @@ from fastbuf.integrations.gymnasium.values import (
     to_numpy,
 )
 
-_UNCHANGED_FINAL = (
+UNCHANGED_FINAL = (
     "{} changes observations but not info['final_obs'], so a SAME_STEP episode would end on an observation "
-    "of another kind. Use AutoresetMode.NEXT_STEP, or wrap each sub-env instead of the vector env"
+    "of another kind. Change the final observations likewise, use AutoresetMode.NEXT_STEP, or apply the "
+    "wrapper inside the env that resets"
 )
 
 
@@ -44,7 +44,7 @@ class FinalObservations:
         *wrappers, base = layers_of(env)
         for wrapper in wrappers:
             if type(wrapper).step is VectorObservationWrapper.step:
-                raise ValueError(_UNCHANGED_FINAL.format(type(wrapper).__name__))
+                raise ValueError(UNCHANGED_FINAL.format(type(wrapper).__name__))
         # Whether any other wrapper that might change observations minds final_obs only shows at work.
         others = [type(wrapper).__name__ for wrapper in wrappers if not _is_trusted(wrapper)]
         self._env, self._base = env, base
@@ -73,7 +73,7 @@ class FinalObservations:
         if watch is None:
             return self._env.step(actions)
         inner_step = self._base.step
-        with _replaced(self._base, "step", lambda actions: watch.inner(inner_step(actions))):
+        with replaced(self._base, "step", lambda actions: watch.inner(inner_step(actions))):
             result = self._env.step(actions)
         watch.outer(result[0])
         return result
@@ -132,12 +132,10 @@ class _ReuseWatch:
                 self._repeats[leaf] = self._repeats.get(leaf, 0) + 1
                 if self._repeats[leaf] == self._ENOUGH:
                     self._settled.add(leaf)
-                    warnings.warn(
+                    warn(
                         "info['final_obs'] keeps repeating the next episode's first observation: the "
                         "sub-envs seem to reuse their observation memory, so that reset overwrites it. "
-                        "Return a copy from their step(), or use AutoresetMode.NEXT_STEP",
-                        BufferWarning,
-                        stacklevel=4,
+                        "Return a copy from their step(), or use AutoresetMode.NEXT_STEP"
                     )
 
 
@@ -172,11 +170,11 @@ class _WrapperWatch:
         # Equal values alone prove nothing: a wrapper that clips leaves most of them as they are.
         arrays = isinstance(final, np.ndarray) and isinstance(original, np.ndarray)
         if (final is original or (arrays and np.may_share_memory(final, original))) and equal(final, value):
-            raise ValueError(_UNCHANGED_FINAL.format(self._names))
+            raise ValueError(UNCHANGED_FINAL.format(self._names))
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(owner)
     saved = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

@@ -18,8 +18,8 @@ def check_buffer(
     buffer: Writer,
     env: Any,
     num_envs: int | None,
-    observations: spaces.Space[Any],
-    actions: spaces.Space[Any],
+    observations: Any,
+    actions: Any,
 ) -> None:
     fix = "Build the buffer with ReplayBuffer.from_env(env, capacity), after applying every other wrapper"
     members = all(hasattr(buffer, name) for name in ("add", "end_episode", "num_envs", "fields"))
@@ -44,22 +44,28 @@ def check_buffer(
             )
 
 
-def _mismatches(path: str, field: Any, space: spaces.Space[Any]) -> Iterator[str]:
-    """Describe where `space` does not fit `field`. Dtypes may differ: the buffer checks each cast."""
+def _mismatches(path: str, field: Any, space: Any) -> Iterator[str]:
+    """Describe where a space or spec does not fit `field`. Dtypes may differ: the buffer checks each cast."""
     if isinstance(field, Mapping):
-        if isinstance(space, spaces.Dict) and set(field) == set(space.spaces):
+        if isinstance(space, spaces.Dict | dict) and set(field) == set(space.keys()):
             for key, part in field.items():
                 yield from _mismatches(f"{path}[{key!r}]", part, space[key])
         else:
             yield f"{path}: the buffer has a dict of {list(field)}, but the env has {space}"
     elif isinstance(field, tuple):
-        if isinstance(space, spaces.Tuple) and len(field) == len(space):
+        if isinstance(space, spaces.Tuple | tuple) and len(field) == len(space):
             for index, part in enumerate(field):
                 yield from _mismatches(f"{path}[{index}]", part, space[index])
         else:
             yield f"{path}: the buffer has a tuple of {len(field)}, but the env has {space}"
-    elif space.shape is None or squeezed(space.shape) != squeezed(field.shape):
+    elif getattr(space, "shape", None) is None or squeezed(space.shape) != squeezed(field.shape):
         yield f"{path}: the buffer has shape {field.shape}, but the env has {space}"
+
+
+def lose_step(buffer: Writer, error: BaseException) -> None:
+    """Keep n-step windows from bridging a step that the env took and the buffer refused."""
+    buffer.end_episode()
+    error.add_note("The env has taken this step. Recording goes on from the next one, as a new episode.")
 
 
 class Extras:
@@ -80,6 +86,8 @@ class Extras:
 
     def snapshot(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Return a checked copy, since an extra may be a view of memory that the step overwrites."""
+        if not extras and not self._required:
+            return extras
         for name, value in extras.items():
             if name not in self._names and name != "priority":
                 raise ValueError(
@@ -99,4 +107,4 @@ class Extras:
                     f"{name}: this extra is missing. Call step(action, {name}=...) with record as the "
                     "outermost wrapper, or give its Field a default"
                 )
-        return {name: copy_of(value) for name, value in extras.items()} if extras else extras
+        return {name: copy_of(value) for name, value in extras.items()}

@@ -6,10 +6,31 @@ import sys
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastbuf._util.options import brief
-from fastbuf.integrations.gymnasium.values import Mask, info_column, to_numpy
+from fastbuf.arrays import is_tensor
+from fastbuf.integrations.gymnasium.values import (
+    Mask,
+    arrays_in,
+    info_column,
+    is_list,
+    layers_of,
+    same_memory,
+    to_numpy,
+)
+
+OLD_KEY = "final_observation"  # before Gymnasium 1.0, and in ManiSkill
+
+RESET_NEEDED = (
+    "record does not know the env's current observation: call reset(), with no reset_mask, on the wrapped "
+    "env before the first step and after an error inside the env"
+)
+ENDED = (
+    "step() on {} after its episode ended: call {} first. If the env resets itself, say how with "
+    "record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
+)
 
 
 def parse_mode(mode: object) -> AutoresetMode:
@@ -21,26 +42,67 @@ def parse_mode(mode: object) -> AutoresetMode:
     )
 
 
-def declared_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+def declared_mode(env: Any) -> AutoresetMode | None:
+    """The mode of a vector env or a batched env, or None if nothing tells it."""
+    *_, base = layers_of(env)
+    # ManiSkill's vector wrapper hard-codes its mode, if it has one, in metadata that the env within shares.
+    if any(kind.__module__.partition(".")[0] == "mani_skill" for kind in type(env.unwrapped).__mro__):
+        if isinstance(resets := getattr(base, "auto_reset", None), bool) and isinstance(base, VectorEnv):
+            return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
+        if base is env.unwrapped:
+            return AutoresetMode.DISABLED
     mode = getattr(env.unwrapped, "autoreset_mode", None)
-    # ALE writes its own mode into the dict that every env without metadata inherits.
-    if mode is None and env.metadata is not VectorEnv.metadata:
+    # Vector envs, ALE's among them, write their own mode into the dicts that envs without metadata inherit.
+    if mode is None and env.metadata is not VectorEnv.metadata and env.metadata is not Env.metadata:
         mode = env.metadata.get("autoreset_mode")
-    return AutoresetMode.NEXT_STEP if mode is None else parse_mode(mode)
+    if mode is None and resets_like_isaac(base):
+        return AutoresetMode.SAME_STEP
+    return None if mode is None else parse_mode(mode)
+
+
+def resets_like_isaac(base: Any) -> bool:
+    """Whether this is marked as Isaac Lab marks its envs, which reset exactly the envs that they flag."""
+    return isinstance(base, Env) and getattr(base, "is_vector_env", False) is True
+
+
+def find_finals(info: Any) -> tuple[str, Any]:
+    """The key under which `info` has final observations, and those, or None."""
+    finals = info_column(info, "final_obs")
+    return ("final_obs", finals) if finals is not None else (OLD_KEY, info_column(info, OLD_KEY))
+
+
+def is_overwritten(finals: Any, obs: Any) -> bool:
+    """Whether an env kept a batch of final observations in the memory that its reset then wrote to."""
+    return not is_list(finals) and any(map(same_memory, arrays_in(finals), arrays_in(obs)))
+
+
+def contradiction(mode: AutoresetMode, key: str) -> str:
+    return (
+        f"autoreset_mode is {mode.name}, but an episode ended with info[{key!r}], as in SAME_STEP. "
+        "Pass record(env, buffer, autoreset_mode='SameStep')"
+    )
 
 
 def check_mode(mode: AutoresetMode, has_final_obs: bool) -> None:
     """Refuse an ending that contradicts `mode`: only SAME_STEP envs report a final observation."""
     if has_final_obs and mode is not AutoresetMode.SAME_STEP:
-        raise ValueError(
-            f"autoreset_mode is {mode.name}, but an episode ended with info['final_obs'], as in SAME_STEP. "
-            "Pass record(env, buffer, autoreset_mode='SameStep')"
-        )
+        raise ValueError(contradiction(mode, "final_obs"))
     if not has_final_obs and mode is AutoresetMode.SAME_STEP:
         raise ValueError(
             "autoreset_mode is SAME_STEP, but an episode ended without info['final_obs']. Keep that key in "
             "every wrapper, or pass the env's real mode as record(env, buffer, autoreset_mode=...)"
         )
+
+
+def read_reset_mask(mask: Any, count: int) -> Any:
+    """Check `options["reset_mask"]`, and return it as a NumPy array unless it is a tensor."""
+    mask = mask if is_tensor(mask) else to_numpy(mask)
+    if str(mask.dtype) not in ("bool", "torch.bool") or mask.shape != (count,):
+        raise ValueError(
+            f"reset_mask: got {mask.dtype} of shape {tuple(mask.shape)}, expected one bool for each of "
+            f"{count} envs, such as terminated | truncated"
+        )
+    return mask
 
 
 def is_atari(base: object) -> bool:

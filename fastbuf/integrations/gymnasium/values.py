@@ -13,6 +13,8 @@ from gymnasium.vector import (
 )
 from numpy.typing import NDArray
 
+from fastbuf.arrays import is_tensor
+
 Mask = NDArray[np.bool_]
 
 
@@ -68,6 +70,29 @@ def leaves_of(value: Any) -> Iterator[Any]:
             yield from leaves_of(part)
     else:
         yield value
+
+
+def is_list(value: Any) -> bool:
+    """Whether `value` has an object for each env, as Gymnasium's `final_obs` has."""
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind == "O")
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """The leaves of a nested value, or of each such value in a list. None has none."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, tuple) or is_list(value):
+        return [array for part in value for array in arrays_in(part)]
+    return [] if value is None else [value]
+
+
+def same_memory(a: Any, b: Any) -> bool:
+    """Whether two arrays start at the same address."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b) and a.ctypes.data == b.ctypes.data
+    if is_tensor(a) and is_tensor(b):
+        return bool(a.numel() and a.data_ptr() == b.data_ptr())
+    return a is b and hasattr(a, "__cuda_array_interface__") and hasattr(a, "get")  # JAX's cannot change
 
 
 def equal(a: Any, b: Any) -> bool:

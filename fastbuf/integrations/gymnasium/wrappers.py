@@ -16,9 +16,23 @@ from gymnasium.vector import (
 )
 from gymnasium.wrappers import Autoreset
 
+from fastbuf.fields import read_env
 from fastbuf.integrations.gymnasium.finals import FinalObservations
-from fastbuf.integrations.gymnasium.matching import Extras, check_buffer
-from fastbuf.integrations.gymnasium.resets import AtariResets, check_mode, declared_mode, is_atari, parse_mode
+from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, lose_step
+from fastbuf.integrations.gymnasium.resets import (
+    ENDED,
+    OLD_KEY,
+    RESET_NEEDED,
+    AtariResets,
+    check_mode,
+    contradiction,
+    declared_mode,
+    is_atari,
+    parse_mode,
+    read_reset_mask,
+    resets_like_isaac,
+)
+from fastbuf.integrations.gymnasium.simulators import Recorder
 from fastbuf.integrations.gymnasium.values import (
     Mask,
     copy_of,
@@ -31,26 +45,41 @@ from fastbuf.integrations.gymnasium.values import (
 )
 from fastbuf.integrations.record import ActT, ArrayT, ObsT, Writer
 
-_RESET_NEEDED = (
-    "record does not know the env's current observation: call reset(), with no reset_mask, on the wrapped "
-    "env before the first step and after an error inside the env"
-)
-_ENDED = (
-    "step() on {} after its episode ended: call {} first. If the env resets itself, say how with "
-    "record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
-)
-
 
 def wrap(env: Any, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> Any:
     """Return the recording wrapper that fits `env`."""
     if isinstance(env, VectorEnv):
-        return RecordVectorEnv(env, buffer, autoreset_mode=autoreset_mode)
+        kind = RecordVectorEnv if _is_gymnasiums(env) else RecordOtherVectorEnv
+        return kind(env, buffer, autoreset_mode=autoreset_mode)
     if isinstance(env, Env):
+        if (count := _batch_size(env, buffer)) is not None:
+            return RecordBatchedEnv(env, buffer, count, autoreset_mode)
         return RecordEnv(env, buffer, autoreset_mode=autoreset_mode)
     raise TypeError(
         f"env: got {type(env).__name__}, expected a gymnasium.Env or gymnasium.vector.VectorEnv. "
         "For any other kind of env, call buffer.add(...) yourself"
     )
+
+
+def _is_gymnasiums(env: VectorEnv[Any, Any, Any]) -> bool:
+    """Whether the env within keeps to Gymnasium's rules and runs on the host, as ALE's does too."""
+    base = env.unwrapped
+    known = isinstance(base, SyncVectorEnv | AsyncVectorEnv) or is_atari(base)
+    return known or type(base).__module__.startswith("gymnasium.envs.classic_control.")
+
+
+def _batch_size(env: Env[Any, Any], buffer: Writer) -> int | None:
+    """The number of envs in a simulator that is a `gymnasium.Env`, or None for a single env."""
+    counts = [layer.num_envs for layer in layers_of(env) if getattr(layer, "num_envs", None) is not None]
+    if not counts:
+        return None
+    observations, _, count = read_env(env)
+    if getattr(buffer, "num_envs", None) is not None:
+        return int(counts[0])
+    # A buffer without an env axis may have been declared for the spaces as they are, and then takes them so.
+    if count is None or (count == 1 and not resets_like_isaac(env.unwrapped)):
+        return None
+    return None if count > 1 and observations is env.observation_space else count
 
 
 class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
@@ -82,13 +111,13 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
         """Step the env and store the step, with `extras` (and `priority`) as `buffer.add` takes them."""
         obs, dummy = self._obs, self._ended
         if obs is None:
-            raise ResetNeeded(_RESET_NEEDED)
+            raise ResetNeeded(RESET_NEEDED)
         # Autoreset does not see an ending that comes from a wrapper around it, such as a TimeLimit.
         resets = (
             self._mode is AutoresetMode.NEXT_STEP if self._autoreset is None else self._autoreset.autoreset
         )
         if dummy and not resets:
-            raise ResetNeeded(_ENDED.format("an env", "reset()"))
+            raise ResetNeeded(ENDED.format("an env", "reset()"))
         extras = self._extras.snapshot(extras)
         taken = copy_of(action)
 
@@ -96,18 +125,28 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
         result = self.env.step(action)
         returned, reward, terminated, truncated, info = result
         next_obs = current = copy_of(returned)
-        ended = bool(terminated or truncated)
+        try:
+            ended = bool(terminated or truncated)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(
+                "the env returns several flags, as a batch of envs does, but the buffer is for one env. Give "
+                "the env a num_envs, and build the buffer with from_env(env, capacity, num_envs=...)"
+            ) from error
         if ended:
-            check_mode(self._mode, "final_obs" in info)
+            key = OLD_KEY if OLD_KEY in info and "final_obs" not in info else "final_obs"
             if self._mode is AutoresetMode.SAME_STEP:
-                next_obs, ended = info["final_obs"], False
+                check_mode(self._mode, key in info)
+                next_obs, ended = info[key], False
+            # Wrappers for older agents repeat the returned observation under the older key.
+            elif key in info and (key != OLD_KEY or not equal(info[key], returned)):
+                raise ValueError(contradiction(self._mode, key))
         self._obs, self._ended = current, ended
 
         if not dummy:
             try:
                 self.buffer.add(obs, taken, reward, next_obs, terminated, truncated, **extras)
             except BaseException as error:
-                _lose_step(self.buffer, error)
+                lose_step(self.buffer, error)
                 raise
         return result
 
@@ -126,7 +165,8 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
         self.buffer = buffer
         self._extras = Extras(buffer)
-        self._mode = declared_mode(env) if autoreset_mode is None else parse_mode(autoreset_mode)
+        mode = declared_mode(env) if autoreset_mode is None else parse_mode(autoreset_mode)
+        self._mode = mode or AutoresetMode.NEXT_STEP
         base = env.unwrapped
         self._atari = AtariResets(base) if is_atari(base) else None
         self._final = FinalObservations(env) if self._mode is AutoresetMode.SAME_STEP else None
@@ -169,10 +209,10 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
         obs, dummy = self._obs, self._ended
         if obs is None:
-            raise ResetNeeded(_RESET_NEEDED)
+            raise ResetNeeded(RESET_NEEDED)
         if dummy is not None and self._mode is AutoresetMode.DISABLED:
             fix = "reset(options={'reset_mask': terminated | truncated})"
-            raise ResetNeeded(_ENDED.format(f"env {np.argmax(dummy)}", fix))
+            raise ResetNeeded(ENDED.format(f"env {np.argmax(dummy)}", fix))
         extras = self._extras.snapshot(extras)
         taken = copy_of(actions)
 
@@ -190,6 +230,8 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             check_mode(self._mode, finals is not None)
             if self._final is not None:
                 next_obs, ended = self._final.merge(obs, current, finals, ended), None
+            elif (finals := info_column(info, OLD_KEY)) is not None:
+                _check_sub_envs(finals, returned, ended)
         self._obs, self._ended = current, ended
 
         if dummy is not None:
@@ -197,7 +239,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         try:
             self.buffer.add(obs, taken, reward, next_obs, terminated, truncated, **extras)
         except BaseException as error:
-            _lose_step(self.buffer, error)
+            lose_step(self.buffer, error)
             raise
         return result
 
@@ -205,20 +247,71 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         """Return which envs a reset with these options applies to, or None for all of them."""
         if not options or "reset_mask" not in options:
             return None
-        mask = to_numpy(options["reset_mask"]).copy()
-        if mask.dtype != np.bool_ or mask.shape != (self.num_envs,):
-            raise ValueError(
-                f"reset_mask: got {mask.dtype} of shape {mask.shape}, expected one bool for each of "
-                f"{self.num_envs} envs, such as terminated | truncated"
-            )
+        mask = to_numpy(read_reset_mask(options["reset_mask"], self.num_envs)).copy()
         if mask.all():
             return None
         if self._obs is None:
-            raise ResetNeeded(_RESET_NEEDED)
+            raise ResetNeeded(RESET_NEEDED)
         return mask
 
 
-def _lose_step(buffer: Writer, error: BaseException) -> None:
-    """Keep n-step windows from bridging a step that the env took and the buffer refused."""
-    buffer.end_episode()
-    error.add_note("The env has taken this step. Recording goes on from the next one, as a new episode.")
+def _check_sub_envs(finals: Any, returned: Any, ended: Mask) -> None:
+    """Refuse sub-envs that reset themselves behind the vector env's back, as those of older libraries do."""
+    for index in ended.nonzero()[0].tolist():
+        final = row_of(finals, index)
+        if final is not None and not equal(final, row_of(returned, index)):
+            raise ValueError(
+                f"env {index} has reset itself and left its final observation in info[{OLD_KEY!r}]. Remove "
+                "its autoreset wrapper, and let the vector env reset it"
+            )
+
+
+class RecordOtherVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
+    """Adds every real step of another library's vector env to `buffer`. Made by `fastbuf.record`."""
+
+    def __init__(
+        self,
+        env: VectorEnv[ObsT, ActT, ArrayT],
+        buffer: Writer,
+        *,
+        autoreset_mode: AutoresetMode | str | None = None,
+    ) -> None:
+        super().__init__(env)
+        check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
+        self.buffer = buffer
+        self._recorder = Recorder(env, buffer, env.num_envs, autoreset_mode)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        return self._recorder.reset(self.buffer, seed=seed, options=options)
+
+    def step(self, actions: ActT, **extras: Any) -> Any:
+        """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
+        return self._recorder.step(self.buffer, actions, extras)
+
+    def close(self, **options: Any) -> Any:
+        try:
+            self._recorder.flush(self.buffer)
+        finally:
+            super().close(**options)
+
+
+class RecordBatchedEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
+    """Adds every real step of a `gymnasium.Env` with `num_envs` to `buffer`. Made by `fastbuf.record`."""
+
+    def __init__(
+        self, env: Env[ObsT, ActT], buffer: Writer, count: int, autoreset_mode: AutoresetMode | str | None
+    ) -> None:
+        super().__init__(env)
+        # One env fits a buffer with or without an env axis.
+        rows = None if count == 1 and getattr(buffer, "num_envs", 1) is None else count
+        check_buffer(buffer, env, rows, *read_env(env)[:2])
+        self.buffer, self.num_envs = buffer, count
+        self._recorder = Recorder(env, buffer, count, autoreset_mode)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None) -> Any:
+        """Reset the envs. `env_ids` is passed on, to a simulator that takes it."""
+        return self._recorder.reset(self.buffer, seed=seed, options=options, env_ids=env_ids)
+
+    def step(self, action: ActT, **extras: Any) -> Any:
+        """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
+        return self._recorder.step(self.buffer, action, extras)

@@ -1,0 +1,294 @@
+"""Record batched simulators and other libraries' vector envs, whose arrays may lie on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from fastbuf.arrays import squeezed
+from fastbuf.integrations.gymnasium import masks, resets
+from fastbuf.integrations.gymnasium.findings import Findings
+from fastbuf.integrations.gymnasium.masks import is_on_gpu, unless_known_empty
+from fastbuf.integrations.gymnasium.matching import Extras, lose_step
+from fastbuf.integrations.gymnasium.values import (
+    arrays_in,
+    copy_of,
+    info_column,
+    is_list,
+    layers_of,
+    set_row,
+)
+from fastbuf.integrations.gymnasium.watch import watch_for
+from fastbuf.integrations.record import Writer
+
+NEXT_STEP, SAME_STEP, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+
+_NO_FINAL = (
+    "The env resets inside step and gives no final observation, or one that its reset overwrites. So record "
+    "drops each truncated step and ends its episode, and a terminated step, whose discount is 0, gets the "
+    "next episode's first observation as next_obs. To keep all, return a copy in info['final_obs'] (Isaac "
+    "Lab: cfg.compute_final_obs = True). If the env does not reset inside step, pass its autoreset_mode."
+)
+_NOT_NEXT_STEP = (
+    "The env declares no autoreset mode, so record assumed NEXT_STEP, but the step after an ending had a "
+    "reward or a flag. Pass record(env, buffer, autoreset_mode='SameStep'), or 'Disabled' if you reset it"
+)
+_NOT_SAME_STEP = (
+    "The env declares no autoreset mode, so record assumed SAME_STEP, but its first reward of 0 came right "
+    "after an ending, as in NEXT_STEP. Pass record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
+)
+_PARTIAL_RESET = "reset(options={'reset_mask': terminated | truncated}), or with ManiSkill's 'env_idx',"
+_IGNORED_MASK = (
+    "reset_mask: {} changed {}, which the mask leaves out, so record cannot tell which envs were reset. "
+    "Call reset() with no reset_mask"
+)
+
+
+class _Held(NamedTuple):
+    """Rows whose `next_obs` is right only if the assumed mode is."""
+
+    step: tuple[Any, ...]
+    extras: dict[str, Any]
+    rows: Any
+
+
+class Recorder:
+    """The work of `reset` and `step`, for a wrapper of either of Gymnasium's kinds.
+
+    It is written in masks rather than in branches on flags, so that no step waits for a GPU.
+    """
+
+    def __init__(self, env: Any, buffer: Writer, count: int, mode: AutoresetMode | str | None) -> None:
+        known = resets.declared_mode(env) if mode is None else resets.parse_mode(mode)
+        self._env, self._count, self._extras = env, count, Extras(buffer)
+        self._mode = known or (NEXT_STEP if isinstance(env, VectorEnv) else SAME_STEP)
+        self._assumed = known is None
+        self._untried = known is None and self._mode is NEXT_STEP  # until a step after an ending agrees
+        self._watch = watch_for(env, count) if known in (None, SAME_STEP) else None
+        self._like_isaac = resets.resets_like_isaac([*layers_of(env)][-1])
+        self._findings = Findings()
+        self._gpu: Any = None  # where the masks lie, if not on the host
+        self._obs: Any = None  # our own copy; None while it is unknown
+        self._ended: Any = (
+            None  # the envs whose last step ended an episode, and that the caller has not reset
+        )
+        self._held: _Held | None = None
+        self._final_mask: Any = None  # the latest that the env gave
+        self._paid_nothing: Any = False  # whether a step that follows no ending has had a reward of 0
+
+    def reset(self, buffer: Writer, **arguments: Any) -> Any:
+        """Reset the env with those arguments that are not None, and end the episodes that this interrupts."""
+        options = arguments["options"] or {}
+        chosen = self._chosen(options, arguments.get("env_ids"))  # read first: the env may pop it
+        by_mask = chosen is not None and "reset_mask" in options
+        self.flush(buffer)
+        before, self._obs = self._obs, None
+        self._end(buffer, chosen)
+        result = self._env.reset(**{name: value for name, value in arguments.items() if value is not None})
+        obs = result[0]
+        if chosen is None:
+            # A host buffer waits for the GPU anyway, and errors are better raised at once.
+            first = next(filter(is_on_gpu, arrays_in(obs)), None)
+            self._gpu = (
+                first.device if first is not None and getattr(buffer, "backend", "") == "cupy" else None
+            )
+            self._ended = None
+        elif self._ended is not None:
+            self._ended = unless_known_empty(self._ended & ~chosen)
+        if by_mask:
+            self._check_others(before, obs, chosen)
+        self._obs = copy_of(obs)
+        return result
+
+    def _chosen(self, options: Mapping[str, Any], env_ids: Any) -> Any:
+        """The mask of the envs that a reset applies to, or None for all of them."""
+        if "reset_mask" in options:
+            chosen = self._mask(resets.read_reset_mask(options["reset_mask"], self._count))
+        elif options.get("env_idx") is not None:
+            chosen = masks.mask_at("env_idx", options["env_idx"], self._count, self._gpu)
+        elif env_ids is not None:
+            chosen = masks.mask_at("env_ids", env_ids, self._count, self._gpu)
+        else:
+            return None
+        # With no observation to go on from, a wait for the GPU costs nothing.
+        if (self._obs is None or self._gpu is None) and chosen.all():
+            return None
+        if self._obs is None:
+            raise ResetNeeded(resets.RESET_NEEDED)
+        return chosen
+
+    def _check_others(self, before: Any, obs: Any, chosen: Any) -> None:
+        for old, new in zip(arrays_in(before), arrays_in(obs), strict=True):
+            changed = masks.changed_rows(old, new, self._count, self._gpu) & ~chosen
+            self._findings.refuse(changed, _IGNORED_MASK.format(self._env, _name_one(changed)))
+
+    def flush(self, buffer: Writer) -> None:
+        """Store the rows that were held back."""
+        held, self._held = self._held, None
+        if held is not None:
+            self._add(buffer, held.step, held.extras, held.rows)
+
+    def step(self, buffer: Writer, actions: Any, extras: dict[str, Any]) -> Any:
+        obs, after, findings = self._obs, self._ended, self._findings
+        if obs is None:
+            raise ResetNeeded(resets.RESET_NEEDED)
+        extras = self._extras.snapshot(extras)
+        if after is not None and self._mode is DISABLED:
+            findings.refuse(after, resets.ENDED.format(_name_one(after), _PARTIAL_RESET), ResetNeeded)
+        taken = copy_of(actions)
+
+        self._obs = None
+        held, self._held = self._held, None  # an error leaves them in doubt
+        result = self._env.step(actions) if self._watch is None else self._watch.step(actions, self._gpu)
+        returned, reward, terminated, truncated, info = result
+        next_obs = current = copy_of(returned)
+        cut = self._mask(truncated)
+        ended = self._mask(terminated) | cut
+        key, finals = resets.find_finals(info)
+        if self._assumed and finals is not None:
+            # Any earlier ending came without a final observation.
+            if held is not None:
+                self._end(buffer, held.rows)
+            self._mode, self._assumed, self._untried, held = SAME_STEP, False, False, None
+        elif self._assumed:
+            self._check_assumption(after, ended, reward)
+
+        wanted = closed = None
+        if self._mode is not SAME_STEP:
+            if finals is not None:
+                self._check_no_reset(key, finals, returned, ended)
+            if after is not None and self._mode is NEXT_STEP:
+                wanted = ~after
+        elif finals is not None or self._watch is not None or unless_known_empty(ended) is not None:
+            next_obs, wanted, closed = self._same_step(returned, current, info, ended, cut)
+        if self._gpu is not None:
+            findings.poll()
+        self._obs, self._ended = current, unless_known_empty(ended)
+
+        step = (obs, taken, reward, next_obs, terminated, truncated)
+        if held is not None:
+            self._add(buffer, held.step, held.extras, held.rows)
+        if self._untried and unless_known_empty(cut) is not None:
+            wanted = self._hold(step, extras, wanted, cut)
+        self._add(buffer, step, extras, wanted)
+        if closed is not None:
+            self._end(buffer, closed)
+        findings.report()
+        return result
+
+    def _check_assumption(self, after: Any, ended: Any, reward: Any) -> None:
+        """A step that only resets an env has no flag and a reward of 0. Nothing else gives it away."""
+        if after is None and (self._mode is NEXT_STEP or self._paid_nothing is np.True_):
+            return
+        paid = self._mask(reward) if self._watch is None else self._watch.paid
+        if self._mode is NEXT_STEP:
+            self._findings.refuse(after & (paid | ended), _NOT_NEXT_STEP)
+            self._untried &= self._gpu is not None
+            return
+        self._paid_nothing = (~paid if after is None else ~paid & ~after).any() | self._paid_nothing
+        if after is not None:
+            self._findings.refuse(after & ~(paid | ended | self._paid_nothing), _NOT_SAME_STEP)
+
+    def _hold(self, step: tuple[Any, ...], extras: dict[str, Any], wanted: Any, cut: Any) -> Any:
+        """Keep truncated rows until the next step has shown the mode. Returns the rows to store now."""
+        rows = cut if self._gpu is not None else np.ones_like(cut)  # all, so that ids keep their order
+        self._held = _Held(copy_of(step), extras, rows if wanted is None else rows & wanted)
+        return ~rows if wanted is None else ~rows & wanted
+
+    def _check_no_reset(self, key: str, finals: Any, returned: Any, ended: Any) -> None:
+        """Wrappers for older agents repeat the returned observation under the older key, harmlessly."""
+        if key == resets.OLD_KEY:
+            finals, _ = self._dense(key, finals, returned)
+            changed = self._mask(False)
+            for final, leaf in zip(arrays_in(finals), arrays_in(returned), strict=True):
+                changed = changed | masks.changed_rows(final, leaf, self._count, self._gpu)
+            ended = ended & changed
+        self._findings.refuse(ended, resets.contradiction(self._mode, key))
+
+    def _same_step(
+        self, returned: Any, current: Any, info: Any, ended: Any, cut: Any
+    ) -> tuple[Any, Any, Any]:
+        """Return `next_obs`, the rows to store, and the envs whose episodes no stored flag ends."""
+        (key, finals), watch = resets.find_finals(info), self._watch
+        # A wrapper may hide the simulator's flags, or add its own, for which there is no final observation.
+        own = watch.ended if watch is not None and self._like_isaac else ended
+        marked = info_column(info, f"_{key}")
+        if marked is not None:
+            # An info that lives on from step to step may hold the mask of an earlier one.
+            is_new, self._final_mask = marked is not self._final_mask, marked
+            marked = self._mask([bool(mark) for mark in marked] if type(marked) is list else marked)
+            own = marked if is_new else marked & own
+        was_reset = ended if own is ended else ended | own
+        next_obs, unknown = current, was_reset
+        if finals is not None:
+            if watch is not None:
+                self._findings.refuse(own & watch.forgot(finals, self._gpu), watch.message)
+            if not (resets.is_overwritten(finals, returned) or (watch is not None and watch.overwritten)):
+                finals, given = self._dense(key, finals, returned)
+                known = own if given is None else own & given
+                next_obs, unknown = masks.select(known, finals, current), was_reset & ~known
+        self._findings.warn(unknown, _NO_FINAL)
+        if was_reset is ended:
+            dropped = closed = unknown & cut
+        else:
+            dropped = unknown & (cut | ~ended)
+            closed = dropped | (was_reset & ~ended)
+        return next_obs, ~dropped, unless_known_empty(closed)
+
+    def _dense(self, key: str, finals: Any, returned: Any) -> tuple[Any, Any]:
+        """Final observations nested and batched like `returned`, and the mask of those given, or None."""
+        if is_list(finals):
+            dense, given = copy_of(returned), [final is not None for final in finals]
+            if len(given) == self._count:
+                for index in np.flatnonzero(given).tolist():
+                    set_row(dense, index, finals[index])
+                return dense, self._mask(given)
+        elif _is_like(finals, returned):
+            return finals, None
+        if self._watch is not None:
+            raise ValueError(self._watch.message)
+        raise ValueError(
+            f"info[{key!r}] is not nested and shaped like the observations. Give it a row for each of the "
+            f"{self._count} envs, whether or not they ended"
+        )
+
+    def _mask(self, flags: Any) -> Any:
+        return masks.mask_of(flags, self._count, self._gpu)
+
+    def _add(self, buffer: Writer, step: tuple[Any, ...], extras: dict[str, Any], rows: Any) -> None:
+        if (halted := self._findings.halted) is not None:
+            rows = self._mask(~halted) if rows is None else rows & ~halted
+        try:
+            buffer.add(*step, **(extras if rows is None else extras | {"where": rows}))
+        except BaseException as error:
+            lose_step(buffer, error)
+            raise
+
+    def _end(self, buffer: Any, envs: Any) -> None:
+        """End the episodes of the envs in a mask, or of all for None. Actors' writers take only ids."""
+        if envs is None:
+            buffer.end_episode()
+        elif is_on_gpu(envs):
+            buffer.end_episode(where=envs)
+        elif envs.any():
+            buffer.end_episode(np.flatnonzero(envs))
+
+
+def _name_one(mask: Any) -> str:
+    return "an env" if is_on_gpu(mask) else f"env {mask.argmax()}"
+
+
+def _is_like(a: Any, b: Any) -> bool:
+    if isinstance(b, Mapping):
+        return (
+            isinstance(a, Mapping)
+            and len(a.keys()) == len(b.keys())
+            and all(_is_like(a.get(key, None), part) for key, part in b.items())
+        )
+    if isinstance(b, tuple):
+        return isinstance(a, tuple) and len(a) == len(b) and all(map(_is_like, a, b))
+    return hasattr(a, "shape") and squeezed(tuple(a.shape)) == squeezed(tuple(np.shape(b)))
