@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from fastbuf._util import options
+from fastbuf.parallel.handover import Handover
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -25,7 +26,7 @@ def prefetch(buffer: Source[T], batch_size: int, depth: int = 2, **sample_option
     """An endless iterator over `buffer.sample(batch_size)`, drawn ahead of time by a thread.
 
     An error in `sample` is raised in place of its batch, and ends the iteration. Use the result in a `with`
-    block, or call its `close`.
+    block, or call its `close`. A batch on a GPU is ready for the stream that is current when it is taken.
 
     Args:
         buffer: Anything with a `sample` method, such as a buffer, a `Hindsight` or a `Mix`.
@@ -48,7 +49,7 @@ class _Worker(Generic[T]):
     """The thread and its queue. It does not refer to its `Prefetcher`, which can therefore be collected."""
 
     def __init__(self, draw: Callable[[], T], depth: int) -> None:
-        self._ready: deque[T] = deque()
+        self._ready: deque[Handover[T]] = deque()
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._ended = False
@@ -63,14 +64,14 @@ class _Worker(Generic[T]):
                     self._changed.wait_for(lambda: self._ended or len(self._ready) < depth)
                     if self._ended:
                         return
-                self._put(draw())
+                self._put(Handover(draw()))
         except BaseException as error:
             with self._changed:
                 if not self._ended:
                     self._error, self._ended = error, True
                 self._changed.notify_all()
 
-    def _put(self, batch: T) -> None:
+    def _put(self, batch: Handover[T]) -> None:
         with self._changed:
             if not self._ended:
                 self._ready.append(batch)
@@ -83,7 +84,9 @@ class _Worker(Generic[T]):
             self._changed.wait_for(lambda: self._ready or self._ended)
             self._changed.notify_all()
             if self._ready:
-                return self._ready.popleft()
+                batch = self._ready[0].take()
+                self._ready.popleft()
+                return batch
             error, self._error = self._error, None
         if isinstance(error, StopIteration):  # which a loop would take for a normal end
             raise RuntimeError("sample raised StopIteration") from error

@@ -1,6 +1,8 @@
 """How the CuPy backend drives the GPU: launches, syncs, streams, devices and failures. On the emulator."""
 
+import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -279,3 +281,54 @@ def test_a_call_that_does_not_fit_the_gpu_says_so_and_changes_nothing(emulator):
         with pytest.raises(MemoryError, match="Pass fewer rows"):
             buffer.extend(x=np.zeros((2000, 1000), np.float32))
         assert buffer.add(x=np.ones(1000)) == 0
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_the_pool_grows_into_memory_that_a_library_has_cached(emulator, cupy, torch, library):
+    obs = np.arange(400_000, dtype=np.float32).reshape(400, 1000)
+    with emulator.device_memory(12 << 20):
+        buffer = make_replay("cupy", 400, Field((1000,)))
+        given = [cupy.asarray(part) for part in (obs, np.zeros(400), np.zeros(400), -obs)]
+        size = cupy.cuda.runtime.memGetInfo()[0] - (200 << 10)
+        torch.empty(size, dtype=torch.uint8, device="cuda") if library == "torch" else cupy.cuda.alloc(size)
+        assert cupy.cuda.runtime.memGetInfo()[0] < obs.nbytes
+        buffer.extend(*given, False)
+        assert buffer.stats()["pooled"] == 399
+
+
+@pytest.mark.parametrize("output", ["torch", "cupy", "numpy"])
+def test_a_new_thread_makes_no_context_on_another_gpu(emulator, torch, output):
+    buffer = make_replay("cupy", num_envs=2, priority=proportional(), output=output, device="cuda:1")
+
+    def use():
+        buffer.add([0, 1], [0, 0], [0, 0], [1, 2], False)
+        batch = buffer.sample(4)
+        buffer.update_priorities(batch.ids, 2.0)
+        return batch.obs.shape, buffer.sample_sequences(4, 1).obs.shape, buffer.stats()["size"]
+
+    with emulator.contexts_made() as made, ThreadPoolExecutor(1) as thread:
+        assert thread.submit(use).result() == ((4,), (4, 1), 2)
+    assert made <= {1}
+
+
+def test_an_add_on_a_side_stream_does_not_wait_for_the_default_stream(emulator, cupy, torch):
+    buffer, values = make_buffer("cupy", output="torch"), emulator.cuda_tensor(torch.ones(3))
+    with emulator.busy(), torch.cuda.stream(side := torch.cuda.Stream()):
+        buffer.extend(x=values)  # the first there follows the buffer's construction
+        default_done = cupy.cuda.Stream.null.record()
+        ids = [buffer.extend(x=values) for _ in range(10)]
+        side.synchronize()
+        assert not default_done.done
+        assert listed(ids[-1]) == [30, 31, 32]
+
+
+def test_a_dropped_buffer_frees_its_memory_at_once(emulator, cupy):
+    """Left to the collector, that could fall in a capture, and spoil it."""
+    gc.collect()
+    with emulator.device_memory(1 << 24), emulator.counts.during():
+        buffer = make_replay("cupy", 1 << 16, priority=proportional(), output="cupy")
+        buffer.add(0, 0, 0, 1, False)
+        buffer.sample_sequences(1, 1)
+        del buffer
+        cupy.get_default_memory_pool().free_all_blocks()
+        assert cupy.cuda.runtime.memGetInfo() == (1 << 24, 1 << 24)

@@ -1,5 +1,6 @@
 """`prefetch`: the same batches, drawn ahead by a thread that passes errors on and always ends."""
 
+import contextlib
 import multiprocessing
 import subprocess
 import sys
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, make_buffer, make_replay, proportional
+from support import assert_same, listed, make_buffer, make_replay, proportional
 
 import fastbuf
 from fastbuf import Field
+from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
 from fastbuf.parallel import Inbox, prefetch
 
 
@@ -198,3 +200,73 @@ def test_a_forked_child_gets_an_error_and_does_not_hang():
 def test_bad_arguments_are_refused_at_once(arguments, options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         prefetch(*arguments, **options)
+
+
+class Slow:
+    """A buffer whose draws the test lets through one at a time, each behind a long kernel."""
+
+    def __init__(self, buffer, delay):
+        self.buffer, self.delay = buffer, delay
+        self.allowed, self.done = threading.Semaphore(0), threading.Semaphore(0)
+
+    def sample(self, batch_size):
+        assert self.allowed.acquire(timeout=60)
+        self.delay()
+        batch = self.buffer.sample(batch_size)
+        self.done.release()
+        return batch
+
+    def draw(self):
+        self.allowed.release()
+        assert self.done.acquire(timeout=60)
+
+
+@pytest.mark.cuda_smoke
+@pytest.mark.parametrize("output", ["torch", "cupy"])
+@pytest.mark.parametrize("holder", ["cupy", "numba"])
+def test_a_learner_on_a_side_stream_reads_its_batches_whole(request, cupy, torch, holder, output):
+    real = request.config.getoption("--gpu")
+    buffer, twin = make_buffer(holder, 99, output=output, device="cuda"), make_buffer("numba", 99)
+    buffer.extend(x=np.arange(99)), twin.extend(x=np.arange(99))
+    stream = torch.cuda.Stream() if output == "torch" else cupy.cuda.Stream(non_blocking=True)
+    on_side = torch.cuda.stream(stream) if output == "torch" else stream
+
+    def delay(stream=None):
+        if real:
+            with torch.cuda.stream(stream and torch.cuda.ExternalStream(stream.__cuda_stream__()[1])):
+                torch.cuda._sleep(100_000_000)
+
+    source, seen = Slow(buffer, delay), []
+    late = contextlib.nullcontext() if real else sys.modules["emulator"].busy()
+    with late, on_side, prefetch(source, 16, depth=1) as batches:
+        for turn in range(4):
+            source.draw()
+            x = next(batches).x
+            delay(stream)
+            seen.append(x.clone() if output == "torch" else x.copy())
+            del x  # the next draw must not take its memory yet
+            if turn == 0:
+                stream.synchronize()  # which does not run the draw, unless the stream waits for it
+        source.draw()
+        if not real:
+            cupy.cuda.Stream.null.synchronize()  # the draws run as far ahead as they may
+        stream.synchronize()
+    assert [listed(x) for x in seen] == [listed(twin.sample(16).x) for _ in seen]
+
+
+@pytest.mark.capture
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("graphs", [TorchGraphs, CupyGraphs])
+def test_a_graph_cannot_capture_a_prefetched_batch(cupy, torch, graphs):
+    buffer, twin = make_buffer("cupy", output=graphs.output), make_buffer("numba")
+    buffer.extend(x=np.arange(8)), twin.extend(x=np.arange(8))
+
+    def take():
+        with pytest.raises(RuntimeError, match=r"capture buffer\.sample"):
+            next(batches)
+
+    with prefetch(buffer, 16, depth=1) as batches:
+        while not batches._worker._ready:  # a draw during the capture would spoil that
+            time.sleep(0.001)
+        graphs().capture(take)
+        assert_same(next(batches), twin.sample(16))
