@@ -13,6 +13,7 @@ from fastbuf.errors import warn
 _EARLY_STEPS = 128
 _REVIEW_INTERVAL = 256
 _MAX_STRETCH = 16  # with many envs, 256 steps would be every call
+_FEWEST_CALLS = 64  # between reviews, however many envs there are
 _ENOUGH_STEPS = 32
 # An env may terminate on its last step by chance, but not every time.
 _ENOUGH_TRUNCATIONS = 10
@@ -57,7 +58,7 @@ class Adviser:
                 "limit, leave truncated out.",
             )
         self.early = counters.added < _EARLY_STEPS
-        return 0 if self.early else _REVIEW_INTERVAL * min(envs, _MAX_STRETCH)
+        return 0 if self.early else max(_REVIEW_INTERVAL * min(envs, _MAX_STRETCH), _FEWEST_CALLS * envs)
 
     def _reuses_memory(self, inputs: Columns) -> bool:
         count = len(self._layout.obs)
