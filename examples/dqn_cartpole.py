@@ -1,6 +1,7 @@
 """Train a double DQN on CartPole from a prioritized, n-step fastbuf buffer.
 
 python examples/dqn_cartpole.py --seed 0
+python examples/dqn_cartpole.py --compile
 """
 
 import argparse
@@ -22,7 +23,17 @@ TARGET_PERIOD = 100  # updates between copies to the target network
 CHECK_PERIOD = 250  # updates between validations
 
 
-def train(steps, seed):
+def td_loss(q, target, batch):
+    """Return the loss and each TD error. `torch.compile` takes the batch as it is."""
+    with torch.no_grad():
+        best = q(batch.next_obs).argmax(1, keepdim=True)
+        # reward sums up to 10 steps; discount is gamma ** steps, or 0 after a termination.
+        goal = batch.reward + batch.discount * target(batch.next_obs).gather(1, best).squeeze(1)
+    td = goal - q(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+    return (batch.weight * td**2).mean(), td.detach()
+
+
+def train(steps, seed, compiled=False):
     """Return the Q-network that validated best, and the env step and return of each training episode."""
     updates = max(1, (steps - WARMUP_STEPS) // NUM_ENVS)
     envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", NUM_ENVS))
@@ -36,6 +47,7 @@ def train(steps, seed):
     target = copy.deepcopy(q)
     optimizer = torch.optim.Adam(q.parameters(), lr=2e-3, foreach=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
+    loss_of = torch.compile(td_loss, fullgraph=True) if compiled else td_loss
 
     episodes, kept, kept_score = [], q, 0.0
     obs, _ = envs.reset(seed=seed)
@@ -51,13 +63,9 @@ def train(steps, seed):
             continue
 
         batch = buffer.sample(BATCH_SIZE)  # torch tensors
-        with torch.no_grad():
-            best = q(batch.next_obs).argmax(1, keepdim=True)
-            # reward sums up to 10 steps; discount is gamma ** steps, or 0 after a termination.
-            goal = batch.reward + batch.discount * target(batch.next_obs).gather(1, best).squeeze(1)
-        td = goal - q(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+        loss, td = loss_of(q, target, batch)
         optimizer.zero_grad()
-        (batch.weight * td**2).mean().backward()
+        loss.backward()
         optimizer.step()
         schedule.step()
         buffer.update_priorities(batch.ids, td)
@@ -106,9 +114,10 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=30_000, help="environment steps, over all envs")
     parser.add_argument("--plot", default="dqn_cartpole.png", help="where to save the learning curve")
+    parser.add_argument("--compile", action="store_true", help="run the loss through torch.compile")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)  # more threads only slow down a network this small
-    q, episodes = train(args.steps, args.seed)
+    q, episodes = train(args.steps, args.seed, args.compile)
     score = evaluate(q, args.seed + 2_000)  # not the episodes that picked q
     plot(episodes, score, args.plot)
     print(

@@ -1,6 +1,7 @@
 """Train a soft actor-critic on Pendulum from an n-step fastbuf buffer.
 
 python examples/sac_pendulum.py --seed 0
+python examples/sac_pendulum.py --compile
 """
 
 import argparse
@@ -49,13 +50,30 @@ def values(critics, obs, action):
     return torch.cat([critic(pair) for critic in critics], -1)
 
 
+def critic_loss(actor, critics, targets, log_temperature, batch):
+    """`torch.compile` takes the batch as it is, here and in `actor_loss`."""
+    with torch.no_grad():
+        action, log_prob = draw_action(actor, batch.next_obs)
+        soft_value = values(targets, batch.next_obs, action).amin(1) - log_temperature.exp() * log_prob
+        # Pendulum's episodes only run out of time. There the discount is not 0, so the value goes on.
+        goal = batch.reward + batch.discount * soft_value
+    return (values(critics, batch.obs, batch.action) - goal[:, None]).square().mean()
+
+
+def actor_loss(actor, critics, log_temperature, batch):
+    action, log_prob = draw_action(actor, batch.obs)
+    policy_loss = log_temperature.detach().exp() * log_prob - values(critics, batch.obs, action).amin(1)
+    temperature_loss = log_temperature * (ACTION_SIZE - log_prob.detach())  # seeks an entropy of -1
+    return (policy_loss + temperature_loss).mean()
+
+
 def descend(optimizer, loss):
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
 
 
-def train(steps, seed):
+def train(steps, seed, compiled=False):
     envs = make_envs(NUM_ENVS)
     buffer = fastbuf.ReplayBuffer.from_env(envs, 100_000, n_step=3, gamma=0.98, seed=seed)
     envs = fastbuf.record(envs, buffer)  # from here on, envs.step fills the buffer
@@ -68,6 +86,9 @@ def train(steps, seed):
     log_temperature = torch.zeros((), requires_grad=True)
     actor_optimizer = torch.optim.Adam([*actor.parameters(), log_temperature], lr=3e-3, foreach=True)
     critic_optimizer = torch.optim.Adam(critics.parameters(), lr=3e-3, foreach=True)
+    critic_loss_of, actor_loss_of = (
+        torch.compile(loss, fullgraph=True) if compiled else loss for loss in (critic_loss, actor_loss)
+    )
 
     obs, _ = envs.reset(seed=seed)
     for step in range(NUM_ENVS, steps + 1, NUM_ENVS):
@@ -78,18 +99,8 @@ def train(steps, seed):
             obs, *_ = envs.step(draw_action(actor, torch.as_tensor(obs))[0].numpy())
 
         batch = buffer.sample(BATCH_SIZE)  # torch tensors
-        temperature = log_temperature.detach().exp()
-        with torch.no_grad():
-            action, log_prob = draw_action(actor, batch.next_obs)
-            soft_value = values(targets, batch.next_obs, action).amin(1) - temperature * log_prob
-            # Pendulum's episodes only run out of time. There the discount is not 0, so the value goes on.
-            goal = batch.reward + batch.discount * soft_value
-        descend(critic_optimizer, (values(critics, batch.obs, batch.action) - goal[:, None]).square().mean())
-
-        action, log_prob = draw_action(actor, batch.obs)
-        actor_loss = temperature * log_prob - values(critics, batch.obs, action).amin(1)
-        temperature_loss = log_temperature * (ACTION_SIZE - log_prob.detach())  # seeks an entropy of -1
-        descend(actor_optimizer, (actor_loss + temperature_loss).mean())
+        descend(critic_optimizer, critic_loss_of(actor, critics, targets, log_temperature, batch))
+        descend(actor_optimizer, actor_loss_of(actor, critics, log_temperature, batch))
         for target, critic in zip(targets.parameters(), critics.parameters(), strict=True):
             target.data.lerp_(critic.data, TAU)
         if step % 2_000 == 0:
@@ -114,9 +125,10 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=8_000, help="environment steps, over all envs")
+    parser.add_argument("--compile", action="store_true", help="run the losses through torch.compile")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)  # more threads only slow down a network this small
-    score = evaluate(train(args.steps, args.seed), args.seed + 2_000)
+    score = evaluate(train(args.steps, args.seed, args.compile), args.seed + 2_000)
     print(f"evaluation return: {score:.1f} (mean of 20 fresh episodes; random play gets about -1200)")
 
 
