@@ -23,6 +23,7 @@ from fastbuf.integrations.gymnasium.values import (
     copy_of,
     equal,
     info_column,
+    is_passive,
     layers_of,
     leaves_of,
     row_of,
@@ -40,6 +41,8 @@ UNCHANGED_FINAL = (
 class FinalObservations:
     """Steps a SAME_STEP vector env and makes sure that its `info["final_obs"]` can be trusted."""
 
+    _kept: dict[int, Any] | None = None  # what each `_KeepFinal` has copied, if those are in use
+
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         *wrappers, base = layers_of(env)
         for wrapper in wrappers:
@@ -52,7 +55,9 @@ class FinalObservations:
         self._reuse = _ReuseWatch() if isinstance(base, AsyncVectorEnv) else None
         self._is_sync = isinstance(base, SyncVectorEnv)
         self._sub_envs: list[Env[Any, Any]] = []
-        self._guards: list[_CopyFinal] = []
+        self._guards: list[Any] = []
+        if self._is_sync and hasattr(base, "_env_obs") and all(map(is_passive, wrappers)):
+            self._kept = {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         base = self._base
@@ -60,11 +65,16 @@ class FinalObservations:
             return self._watched_step(actions)
         sub_envs = base.envs
         if sub_envs != self._sub_envs:
-            self._sub_envs, self._guards = list(sub_envs), [_CopyFinal(env) for env in sub_envs]
+            kept = self._kept
+            self._guards = [
+                _CopyFinal(env) if kept is None else _KeepFinal(base, index, kept)
+                for index, env in enumerate(sub_envs)
+            ]
+            self._sub_envs = list(sub_envs)
         # The stand-ins last for one call, so that the caller's env stays as they built it.
         try:
             base.envs = self._guards
-            return self._watched_step(actions)
+            return self._env.step(actions) if self._watch is None else self._watched_step(actions)
         finally:
             base.envs = sub_envs
 
@@ -80,10 +90,14 @@ class FinalObservations:
 
     def merge(self, obs: Any, returned: Any, finals: Any, ended: Mask) -> Any:
         """Return a copy of `returned` in which the envs that ended have their final observation."""
-        merged = copy_of(returned)
+        merged, kept = copy_of(returned), self._kept
         for index in ended.nonzero()[0].tolist():
-            final = row_of(finals, index)
-            check_mode(AutoresetMode.SAME_STEP, final is not None)
+            if kept and index in kept:
+                finals[index] = final = kept.pop(index)
+            else:
+                final = row_of(finals, index)
+            if final is None:
+                check_mode(AutoresetMode.SAME_STEP, has_final_obs=False)
             if self._watch is not None:
                 self._watch.check(index, final)
             set_row(merged, index, final)
@@ -108,6 +122,19 @@ class _CopyFinal:
         return (copy_of(result[0]), *result[1:]) if result[2] or result[3] else result
 
     def reset(self, **options: Any) -> tuple[Any, ...]:
+        return self.env.reset(**options)
+
+
+class _KeepFinal:
+    """As `_CopyFinal`, at no cost to a step that does not end, but too late for wrappers to see the copy."""
+
+    def __init__(self, base: Any, index: int, kept: dict[int, Any]) -> None:
+        self._base, self._index, self._kept = base, index, kept
+        self.env = base.envs[index]
+        self.step = self.env.step
+
+    def reset(self, **options: Any) -> Any:
+        self._kept[self._index] = copy_of(self._base._env_obs[self._index])
         return self.env.reset(**options)
 
 

@@ -38,7 +38,8 @@ def check_buffer(
         for mismatch in _mismatches(name, buffer.fields[name], space):
             raise ValueError(f"{mismatch}. {fix}")
     for layer in layers_of(env):
-        if vars(layer).get("buffer") is buffer:
+        # Not through vars(), which makes CPython slower at every attribute of the env from then on.
+        if getattr(layer, "buffer", None) is buffer:
             raise ValueError(
                 "env already records into this buffer, so each step would be stored twice. Call record once"
             )

@@ -17,6 +17,8 @@ from fastbuf.arrays import is_tensor
 
 Mask = NDArray[np.bool_]
 
+_PASSIVE = {"OrderEnforcing", "PassiveEnvChecker", "RecordVideo", "RecordEpisodeStatistics", "DictInfoToList"}
+
 
 def layers_of(env: Any) -> Iterator[Any]:
     """Yield `env` and everything that it wraps, outermost first."""
@@ -24,6 +26,11 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield env
         env = env.env
     yield env
+
+
+def is_passive(wrapper: object) -> bool:
+    """Whether this is one of Gymnasium's wrappers that leave observations, rewards and flags as they are."""
+    return type(wrapper).__module__.startswith("gymnasium.") and type(wrapper).__name__ in _PASSIVE
 
 
 def info_column(info: Any, key: str) -> Any:
@@ -35,6 +42,15 @@ def info_column(info: Any, key: str) -> Any:
 
 def unless_empty(mask: Mask) -> Mask | None:
     return mask if 1 in mask.tobytes() else None  # several times quicker than any() on a few envs
+
+
+def endings(terminated: Any, truncated: Any) -> Mask | None:
+    """The mask of the envs that have a flag, or None if none has."""
+    if type(terminated) is type(truncated) is np.ndarray:
+        flags = terminated.tobytes() + truncated.tobytes()
+        if flags.count(0) == len(flags):  # spares most steps a ufunc
+            return None
+    return unless_empty(np.logical_or(to_numpy(terminated), to_numpy(truncated)))
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
@@ -117,7 +133,9 @@ def row_of(batch: Any, index: Any) -> Any:
 
 
 def set_row(batch: Any, index: int, value: Any) -> None:
-    if type(batch) is not np.ndarray and isinstance(batch, Mapping):
+    if type(batch) is np.ndarray:
+        batch[index] = value
+    elif isinstance(batch, Mapping):
         for key, part in batch.items():
             set_row(part, index, value[key])
     elif isinstance(batch, tuple):

@@ -7,20 +7,13 @@ from typing import Any
 from fastbuf.integrations.gymnasium.finals import UNCHANGED_FINAL, replaced
 from fastbuf.integrations.gymnasium.masks import differ, mask_of
 from fastbuf.integrations.gymnasium.resets import find_finals, is_overwritten
-from fastbuf.integrations.gymnasium.values import arrays_in, copy_of, layers_of, same_memory
-
-# Gymnasium's wrappers that leave observations, rewards and flags as they are.
-_PASSIVE = {"OrderEnforcing", "PassiveEnvChecker", "RecordVideo", "RecordEpisodeStatistics", "DictInfoToList"}
+from fastbuf.integrations.gymnasium.values import arrays_in, copy_of, is_passive, layers_of, same_memory
 
 
 def watch_for(env: Any, count: int) -> Watch | None:
     """A watch on the wrappers of `env`, if any of them might change a step."""
     *wrappers, base = layers_of(env)
-    names = [
-        kind.__name__
-        for kind in map(type, wrappers)
-        if not (kind.__module__.startswith("gymnasium.") and kind.__name__ in _PASSIVE)
-    ]
+    names = [type(wrapper).__name__ for wrapper in wrappers if not is_passive(wrapper)]
     return Watch(env, base, count, " or ".join(names)) if names else None
 
 

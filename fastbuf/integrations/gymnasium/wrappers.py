@@ -36,6 +36,7 @@ from fastbuf.integrations.gymnasium.simulators import Recorder
 from fastbuf.integrations.gymnasium.values import (
     Mask,
     copy_of,
+    endings,
     equal,
     info_column,
     layers_of,
@@ -220,14 +221,15 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         result = self.env.step(actions) if self._final is None else self._final.step(actions)
         returned, reward, terminated, truncated, info = result
         next_obs = current = copy_of(returned)
-        ended = unless_empty(np.logical_or(to_numpy(terminated), to_numpy(truncated)))
+        ended = endings(terminated, truncated)
         if self._atari is not None and (dummy is not None or ended is not None):
             # ALE's life_loss_info sets terminated without a reset, so its flags do not tell.
             was_reset = unless_empty(self._atari.since_last(info))
             dummy, ended = (was_reset, ended) if self._final is None else (None, was_reset)
         if ended is not None:
             finals = info_column(info, "final_obs")
-            check_mode(self._mode, finals is not None)
+            if (finals is None) is not (self._final is None):
+                check_mode(self._mode, finals is not None)
             if self._final is not None:
                 next_obs, ended = self._final.merge(obs, current, finals, ended), None
             elif (finals := info_column(info, OLD_KEY)) is not None:
