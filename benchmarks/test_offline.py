@@ -1,4 +1,8 @@
-"""Time `load_dataset` and `to_dict` on 1M steps of HalfCheetah's size, in episodes of 1,000."""
+"""Time `load_dataset` and `to_dict` on 1M steps of HalfCheetah's size, as columns and as episodes."""
+
+from functools import partial
+from itertools import repeat
+from timeit import timeit
 
 import numpy as np
 import pytest
@@ -59,3 +63,67 @@ def test_load_dataset(benchmark, data, tmp_path, form, successors):
 def test_to_dict(benchmark, data):
     columns = benchmark.pedantic(load_dataset(data, output="numpy").to_dict, rounds=3, warmup_rounds=1)
     assert np.array_equal(columns["next_observations"], data["next_observations"])
+
+
+def write_groups(path, groups, steps):
+    rng = np.random.default_rng(0)
+    with pytest.importorskip("h5py").File(path, "w") as file:
+        for number in range(groups):
+            obs = rng.standard_normal((steps + 1, 17), np.float32)
+            file.create_group(f"data/demo_{number}").update(
+                obs=obs[:-1],
+                next_obs=obs[1:],
+                actions=obs[1:, :6],
+                rewards=obs[1:, 0],
+                dones=np.arange(steps) == steps - 1,
+            )
+    return path
+
+
+def read_groups(path):
+    """Every array, and nothing else."""
+    with pytest.importorskip("h5py").File(path) as file:
+        for demo in file["data"].values():
+            for array in demo.values():
+                array[()]
+
+
+def load(source):
+    return load_dataset(source, output="numpy", progress=False)
+
+
+def ratio(benchmark, ours, other):
+    """Of the least times of two calls that take turns, so that both meet the same noise."""
+    others = []
+    benchmark.pedantic(ours, setup=lambda: others.append(timeit(other, number=1)), rounds=5, warmup_rounds=1)
+    benchmark.extra_info["ratio"] = result = benchmark.stats["min"] / min(others)
+    print(f"{benchmark.name}: {result:.2f} times {min(others):.3f} s")
+    return result
+
+
+def test_groups_against_h5py(benchmark, request, tmp_path):
+    path = write_groups(tmp_path / "data", max(1, round(5000 * request.config.getoption("scale"))), 200)
+    times = ratio(benchmark, lambda: load(path), lambda: read_groups(path))
+    assert times < 1.5 or request.config.getoption("scale") < 1
+
+
+@pytest.mark.parametrize("form", ["groups", "list", "generator", "folder"])
+def test_ten_times_the_episodes(benchmark, request, tmp_path, form):
+    def source(count):
+        if form == "groups":
+            return partial(load, write_groups(tmp_path / str(count), count, 200))
+        one = {
+            "obs": np.ones((201, 17)),
+            "act": np.ones(200),
+            "rew": np.ones(200),
+            "terminals": np.zeros(200),
+        }
+        if form != "folder":
+            return lambda: load([one] * count if form == "list" else repeat(one, count))
+        (tmp_path / str(count)).mkdir()
+        for number in range(count):
+            np.savez(tmp_path / str(count) / f"{number}.npz", **one)
+        return partial(load, tmp_path / str(count))
+
+    count = max(1, round(500 * request.config.getoption("scale")))
+    assert ratio(benchmark, source(10 * count), source(count)) < 12

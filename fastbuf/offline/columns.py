@@ -2,17 +2,18 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf.arrays import Array, Shape
+from fastbuf._util.host_memory import check_fits
+from fastbuf.arrays import Array, Shape, squeezed
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field, parts
-from fastbuf.offline.npz import Member
 
 CHUNK_BYTES = 1 << 23
 
@@ -30,6 +31,8 @@ class Column:
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
+    array: Array | None = None  # all of it, if its rows can be read in any order
+    doubt: str = ""  # what the report says if the column is used
 
     @property
     def rows(self) -> int:
@@ -47,6 +50,31 @@ class Column:
         for start, stop in ranges(self.rows, self.row_bytes):
             yield self.read(start, stop)
 
+    def is_one_for_each_of(self, rows: int) -> bool:
+        return self.shape[:1] == (rows,) and not squeezed(self.shape[1:])
+
+    def whole(self) -> Array:
+        """All values along one axis. For flags, ids and lengths, which are small beside the rest."""
+        size = math.prod(self.shape)
+        check_fits(f"Reading {self.name!r}", 2 * size * self.dtype.itemsize, "Pass smaller sources.")
+        return self.read(0, self.rows if self.shape else 1).reshape(-1)
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A column that is made only if it is used, because making it takes long or fails."""
+
+    make: Callable[[], Column]
+
+
+def refused(problem: str) -> Deferred:
+    """Stands for a column that cannot be read, which matters only if it is needed."""
+
+    def make() -> NoReturn:
+        raise ValueError(problem)
+
+    return Deferred(make)
+
 
 def ranges(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     """Split `rows` into chunks."""
@@ -62,7 +90,7 @@ def columns_in(node: Any, name: str, depth: int = 0, counter: Iterator[int] | No
     if inner is None:
         if next(counter) > MAX_LEAVES:
             raise ValueError(f"{name!r} is one of more than {MAX_LEAVES} arrays. Choose some with keys=.")
-        return _column(node, name)
+        return _of_numbers(column_of(node, name))
     if not inner:
         raise ValueError(f"{name!r} is an empty group. Name the right column with keys=.")
     found = {key: columns_in(part, f"{name}/{key}", depth + 1, counter) for key, part in inner.items()}
@@ -77,24 +105,70 @@ def children(node: Any) -> Mapping[Any, Any] | None:
     """What a group holds, or None for an array."""
     if isinstance(node, tuple) and all(isinstance(p, _PARTS) or getattr(p, "ndim", 0) for p in node):
         return {TUPLE_PART.format(i): part for i, part in enumerate(node)}
-    return node if isinstance(node, Mapping) else None
+    if not isinstance(node, Mapping):
+        return None
+    if hasattr(node, "batch_size"):  # a TensorDict, which iterates over its rows
+        return dict(node.items())
+    return node
 
 
-def _column(value: Any, name: str) -> Column:
+def column_of(value: Any, name: str) -> Column:
+    """One array as a `Column`. It may hold text, or be a scalar, which reads as one row."""
     if isinstance(value, Column):
         return value
-    if isinstance(value, Member):
-        column = Column(name, value.shape, value.dtype, value.reader())
-    else:
-        # HDF5 datasets and their like stay on disk until they are sliced.
-        if not isinstance(getattr(value, "dtype", None), np.dtype) or hasattr(value, "iloc"):
-            value = _as_array(value, name)
-        column = Column(name, tuple(value.shape or ()), value.dtype, _slicer(value, name))
+    if isinstance(value, Deferred):
+        return value.make()
+    dtype = getattr(value, "dtype", None)
+    if hasattr(value, "iloc") and getattr(dtype, "kind", "") == "O":
+        value = value.to_numpy(dtype=object)
+    elif isinstance(value, list) and value and isinstance(value[0], str):
+        value = np.array(value)
+    # HDF5 datasets and their like stay on disk until they are sliced.
+    elif not isinstance(dtype, np.dtype) or hasattr(value, "iloc"):
+        value = _as_array(value, name)
+    if type(value) is np.ndarray and value.dtype == object and value.ndim == 1:
+        return _of_cells(value, name)
+    array = value if type(value) in (np.ndarray, np.memmap) else None
+    return Column(name, tuple(value.shape or ()), value.dtype, _slicer(value, name), array)
+
+
+def readable(node: Any, name: str) -> Column | None:
+    """The same for what may be a group, or may not be readable."""
+    try:
+        return column_of(node, name) if node is not None and children(node) is None else None
+    except ValueError:
+        return None
+
+
+def _of_numbers(column: Column) -> Column:
     if column.dtype.kind not in "biuf":
-        raise _not_numbers(name, f"holds {column.dtype}, not numbers")
+        raise _not_numbers(column.name, f"holds {column.dtype}, not numbers")
     if not column.shape:
-        raise ValueError(f"{name!r} is a scalar, not a row for each step. Name the right column with keys=.")
+        raise ValueError(
+            f"{column.name!r} is a scalar, not a row for each step. Name the right column with keys=."
+        )
     return column
+
+
+def _of_cells(cells: Array, name: str) -> Column:
+    """An array, a list, a number or a text in each cell, as a DataFrame holds them."""
+
+    def unpacked(cell: Any) -> Any:  # Parquet's nested lists come as object arrays of arrays
+        nested = isinstance(cell, np.ndarray) and cell.dtype == object
+        return [unpacked(item) for item in cell] if nested else cell
+
+    def read(start: int, stop: int) -> Array:
+        block = [unpacked(cell) for cell in cells[start:stop]]
+        rows = np.array(block) if block and isinstance(block[0], str) else _as_array(block, name)
+        if start and rows.shape[1:] != first.shape[1:]:
+            raise ValueError(
+                f"The rows of {name!r} differ in shape: {first.shape[1:]} and {rows.shape[1:]}. Pad them."
+            )
+        return rows
+
+    first = read(0, 1)
+    dtypes = {read(*rows).dtype for rows in ranges(len(cells), first.nbytes)}
+    return Column(name, (len(cells), *first.shape[1:]), np.result_type(first.dtype, *dtypes), read)
 
 
 def _as_array(value: Any, name: str) -> Array:
@@ -114,13 +188,13 @@ def _not_numbers(name: str, problem: str) -> ValueError:
 def _slicer(value: Any, name: str) -> Callable[[int, int], Array]:
     def read(start: int, stop: int) -> Array:
         try:
-            rows = value[start:stop]
+            rows = value[start:stop] if value.shape else np.reshape(value[()], 1)
         except OSError as error:
             raise ValueError(
                 f"{name!r} cannot be read ({error}). The file is damaged, or its compression needs a plugin: "
                 "try `import hdf5plugin` first."
             ) from None
-        return arrays.as_array(repr(name), rows)
+        return np.asarray(rows) if rows.dtype.kind in "OSUT" else arrays.as_array(repr(name), rows)
 
     return read
 
@@ -138,8 +212,20 @@ class _Group(dict[Any, Any]):
     """A group that names with slashes imply. Unlike the caller's dicts, it may be added to."""
 
 
-def tree_of(source: Mapping[Any, Any]) -> dict[Any, Any]:
+def is_hdf5(node: Any) -> bool:
+    """Whether this is an h5py group."""
+    h5py = sys.modules.get("h5py")
+    return h5py is not None and isinstance(node, h5py.Group)
+
+
+def tree_of(source: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """`source` with names such as "infos/qpos" put into groups, as in HDF5. Dots separate nothing."""
+    if is_hdf5(source):  # it may hold too much to open
+        return source
+    source = {
+        "/".join(map(str, name)) if isinstance(name, tuple) else name: node  # TensorDict's nested keys
+        for name, node in (children(source) or {}).items()
+    }
     tree = {name: node for name, node in source.items() if "/" not in str(name)}
     for name in source:
         if "/" not in str(name):
@@ -164,3 +250,20 @@ def find(tree: Mapping[Any, Any], name: str) -> Any:
     for key in name.strip("/").split("/"):
         node = (children(node) or {}).get(key)
     return node
+
+
+def leaves_in(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The arrays in a part of a tree, with their whole names."""
+    inner = children(node)
+    if inner is None:
+        yield name, node
+    elif name.count("/") <= MAX_DEPTH:
+        for key, part in inner.items():
+            yield from leaves_in(part, f"{name}/{key}")
+
+
+def has_rows(node: Any) -> bool:
+    """False for metadata that only shares a name with a column, such as `timeout=1000`."""
+    if children(node) is not None:
+        return True
+    return not (node is None or np.isscalar(node) or getattr(node, "shape", None) == ())

@@ -1,114 +1,118 @@
-"""Work out where episodes end, and how, from whichever flags a dataset has."""
+"""Work out where episodes end, from flags and from the boundaries that the source itself draws."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.offline.columns import Column
-from fastbuf.offline.names import plain
+from fastbuf.offline import boundaries
+from fastbuf.offline.columns import each
+from fastbuf.offline.flags import Flags, read_bools
 from fastbuf.offline.steps import Request
 
-ROLES = ("terminated", "truncated", "done", "mask", "start", "episode")
+FLAG_MODES = ("all", "last")
+ROW_FOR_EACH_OBS = ("final_row", "dummy_row", "late_reward")
+
+_IF_SUCCESS = (
+    "If they only mark success, pass flags='last' to count them on an episode's last step alone. "
+    "flags='all' keeps them without this note."
+)
 
 
 class Endings(NamedTuple):
-    """A bool for each row."""
+    """A bool for each row, and the same endings as cumulative steps, empty episodes included."""
 
     terminated: Array
     truncated: Array
-    last: Array  # of its episode, with or without a flag
+    last: Array  # a reset follows. A flag alone may not mean that.
+    ends: Array
 
 
-def read_endings(columns: Mapping[str, Column], rows: int, request: Request, inferred: list[str]) -> Endings:
-    """`columns` has those of `ROLES` that the data has. What is worked out is added to `inferred`."""
-    _check_meaning(columns, request)
-    flags = {role: _read_flags(column, role) for role, column in columns.items() if role != "episode"}
-    name = {role: repr(column.name) for role, column in columns.items()}
-    terminated, truncated, done = flags.get("terminated"), flags.get("truncated"), flags.get("done")
+def marks(columns: Mapping[str, Any], rows: int, seams: Array | None) -> Array:
+    """The rows that are known to be last, by anything that need not mark every episode."""
+    last = boundaries.last_rows(np.append([] if seams is None else seams, rows).astype(int), rows)
+    if "start" in columns and columns["start"].rows == rows:
+        last[:-1] |= read_bools(columns["start"], "start")[1:]
+    if "step" in columns:
+        last |= boundaries.restarts(columns["step"].whole())
+    return last
 
-    if "mask" in flags and terminated is None:
-        terminated = ~flags["mask"]
-        inferred.append(f"A step is terminated where {name['mask']} is 0.")
-    elif "mask" in flags and (differ := np.flatnonzero(flags["mask"] == terminated)).size:
-        raise ValueError(
-            f"{name['mask']} and {name['terminated']} disagree on whether row {differ[0]:,} is terminal. If "
-            f"{name['terminated']} marks every end of an episode, pass "
-            f"keys={{'done': {name['terminated']}}}. To ignore the other, pass keys={{'mask': None}}."
-        )
-    if done is not None and terminated is None and truncated is not None:
-        if (truncated & ~done).any():
-            terminated = done
-            inferred.append(f"{name['done']} means terminated, since it leaves out {name['truncated']}.")
-        else:
-            terminated = done & ~truncated
-            inferred.append(
-                f"A step is terminated where {name['done']} is set and {name['truncated']} is not."
-            )
-    if terminated is None:
-        terminated = np.zeros(rows, bool)
-    if done is not None and truncated is None and "truncated" not in request.keys:
-        truncated = done & ~terminated
-        inferred.append(f"A step is truncated where {name['done']} is set and it is not terminated.")
-    if truncated is None:
-        truncated = np.zeros(rows, bool)
 
-    last = terminated | truncated
-    if done is not None:
-        last |= done
-    if "start" in flags:
-        last[:-1] |= flags["start"][1:]
+def delimited(columns: Mapping[str, Any], rows: int, ends: Array | None) -> Array | None:
+    """Each episode's last row, if the source has a group, an end or an id for each."""
+    last = None if ends is None else boundaries.last_rows(ends, rows)
     if "episode" in columns:
-        last[:-1] |= _changes(columns["episode"])
+        last = boundaries.changes(columns["episode"].whole()) | (False if last is None else last)
+    return last
+
+
+def settle(
+    columns: Mapping[str, Any],
+    flags: Flags,
+    marked: Array,
+    own: Array | None,
+    ends: Array | None,
+    request: Request,
+    inferred: list[str],
+) -> Endings:
+    """`marked` is from `marks`, `own` from `delimited`, and `ends` are those that the source declares."""
+    terminated, truncated, flagged = flags
+    spare = next(each(columns["obs"])).rows - len(marked)  # observations beyond one for each step
+    certain = ends is not None
+    if own is None and spare == 1 and _is_one_episode(flagged, request):
+        own, certain = marked, True
+    if request.flags == "last":
+        own = _guess_episodes(columns, flagged, request, inferred) if own is None else own
+        terminated, truncated, flagged = (flag & (own | marked) for flag in flags)
+    last = marked if own is None else marked | own
+
+    if (inside := flagged & ~last).any():
+        stay_set = 2 * np.count_nonzero(inside[:-1] & flagged[1:]) > np.count_nonzero(inside)
+        if request.flags is None and own is not None:
+            inferred.append(f"Flags are set in the middle of episodes, and cut them. {_IF_SUCCESS}")
+        elif request.flags is None and stay_set and _go_on(columns, inside, flagged):
+            inferred.append(f"Flags stay set for several steps, and each ends an episode. {_IF_SUCCESS}")
+        # Ids may name envs and not episodes, and then a reset follows each flag.
+        if own is None or (spare == np.count_nonzero(last | inside) if spare else not (certain or stay_set)):
+            last = last | inside
     if request.max_episode_steps:
-        # In these layouts an episode has one more row than steps.
-        limit = request.max_episode_steps + (request.alignment in ("final_row", "dummy_row"))
-        timed_out = _at_limit(last, limit) & ~terminated
+        limit = request.max_episode_steps + (request.alignment in ROW_FOR_EACH_OBS)
+        restarts = boundaries.jumps(columns) if "next_obs" in columns else last
+        # Observations that never continue are noisy or shuffled, and say nothing.
+        timed_out = _at_limit(last if restarts.all() else last | restarts, limit) & ~terminated
         truncated, last = truncated | timed_out, last | timed_out
-    last[-1:] = True
-    return Endings(terminated, truncated, last)
+    if ends is None or spare != len(ends):
+        ends = np.flatnonzero(last) + 1
+    return Endings(terminated, truncated, last, ends)
 
 
-def _check_meaning(columns: Mapping[str, Column], request: Request) -> None:
-    """Refuse flags that do not tell a terminal state from a time limit, unless `keys=` does."""
-    present = {role for role in columns if role in ("terminated", "truncated", "done", "mask")}
-    if "terminated" in request.keys:
-        return
-    # OGBench, the main user of final rows, has `terminals` for episodes that merely stop.
-    lone_terminals = present == {"terminated"} and plain(columns["terminated"].name) == "terminals"
-    if present == {"done"} or (lone_terminals and request.alignment == "final_row"):
-        name = repr(columns[present.pop()].name)
-        raise ValueError(
-            f"{name} is the only flag, so it may mark terminal states, time limits or both. Pass "
-            f"keys={{'terminated': {name}}} if nothing can follow these steps (discount 0), or "
-            f"keys={{'truncated': {name}}} if they were cut short."
-        )
-    if not present or (present == {"truncated"} and "truncated" not in request.keys):
-        raise ValueError(
-            "No column says which steps are terminal. Name it with keys={'terminated': ...}, or pass "
-            "keys={'terminated': None} if none is."
-        )
+def _is_one_episode(flagged: Array, request: Request) -> bool:
+    """Of a table with one more observation than steps."""
+    if request.alignment:
+        return request.alignment == "extra_obs"
+    return request.flags == "last" or not (flagged[:-1] & ~flagged[1:]).any()
 
 
-def _read_flags(column: Column, role: str) -> Array:
-    flags, start = np.empty(column.rows, bool), 0
-    for block in column.blocks():
-        values = block.reshape(-1)
-        if values.dtype != bool and (bad := np.flatnonzero((values != 0) & (values != 1))).size:
-            raise ValueError(
-                f"{column.name!r} was taken for {role}, which is 0 or 1, but row {start + bad[0]:,} holds "
-                f"{values[bad[0]]}. Name another column with keys={{{role!r}: ...}}, or none with None."
-            )
-        flags[start : start + len(values)] = values
-        start += len(values)
-    return flags
+def _guess_episodes(
+    columns: Mapping[str, Any], flagged: Array, request: Request, inferred: list[str]
+) -> Array:
+    """The last rows for `flags="last"`, in a table that does not delimit its episodes."""
+    if "next_obs" in columns:
+        return boundaries.jumps(columns)
+    if request.listed:
+        inferred.append("For flags='last', each source is taken to be one episode.")
+        return np.zeros_like(flagged)
+    inferred.append("For flags='last', an episode is taken to end where a run of flags does.")
+    return flagged & boundaries.changes(flagged)
 
 
-def _changes(column: Column) -> Array:
-    """For each row but the last, whether the next has another value."""
-    values = column.read(0, column.rows).reshape(-1)
-    return np.asarray(values[1:] != values[:-1])
+def _go_on(columns: Mapping[str, Any], inside: Array, flagged: Array) -> bool:
+    """False if these flags evidently end episodes of one step."""
+    if "next_obs" not in columns:
+        return not flagged.all()
+    rows = np.flatnonzero(inside[:-1] & flagged[1:])
+    return boundaries.some_continue(columns, rows, rows + 1)
 
 
 def _at_limit(last: Array, limit: int) -> Array:

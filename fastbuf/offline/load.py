@@ -1,22 +1,23 @@
-"""`load_dataset`: pick the reader for a source, and fill a buffer from it."""
+"""`load_dataset`: check the options, and fill a buffer from a source."""
 
 import inspect
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Literal
 
 import numpy as np
 
 from fastbuf._util import options
 from fastbuf.fields import Spec, read_named_specs, read_spec
-from fastbuf.offline import files, minari, names, npz, sb3
+from fastbuf.offline import names
 from fastbuf.offline.alignment import ALIGNMENTS
+from fastbuf.offline.endings import FLAG_MODES
 from fastbuf.offline.fill import fill
+from fastbuf.offline.progress import bar
 from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning
-from fastbuf.offline.steps import Request, Steps, merged
-from fastbuf.offline.table import read_table
+from fastbuf.offline.sources import open_source
+from fastbuf.offline.steps import Chunk, Request, Specs, Steps
 from fastbuf.replay import RESERVED_EXTRAS, ReplayBuffer
 
 
@@ -30,6 +31,11 @@ def load_dataset(
     observation_space: Any = None,
     action_space: Any = None,
     extras: Mapping[str, Any] | Sequence[str] | None = None,
+    episodes: str | None = None,
+    split: str | None = None,
+    flags: Literal["all", "last"] | None = None,
+    keep_last: bool = False,
+    progress: bool | None = None,
     **buffer_options: Any,
 ) -> ReplayBuffer:
     """Read an offline dataset into a new `ReplayBuffer`.
@@ -38,20 +44,31 @@ def load_dataset(
     dropped or anything is inferred, a `DatasetWarning` says so. `buffer.dataset_report` always does.
 
     Args:
-        source: A D4RL-style HDF5 file or an .npz file (a path, or an open file), a dict of arrays, a Minari
-            dataset, a Stable-Baselines3 replay buffer, or a list of any of these.
+        source: A path or an open file (HDF5, .npz, zarr, Parquet or Arrow), a folder, a dict of arrays, a
+            TensorDict, a DataFrame, an Arrow table, a Minari dataset, a Stable-Baselines3 replay buffer, or
+            an iterable of any of these or of single transitions. The layouts of robomimic, LeRobot, TorchRL
+            and others are recognised.
         capacity: By default, the number of steps. A smaller one keeps the newest.
         keys: The columns whose names are not recognised, as `{role: name}`. The roles are `obs`, `action`,
             `reward`, `next_obs`, `terminated`, `truncated`, `done` (either), `mask` (0 if terminated),
-            `start` and `episode` (an id). None says that there is no such column. The names in `extras`
+            `start`, `episode` (an id), `step` (a count within the episode), and with a row for each episode
+            `ends` (cumulative) or `lengths`. None says that there is no such column. The names in `extras`
             may be mapped too.
         alignment: Where next observations are if they have no column: `"next_row"`, `"extra_obs"`,
-            `"final_row"` or `"dummy_row"`.
+            `"final_row"`, `"dummy_row"` or `"late_reward"`.
         max_episode_steps: The time limit, for data that does not mark it.
         observation_space: The spec to store observations as. By default the source's space, or else the
             column's shape and dtype.
         action_space: The same for actions.
         extras: Further columns to load: their names, or a dict of specs.
+        episodes: A pattern for the groups that each hold an episode, such as `"data/demo_*"`. `keys` then
+            names columns within a group.
+        split: Load only the episodes that the source lists under this name.
+        flags: `"last"` counts a flag only on an episode's last step, for flags that stay set after a
+            success. By default all count, with a warning where they cut an episode; `"all"` gives none.
+        keep_last: Keep the rows without a next observation. They are stored as terminated, their `next_obs`
+            repeats `obs`, and the further field `has_next` is False.
+        progress: Whether to show a bar. By default one appears after two seconds, if tqdm is installed.
         **buffer_options: For `ReplayBuffer`, such as `n_step`, `frame_stack`, `priority` or `backend`.
 
     Raises:
@@ -60,6 +77,20 @@ def load_dataset(
     if unknown := sorted(buffer_options.keys() - inspect.signature(ReplayBuffer).parameters.keys()):
         raise TypeError(f"{unknown[0]!r} is an option of neither load_dataset nor ReplayBuffer")
     wanted = None if extras is None else _read_extras(extras)
+    size = _count("capacity", capacity)
+
+    def make_buffer(specs: Specs, steps: int) -> ReplayBuffer:
+        try:
+            return ReplayBuffer(
+                size or max(steps, 1), specs.obs, specs.action, extras=specs.extras, **buffer_options
+            )
+        except MemoryError as error:
+            error.add_note(
+                f"The source has {steps:,} steps. Pass storage_dir= to keep them on disk, capacity= to keep "
+                "the newest, or keys= to choose fewer columns."
+            )
+            raise
+
     request = Request(
         keys=names.read_keys({} if keys is None else keys, wanted or ()),
         extras=wanted,
@@ -67,13 +98,20 @@ def load_dataset(
         action=None if action_space is None else read_spec(action_space, "action"),
         alignment=None if alignment is None else options.choice("alignment", alignment, ALIGNMENTS),
         max_episode_steps=_count("max_episode_steps", max_episode_steps),
-        capacity=_count("capacity", capacity),
+        capacity=size,
+        episodes=_text("episodes", episodes, "data/demo_*"),
+        split=_text("split", split, "train"),
+        flags=None if flags is None else options.choice("flags", flags, FLAG_MODES),
+        keep_last=options.flag("keep_last", keep_last),
+        progress=None if progress is None else options.flag("progress", progress),
+        make_buffer=make_buffer,
     )
-    with _opened(source, request) as (specs, report, chunks):
-        size = request.capacity or max(report.loaded, 1)
-        buffer = ReplayBuffer(size, specs.obs, specs.action, extras=specs.extras, **buffer_options)
-        fill(buffer, chunks)
-    report._drop(OVER_CAPACITY, report.loaded - size)
+    with ExitStack() as stack:
+        steps = open_source(source, request, stack)
+        report = steps.report
+        buffer = make_buffer(steps.specs, report.loaded)
+        fill(buffer, _watched(steps, progress, report.loaded if steps.counted else None))
+    report._drop(OVER_CAPACITY, report.loaded - buffer.capacity)
     buffer.dataset_report = report
     if report.dropped or report.inferred:
         warnings.warn(str(report), DatasetWarning, stacklevel=2)
@@ -82,6 +120,12 @@ def load_dataset(
 
 def _count(name: str, value: Any) -> int | None:
     return None if value is None else options.whole(name, value, 1)
+
+
+def _text(name: str, value: Any, example: str) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    raise TypeError(f"{name} must be a string such as {example!r}, but got {options.brief(value)}")
 
 
 def _read_extras(extras: Any) -> "dict[str, Spec | None]":
@@ -93,44 +137,16 @@ def _read_extras(extras: Any) -> "dict[str, Spec | None]":
     raise TypeError(f"extras must be a list of names or a dict of specs, but got {options.brief(extras)}")
 
 
-@contextmanager
-def _opened(source: Any, request: Request) -> Iterator[Steps]:
-    with ExitStack() as stack:
-        if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
-            yield read_table(npz.members(source.zip, stack), "an .npz file", request)
-        elif isinstance(source, Mapping):
-            yield read_table(source, f"a {type(source).__name__}", request)
-        elif isinstance(source, str | os.PathLike) or (hasattr(source, "read") and hasattr(source, "seek")):
-            name, arrays = files.open_file(source, stack)
-            yield read_table(arrays, name, request)
-        elif isinstance(source, list | tuple):
-            yield _joined(source, request)
-        elif minari.is_dataset(source):
-            yield minari.read_minari(source, request)
-        elif sb3.is_buffer(source):
-            yield sb3.read_sb3(source, request)
-        else:
-            raise TypeError(
-                "source must be an HDF5 or .npz file, a dict of arrays, a Minari dataset, an SB3 replay "
-                f"buffer or a list of those, but got a {type(source).__name__}"
-            )
-
-
-def _joined(sources: Sequence[Any], request: Request) -> Steps:
-    """Each source is opened twice, to count and to read, because there may be too many to keep open."""
-
-    def parts() -> Iterator[Steps]:
-        for number, source in enumerate(sources):
-            if isinstance(source, list | tuple):
-                raise TypeError(f"Source {number} of the list is itself a list. Pass one flat list.")
-            with ExitStack() as stack:
-                try:
-                    part = stack.enter_context(_opened(source, request))
-                except (TypeError, ValueError) as error:
-                    path = f" ({source})" if isinstance(source, str | os.PathLike) else ""
-                    error.add_note(f"In source {number} of the list{path}.")
-                    raise
-                yield part
-
-    specs, report = merged(f"a list of {len(sources):,}", parts())
-    return Steps(specs, report, (chunk for part in parts() for chunk in part.chunks))
+def _watched(steps: Steps, progress: bool | None, total: int | None) -> Iterator[Chunk]:
+    """The chunks, with a progress bar, and a note on NaN rewards."""
+    nans = 0
+    with bar("Loading", total, " steps", progress) as advance:
+        for chunk in steps.chunks:
+            nans += int(np.count_nonzero(chunk.values["reward"] != chunk.values["reward"]))
+            yield chunk
+            advance(len(chunk.starts))
+    if nans:
+        steps.report.inferred.append(
+            f"{steps.report.keys['reward']!r} is NaN in {nans:,} of the steps, and is stored so. If those "
+            "rows hold only an episode's first observation, pass alignment='dummy_row'."
+        )

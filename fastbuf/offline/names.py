@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import map_leaves
-from fastbuf.offline.columns import children, each, find
+from fastbuf.offline.columns import children, each, find, has_rows
 from fastbuf.offline.report import listing
 from fastbuf.offline.steps import Request
 
 EXTRAS_GROUP = "extras"
+INFO_GROUPS = ("infos", "info")
+FLAGS = ("terminated", "truncated", "done", "mask")
 
-_OBS_FAMILIES = ("obs observation", "state s")
+_OBS_FAMILIES = ("obs obses observation", "state s")
 _NEXT_FORMS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
 
 
@@ -40,16 +40,20 @@ _ROLES: dict[str, list[Collection[str]]] = {
     "next_obs": [_next_spellings(_spellings(family)) for family in _OBS_FAMILIES],
     "action": [_spellings("action act ac"), {"a"}],
     "reward": [_spellings("reward rew"), {"r", "nextreward"}],
-    "terminated": [_spellings("terminal terminated termination term isterminal")],
-    "truncated": [_spellings("timeout truncated truncation trunc timelimittruncated")],
-    "done": [_spellings("done donesfloat islast"), {"d", "nextdone"}],
-    "mask": [{"masks"}, _spellings("discount")],
+    "terminated": [_spellings("terminal terminated termination term isterminal"), {"isterminated"}],
+    "truncated": [_spellings("timeout truncated truncation trunc timelimittruncated"), {"istruncated"}],
+    "done": [_spellings("done donesfloat islast"), {"d", "nextdone"}, {"episodeterminals"}],
+    "mask": [{"masks"}, _spellings("discount"), {"notdonesnomax"}, _spellings("notdone")],
     "start": [_spellings("episodestart isfirst")],
-    "episode": [_spellings("episodeid episodeindex episodeidx trajid trajectoryid")],
+    "episode": [_spellings("episodeid episodeindex episodeidx trajid trajectoryid"), {"episode"}],
+    "ends": [_spellings("episodeend")],
+    "lengths": [_spellings("episodelength trajlength")],
+    "step": [],
 }
 
 
-def _role_of(name: str) -> str | None:
+@lru_cache(maxsize=1024)
+def role_of(name: str) -> str | None:
     if name in _ROLES:
         return name
     return next((role for role, sets in _ROLES.items() if any(plain(name) in s for s in sets)), None)
@@ -66,9 +70,9 @@ def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
                 "keys must map a role to a column's name, to a dict or tuple of names, or to None, but got "
                 f"{brief(key)}: {brief(names)}"
             )
-        role = f"{EXTRAS_GROUP}/{key}" if key in extras else _role_of(key)
+        role = f"{EXTRAS_GROUP}/{key}" if key in extras else role_of(key)
         if role is None:
-            swap = isinstance(names, str) and _role_of(names)
+            swap = isinstance(names, str) and role_of(names)
             fix = f"Write {names!r}: {key!r}" if swap else f"For an extra, also pass extras=[{key!r}]"
             raise ValueError(
                 f"keys maps a role to a column, but {key!r} is none of {listing(list(_ROLES))}. {fix}."
@@ -93,7 +97,7 @@ def _are_names(names: Any) -> bool:
     return not level
 
 
-def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:
+def assign(tree: Mapping[Any, Any], request: Request, known: Collection[str] = ()) -> dict[str, Any]:
     """The names of the columns for each role that has any, and for each extra, as "extras/name"."""
     names = {role: given for role, given in request.keys.items() if given is not None}
     for role, given in names.items():
@@ -103,7 +107,7 @@ def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:
                     f"keys gives {name!r} for {role}, but there is no such column. Write each entry as "
                     f"{{role: column}}. {contents(tree)}"
                 )
-    taken = {name for given in names.values() for name in each(given)}
+    taken = {*known, *(name for given in names.values() for name in each(given))}
     free = [
         name for name, node in tree.items() if isinstance(name, str) and name not in taken and has_rows(node)
     ]
@@ -116,14 +120,13 @@ def assign(tree: Mapping[Any, Any], request: Request) -> dict[str, Any]:
             found = _only(role, next(filter(None, (_among(free, s) for s in sets)), []))
         if found is not None:
             names[role] = found
+    if "truncated" not in {*names, *request.keys}:  # where old Gym reports a time limit
+        inner = (f"{top}/{key}" for top in INFO_GROUPS for key in children(tree.get(top)) or ())
+        if found := next(
+            (n for n in inner if plain(n).endswith("timelimittruncated") and n not in taken), None
+        ):
+            names["truncated"] = found
     return names | _extras(tree, request)
-
-
-def has_rows(node: Any) -> bool:
-    """False for metadata that only shares a name with a column, such as `timeout=1000`."""
-    if getattr(node, "shape", None) == ():
-        return bool(getattr(node, "dtype", None) == np.dtype(object))  # may be a pickled dict of columns
-    return not (node is None or np.isscalar(node))
 
 
 def _among(names: list[str], spellings: Collection[str]) -> list[str]:
@@ -145,6 +148,8 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
         return None
 
     def successor(name: str) -> str | None:
+        if find(tree, f"next/{name}") is not None:
+            return f"next/{name}"
         top, slash, rest = name.partition("/")
         stems = next((s for s in _ROLES["obs"] if plain(top) in s), {plain(top)})
         found = _only("next_obs", _among(free, _next_spellings(stems)))
@@ -158,8 +163,8 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
             f"Only some parts of the observation have a next observation: {found}. Name them all with "
             "keys={'next_obs': ...}, or use none with keys={'next_obs': None}."
         )
-    others = [name for name in free if _role_of(name) == "obs" and name not in each(obs)]
-    return None if others else _only("next_obs", [name for name in free if _role_of(name) == "next_obs"])
+    others = [name for name in free if role_of(name) == "obs" and name not in each(obs)]
+    return None if others else _only("next_obs", [name for name in free if role_of(name) == "next_obs"])
 
 
 def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
@@ -172,7 +177,7 @@ def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
         role = f"{EXTRAS_GROUP}/{extra}"
         if role in request.keys:
             continue
-        places = [role, extra, f"infos/{extra}"]
+        places = [role, extra, *(f"{group}/{extra}" for group in INFO_GROUPS)]
         if found := next((name for name in places if find(tree, name) is not None), None):
             names[role] = found
         elif spec is None or any(field.default is None for field in each(spec)):

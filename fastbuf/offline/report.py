@@ -7,7 +7,7 @@ from typing import Any
 NO_SUCCESSOR, NO_STEP, OVER_CAPACITY = "no_successor", "no_step", "over_capacity"
 
 _REASONS = {
-    NO_SUCCESSOR: "with no known next observation",
+    NO_SUCCESSOR: "with no known next observation (keep_last=True keeps them)",
     NO_STEP: "with an observation but no step",
     OVER_CAPACITY: "older than the capacity allows",
 }
@@ -29,6 +29,7 @@ class DatasetReport:
         inferred: A sentence for each thing that was assumed or worked out.
         keys: The column that served each role and each extra, in the form that `keys=` takes.
         ignored: The top-level names of which nothing was read.
+        format: The format that was recognised, such as `"robomimic"`, or None for plain columns.
     """
 
     source: str
@@ -37,6 +38,7 @@ class DatasetReport:
     inferred: list[str] = field(default_factory=list)
     keys: dict[str, Any] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
+    format: str | None = None
 
     @property
     def dropped(self) -> int:
@@ -55,12 +57,18 @@ class DatasetReport:
     def _include(self, part: "DatasetReport") -> None:
         self.rows += part.rows
         self.dropped_for += part.dropped_for
-        self.inferred = list(dict.fromkeys(self.inferred + part.inferred))
+        self._note(part.inferred)
         self.ignored = list(dict.fromkeys(self.ignored + part.ignored))
         self.keys = part.keys | self.keys
+        if part.format and part.format not in (self.format or ""):
+            self.format = f"{self.format}, {part.format}" if self.format else part.format
+
+    def _note(self, sentences: list[str]) -> None:
+        self.inferred = list(dict.fromkeys(self.inferred + sentences))
 
     def __str__(self) -> str:
-        lines = [f"Loaded {self.loaded:,} of {self.rows:,} rows from {self.source}."]
+        kind = f" (format: {self.format})" if self.format else ""
+        lines = [f"Loaded {self.loaded:,} of {self.rows:,} rows from {self.source}{kind}."]
         lines += [f"Dropped {rows:,} {_REASONS[reason]}." for reason, rows in self.dropped_for.items()]
         lines += self.inferred
         if self.ignored:

@@ -1,7 +1,7 @@
 """What the reader of any format is given, and what it hands back."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fastbuf.arrays import Array
@@ -20,6 +20,29 @@ class Request:
     alignment: str | None
     max_episode_steps: int | None
     capacity: int | None
+    episodes: str | None
+    split: str | None
+    flags: str | None
+    keep_last: bool
+    progress: bool | None
+    make_buffer: "Callable[[Specs, int], Any]"
+    listed: bool = False  # the source is one of several
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns, and what their format says about them. The caller's options come before all of it."""
+
+    tree: Mapping[Any, Any]
+    format: str | None = None  # a recognised one needs no reward and no flags
+    roles: Mapping[str, Any] = field(default_factory=dict)  # as in `keys=`; other roles are guessed
+    known: Collection[str] = ()  # names that play no role, whatever they look like
+    ends: Array | None = None  # the cumulative steps of the episodes
+    seams: Array | None = None  # the same for envs, each of which may hold many episodes
+    alignment: str | None = None
+    notes: Sequence[str] = ()  # for the report
+    home: str = ""  # the group that these columns lie in, such as "data/", which keys may or may not name
+    split: str | None = None  # the one that has been applied
 
 
 class Chunk(NamedTuple):
@@ -43,19 +66,40 @@ class Steps(NamedTuple):
     specs: Specs
     report: DatasetReport
     chunks: Iterator[Chunk]
+    counted: bool = True  # if not, the report grows as the chunks are read
 
 
-def merged(source: str, parts: Iterable[Steps]) -> tuple[Specs, DatasetReport]:
-    """The specs that all parts share, and one report on them all."""
-    report, specs = DatasetReport(source), None
-    for number, part in enumerate(parts):
-        specs = specs or part.specs
-        if part.specs != specs:
+class Merger:
+    """One report on several parts, which must have the same fields."""
+
+    def __init__(self, source: str) -> None:
+        self.report = DatasetReport(source)
+        self._specs: Specs | None = None
+        self._count = 0
+
+    def add(self, part: Steps) -> Steps:
+        # An empty episode may have lost its shapes and dtypes, as `[]` has.
+        if self._specs is None or (part.report.rows and not self.report.rows):
+            self._specs = part.specs
+        elif part.report.rows and part.specs != self._specs:
             raise ValueError(
-                f"Source {number} ({part.report.source}) has {part.specs}, but the first has {specs}. If "
-                "only dtypes differ, choose them with observation_space=, action_space= or extras=."
+                f"Source {self._count} ({part.report.source}) has {part.specs}, but the first has "
+                f"{self._specs}. If only dtypes differ, choose them with observation_space=, action_space= "
+                "or extras=."
             )
-        report._include(part.report)
-    if specs is None:
-        raise ValueError("The list of sources is empty. Check the pattern that was to find the files.")
-    return specs, report
+        self._count += 1
+        self.report._include(part.report)
+        return part
+
+    @property
+    def specs(self) -> Specs:
+        if self._specs is None:
+            raise ValueError("The list of sources is empty. Check the pattern that was to find the files.")
+        return self._specs
+
+
+def merged(source: str, parts: Iterable[Steps]) -> Steps:
+    """Parts that can all be open at once, one after another."""
+    merger = Merger(source)
+    waiting = [merger.add(part).chunks for part in parts]
+    return Steps(merger.specs, merger.report, (chunk for chunks in waiting for chunk in chunks))

@@ -1,156 +1,147 @@
-"""Read steps from named columns. Every format ends up here."""
+"""Read steps from a table of named columns. Every format ends up here."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fastbuf._util import options
-from fastbuf._util.host_memory import check_fits
-from fastbuf.arrays import Array, squeezed
-from fastbuf.fields import Spec
+from fastbuf._util.host_memory import check_fits, memory_limit
+from fastbuf.arrays import Array
+from fastbuf.fields import Field, Spec
 from fastbuf.nesting import map_leaves
-from fastbuf.offline import alignment, endings, names
-from fastbuf.offline.columns import Column, columns_in, each, find, ranges, tree_of
+from fastbuf.offline import alignment, boundaries, endings, flags, interleaving, roles, views
+from fastbuf.offline.chunks import HAS_NEXT, read_chunks
+from fastbuf.offline.columns import Column, each, tree_of
+from fastbuf.offline.names import FLAGS
 from fastbuf.offline.report import DatasetReport
-from fastbuf.offline.steps import Chunk, Request, Specs, Steps
+from fastbuf.offline.roles import EXTRA
+from fastbuf.offline.steps import Request, Specs, Steps, Table
+from fastbuf.offline.suspects import suspects
 
-_EXTRA = f"{names.EXTRAS_GROUP}/"
-_INDEX_BYTES = 32  # what choosing a row's observations takes, beside the row itself
 _FLAG_BYTES = 16  # what is held for every row at once
 
 
-def read_table(source: Mapping[Any, Any], description: str, request: Request) -> Steps:
+def read_table(table: Table, description: str, request: Request) -> Steps:
     """Check the columns and read their flags. The rest is left for the chunks."""
-    tree = tree_of(source)
-    found = names.assign(tree, request)
-    _check_present(tree, found, request)
-    _drop_metadata(tree, found, request)
-    columns = {
-        role: map_leaves(lambda name: columns_in(find(tree, name), name), given)
-        for role, given in found.items()
-    }
-    rows = options.whole("the number of rows in a source", _check_shapes(columns), 0)
-    check_fits(
-        f"Finding the episodes in {rows:,} rows", rows * _FLAG_BYTES, "Pass a list of smaller sources."
-    )
-    used = {name.strip("/").partition("/")[0] for given in found.values() for name in each(given)}
+    if request.split != table.split:
+        raise ValueError(
+            f"{description} lists no splits, as robomimic does under 'mask'. Leave out "
+            f"split={request.split!r}."
+        )
+    request = roles.with_format(request, table)
+    table = roles.as_one_episode(replace(table, tree=dict(tree_of(table.tree).items())), request)
+    found, columns, rows = roles.resolve(table, request)
+    specs = _specs(columns, request)
+    _check_size(options.whole("the number of rows in a source", rows, 0), columns, specs, request)
+
+    used = {name.strip("/") for given in found.values() for name in each(given)}
+    tops = {name.partition("/")[0] for name in used} | used
     report = DatasetReport(
         description,
         rows,
-        keys={role.removeprefix(_EXTRA): given for role, given in found.items()},
-        ignored=[str(name) for name in tree if name not in used],
+        inferred=[*table.notes, *(column.doubt for column in each(columns) if column.doubt)],
+        keys={role.removeprefix(EXTRA): given for role, given in found.items()},
+        ignored=[str(name) for name in table.tree if name not in tops],
+        format=table.format,
     )
-    flags = {role: columns[role] for role in endings.ROLES if role in columns}
-    ends = endings.read_endings(flags, rows, request, report.inferred)
-    chosen = alignment.choose(tree, columns, ends, request, report.inferred)
-    plan = alignment.plan(chosen, ends, next(each(columns["obs"])).rows, report)
+    if "reward" not in {*found, *request.keys}:
+        report.inferred.append("There are no rewards, so they are 0.")
+    if table.alignment == "extra_obs" and request.alignment == "next_row":
+        request = replace(request, alignment=None)  # that is for other episodes, which lack an observation
+    if "next_obs" not in columns:
+        request = replace(request, alignment=request.alignment or table.alignment)
 
-    extras = {role.removeprefix(_EXTRA): part for role, part in columns.items() if role.startswith(_EXTRA)}
-    declared = {name: spec for name, spec in (request.extras or {}).items() if spec is not None}
-    specs = Specs(
-        request.obs or _spec(columns["obs"]),
-        request.action or _spec(columns["action"]),
-        {name: _spec(part) for name, part in extras.items()} | declared,
+    declared = boundaries.declared_ends(columns, rows)
+    declared = table.ends if declared is None else declared
+    order = None
+    if "episode" in columns and declared is None:
+        order = interleaving.order_by_id(columns, lambda: _flagged(columns, rows, request), report.inferred)
+    if order is not None:
+        columns = map_leaves(lambda column: views.gathered(column, order), columns)
+        table = replace(table, seams=None)  # they counted the rows in their old order
+    ends, request = _read_endings(table, columns, rows, declared, request, report.inferred)
+    chosen = alignment.choose(table, columns, ends, request, report.inferred)
+    plan = alignment.plan(chosen, ends, next(each(columns["obs"])).rows, request.keep_last, report)
+    report.inferred[:0] = suspects(table, used, ends, order, request)
+
+    fields = {
+        role.removeprefix(EXTRA): part
+        for role, part in columns.items()
+        if role in ("obs", "next_obs", "action", "reward") or role.startswith(EXTRA)
+    }
+    given = {"obs": request.obs, "next_obs": request.obs, "action": request.action, **(request.extras or {})}
+    cast = {"reward", *(name for name, spec in given.items() if spec is not None)}
+    return Steps(specs, report, read_chunks(fields, plan, cast, request.keep_last))
+
+
+def _specs(columns: Mapping[str, Any], request: Request) -> Specs:
+    def of(part: Any) -> Spec:
+        spec: Spec = map_leaves(Column.field, part)
+        return spec
+
+    extras = {role.removeprefix(EXTRA): of(part) for role, part in columns.items() if role.startswith(EXTRA)}
+    extras |= {name: spec for name, spec in (request.extras or {}).items() if spec is not None}
+    if request.keep_last:
+        extras[HAS_NEXT] = Field((), "bool", default=True)
+    return Specs(request.obs or of(columns["obs"]), request.action or of(columns["action"]), extras)
+
+
+def _check_size(rows: int, columns: Mapping[str, Any], specs: Specs, request: Request) -> None:
+    """A small file can declare any size, so this comes before anything is read."""
+    check_fits(
+        f"Finding the episodes in {rows:,} rows", rows * _FLAG_BYTES, "Pass a list of smaller sources."
     )
-    per_row = {role: columns[role] for role in ("obs", "next_obs", "action", "reward") if role in columns}
-    return Steps(specs, report, _chunks(per_row | extras, plan))
+    row_bytes = sum(column.row_bytes for column in each(columns))
+    check_fits("One step", row_bytes, "Choose smaller columns with keys=.")
+    if rows * row_bytes > memory_limit():
+        request.make_buffer(specs, rows)  # only the buffer knows whether its options make that fit
 
 
-def _spec(columns: Any) -> Spec:
-    spec: Spec = map_leaves(Column.field, columns)
-    return spec
+def _flagged(columns: Mapping[str, Any], rows: int, request: Request) -> Array:
+    return flags.read_flags(columns, rows, None, boundaries.nan_starts(columns, rows), request, []).any
 
 
-def _check_present(tree: Mapping[Any, Any], found: Mapping[str, Any], request: Request) -> None:
-    for role in ("obs", "action"):
-        if role not in found:
-            fix = f"Name it with keys={{{role!r}: ...}}."
-            if "episode_0" in tree:
-                fix = "If this is Minari's own file, pass minari.load_dataset(its id)."
-            raise ValueError(f"No column was found for {role}. {fix} {names.contents(tree)}")
-    if "reward" not in found and "reward" not in request.keys:
-        fix = "Name it with keys={'reward': ...}, or store zeros with keys={'reward': None}."
-        if found.get("terminated") == "terminals" and "next_obs" not in found:
-            fix += (
-                " For an OGBench file, pass alignment='final_row', "
-                "keys={'reward': None, 'truncated': 'terminals'}."
+def _read_endings(
+    table: Table,
+    columns: Mapping[str, Any],
+    rows: int,
+    declared: Array | None,
+    request: Request,
+    inferred: list[str],
+) -> tuple[endings.Endings, Request]:
+    """Also the request, with an alignment if NaN rewards have settled it."""
+    marked, own = endings.marks(columns, rows, table.seams), endings.delimited(columns, rows, declared)
+    dummies = _dummies(columns, rows, marked, own, request)
+    if dummies is not None:
+        marked |= np.roll(dummies, -1)
+        if not request.alignment:
+            inferred.append(
+                "Each episode's first row has NaN for a reward, so it is a dummy (alignment='dummy_row')."
             )
-        raise ValueError(f"No column was found for reward. {fix} {names.contents(tree)}")
+            request = replace(request, alignment="dummy_row")
+    needs_no_flags = table.format or dummies is not None
+    if not needs_no_flags or columns.keys() & {"terminated", "done", "mask"}:
+        flags.check_meaning(columns, request)
+    elif not (columns.keys() & {*FLAGS} or "terminated" in request.keys):
+        inferred.append("There are no flags, so no step is terminated or truncated.")
+    read = flags.read_flags(columns, rows, declared, dummies, request, inferred)
+    return endings.settle(columns, read, marked, own, declared, request, inferred), request
 
 
-def _drop_metadata(tree: Mapping[Any, Any], found: dict[str, Any], request: Request) -> None:
-    """Forget optional columns that only have the name of a role: action masks, or one id for each episode."""
-    for role in ("episode", "mask") if "terminated" in found else ("episode",):
-        if role not in found or role in request.keys:
-            continue
-        actions, node = next(each(found["action"])), tree[found[role]]
-        rows = next(each(columns_in(find(tree, actions), actions))).rows
-        shape = (len(node),) if isinstance(node, list) else tuple(getattr(node, "shape", ()))
-        # Beside a flag, discounts may be gamma itself.
-        if squeezed(shape) != squeezed((rows,)) or names.plain(found[role]).startswith("discount"):
-            del found[role]
-
-
-def _check_shapes(columns: Mapping[str, Any]) -> int:
-    """The number of rows. Only observations without next observations may have another."""
-    first: Column = next(each(columns["action"]))
-    for role, part in columns.items():
-        model = next(each(part)) if role == "obs" and "next_obs" not in columns else first
-        for column in each(part):
-            if column.rows != model.rows:
-                raise ValueError(
-                    f"{column.name!r} has {column.rows:,} rows, but {model.name!r} has {model.rows:,}. Cut "
-                    "the columns to the same length, or name others with keys=."
-                )
-        if role in ("reward", *endings.ROLES) and (not isinstance(part, Column) or squeezed(part.shape[1:])):
-            column = next(each(part))
-            got = f"has shape {column.shape}" if column is part else "is one of a group"
-            raise ValueError(
-                f"{role} is one number for each step, but {column.name!r} {got}. Name another column with "
-                f"keys={{{role!r}: ...}}. If an axis counts envs or episodes, pass a list with a dict for "
-                "each."
-            )
-    if "next_obs" in columns:
-        obs, next_obs = (map_leaves(lambda c: squeezed(c.shape[1:]), columns[r]) for r in ("obs", "next_obs"))
-        if obs != next_obs:
-            raise ValueError(
-                f"An observation has the shape {obs}, but a next observation has {next_obs}. Name columns "
-                "that match with keys={'obs': ..., 'next_obs': ...}."
-            )
-    return first.rows
-
-
-def _chunks(columns: dict[str, Any], plan: alignment.Plan) -> Iterator[Chunk]:
-    """Dropped rows are read too, so that a stream only moves forward and reaches its checksum."""
-    row_bytes = _INDEX_BYTES + sum(column.row_bytes for column in each(columns))
-    obs = None if plan.alignment is None else columns.pop("obs")
-    if obs is not None:
-        row_bytes += sum(column.row_bytes for column in each(obs))
-    episodes = 0
-    for start, stop in ranges(len(plan.keep), row_bytes):
-        keep = plan.keep[start:stop]
-        kept = None if keep.all() else np.flatnonzero(keep)
-        values = map_leaves(partial(_read, start, stop, kept), columns)
-        if obs is not None:
-            index = np.arange(start, stop) - (plan.alignment == "dummy_row")
-            if plan.alignment == "extra_obs":
-                begun = episodes + np.cumsum(plan.starts[start:stop])
-                index, episodes = index + begun - 1, int(begun[-1])
-            first = max(int(index[0]), 0)
-            block = map_leaves(partial(_read, first, int(index[-1]) + 2, None), obs)
-            here = index[keep] - first
-            values["obs"] = map_leaves(partial(np.take, indices=here, axis=0), block)
-            after = here + plan.has_next[start:stop][keep]
-            values["next_obs"] = map_leaves(partial(np.take, indices=after, axis=0), block)
-        starts = plan.starts[start:stop][keep]
-        values.setdefault("reward", np.zeros(len(starts), np.float32))
-        values["terminated"] = plan.terminated[start:stop][keep]
-        values["truncated"] = plan.truncated[start:stop][keep]
-        yield Chunk(values, starts)
-
-
-def _read(start: int, stop: int, kept: Array | None, column: Column) -> Array:
-    block = column.read(start, min(stop, column.rows))
-    return block if kept is None else block.take(kept, axis=0)
+def _dummies(
+    columns: Mapping[str, Any], rows: int, marked: Array, own: Array | None, request: Request
+) -> Array | None:
+    """The rows with a NaN for a reward, if they are the first of every episode."""
+    one_each = "next_obs" not in columns and next(each(columns["obs"])).rows == rows
+    if not one_each or request.alignment not in (None, "dummy_row"):
+        return None
+    nans = boundaries.nan_starts(columns, rows)
+    if nans is None or (rows > 1 and nans.all()):
+        return None
+    before_nan = np.roll(nans, -1)
+    if own is not None:
+        return nans if np.array_equal(before_nan, own | marked) else None
+    last = marked | flags.read_flags(columns, rows, None, nans, request, []).any
+    return None if (last & ~before_nan).any() else nans

@@ -252,7 +252,8 @@ def test_a_time_limit_counts_from_each_ending():
     data = d4rl("next_observations", "timeouts")
     assert "max_episode_steps=" in str(load(data).dataset_report)
     assert steps(load(data, max_episode_steps=3)) == steps(load(d4rl("next_observations")))
-    assert [step[3] for step in steps(load(d4rl("timeouts"), max_episode_steps=2))][1::2] == ["T", "t", "t"]
+    endings = [step[3] for step in steps(load(d4rl("timeouts"), max_episode_steps=2))]
+    assert endings == ["", "T", "", "t", "", "", "t"]  # the count also restarts where obs jumps, at row 5
 
 
 @pytest.mark.usefixtures("_any_chunks")

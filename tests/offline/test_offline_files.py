@@ -182,4 +182,5 @@ def test_missing_h5py_names_the_extra(monkeypatch):
 def test_importing_is_light():
     code = "import sys, fastbuf.offline; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"h5py", "minari", "stable_baselines3", "torch"} & set(modules.split())
+    heavy = {"h5py", "minari", "stable_baselines3", "torch", "zarr", "pyarrow", "pandas", "av", "PIL", "tqdm"}
+    assert not heavy & set(modules.split())

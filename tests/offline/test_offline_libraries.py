@@ -21,7 +21,7 @@ def make_minari(tmp_path, monkeypatch):
     pytest.importorskip("minari.dataset._storages.hdf5_storage", exc_type=ImportError)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def make(space, episodes):
+    def make(space, episodes, **options):
         """Each episode is its observations, and its ending."""
         buffers = []
         for steps, observations, ending in episodes:
@@ -33,11 +33,11 @@ def make_minari(tmp_path, monkeypatch):
                     rewards=np.ones(steps),
                     terminations=last & (ending == "terminated"),
                     truncations=last & (ending == "truncated"),
-                    infos={"time": np.arange(steps + 1)},
+                    infos={} if options else {"time": np.arange(steps + 1)},
                 )
             )
         minari.create_dataset_from_buffers(
-            "made-v0", buffers, observation_space=space, action_space=spaces.Discrete(9)
+            "made-v0", buffers, observation_space=space, action_space=spaces.Discrete(9), **options
         )
         return minari.load_dataset("made-v0", download=False)
 
@@ -60,8 +60,10 @@ def test_minari_episodes(make_minari):
 
     filtered = load(dataset.filter_episodes(lambda episode: len(episode) != 2))
     assert (listed(held(filtered)["obs"][1]), filtered.capacity) == ([2, 3, 4, 5], 4)
-    with pytest.raises(ValueError, match=r"minari\.load_dataset"):
-        load(dataset.storage.data_path / "main_data.hdf5")
+    for path in (dataset.storage.data_path / "main_data.hdf5", dataset.storage.data_path.parent):
+        raw = load(path, n_step=5, extras=["time"], observation_space=space)
+        assert_same(held(raw), held(buffer))
+        assert (raw.dataset_report.format, raw.dataset_report.inferred) == ("Minari", [])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -74,6 +76,41 @@ def test_minari_images_beside_text(make_minari):
     got = held(load(dataset, keys={"obs": "observations/image"}))
     decoded = dataset[0].observations["image"]
     assert_same((got["obs"], got["next_obs"]), (decoded[:-1], decoded[1:]))
+    assert_same(held(load(dataset.storage.data_path, keys={"obs": "observations/image"})), got)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_minari_jpegs_of_equal_and_unequal_length(make_minari):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+    dataset = make_minari(spaces.Box(0, 255, (32, 32, 3), np.uint8), [(2, 0 * noise, None), (2, noise, None)])
+    assert_same(held(load(dataset.storage.data_path)), held(load(dataset)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_minari_episode_without_its_final_observation(make_minari, raw):
+    visits = [(2, np.arange(3), "truncated"), (3, np.arange(4, 7), "truncated"), (1, np.arange(7, 9), None)]
+    dataset = make_minari(spaces.Discrete(9), visits)
+    source = dataset.storage.data_path if raw else dataset
+    with pytest.raises(
+        ValueError, match=r"'episode_1' has 3 observations for 3 actions.*alignment='next_row'"
+    ):
+        load(source)
+    buffer = load(source, alignment="next_row")
+    assert (listed(held(buffer)["obs"]), listed(held(buffer)["next_obs"])) == (
+        [0, 1, 4, 5, 7],
+        [1, 2, 5, 6, 8],
+    )
+    assert (buffer.capacity, buffer.dataset_report.dropped_for) == (5, {"no_successor": 1})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_minari_in_arrow_files_goes_through_its_api(make_minari):
+    pytest.importorskip("pyarrow")
+    path = make_minari(spaces.Discrete(9), [(2, np.arange(3), None)], data_format="arrow").storage.data_path
+    with pytest.raises(ValueError, match=r"Pass minari\.MinariDataset"):
+        load(path.parent)
+    assert listed(held(load(pytest.importorskip("minari").MinariDataset(path)))["next_obs"]) == [1, 2]
 
 
 @pytest.fixture

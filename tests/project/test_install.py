@@ -31,15 +31,23 @@ with suppress(ImportError):
 with suppress(RuntimeError):
     S(4, fastbuf.Field(), fastbuf.Field(), num_envs=1, shards=1, output="numpy")
 """
+VIDEO = """
+from pathlib import Path
+from fastbuf.offline.containers import video
+with suppress(ValueError): video.frames("camera", [Path("absent.mp4")], [], [], 30)
+"""
 # For each extra: the module that it brings, and code that needs it.
 EXTRAS = {
     "gymnasium": ("gymnasium", "with suppress(TypeError): fastbuf.record(None, None)"),
     "hdf5": ("h5py", "with suppress(ValueError): fastbuf.load_dataset(io.BytesIO(HDF5_MAGIC))"),
     "jax": ("jax", "buffer(output='jax').sample(1).x"),
+    "parquet": ("pyarrow", "with suppress(ValueError): fastbuf.load_dataset(io.BytesIO(b'PAR1'))"),
     "progress": ("tqdm", "buffer().save('x', progress=True)"),
     "ray": ("ray", "from fastbuf.integrations.ray import ShardedReplayBuffer as S\n" + NOT_RUNNING),
     "sb3": ("stable_baselines3", "from fastbuf.integrations.sb3 import PrioritizedDQN"),
     "tensordict": ("tensordict", "buffer().sample(1).to_tensordict()"),
+    "video": ("av", VIDEO),
+    "zarr": ("zarr", "open('.zgroup', 'w').close()\nwith suppress(ValueError): fastbuf.load_dataset('.')"),
     **dict.fromkeys(
         ["cuda12", "cuda13"], ("cupy", "fastbuf.Buffer(1, {'x': fastbuf.Field()}, backend='cupy')")
     ),

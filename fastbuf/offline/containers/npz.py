@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from tokenize import TokenError
 from typing import IO
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fastbuf.arrays import Array, Shape
+from fastbuf.offline.columns import Column, Deferred, refused
 
 # zipfile raises RuntimeError for encrypted members, and a subclass of it for unknown compression.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, TokenError)
@@ -25,19 +27,23 @@ def reading(what: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        raise ValueError(f"{what} is damaged or cut short ({error}). Copy or write the file again.") from None
+        raise ValueError(_damaged(what, error)) from None
 
 
-def members(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, "Member"]:
+def _damaged(what: str, cause: object) -> str:
+    return f"{what} is damaged or cut short ({cause}). Copy or write the file again."
+
+
+def members(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, Column | Deferred]:
     """The arrays in an archive, by name. `stack` closes what is opened to read them."""
     return {
-        info.filename.removesuffix(".npy"): Member(archive, info, stack)
+        info.filename.removesuffix(".npy"): _Member(archive, info, stack).column()
         for info in archive.infolist()
         if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
     }
 
 
-class Member:
+class _Member:
     """One array, of which only the header has been read."""
 
     def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, stack: ExitStack) -> None:
@@ -50,21 +56,28 @@ class Member:
         self.shape: Shape = header[0]
         self._by_column, self.dtype = header[1:]
 
-    def reader(self) -> Callable[[int, int], Array]:
-        """A function that reads a range of rows, from a stream of its own."""
+    def column(self) -> Column | Deferred:
         if self.dtype.hasobject:
-            raise ValueError(
+            return refused(
                 f"{self._name} holds pickled objects, and unpickling can run any code. Save plain arrays, "
                 "under names such as 'observations/pixels' for a dict. If you trust the file, load it "
                 "yourself and pass a dict of arrays."
             )
         size, stored = math.prod(self.shape) * self.dtype.itemsize, self._info.file_size - self._start
-        with reading(self._name):
-            if size != stored or min(self.shape, default=0) < 0:
-                raise ValueError(f"shape {self.shape} needs {size:,} bytes, and it has {stored:,}")
-            stream = self._stack.enter_context(self._archive.open(self._info))
-            stream.read(self._start)
-        return self._transposed(stream) if self._by_column and size else self._in_order(stream)
+        if size != stored or min(self.shape, default=0) < 0:
+            return refused(
+                _damaged(self._name, f"shape {self.shape} needs {size:,} bytes, and it has {stored:,}")
+            )
+
+        @cache
+        def reader() -> Callable[[int, int], Array]:
+            with reading(self._name):
+                stream = self._stack.enter_context(self._archive.open(self._info))
+                stream.read(self._start)
+            return self._transposed(stream) if self._by_column and size else self._in_order(stream)
+
+        name = self._info.filename.removesuffix(".npy")
+        return Column(name, self.shape, self.dtype, lambda start, stop: reader()(start, stop))
 
     def _in_order(self, stream: IO[bytes]) -> Callable[[int, int], Array]:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize

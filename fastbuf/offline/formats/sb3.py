@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from fastbuf.arrays import Array, Shape, as_array
 from fastbuf.fields import Field, read_spec
 from fastbuf.offline.columns import Column, each, ranges
 from fastbuf.offline.report import NO_STEP, OVER_CAPACITY
-from fastbuf.offline.steps import Request, Steps, merged
+from fastbuf.offline.steps import Request, Steps, Table, merged
 from fastbuf.offline.table import read_table
 from fastbuf.replay import ReplayBuffer
 
@@ -31,8 +30,10 @@ def read_sb3(buffer: Any, request: Request) -> Steps:
             f"A {type(buffer).__name__} does not keep transitions as SB3's ReplayBuffer does. Pass an "
             "off-policy model's replay_buffer, or a dict of arrays."
         )
-    if request.alignment or request.max_episode_steps:
-        raise ValueError("An SB3 buffer knows its episodes. Leave out alignment= and max_episode_steps=.")
+    if request.alignment or request.max_episode_steps or request.episodes:
+        raise ValueError(
+            "An SB3 buffer knows its episodes. Leave out alignment=, max_episode_steps= and episodes=."
+        )
     held = int(buffer.buffer_size if buffer.full else buffer.pos)
     # With one ring for both, the newest next_obs has overwritten the oldest obs.
     intact = held - bool(buffer.optimize_memory_usage and buffer.full)
@@ -59,13 +60,14 @@ def read_sb3(buffer: Any, request: Request) -> Steps:
         alignment="next_row" if buffer.optimize_memory_usage else None,
     )
     table = _storage_table if is_ours else _table
-    parts = [read_table(table(buffer, env, steps), _NAME, request) for env in range(buffer.n_envs)]
-    specs, report = merged(_NAME, parts)
+    parts = (Table(table(buffer, env, steps), "Stable-Baselines3") for env in range(buffer.n_envs))
+    loaded = merged(_NAME, (read_table(part, _NAME, request) for part in parts))
+    report = loaded.report
     report.rows = held * buffer.n_envs
     report._drop(NO_STEP, (held - intact) * buffer.n_envs)
     report._drop(OVER_CAPACITY, (intact - steps) * buffer.n_envs)
     report.inferred += inferred
-    return Steps(specs, report, chain.from_iterable(part.chunks for part in parts))
+    return loaded
 
 
 def _table(buffer: Any, env: int, steps: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""File types and table libraries. Each gives a tree of arrays, and knows nothing of steps."""

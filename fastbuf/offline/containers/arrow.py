@@ -1,0 +1,177 @@
+"""Arrow tables, and Parquet and Arrow files. Lists become axes, and structs become groups."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from fastbuf._util.extras import require
+from fastbuf.arrays import Array
+from fastbuf.offline import columns, views
+from fastbuf.offline.columns import Column, Deferred
+from fastbuf.offline.containers import images
+
+PARQUET = b"PAR1"
+IPC = (b"ARROW1", b"\xff\xff\xff\xff")  # a file, or a stream as Hugging Face's datasets write
+
+# From the name of a column and a row: its Arrow arrays from that row on, in pieces of a bounded size.
+_Pieces = Callable[[str, int], Iterator[Any]]
+_FIRST_ROWS = 16  # read to learn the size of a row
+
+
+class Tree(dict[str, Any]):
+    """Keeps its table, for formats whose rows are whole episodes."""
+
+    table: Any = None
+
+
+def _pyarrow(user: str = "An Arrow table", module: str = "pyarrow") -> Any:
+    return require(module, user, "parquet")
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    pa = _pyarrow(name)
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{name} is damaged or cut short ({error}). Copy or write the file again.") from None
+
+
+def is_table(source: Any) -> bool:
+    return hasattr(source, "__arrow_c_stream__") and not hasattr(source, "dtype")
+
+
+def tree(source: Any) -> Tree:
+    table = _pyarrow().table(source)
+
+    def pieces(key: str, start: int) -> Iterator[Any]:
+        column = table[key]
+        step = max(1, columns.CHUNK_BYTES // 8 * len(column) // max(column.get_total_buffer_size(), 1))
+        for first in range(start, len(column), step):
+            yield from column.slice(first, step).chunks
+
+    found = _tree(table.schema, table.num_rows, pieces)
+    found.table = table
+    return found
+
+
+def ipc(source: Any, name: str, start: bytes) -> Tree:
+    """A path is mapped into memory, not read, unless it is compressed."""
+    pa = _pyarrow(f"The Arrow file {name}")
+    with _reading(name):
+        file = pa.memory_map(source) if isinstance(source, str) else source
+        file.seek(0)
+        table = (pa.ipc.open_file if start.startswith(IPC[0]) else pa.ipc.open_stream)(file).read_all()
+        table.validate(full=True)  # offsets in a damaged file would be followed blindly
+    return tree(table)
+
+
+def parquet(sources: Sequence[Any], name: str) -> Tree:
+    """Files with the same columns, as one table. Each is open only while it is read."""
+    pq = _pyarrow(f"The Parquet file {name}", "pyarrow.parquet")
+    labels = [str(source) if len(sources) > 1 else name for source in sources]
+    groups = []  # for each file, the rows in each of its row groups
+    for source, label in zip(sources, labels, strict=True):
+        with _reading(label), pq.ParquetFile(source) as file:
+            groups.append([file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)])
+            if len(groups) == 1:
+                schema = file.schema_arrow
+
+    def pieces(key: str, start: int) -> Iterator[Any]:
+        size = None
+        for source, label, rows in zip(sources, labels, groups, strict=True):
+            if start >= sum(rows):
+                start -= sum(rows)
+                continue
+            first = int(np.searchsorted(np.cumsum(rows), start, "right"))
+            start -= sum(rows[:first])
+            with _reading(label), pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+                if key not in file.schema_arrow.names:
+                    raise ValueError(f"{label} has no column {key!r}, unlike the first file. Write it again.")
+                batches = partial(
+                    file.iter_batches, row_groups=range(first, len(rows)), columns=[key], use_threads=False
+                )
+                if size is None:
+                    sample = next(batches(_FIRST_ROWS))
+                    size = max(1, columns.CHUNK_BYTES // 8 * len(sample) // max(sample.nbytes, 1))
+                for batch in batches(size):
+                    if start < len(batch):
+                        yield batch[key].slice(start)
+                    start = max(start - len(batch), 0)
+
+    return _tree(schema, sum(map(sum, groups)), pieces)
+
+
+def _tree(schema: Any, rows: int, pieces: _Pieces) -> Tree:
+    pa = _pyarrow()
+
+    def node(kind: Any, path: tuple[str, ...]) -> Any:
+        if pa.types.is_struct(kind):
+            if {field.name for field in kind} == {"bytes", "path"}:  # how Hugging Face stores an image
+                return Deferred(cache(lambda: images.decoded(column(path, "bytes"))))
+            return {field.name: node(field.type, (*path, field.name)) for field in kind}
+        return Deferred(cache(partial(column, path)))
+
+    def column(path: tuple[str, ...], *inner: str) -> Column:
+        name = "/".join(path)
+
+        def blocks(start: int) -> Iterator[Array]:
+            for piece in pieces(path[0], start):
+                for key in (*path[1:], *inner):
+                    piece = piece.flatten()[piece.type.get_field_index(key)]
+                if len(piece):
+                    yield _to_numpy(piece, name)
+
+        first = next(blocks(0), np.empty(0, np.float32))[:0].copy()
+
+        def checked(start: int) -> Iterator[Array]:
+            for block in blocks(start):
+                if block.shape[1:] != first.shape[1:]:
+                    raise _ragged(name)
+                yield block
+
+        return views.streamed(name, (rows, *first.shape[1:]), first.dtype, checked)
+
+    return Tree({field.name: node(field.type, (field.name,)) for field in schema})
+
+
+def _to_numpy(piece: Any, name: str) -> Array:
+    pa, shape = _pyarrow(), [len(piece)]
+    while True:
+        if piece.null_count:
+            raise ValueError(f"{name!r} has missing values. Fill them or drop their rows.")
+        if isinstance(piece, pa.FixedShapeTensorArray):
+            return np.asarray(piece.to_numpy_ndarray()).reshape(*shape, *piece.type.shape)
+        if isinstance(piece, pa.ExtensionArray):
+            piece = piece.storage
+        elif isinstance(piece, pa.DictionaryArray):
+            piece = piece.dictionary_decode()
+        elif hasattr(piece, "value_lengths"):  # any kind of list
+            lengths = piece.value_lengths().to_numpy()
+            if len(lengths) and lengths.min() != lengths.max():
+                raise _ragged(name)
+            shape.append(int(lengths[0]) if len(lengths) else 0)
+            piece = piece.flatten()
+        else:
+            return np.asarray(piece.to_numpy(zero_copy_only=False)).reshape(shape)
+
+
+def _ragged(name: str) -> ValueError:
+    return ValueError(
+        f"The rows of {name!r} differ in length. If each row is an episode, pass table.to_pylist(). "
+        "Otherwise pad them, or choose other columns with keys=."
+    )
+
+
+def unnested(table: Any, key: str) -> tuple[Any, Array]:
+    """The items of a column of lists as one column, and the length of each list."""
+    pa, compute = _pyarrow(), _pyarrow(module="pyarrow.compute")
+    items = tree(pa.table({key: compute.list_flatten(table[key])}))
+    return items[key], compute.list_value_length(table[key]).to_numpy()
+
+
+def holds_lists(table: Any, key: str) -> bool:
+    return hasattr(table.schema.field(key).type, "value_field")

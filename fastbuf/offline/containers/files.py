@@ -1,0 +1,75 @@
+"""Open a file as a tree of arrays. Its content says what it is, whatever its name."""
+
+import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import IO, Any
+
+from fastbuf.offline.containers import arrow, hdf5, npz, zarr
+
+_UNPACK = "is compressed as a whole. Unpack it first."
+_OTHER_FORMATS = {
+    b"\x80": (
+        "is a pickle, and unpickling can run any code. If you trust it, load it yourself (an SB3 buffer with "
+        "stable_baselines3.common.save_util.load_from_pkl) and pass the result."
+    ),
+    b"\x93NUMPY": "is one .npy array. Pass a dict of them: {'obs': numpy.load(path, mmap_mode='r'), ...}.",
+    b"\x1f\x8b": _UNPACK,
+    b"BZh": _UNPACK,
+    b"\xfd7zXZ": _UNPACK,
+    b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`.",
+}
+
+
+def open_file(source: Any, name: str, stack: ExitStack) -> Mapping[Any, Any]:
+    """The arrays of a path, or of a binary file object. `stack` closes what is opened."""
+    file = stack.enter_context(_open_path(source)) if isinstance(source, str) else source
+    file.seek(0)
+    start = file.read(32)
+    if not isinstance(start, bytes):
+        raise TypeError(f"{name} is open as text. Open it with mode 'rb', or pass its path.")
+    if start.startswith(b"PK"):
+        return _open_zip(source, file, name, stack)
+    if start.startswith(arrow.PARQUET):
+        return arrow.parquet([source], name)
+    if start.startswith(arrow.IPC):
+        return arrow.ipc(source, name, start)
+    if hdf5.is_file(file):
+        tree: Mapping[Any, Any] = stack.enter_context(hdf5.open_file(source, name))
+        return tree
+    for magic, problem in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise ValueError(f"{name} {problem}")
+    got = f"starts with {start[:16]!r}" if start else "is empty"
+    raise ValueError(
+        f"{name} is neither HDF5 nor .npz: it {got}. Nor is it zarr, Parquet or Arrow. Read it yourself and "
+        "pass a dict of arrays or a DataFrame."
+    )
+
+
+def _open_path(path: str) -> IO[bytes]:
+    try:
+        return open(path, "rb")
+    except FileNotFoundError as error:
+        error.add_note(
+            "Nothing is downloaded. For a Minari dataset, pass minari.load_dataset(its id). For one on a "
+            "hub, pass the folder that you have downloaded it to."
+        )
+        raise
+
+
+def _open_zip(source: Any, file: IO[bytes], name: str, stack: ExitStack) -> Mapping[Any, Any]:
+    with npz.reading(name):
+        archive = stack.enter_context(zipfile.ZipFile(file))
+    if archive.namelist()[:1] == ["manifest.json"]:
+        raise ValueError(f"{name} is a checkpoint. Open it with fastbuf.load.")
+    if found := npz.members(archive, stack):
+        return found
+    if zarr.is_in(archive.namelist()):
+        if not isinstance(source, str):
+            raise TypeError(f"{name} is a zipped zarr store, which is opened by its path. Pass that.")
+        return zarr.open_zip(source, archive.namelist(), stack)
+    raise ValueError(
+        f"{name} is a zip archive without arrays. If torch.save wrote it, pass what torch.load returns. If "
+        "it holds a dataset's files, unpack it."
+    )

@@ -1,0 +1,113 @@
+"""Folders: those that are one tree of arrays, and those that hold several files of data."""
+
+import json
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbuf.fields import MAX_DEPTH
+from fastbuf.offline.columns import Column, Deferred, column_of
+from fastbuf.offline.containers import npz, zarr
+from fastbuf.offline.groups import natural
+from fastbuf.offline.report import listing
+
+_SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".pq", ".arrow", ".feather", ".zarr", ".zarr.zip")
+_TENSORDICT = "meta.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with npz.reading(str(path)):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Without what macOS, git and download caches leave behind."""
+    names = (name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
+    return [folder / name for name in sorted(names, key=natural)]
+
+
+def as_tree(folder: Path) -> dict[str, Any] | None:
+    """A zarr store, a memory-mapped TensorDict, or an .npy file for each column."""
+    if any((folder / marker).is_file() for marker in zarr.MARKERS):
+        return zarr.open_folder(folder)
+    if is_tensordict(folder):
+        return tensordict(folder)
+    entries = _entries(folder)
+    if any(map(_is_data, entries)):
+        return None
+    return {
+        path.stem: Deferred(partial(_npy, path)) for path in entries if path.suffix.lower() == ".npy"
+    } or None
+
+
+def _npy(path: Path) -> Column:
+    try:
+        return column_of(np.load(path, mmap_mode="r"), path.stem)
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is cut short, or holds pickled objects, which are never loaded ({error})."
+        ) from None
+
+
+def is_tensordict(folder: Path) -> bool:
+    return (folder / _TENSORDICT).is_file() and "_type" in read_json(folder / _TENSORDICT)
+
+
+class _TensorDict(dict[str, Any]):
+    names: list[str | None] | None = None  # of the batch axes
+
+
+def tensordict(folder: Path, depth: int = 0) -> dict[str, Any]:
+    """What `TensorDict.memmap` writes. Its own reader would unpickle the entries that are no tensors."""
+    found, entries = _TensorDict(), read_json(folder / _TENSORDICT)
+    found.names = entries.get("_names")
+    for key, entry in entries.items():
+        if isinstance(entry, dict) and "dtype" in entry:
+            found[key] = Deferred(partial(_memmap, folder / f"{key}.memmap", entry))
+        elif isinstance(entry, dict) and (folder / key / _TENSORDICT).is_file() and depth < MAX_DEPTH:
+            found[key] = tensordict(folder / key, depth + 1) or None
+    return found
+
+
+def _memmap(path: Path, entry: dict[str, Any]) -> Column:
+    dtype, shape = entry["dtype"].removeprefix("torch."), tuple(entry["shape"])
+    if entry.get("is_nested") or dtype not in np.sctypeDict:
+        raise ValueError(f"NumPy cannot map {path}. Pass tensordict.TensorDict.load_memmap(folder).")
+    if not math.prod(shape):
+        return column_of(np.empty(shape, dtype), path.stem)
+    with npz.reading(str(path)):
+        return column_of(np.memmap(path, dtype, "r", shape=shape), path.stem)
+
+
+def _is_data(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES)
+
+
+def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
+    """The sources in a folder, in numeric order, the names that are none, and notes for the report.
+
+    Subfolders count only if the folder has no data of its own.
+    """
+    entries = _entries(folder)
+    if found := [path for path in entries if _is_data(path)]:
+        return found, [path.name for path in entries if not _is_data(path)], []
+    inner = [path for path in entries if path.is_dir() and _has_data(path)]
+    if not inner:
+        holds = f"It has {listing([path.name for path in entries], 5)}" if entries else "It is empty"
+        raise ValueError(
+            f"{folder} is a folder without {', '.join(_SUFFIXES)} or .npy files. {holds}. Pass a list of "
+            "files that have other names. Pickles and .pt files are never opened: pass a generator that "
+            "loads them."
+        )
+    names = [path.name for path in inner]
+    notes = [f"The subfolders {listing(names, 5)} are loaded together."] * (len(inner) > 1)
+    return inner, [path.name for path in sorted({*entries} - {*inner})], notes
+
+
+def _has_data(folder: Path) -> bool:
+    telling = (*_SUFFIXES, ".npy", ".memmap", *zarr.MARKERS)
+    return any(name.lower().endswith(telling) for _, _, names in os.walk(folder) for name in names)

@@ -1,0 +1,111 @@
+"""Minari: its HDF5 file, `episode_i/{observations, actions, ...}`, or a `MinariDataset` through its API."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbuf.fields import Spec, read_spec
+from fastbuf.nesting import map_leaves
+from fastbuf.offline import groups
+from fastbuf.offline.columns import Column, each, find
+from fastbuf.offline.containers import folders, images
+from fastbuf.offline.formats.source import Source
+from fastbuf.offline.steps import Request, Table
+
+_NAME = "Minari"
+_JPEG = [0xFF, 0xD8, 0xFF, 0xE0, 0, 16, *b"JFIF"]
+
+
+def tables(source: Source, request: Request) -> list[Table] | None:
+    paths = source.episodes("episode")
+    if not paths or not Source(find(source.tree, paths[0])).has(
+        "observations", "terminations", "truncations"
+    ):
+        return None
+    episodes = groups.in_groups(source.tree, paths, request.split)
+
+    def column(label: str, name: str) -> Column | None:
+        found = episodes.column(label, name)
+        return images.decoded(found) if found and _holds_jpegs(found) else found
+
+    return groups.tables(replace(episodes, column=column), Table({}, _NAME), request, final_obs=True)
+
+
+def _holds_jpegs(column: Column) -> bool:
+    """They are rows of bytes, of equal length or not."""
+    if (column.dtype.name, len(column.shape)) not in (("object", 1), ("uint8", 2)) or not column.rows:
+        return False
+    first = column.read(0, 1)[0]
+    return isinstance(first, np.ndarray) and first[: len(_JPEG)].tolist() == _JPEG
+
+
+def check_folder(folder: Path) -> None:
+    """Minari's Arrow files hold flattened values, which only its spaces give a shape."""
+    path = folder / "metadata.json"
+    metadata = folders.read_json(path) if path.is_file() and (folder / "0").is_dir() else {}
+    if "observation_space" in metadata and metadata.get("data_format", "hdf5") != "hdf5":
+        raise ValueError(
+            f"{folder} is a Minari dataset in the format {metadata['data_format']!r}. Pass "
+            f"minari.MinariDataset({str(folder)!r})."
+        )
+
+
+def is_dataset(source: Any) -> bool:
+    return hasattr(source, "iterate_episodes") and hasattr(source, "total_steps")
+
+
+def with_spaces(dataset: Any, request: Request) -> Request:
+    if request.alignment not in (None, "next_row") or request.max_episode_steps or request.episodes:
+        raise ValueError(
+            "A Minari dataset knows its episodes. Leave out alignment=, max_episode_steps= and episodes=."
+        )
+    if not len(dataset):
+        raise ValueError(f"There are no episodes in the Minari dataset {dataset.id}. Check its filter.")
+    return replace(
+        request,
+        obs=request.obs or _declared(dataset.observation_space, "obs", request),
+        action=request.action or _declared(dataset.action_space, "action", request),
+    )
+
+
+def _declared(space: Any, role: str, request: Request) -> "Spec | None":
+    if role in request.keys:
+        return None
+    try:
+        return read_spec(space, role)
+    except ValueError as error:
+        group = "observations" if role == "obs" else "actions"
+        raise ValueError(
+            f"{error} Or load only some parts, as in keys={{{role!r}: {{'image': '{group}/image'}}}}."
+        ) from None
+
+
+def dataset_tables(dataset: Any, request: Request) -> Iterator[Table]:
+    """The API decodes images and honours filters. One episode is in memory at a time."""
+    return (_table(episode, request) for episode in dataset.iterate_episodes())
+
+
+def _table(episode: Any, request: Request) -> Table:
+    steps = len(episode.rewards)
+
+    def of_steps(info: Any) -> Any:  # the first of T + 1 came from the reset
+        return info[1:] if getattr(info, "shape", ())[:1] == (steps + 1,) else info
+
+    tree = {
+        "observations": episode.observations,
+        "actions": episode.actions,
+        "rewards": episode.rewards,
+        "terminations": episode.terminations,
+        "truncations": episode.truncations,
+    }
+    if len(next(each(episode.observations))) != steps:
+        tree["observations"] = map_leaves(lambda obs: obs[:-1], episode.observations)
+        tree["next_observations"] = map_leaves(lambda obs: obs[1:], episode.observations)
+    elif not request.alignment:
+        raise ValueError(groups.lacks_final_obs(f"episode_{episode.id}", steps))
+    if episode.infos:
+        tree["infos"] = map_leaves(of_steps, episode.infos)
+    return Table(tree, _NAME, ends=np.array([steps]))

@@ -1,0 +1,242 @@
+"""Join episodes that each lie in a group into one table, which is far quicker than a table for each."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastbuf.arrays import squeezed
+from fastbuf.fields import MAX_DEPTH
+from fastbuf.offline import names, roles, views
+from fastbuf.offline.columns import (
+    Column,
+    Deferred,
+    children,
+    column_of,
+    each,
+    find,
+    has_rows,
+    is_hdf5,
+    leaves_in,
+)
+from fastbuf.offline.containers import hdf5
+from fastbuf.offline.report import listing
+from fastbuf.offline.steps import Request, Table
+
+_SPLIT_GROUPS = ("mask", "splits")
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """How to reach each episode of a source, by its label."""
+
+    labels: Sequence[str]
+    tree: Callable[[str], Mapping[Any, Any]]
+    keys: Callable[[str], Sequence[Any]]  # those of its tree, without opening what they name
+    column: Callable[[str, str], Column | None]  # by its name in that tree
+
+
+class _Episode(NamedTuple):
+    label: str
+    keys: frozenset[Any]
+    steps: int
+    spare: int | None  # observations beyond one for each step, unless next observations are given
+
+
+def natural(name: str) -> list[Any]:
+    """A key that sorts "demo_2" before "demo_10"."""
+    return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def keys_of(group: Mapping[Any, Any]) -> Sequence[Any]:
+    return hdf5.names(group) if is_hdf5(group) else list(group)
+
+
+def column_at(root: Mapping[Any, Any], path: str, name: str) -> Column | None:
+    if is_hdf5(root):
+        return hdf5.column(root, path, name)
+    node = find(root, path)
+    return None if node is None or children(node) is not None else column_of(node, name)
+
+
+def matching(root: Mapping[Any, Any], pattern: str) -> list[str]:
+    """The paths of the groups that match a pattern such as "data/demo_*", in numeric order."""
+    paths = [""]
+    for part in pattern.strip("/").split("/"):
+        inside = (
+            f"{path}{key}"
+            for path in paths
+            for key in _keys_at(root, path) or ()
+            if fnmatchcase(str(key), part)
+        )
+        paths = [f"{path}/" for path in inside if is_group(root, path)]
+    return sorted((path[:-1] for path in paths), key=natural)
+
+
+def is_group(root: Mapping[Any, Any], path: str) -> bool:
+    return hdf5.has_group(root, path) if is_hdf5(root) else children(find(root, path)) is not None
+
+
+def _keys_at(root: Mapping[Any, Any], path: str) -> Sequence[Any]:
+    if is_hdf5(root):
+        return hdf5.names(root, path)
+    return list(children(find(root, path) if path else root) or ())
+
+
+def in_groups(root: Mapping[Any, Any], paths: Sequence[str], split: str | None) -> Episodes:
+    """The episodes in these groups, or those that `root` lists under the name `split`."""
+    if split is not None:
+        paths = _of_split(root, paths, split)
+    return Episodes(
+        paths,
+        lambda path: children(find(root, path)) or {},
+        partial(_keys_at, root),
+        lambda path, name: column_at(root, f"{path}/{name}", name),
+    )
+
+
+def _of_split(root: Mapping[Any, Any], paths: Sequence[str], split: str) -> list[str]:
+    lists = next((inner for name in _SPLIT_GROUPS if (inner := children(root.get(name)))), {})
+    if split not in lists:
+        fix = (
+            f"Pass one of {listing(list(lists))}" if lists else "There are none under 'mask', so leave it out"
+        )
+        raise ValueError(f"The data has no split {split!r}. {fix}.")
+    listed = column_of(lists[split], split).whole().tolist()
+    wanted = {(name.decode() if isinstance(name, bytes) else str(name)).rpartition("/")[2] for name in listed}
+    chosen = [path for path in paths if path.rpartition("/")[2] in wanted]
+    absent = wanted - {path.rpartition("/")[2] for path in chosen}
+    if absent or not chosen:
+        problem = f"lists {listing(sorted(absent))}, which the episodes lack" if absent else "is empty"
+        raise ValueError(f"The split {split!r} {problem}. Write it again, or leave out split=.")
+    return chosen
+
+
+def tables(episodes: Episodes, like: Table, request: Request, final_obs: bool = False) -> list[Table]:
+    """A table like `like` for each run of episodes with the same columns.
+
+    `final_obs` says that the format has one more observation than steps.
+    """
+    survey = list(_survey(episodes, like, request))
+    like = replace(like, split=request.split)
+    if not survey:
+        return [replace(like, tree=episodes.tree(episodes.labels[0]), ends=np.zeros(1, int))]
+    short = [episode for episode in survey if episode.spare == 0]
+    mixed = final_obs or any(episode.spare == 1 for episode in survey)
+    if short and mixed and request.alignment != "next_row":
+        raise ValueError(lacks_final_obs(short[0].label, short[0].steps))
+    runs = (list(run) for _, run in groupby(survey, lambda episode: (episode.keys, episode.spare)))
+    return [_table(episodes, run, like, request) for run in runs]
+
+
+def lacks_final_obs(label: str, steps: int) -> str:
+    return (
+        f"The episode {label!r} has {steps:,} observations for {steps:,} actions, where one more is "
+        "expected. If its final observation is the one that is missing, pass alignment='next_row': such "
+        "episodes then lose their last step, unless it is terminated, and the others lose nothing."
+    )
+
+
+def _survey(episodes: Episodes, like: Table, request: Request) -> Iterator[_Episode]:
+    """The episodes that have steps."""
+    request = replace(roles.with_format(request, like), extras={})
+    probes: dict[frozenset[Any], list[str]] = {}  # an array of actions, and one of observations
+    for label in episodes.labels:
+        keys = frozenset(episodes.keys(label))
+        if keys not in probes:
+            tree = dict(episodes.tree(label).items())
+            if _is_unused(tree, request):
+                continue
+            try:
+                found = roles.resolve_names(replace(like, tree=tree, ends=np.zeros(0, int)), request)
+            except ValueError as error:
+                error.add_note(f"In the episode {label!r}.")
+                raise
+            wanted = ["action"] if "next_obs" in found else ["action", "obs"]
+            probes[keys] = [_first_leaf(tree, found[role]) for role in wanted]
+        steps, *obs = (_column(episodes, label, name, rows=True).rows for name in probes[keys])
+        spare = obs[0] - steps if obs else 0
+        if steps and spare not in (0, 1):
+            raise ValueError(
+                f"The episode {label!r} has {obs[0]:,} observations for {steps:,} actions: expected as many, "
+                "or one more. Repair or remove it, or choose the others with episodes=."
+            )
+        if steps:
+            yield _Episode(label, keys, steps, spare if obs else None)
+
+
+def _is_unused(tree: Mapping[Any, Any], request: Request) -> bool:
+    """Whether a recorder made this group and then took no step, which leaves at most a first state."""
+    named = request.keys.get("action")
+    if any(find(tree, name) is not None for name in each(named or ())):
+        return False
+    if any(isinstance(name, str) and names.role_of(name) == "action" for name in tree):
+        return False
+    shapes = (getattr(node, "shape", None) for top in tree for _, node in leaves_in(tree[top], str(top)))
+    return all(shape is not None and tuple(shape[:1]) <= (1,) for shape in shapes)
+
+
+def _first_leaf(tree: Mapping[Any, Any], given: Any) -> str:
+    name: str = next(each(given))
+    return next((path for path, _ in leaves_in(find(tree, name), name)), name)
+
+
+def _column(episodes: Episodes, label: str, name: str, rows: bool = False) -> Column:
+    column = episodes.column(label, name)
+    if column is None or (rows and not column.shape):
+        raise ValueError(
+            f"The episode {label!r} has no array {name!r}. Name columns that all episodes have with keys=, "
+            "or choose the others with episodes=."
+        )
+    return column
+
+
+def _table(episodes: Episodes, run: list[_Episode], like: Table, request: Request) -> Table:
+    first = dict(episodes.tree(run[0].label).items())
+    scalars = roles.episode_flags(first, roles.with_format(request, like))
+
+    def view(node: Any, name: str) -> Any:
+        if (inner := children(node)) is not None and name.count("/") <= MAX_DEPTH:
+            return {key: view(part, f"{name}/{key}") for key, part in inner.items()}
+        if has_rows(node) or name in scalars:
+            return Deferred(cache(partial(_joined, episodes, run, name)))
+        return node
+
+    tree = {key: view(node, str(key)) for key, node in first.items()}
+    ends = np.cumsum([episode.steps for episode in run])
+    return replace(like, tree=tree, ends=ends, alignment="extra_obs" if run[0].spare else None)
+
+
+def _joined(episodes: Episodes, run: list[_Episode], name: str) -> Column:
+    """One array of every episode. Each is checked as it is read, since to open them all twice is slow."""
+    first = _column(episodes, run[0].label, name)
+    rows, steps = first.shape[:1], run[0].steps
+    if rows in ((steps,), (steps + 1,)):
+        lengths = [episode.steps + rows[0] - steps for episode in run]
+    elif not squeezed(first.shape):
+        lengths = [1] * len(run)  # one value for each episode
+    else:
+        raise ValueError(_misfit(name, run[0], first, f"{steps:,} rows"))
+
+    def part(number: int) -> Column:
+        column = _column(episodes, run[number].label, name)
+        expected = (lengths[number], *first.shape[1:])
+        if column.shape == expected:
+            return column
+        if (column.shape or (1,))[0] != expected[0] or squeezed(column.shape) != squeezed(expected):
+            raise ValueError(_misfit(name, run[number], column, str(expected)))
+        return replace(column, read=lambda a, b: column.read(a, b).reshape(b - a, *expected[1:]))
+
+    return views.joined(first, lengths, part)
+
+
+def _misfit(name: str, episode: _Episode, column: Column, expected: str) -> str:
+    return (
+        f"In the episode {episode.label!r}, which has {episode.steps:,} actions, {name!r} has the shape "
+        f"{column.shape}, and not {expected}. Repair or remove it, or name another column with keys=."
+    )

@@ -1,0 +1,154 @@
+"""Turn single transitions, each a dict or the like, into columns."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from fastbuf import arrays
+from fastbuf.arrays import Array, Shape, squeezed
+from fastbuf.offline import columns, views
+from fastbuf.offline.columns import Column, children, each, find, leaves_in, refused
+from fastbuf.offline.names import FLAGS, INFO_GROUPS, role_of
+from fastbuf.offline.scratch import Scratch
+from fastbuf.offline.steps import Request
+
+_OBJECT_BYTES = 128  # what a small array takes beside its values
+
+
+def as_mapping(item: Any) -> Mapping[Any, Any] | None:
+    """The named values of a dict, a named tuple or a dataclass."""
+    if isinstance(item, tuple):
+        return dict(item._asdict()) if hasattr(item, "_asdict") else None
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return children(item)
+
+
+def is_transition(item: Any, request: Request) -> bool:
+    """Whether this is one step, and not columns of steps."""
+    record = as_mapping(item)
+    if record is None or columns.is_hdf5(item):
+        return False
+    shapes = {role: _shapes(record, role, request) for role in ("obs", "action", "reward", "next_obs")}
+    if shapes["reward"]:
+        if squeezed(longest := max(shapes["reward"], key=len)) or not longest:
+            return not longest
+        # One reward in an array: an episode of one step has one action, and at most two observations.
+        fitting = {
+            "action": [(1,)],
+            "next_obs": [(1,)],
+            "obs": [(1,)] if shapes["next_obs"] else [(1,), (2,)],
+        }
+        return any(
+            found and all(s[:1] not in fitting[role] for s in found)
+            for role, found in shapes.items()
+            if role in fitting
+        )
+    if hasattr(item, "batch_size"):
+        return not item.batch_size and _shape(find(record, "next/reward")) == (1,)
+    flags = [shape for role in (*FLAGS, "episode") for shape in _shapes(record, role, request)]
+    has_step_values = bool(shapes["next_obs"]) or "frame_index" in record
+    return shapes["action"] == [()] or (has_step_values and bool(flags) and not any(flags))
+
+
+def _shapes(record: Mapping[Any, Any], role: str, request: Request) -> list[Shape]:
+    """Of the values that may play a role."""
+    guessed = tuple(name for name in record if isinstance(name, str) and role_of(name) == role)
+    nodes = (find(record, name) for name in each(request.keys.get(role) or guessed))
+    firsts = (next((leaf for _, leaf in leaves_in(node, "")), None) for node in nodes)
+    return [shape for node in firsts if (shape := _shape(node)) is not None]
+
+
+def _shape(value: Any) -> Shape | None:
+    if value is None or isinstance(value, str | bytes):
+        return None
+    if isinstance(value, list | tuple):
+        return (len(value),)
+    return tuple(getattr(value, "shape", ()))
+
+
+def as_columns(transitions: Iterable[Any], stack: ExitStack) -> dict[str, Any]:
+    """A column for each array, under names such as "obs/pixels". `stack` removes their scratch file."""
+    scratch = Scratch(stack)
+    leaves: dict[str, _Leaf] = {}
+    held = 0
+    for number, item in enumerate(transitions):
+        record = as_mapping(item)
+        if record is None:
+            raise TypeError(
+                f"Transition {number:,} is a {type(item).__name__}, and the first is not. Pass dicts."
+            )
+        values = dict(leaf for key, node in record.items() for leaf in leaves_in(node, str(key)))
+        for name in values:
+            if name not in leaves:
+                leaves[name] = _Leaf(name, scratch, number)
+        for name, leaf in leaves.items():
+            held += leaf.add(values.get(name))
+        if held >= columns.CHUNK_BYTES:
+            held = 0
+            for leaf in leaves.values():
+                leaf.flush()
+    return {name: leaf.column() for name, leaf in leaves.items()}
+
+
+class _Leaf:
+    """The values of one name. If they make no column, that matters only once it is needed."""
+
+    def __init__(self, name: str, scratch: Scratch, rows: int) -> None:
+        self._name, self._scratch, self._rows = name, scratch, rows
+        # Envs put flags such as "TimeLimit.truncated" into the info only where they are set.
+        top, _, rest = name.partition("/")
+        self._sparse = top in INFO_GROUPS and role_of(rest) in ("truncated", "terminated", "done")
+        self._waiting: list[Array] = [np.array(False)] * rows if self._sparse else []
+        self._problem = "is missing in transition 0" if rows and not self._sparse else ""
+        self._shape: Shape | None = None
+        self._blocks: list[tuple[int, np.dtype[Any], Callable[[], Array]]] = []
+
+    def add(self, value: Any) -> int:
+        """Returns the bytes that it takes."""
+        number, self._rows = self._rows, self._rows + 1
+        if self._problem:
+            return 0
+        value = False if value is None and self._sparse else value
+        try:
+            # A copy, because a generator may yield the same array again with other values.
+            array = np.array(value if isinstance(value, str) else arrays.as_array(self._name, value))
+        except (TypeError, ValueError):
+            self._problem = (
+                f"{'is missing' if value is None else 'holds no numbers'} in transition {number:,}"
+            )
+            return 0
+        self._shape = array.shape if self._shape is None else self._shape
+        if array.shape != self._shape:
+            if squeezed(array.shape) != squeezed(self._shape):
+                self._problem = (
+                    f"has the shape {array.shape} in transition {number:,}, and {self._shape} before"
+                )
+                return 0
+            array = array.reshape(self._shape)
+        self._waiting.append(array)
+        return array.nbytes + _OBJECT_BYTES
+
+    def flush(self) -> None:
+        if self._waiting and not self._problem:
+            block = np.array(self._waiting)
+            self._blocks.append((len(block), block.dtype, self._scratch.put(block)))
+        self._waiting = []
+
+    def column(self) -> Any:
+        self.flush()
+        if self._problem or self._shape is None:
+            return refused(
+                f"{self._name!r} {self._problem}. Give every transition such an array, or name another "
+                "column with keys=."
+            )
+        lengths, dtypes, getters = zip(*self._blocks, strict=True)
+
+        def part(number: int) -> Column:
+            return columns.column_of(getters[number](), self._name)
+
+        like = dataclasses.replace(part(0), dtype=np.result_type(*set(dtypes)))
+        return views.joined(like, lengths, part)

@@ -1,0 +1,176 @@
+"""Open whatever `load_dataset` is given: a path, an object of some library, or several of those."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbuf._util.options import check_path
+from fastbuf.nesting import map_leaves
+from fastbuf.offline import formats, progress, records
+from fastbuf.offline.containers import arrow, files, folders, frames, npz, zarr
+from fastbuf.offline.formats import minari, sb3
+from fastbuf.offline.scratch import Scratch
+from fastbuf.offline.steps import Chunk, Merger, Request, Steps, Table, merged
+from fastbuf.offline.table import read_table
+
+_NOTHING = object()
+
+
+def open_source(source: Any, request: Request, stack: ExitStack) -> Steps:
+    """`stack` closes what is opened."""
+    if isinstance(source, str | os.PathLike):
+        check_path("source", os.fsdecode(source))
+        path = os.path.expanduser(os.fsdecode(source))
+        if os.path.isdir(path):
+            return _folder(Path(path), request, stack)
+        return _read(files.open_file(path, path, stack), path, request)
+    if isinstance(source, Table):
+        return read_table(source, f"a {source.format} dataset", request)
+    if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
+        return _read(npz.members(source.zip, stack), "an .npz file", request)
+    kind = f"a {type(source).__name__}"
+    if hasattr(source, "read") and hasattr(source, "seek"):
+        name = str(getattr(source, "name", "a file object"))
+        return _read(files.open_file(source, name, stack), name, request)
+    if zarr.is_group(source):
+        return _read(zarr.tree(source), "a zarr group", request)
+    if frames.is_frame(source):
+        return _read(frames.tree(source, stack), kind, request)
+    if minari.is_dataset(source):
+        return _minari(source, request, stack)
+    if sb3.is_buffer(source):
+        return sb3.read_sb3(source, request)
+    if (mapping := records.as_mapping(source)) is not None:
+        return _read(source if isinstance(source, Mapping) else mapping, kind, request)
+    if arrow.is_table(source):
+        return _read(arrow.tree(source), kind, request)
+    # Replay buffers iterate too, but over random batches.
+    is_buffer, is_array = hasattr(source, "sample"), isinstance(source, bytes) or hasattr(source, "dtype")
+    if isinstance(source, Iterable) and not is_buffer and not is_array:
+        return _several(source, request, stack)
+    raise TypeError(
+        "source must be a path, an open file, a dict of arrays, a TensorDict, a DataFrame, an Arrow table, a "
+        "Minari dataset, an SB3 replay buffer, or an iterable of those or of single transitions, but got "
+        f"{kind}.{' Of another replay buffer, pass the steps: buffer[:].' * is_buffer}"
+    )
+
+
+def _read(tree: Mapping[Any, Any], name: str, request: Request) -> Steps:
+    return _of_tables(formats.tables(tree, request), name, request)
+
+
+def _of_tables(tables: Sequence[Table], name: str, request: Request) -> Steps:
+    return merged(name, (read_table(table, name, request) for table in tables))
+
+
+def _folder(folder: Path, request: Request, stack: ExitStack) -> Steps:
+    if tables := formats.folder_tables(folder, request):
+        return _of_tables(tables, str(folder), request)
+    if (tree := folders.as_tree(folder)) is not None:
+        return _read(tree, str(folder), request)
+    paths, others, notes = folders.data_files(folder)
+    steps = open_source(paths[0], request, stack) if len(paths) == 1 else _list(paths, str(folder), request)
+    steps.report.ignored += others
+    steps.report.inferred += notes
+    return steps
+
+
+def _minari(dataset: Any, request: Request, stack: ExitStack) -> Steps:
+    """It says how many steps it has, so it is read only once, unless episodes may lose steps."""
+    name, request = f"the Minari dataset {dataset.id}", minari.with_spaces(dataset, request)
+    tables = minari.dataset_tables(dataset, request)
+    if request.alignment:
+        return _stream(tables, name, replace(request, alignment=None), stack)
+    specs, seen, chunks, _ = _stream(tables, name, replace(request, capacity=1, listed=False), stack)
+    report = replace(seen, rows=int(dataset.total_steps))
+
+    def noting() -> Iterator[Chunk]:
+        yield from chunks
+        report._note(seen.inferred)
+
+    return Steps(specs, report, noting())
+
+
+def _several(source: Iterable[Any], request: Request, stack: ExitStack) -> Steps:
+    is_list = isinstance(source, list | tuple)
+    name = f"a list of {len(source):,}" if isinstance(source, list | tuple) else f"a {type(source).__name__}"
+    if request.listed and iter(source) is source:
+        raise TypeError(f"{name} among several sources could not be read twice. Turn it into a list.")
+    items = iter(source)
+    first = next(items, _NOTHING)
+    if first is not _NOTHING and records.is_transition(first, request):
+        return _read(records.as_columns(chain([first], items), stack), name, request)
+    if request.listed or (isinstance(first, list | tuple) and not _is_nested_source(first, request)):
+        raise TypeError(
+            "A source in the list is itself a list. Pass one flat list. If each is a transition, name its "
+            "values: dict(zip(['obs', 'action', 'reward', 'next_obs', 'terminated'], transition))."
+        )
+    rest = items if first is _NOTHING else chain([first], items)
+    return _list(list(rest), name, request) if is_list else _stream(rest, name, request, stack)
+
+
+def _is_nested_source(item: Sequence[Any], request: Request) -> bool:
+    """A named tuple of columns, or an episode as a list of transitions."""
+    return hasattr(item, "_asdict") or not item or records.is_transition(item[0], request)
+
+
+@contextmanager
+def _part(source: Any, number: int, request: Request) -> Iterator[Steps | None]:
+    """One of several sources, or None for an episode that holds nothing at all."""
+    try:
+        with ExitStack() as stack:
+            is_empty = isinstance(source, list | tuple | dict) and not source
+            yield None if is_empty else open_source(source, replace(request, listed=True), stack)
+    except (TypeError, ValueError) as error:
+        path = f" ({source})" if isinstance(source, str | os.PathLike) else ""
+        error.add_note(f"In source {number} of the list{path}.")
+        raise
+
+
+def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
+    """Each source is opened twice, to count and to read, because there may be too many to keep open."""
+    merger = Merger(name)
+    with progress.bar("Counting steps", len(sources), " sources", request.progress and None) as advance:
+        for number, source in enumerate(sources):
+            with _part(source, number, request) as part:
+                if part:
+                    merger.add(part)
+            advance(1)
+
+    def chunks() -> Iterator[Chunk]:
+        for number, source in enumerate(sources):
+            with _part(source, number, request) as part:
+                if part:
+                    yield from part.chunks
+                    merger.report._note(part.report.inferred)
+
+    return Steps(merger.specs, merger.report, chunks())
+
+
+def _stream(sources: Iterable[Any], name: str, request: Request, stack: ExitStack) -> Steps:
+    """Sources that come only once. Without a capacity they wait on disk until all are counted."""
+    merger = Merger(name)
+
+    def chunks() -> Iterator[Chunk]:
+        for number, source in enumerate(sources):
+            with _part(source, number, request) as part:
+                if part:
+                    yield from merger.add(part).chunks
+                    merger.report._note(part.report.inferred)
+
+    stream = chunks()
+    if request.capacity and not request.listed:
+        first = next(stream, None)
+        return Steps(merger.specs, merger.report, chain([first] if first else [], stream), counted=False)
+    scratch, kept = Scratch(stack), []
+    with progress.bar("Counting steps", None, " steps", request.progress and None) as advance:
+        for values, starts in stream:
+            kept.append(map_leaves(scratch.put, (values, starts)))
+            advance(len(starts))
+    return Steps(merger.specs, merger.report, (Chunk(*map_leaves(lambda get: get(), one)) for one in kept))
