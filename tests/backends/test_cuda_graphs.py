@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -65,8 +66,8 @@ def assert_same_batch(actual, expected):
 
 
 def assert_same_state(buffer, twin):
+    assert len(buffer) == len(twin)  # first, before any other call brings the host up to date
     buffer.check()
-    assert len(buffer) == len(twin)
     assert_same(held(buffer), held(twin))
     assert {**buffer.stats(), "nbytes": 0} == {**twin.stats(), "nbytes": 0}
     if twin.priority:
@@ -196,9 +197,9 @@ def test_an_index_catches_up_whichever_call_is_replayed(graphs, monkeypatch, in_
     add = captured_add(graphs, buffer, step) if in_graph == "add" else buffer.add
     if in_graph != "add":
         replay, batch = graphs.capture(lambda: buffer.sample_sequences(64, 3))
-        for length in range(1, 6):  # more kinds than a buffer keeps indexes, or layouts, for
-            for options in ({"boundary": "cross"}, {"fields": ["reward"]}):
-                buffer.sample_sequences(1, length, **options), twin.sample_sequences(1, length, **options)
+        for length in range(1, 10):  # more kinds than a buffer keeps indexes, or layouts, for
+            for each in (buffer, twin):
+                each.sample_sequences(1, length, boundary="cross")
     for count in (1, 0, 7, 60):
         for step in [next(source) for _ in range(count)]:
             add(*step), twin.add(*step)
@@ -207,6 +208,25 @@ def test_an_index_catches_up_whichever_call_is_replayed(graphs, monkeypatch, in_
         else:
             replay()
         assert_same_batch(batch, twin.sample_sequences(64, 3))
+
+
+def test_graphs_keep_their_indexes_and_a_ninth_is_refused(graphs):
+    (buffer, twin), source = twins(graphs), steps()
+    for step in [next(source) for _ in range(9)]:
+        buffer.add(*step), twin.add(*step)
+    buffer.prepare_capture()
+    captured = {}
+    for length in range(1, 9):
+        draw, twins_draw = (
+            partial(each.sample_sequences, 4, length, boundary="cross") for each in (buffer, twin)
+        )
+        draw(), twins_draw()
+        captured[twins_draw] = graphs.capture(draw)
+    with pytest.raises(ValueError, match="Capture fewer kinds"):
+        buffer.sample_sequences(4, 9, boundary="cross")
+    for twins_draw, (replay, batch) in captured.items():
+        replay()
+        assert_same_batch(batch, twins_draw())
 
 
 def test_the_other_calls_that_only_queue_work_replay_too(graphs):

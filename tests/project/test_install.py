@@ -56,7 +56,8 @@ EXTRAS = {
 COMPILE = """
 from cupy.cuda import compiler
 from fastbuf.backends.cuda.source import OPTIONS, source
-assert compiler._NVRTCProgram(source()).compile((*OPTIONS, "-arch=sm_80"))[0]
+compiler._get_arch_for_options_for_nvrtc = compiler._get_arch_for_options_for_nvrtc.__wrapped__  # asks no GPU
+assert compiler.compile_using_nvrtc(source(), OPTIONS, "80")[0]
 """
 
 
