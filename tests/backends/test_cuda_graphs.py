@@ -212,18 +212,18 @@ def test_an_index_catches_up_whichever_call_is_replayed(graphs, monkeypatch, in_
 
 def test_graphs_keep_their_indexes_and_a_ninth_is_refused(graphs):
     (buffer, twin), source = twins(graphs), steps()
-    for step in [next(source) for _ in range(9)]:
+    for step in [next(source) for _ in range(10)]:
         buffer.add(*step), twin.add(*step)
     buffer.prepare_capture()
     captured = {}
-    for length in range(1, 9):
+    for length in range(2, 10):  # a length of 1 needs no index
         draw, twins_draw = (
             partial(each.sample_sequences, 4, length, boundary="cross") for each in (buffer, twin)
         )
         draw(), twins_draw()
         captured[twins_draw] = graphs.capture(draw)
     with pytest.raises(ValueError, match="Capture fewer kinds"):
-        buffer.sample_sequences(4, 9, boundary="cross")
+        buffer.sample_sequences(4, 10, boundary="cross")
     for twins_draw, (replay, batch) in captured.items():
         replay()
         assert_same_batch(batch, twins_draw())
