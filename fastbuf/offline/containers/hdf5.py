@@ -38,7 +38,7 @@ def open_file(source: Any, name: str) -> Any:
 
 def attributes(node: Any) -> Mapping[str, Any]:
     """Empty for what is no HDF5 group."""
-    return node.attrs if is_hdf5(node) else {}  # type: ignore[no-any-return]
+    return node.attrs if is_hdf5(node) else {}
 
 
 def names(group: Any, path: str = "") -> list[str]:
