@@ -1,5 +1,6 @@
 """Add chunks to a buffer, so that its episodes end exactly where the source's do."""
 
+import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from operator import itemgetter
@@ -8,6 +9,7 @@ import numpy as np
 
 from fastbuf import arrays
 from fastbuf.arrays import Array
+from fastbuf.errors import BufferWarning
 from fastbuf.fields import Spec
 from fastbuf.nesting import flatten, map_leaves
 from fastbuf.offline.columns import each
@@ -23,7 +25,10 @@ def fill(buffer: ReplayBuffer, chunks: Iterator[Chunk]) -> None:
         for start, stop in pairwise([0, *_hidden_starts(chunk, obs).tolist(), len(chunk.starts)]):
             if chunk.starts[start]:
                 buffer.end_episode()
-            buffer.extend(**map_leaves(itemgetter(slice(start, stop)), chunk.values))
+            with warnings.catch_warnings():
+                # Dropped and kept last rows make that so. `flags.py` looks at the flags as they were given.
+                warnings.filterwarnings("ignore", "Every truncated step is terminated", BufferWarning)
+                buffer.extend(**map_leaves(itemgetter(slice(start, stop)), chunk.values))
     buffer.end_episode()  # steps that are added later do not continue the dataset
 
 

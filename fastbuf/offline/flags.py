@@ -10,6 +10,9 @@ from fastbuf.offline.columns import Column
 from fastbuf.offline.names import FLAGS, plain
 from fastbuf.offline.steps import Request
 
+# A task may terminate on its last step by chance, but not every time.
+_ENOUGH_TRUNCATIONS = 10
+
 
 class Flags(NamedTuple):
     """A bool for each row."""
@@ -62,6 +65,12 @@ def read_flags(
     if truncated is None:
         truncated = np.zeros(rows, bool)
 
+    is_guess = "terminated" in flags and "terminated" not in request.keys
+    if is_guess and np.count_nonzero(truncated) >= _ENOUGH_TRUNCATIONS and terminated[truncated].all():
+        inferred.append(
+            f"{name['terminated']} is set on every truncated step, whose discount is therefore 0. If it "
+            f"marks either ending, pass keys={{'done': {name['terminated']}}}."
+        )
     return Flags(terminated, truncated, terminated | truncated | (False if done is None else done))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastbuf.arrays import squeezed
 from fastbuf.fields import MAX_DEPTH
-from fastbuf.offline import names, roles, views
+from fastbuf.offline import names, progress, roles, views
 from fastbuf.offline.columns import (
     Column,
     Deferred,
@@ -122,7 +122,8 @@ def tables(episodes: Episodes, like: Table, request: Request, final_obs: bool = 
 
     `final_obs` says that the format has one more observation than steps.
     """
-    survey = list(_survey(episodes, like, request))
+    with progress.bar("Counting steps", len(episodes.labels), " episodes", request) as advance:
+        survey = list(_survey(episodes, like, request, advance))
     like = replace(like, split=request.split)
     if not survey:
         return [replace(like, tree=episodes.tree(episodes.labels[0]), ends=np.zeros(1, int))]
@@ -142,11 +143,14 @@ def lacks_final_obs(label: str, steps: int) -> str:
     )
 
 
-def _survey(episodes: Episodes, like: Table, request: Request) -> Iterator[_Episode]:
+def _survey(
+    episodes: Episodes, like: Table, request: Request, advance: Callable[[int], None]
+) -> Iterator[_Episode]:
     """The episodes that have steps."""
     request = replace(roles.with_format(request, like), extras={})
     probes: dict[frozenset[Any], list[str]] = {}  # an array of actions, and one of observations
     for label in episodes.labels:
+        advance(1)
         keys = frozenset(episodes.keys(label))
         if keys not in probes:
             tree = dict(episodes.tree(label).items())

@@ -110,7 +110,7 @@ def load_dataset(
         steps = open_source(source, request, stack)
         report = steps.report
         buffer = make_buffer(steps.specs, report.loaded)
-        fill(buffer, _watched(steps, progress, report.loaded if steps.counted else None))
+        fill(buffer, _watched(steps, request))
     report._drop(OVER_CAPACITY, report.loaded - buffer.capacity)
     buffer.dataset_report = report
     if report.dropped or report.inferred:
@@ -137,10 +137,10 @@ def _read_extras(extras: Any) -> "dict[str, Spec | None]":
     raise TypeError(f"extras must be a list of names or a dict of specs, but got {options.brief(extras)}")
 
 
-def _watched(steps: Steps, progress: bool | None, total: int | None) -> Iterator[Chunk]:
+def _watched(steps: Steps, request: Request) -> Iterator[Chunk]:
     """The chunks, with a progress bar, and a note on NaN rewards."""
     nans = 0
-    with bar("Loading", total, " steps", progress) as advance:
+    with bar("Loading", steps.report.loaded if steps.counted else None, " steps", request) as advance:
         for chunk in steps.chunks:
             nans += int(np.count_nonzero(chunk.values["reward"] != chunk.values["reward"]))
             yield chunk

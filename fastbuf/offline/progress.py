@@ -1,20 +1,36 @@
 """A progress bar for loads that take long."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from typing import Any
 
 from fastbuf._util.extras import require
+from fastbuf.offline.steps import Request
 
 DELAY = 2.0  # seconds before a bar that was not asked for appears
 
 
 @contextlib.contextmanager
-def bar(label: str, total: int | None, unit: str, progress: bool | None) -> Iterator[Callable[[int], object]]:
-    """A function that moves the bar on. By default there is a bar only if tqdm is installed."""
-    if progress is False or (progress is None and not find_spec("tqdm")):
-        yield lambda count: None
-        return
-    tqdm = require("tqdm.auto", "progress=True", "progress", otherwise="Or leave progress out.").tqdm
-    with tqdm(desc=label, total=total, unit=unit, unit_scale=True, delay=0 if progress else DELAY) as shown:
-        yield shown.update
+def bar(label: str, total: int | None, unit: str, request: Request) -> Iterator[Callable[[int], None]]:
+    """A function that moves the bar on. Unasked, there is a bar only if tqdm is installed."""
+    wanted = not request.listed and (request.progress or (request.progress is None and find_spec("tqdm")))
+    due, done = time.monotonic() + (0 if request.progress else DELAY), 0
+    shown: Any = None
+
+    with contextlib.ExitStack() as stack:
+
+        def advance(count: int) -> None:
+            nonlocal shown, done
+            done += count
+            if shown is not None:
+                shown.update(count)
+            elif wanted and time.monotonic() >= due:  # no sooner, since tqdm starts a thread that stays
+                tqdm = require(
+                    "tqdm.auto", "progress=True", "progress", otherwise="Or leave progress out."
+                ).tqdm
+                shown = stack.enter_context(tqdm(desc=label, total=total, initial=done, unit=unit))
+
+        advance(0)
+        yield advance

@@ -37,13 +37,7 @@ def with_format(request: Request, table: Table) -> Request:
     taken = {
         name for role, given in request.keys.items() if not role.startswith(EXTRA) for name in each(given)
     }
-    # Flags only have a meaning together, so to name one sets aside all of the format's.
-    own_flags = any(request.keys.get(role) for role in FLAGS) or "terminated" in request.keys
-    roles = {
-        role: given
-        for role, given in table.roles.items()
-        if not (own_flags and role in FLAGS) and not (isinstance(given, str) and given in taken)
-    }
+    roles = {role: g for role, g in table.roles.items() if not (isinstance(g, str) and g in taken)}
     return replace(request, keys=roles | dict(request.keys)) if roles else request
 
 

@@ -33,11 +33,13 @@ def open_source(source: Any, request: Request, stack: ExitStack) -> Steps:
     if isinstance(source, Table):
         return read_table(source, f"a {source.format} dataset", request)
     if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
-        return _read(npz.members(source.zip, stack), "an .npz file", request)
+        return _read(npz.members(source.zip), "an .npz file", request)
     kind = f"a {type(source).__name__}"
     if hasattr(source, "read") and hasattr(source, "seek"):
         name = str(getattr(source, "name", "a file object"))
         return _read(files.open_file(source, name, stack), name, request)
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        return _read({name: source[name] for name in source.dtype.names}, "a structured array", request)
     if zarr.is_group(source):
         return _read(zarr.tree(source), "a zarr group", request)
     if frames.is_frame(source):
@@ -71,6 +73,8 @@ def _of_tables(tables: Sequence[Table], name: str, request: Request) -> Steps:
 
 def _folder(folder: Path, request: Request, stack: ExitStack) -> Steps:
     if tables := formats.folder_tables(folder, request):
+        if request.episodes is not None:
+            raise ValueError(f"{folder} has no group for each episode. Leave out episodes=.")
         return _of_tables(tables, str(folder), request)
     if (tree := folders.as_tree(folder)) is not None:
         return _read(tree, str(folder), request)
@@ -87,7 +91,7 @@ def _minari(dataset: Any, request: Request, stack: ExitStack) -> Steps:
     tables = minari.dataset_tables(dataset, request)
     if request.alignment:
         return _stream(tables, name, replace(request, alignment=None), stack)
-    specs, seen, chunks, _ = _stream(tables, name, replace(request, capacity=1, listed=False), stack)
+    specs, seen, chunks, _ = _stream(tables, name, request, stack, lazily=True)
     report = replace(seen, rows=int(dataset.total_steps))
 
     def noting() -> Iterator[Chunk]:
@@ -98,7 +102,6 @@ def _minari(dataset: Any, request: Request, stack: ExitStack) -> Steps:
 
 
 def _several(source: Iterable[Any], request: Request, stack: ExitStack) -> Steps:
-    is_list = isinstance(source, list | tuple)
     name = f"a list of {len(source):,}" if isinstance(source, list | tuple) else f"a {type(source).__name__}"
     if request.listed and iter(source) is source:
         raise TypeError(f"{name} among several sources could not be read twice. Turn it into a list.")
@@ -112,7 +115,9 @@ def _several(source: Iterable[Any], request: Request, stack: ExitStack) -> Steps
             "values: dict(zip(['obs', 'action', 'reward', 'next_obs', 'terminated'], transition))."
         )
     rest = items if first is _NOTHING else chain([first], items)
-    return _list(list(rest), name, request) if is_list else _stream(rest, name, request, stack)
+    if isinstance(source, list | tuple):
+        return _list(source, name, request)
+    return _stream(rest, name, request, stack, lazily=request.capacity is not None)
 
 
 def _is_nested_source(item: Sequence[Any], request: Request) -> bool:
@@ -136,7 +141,7 @@ def _part(source: Any, number: int, request: Request) -> Iterator[Steps | None]:
 def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
     """Each source is opened twice, to count and to read, because there may be too many to keep open."""
     merger = Merger(name)
-    with progress.bar("Counting steps", len(sources), " sources", request.progress and None) as advance:
+    with progress.bar("Counting steps", len(sources), " sources", request) as advance:
         for number, source in enumerate(sources):
             with _part(source, number, request) as part:
                 if part:
@@ -153,8 +158,10 @@ def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
     return Steps(merger.specs, merger.report, chunks())
 
 
-def _stream(sources: Iterable[Any], name: str, request: Request, stack: ExitStack) -> Steps:
-    """Sources that come only once. Without a capacity they wait on disk until all are counted."""
+def _stream(
+    sources: Iterable[Any], name: str, request: Request, stack: ExitStack, lazily: bool = False
+) -> Steps:
+    """Sources that come only once. Unless they are read `lazily`, they wait on disk until all are counted."""
     merger = Merger(name)
 
     def chunks() -> Iterator[Chunk]:
@@ -165,11 +172,11 @@ def _stream(sources: Iterable[Any], name: str, request: Request, stack: ExitStac
                     merger.report._note(part.report.inferred)
 
     stream = chunks()
-    if request.capacity and not request.listed:
+    if lazily:
         first = next(stream, None)
         return Steps(merger.specs, merger.report, chain([first] if first else [], stream), counted=False)
     scratch, kept = Scratch(stack), []
-    with progress.bar("Counting steps", None, " steps", request.progress and None) as advance:
+    with progress.bar("Counting steps", None, " steps", request) as advance:
         for values, starts in stream:
             kept.append(map_leaves(scratch.put, (values, starts)))
             advance(len(starts))

@@ -1,7 +1,7 @@
 """Name the unread columns that look like flags or boundaries, and disagree with the episodes as read."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.offline import boundaries, views
-from fastbuf.offline.columns import Column, children, has_rows, readable
+from fastbuf.offline.columns import Column, children, each, has_rows, readable
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import role_of
 from fastbuf.offline.steps import Request, Table
@@ -25,6 +25,7 @@ _ENDINGS = _set(
     "timelimit finished finish final ended end over last boundary boundarie absorbing dead valid mask alive "
     "cont continue discount nonterminal notdone eoe"
 )
+_OUTCOMES = _set("succes fail failure")  # as `_words` leaves them
 _EPISODES = _set("episode ep traj trajectory trajectorie demo rollout trial run env worker seq sequence game")
 _COUNTERS = _set("step timestep t time timestamp frame")
 _NUMBERS = _set("id index idx indice number num no count name key uuid elapsed in of")
@@ -38,13 +39,15 @@ def _words(name: str) -> frozenset[str]:
 
 
 def suspects(
-    table: Table, used: Collection[str], ends: Endings, order: Array | None, request: Request
+    table: Table, found: Mapping[str, Any], ends: Endings, order: Array | None, request: Request
 ) -> Iterator[str]:
-    """A sentence for each. `order` is the one that the rows were put in."""
-    rows = len(ends.last)
+    """A sentence for each. `found` has the names that are read, and `order` is that of reordered rows."""
+    rows, used = len(ends.last), {name.strip("/") for given in found.values() for name in each(given)}
     for name, node in _unread(table, used) if rows else ():
         words, role = _words(name), role_of(name.rpartition("/")[2])
-        if not words & (_EPISODES | _COUNTERS | _OFFSETS) or not has_rows(node):
+        # Beside terminal states that are known, a success is a statistic.
+        may_end = words & _OUTCOMES and "terminated" not in found and not ends.terminated.any()
+        if not (may_end or words & (_EPISODES | _COUNTERS | _OFFSETS)) or not has_rows(node):
             continue
         if request.keys.get(role or "", name) is None:  # the caller has ruled it out
             continue
@@ -75,17 +78,19 @@ def _unread(table: Table, used: Collection[str]) -> Iterator[tuple[str, Any]]:
 
 def _of_steps(name: str, values: Array, ends: Endings) -> str | None:
     words, is_number = _words(name), values.dtype.kind in "biuf"
-    if words & (_STARTS | _ENDINGS) and is_number and np.isin(values, (0, 1)).all():
+    if words & (_STARTS | _ENDINGS | _OUTCOMES) and is_number and np.isin(values, (0, 1)).all():
         flag = values != 0
         if flag.all() or not flag.any():
             return None
         either, firsts = ends.terminated | ends.truncated, np.roll(ends.last, 1)
-        for same in (ends.terminated, ends.truncated, either, ends.last, firsts):
+        # A flag on last rows that no other flag marks would tell how those episodes end.
+        last = ends.last if either[:-1][ends.last[:-1]].all() else either
+        for same in (ends.terminated, ends.truncated, either, last, firsts):
             if np.array_equal(flag, same) or np.array_equal(flag, ~same):
                 return None
         if words & _STARTS and flag[0]:
             return f"looks like a flag. If it marks first steps, pass keys={{'start': {name!r}}}"
-        if 2 * np.count_nonzero(flag) > len(flag):
+        if 2 * np.count_nonzero(flag) > len(flag) and not words & _OUTCOMES:
             return f"looks like a flag. If it is 0 on terminal steps, pass keys={{'mask': {name!r}}}"
         return (
             f"looks like a flag. Pass keys={{'terminated': {name!r}}} if it marks terminal steps, or "

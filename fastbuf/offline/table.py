@@ -64,7 +64,7 @@ def read_table(table: Table, description: str, request: Request) -> Steps:
     ends, request = _read_endings(table, columns, rows, declared, request, report.inferred)
     chosen = alignment.choose(table, columns, ends, request, report.inferred)
     plan = alignment.plan(chosen, ends, next(each(columns["obs"])).rows, request.keep_last, report)
-    report.inferred[:0] = suspects(table, used, ends, order, request)
+    report.inferred[:0] = suspects(table, found, ends, order, request)
 
     fields = {
         role.removeprefix(EXTRA): part

@@ -97,7 +97,10 @@ def streamed(
             parts.append(block)
             missing -= len(block)
         first, held = start, _concatenated([part for part in parts if len(part)], shape, dtype)
-        return held[: stop - start]
+        rows = held[: stop - start]
+        if stop == shape[0]:  # a source may have thousands of columns, so one that is done holds nothing
+            stream, first, held = iter(()), -1, _concatenated([], shape, dtype)
+        return rows
 
     return Column(name, shape, dtype, read)
 

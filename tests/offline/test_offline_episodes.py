@@ -266,10 +266,11 @@ def test_an_unread_boundary_is_named_and_the_advice_works(name, column):
 
 
 @pytest.mark.parametrize(
-    ("name", "column"), [("game_over", LAST), ("next_terminated", LAST), ("alive", ~LAST)]
+    ("name", "column"), [("game_over", LAST), ("next_terminated", LAST), ("alive", ~LAST), ("success", LAST)]
 )
-def test_an_unread_flag_is_named_and_the_advice_works(name, column):
-    data = bare(with_next) | {name: column}
+@pytest.mark.parametrize("marks", [{}, {"episode_ends": ENDS}])
+def test_an_unread_flag_is_named_and_the_advice_works(name, column, marks):
+    data = bare(with_next) | {name: column} | marks
     with pytest.warns(DatasetWarning, match=f"{name!r} was not read"):
         warning = notes(load(data, keys=NO_FLAGS))
     assert steps(load(data, keys=advised_keys(warning))) == expected(*[(count, "T") for count, _ in PLAN])
@@ -278,7 +279,12 @@ def test_an_unread_flag_is_named_and_the_advice_works(name, column):
 def test_columns_that_add_nothing_are_not_named():
     data = flat(map(with_next, episodes(*PLAN)))
     data |= {"timestep": COUNTS, "time": np.arange(10) / 9, "demo": IDS, "finished": LAST, "seeds": [1, 2, 3]}
-    data |= {"end_effector_x": np.arange(10), "episode_return": np.arange(10), "reset": np.zeros(10)}
+    data |= {
+        "end_effector_x": np.arange(10),
+        "episode_return": np.arange(10),
+        "reset": np.zeros(10),
+        "success": IDS > 1,
+    }
     assert notes(load(data)) == ""
 
 
@@ -312,6 +318,17 @@ def test_keep_last_changes_no_step_that_has_a_next_observation():
     buffer = load(episodes(*PLAN), keep_last=True)
     assert steps(buffer) == expected(*PLAN)
     assert held(buffer)["has_next"].all()
+
+
+def test_terminals_that_include_time_limits_are_named():
+    plan = [(2, "t")] * 10 + [(2, "T")]
+    data = flat(map(with_next, episodes(*plan)))
+    data["terminated"] |= data["truncated"]
+    with pytest.warns(DatasetWarning, match="'terminated' is set on every truncated step"):
+        warning = notes(load(data))
+    assert steps(load(data, keys=advised_keys(warning))) == expected(*plan)
+    kept = load(flat(map(without_final, episodes(*plan))), keep_last=True)
+    assert "every truncated" not in notes(kept)
 
 
 def test_a_scalar_flag_belongs_to_the_last_step():

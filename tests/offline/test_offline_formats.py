@@ -463,6 +463,8 @@ def test_lerobot_without_its_videos(tmp_path, monkeypatch, fault):
 
 def test_lerobot_in_part(tmp_path):
     first, second = sorted(lerobot(tmp_path, 3).glob("data/*/*"))
+    with pytest.raises(ValueError, match="Leave out episodes="):
+        load(tmp_path, episodes="*")
     second.unlink()
     assert "declares 10 frames, and its files hold 8" in notes(load(tmp_path))
     right = expected(*unflagged(PLAN[:3]), final=False)

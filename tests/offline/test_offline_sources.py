@@ -245,6 +245,20 @@ def test_a_folder_with_a_file_for_each_column(tmp_path):
     assert steps(load(tmp_path)) == expected(*PLAN)
 
 
+def test_held_out_files_in_a_folder_are_named(tmp_path):
+    for name in ("maze.npz", "maze-val.npz", "maze-interval.npz"):
+        np.savez(tmp_path / name, **with_next(episode(0, 2)))
+    assert notes(load(tmp_path)).startswith("The name 'maze-val.npz' suggests")
+
+
+def test_a_structured_array():
+    data = flat(map(with_next, episodes(*PLAN)))
+    rows = np.array(
+        list(zip(*data.values(), strict=True)), [(n, c.dtype, c.shape[1:]) for n, c in data.items()]
+    )
+    assert steps(load(rows)) == expected(*PLAN)
+
+
 def test_a_folder_of_pickles(tmp_path):
     (tmp_path / "0.pkl").write_bytes(b"\x80")
     with pytest.raises(ValueError, match=r"'0\.pkl'.*never opened: pass a generator"):
@@ -261,6 +275,22 @@ def write_groups(path):
     with pytest.importorskip("h5py").File(path, "w") as file:
         for number, one in enumerate(large_episodes()):
             file.update({f"data/demo_{number}/{name}": column for name, column in one.items()})
+    return path
+
+
+def write_npz_groups(path):
+    with path.open("wb") as file:
+        np.savez_compressed(
+            file, **{f"ep{i}/{name}": one[name] for i, one in enumerate(large_episodes()) for name in one}
+        )
+    return path
+
+
+def write_zarr_groups(path):
+    root = pytest.importorskip("zarr").open_group(path, mode="w")
+    for number, one in enumerate(large_episodes()):
+        for name, column in one.items():
+            root.create_array(f"ep{number}/{name}", data=column)
     return path
 
 
@@ -281,17 +311,19 @@ def write_parquet(path):
     "make",
     [
         write_groups,
+        write_npz_groups,
+        write_zarr_groups,
         write_zarr,
         write_parquet,
         lambda path: large_episodes(),
         lambda path: ({name: one[name][t] for name in one} for one in large_episodes() for t in range(50)),
     ],
-    ids=["groups", "zarr", "parquet", "episodes", "transitions"],
+    ids=["groups", "npz groups", "zarr groups", "zarr", "parquet", "episodes", "transitions"],
 )
 def test_loading_streams(tmp_path, monkeypatch, make):
     """Into scratch files, so that all that is traced is beyond the buffer."""
-    load(make(tmp_path / "warm"), capacity=1)  # importing and compiling take memory too
     source = make(tmp_path / "data")
+    load(source if source == tmp_path / "data" else make(None), capacity=1)  # compiling takes memory too
     monkeypatch.setattr(columns, "CHUNK_BYTES", 1 << 18)
     tracemalloc.start()
     try:

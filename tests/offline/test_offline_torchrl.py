@@ -75,6 +75,10 @@ def test_a_rollout(rollout, tmp_path, form):
     assert notes(buffer) == ""
 
 
+def test_a_key_for_one_flag_leaves_the_others(rollout):
+    assert_holds(load(rollout, keys={"truncated": "next/truncated"}), rollout)
+
+
 def test_one_env_does_not_continue_another(rollout):
     for key in (
         "observation",

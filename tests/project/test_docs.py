@@ -54,6 +54,8 @@ def given(page, torch):
             file.update(columns)
         obs, flags = columns["observations"], columns["terminals"]
         robot = {"observation.state": obs, "images/top": obs, "success": flags, "infos/action_log_probs": obs}
+        with pytest.importorskip("h5py").File("lift.hdf5", "w") as file:
+            file.update({"data/demo_0/obs": obs, "data/demo_0/actions": obs, "mask/train": ["demo_0"]})
         np.savez("robot.npz", **robot, actions=columns["actions"], rewards=columns["rewards"])
     return names if page in ("checkpoints", "offline") else {}
 

@@ -63,7 +63,7 @@ def _open_zip(source: Any, file: IO[bytes], name: str, stack: ExitStack) -> Mapp
         archive = stack.enter_context(zipfile.ZipFile(file))
     if archive.namelist()[:1] == ["manifest.json"]:
         raise ValueError(f"{name} is a checkpoint. Open it with fastbuf.load.")
-    if found := npz.members(archive, stack):
+    if found := npz.members(archive):
         return found
     if zarr.is_in(archive.namelist()):
         if not isinstance(source, str):

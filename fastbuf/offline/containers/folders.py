@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,7 @@ def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
     """
     entries = _entries(folder)
     if found := [path for path in entries if _is_data(path)]:
-        return found, [path.name for path in entries if not _is_data(path)], []
+        return found, [path.name for path in entries if not _is_data(path)], _note_held_out(found)
     inner = [path for path in entries if path.is_dir() and _has_data(path)]
     if not inner:
         holds = f"It has {listing([path.name for path in entries], 5)}" if entries else "It is empty"
@@ -106,6 +107,16 @@ def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
     names = [path.name for path in inner]
     notes = [f"The subfolders {listing(names, 5)} are loaded together."] * (len(inner) > 1)
     return inner, [path.name for path in sorted({*entries} - {*inner})], notes
+
+
+def _note_held_out(paths: list[Path]) -> list[str]:
+    names = [
+        path.name
+        for path in paths
+        if {"val", "valid", "validation", "test", "eval"} & {*re.split("[^a-z]", path.name.lower())}
+    ]
+    note = f"The name {listing(names, 3)} suggests held-out data, but it is loaded with the rest."
+    return [note] if 0 < len(names) < len(paths) else []
 
 
 def _has_data(folder: Path) -> bool:

@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from tokenize import TokenError
 from typing import IO
@@ -34,10 +34,10 @@ def _damaged(what: str, cause: object) -> str:
     return f"{what} is damaged or cut short ({cause}). Copy or write the file again."
 
 
-def members(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, Column | Deferred]:
-    """The arrays in an archive, by name. `stack` closes what is opened to read them."""
+def members(archive: zipfile.ZipFile) -> dict[str, Column | Deferred]:
+    """The arrays in an archive, by name."""
     return {
-        info.filename.removesuffix(".npy"): _Member(archive, info, stack).column()
+        info.filename.removesuffix(".npy"): _Member(archive, info).column()
         for info in archive.infolist()
         if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
     }
@@ -46,8 +46,8 @@ def members(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, Column | De
 class _Member:
     """One array, of which only the header has been read."""
 
-    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, stack: ExitStack) -> None:
-        self._archive, self._info, self._stack = archive, info, stack
+    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self._archive, self._info = archive, info
         self._name = repr(info.filename.removesuffix(".npy"))
         with reading(self._name), archive.open(info) as stream:
             old = npy.read_magic(stream) == (1, 0)
@@ -69,38 +69,43 @@ class _Member:
                 _damaged(self._name, f"shape {self.shape} needs {size:,} bytes, and it has {stored:,}")
             )
 
-        @cache
-        def reader() -> Callable[[int, int], Array]:
-            with reading(self._name):
-                stream = self._stack.enter_context(self._archive.open(self._info))
-                stream.read(self._start)
-            return self._transposed(stream) if self._by_column and size else self._in_order(stream)
-
         name = self._info.filename.removesuffix(".npy")
-        return Column(name, self.shape, self.dtype, lambda start, stop: reader()(start, stop))
+        if self._by_column and size:
+            array = cache(self._transposed)
+            return Column(name, self.shape, self.dtype, lambda a, b: np.ascontiguousarray(array()[a:b]))
+        return Column(name, self.shape, self.dtype, self._in_order())
 
-    def _in_order(self, stream: IO[bytes]) -> Callable[[int, int], Array]:
+    def _open(self) -> IO[bytes]:
+        stream = self._archive.open(self._info)
+        stream.read(self._start)
+        return stream
+
+    def _in_order(self) -> Callable[[int, int], Array]:
+        """Reads from a stream of its own, which it drops after the last row: there may be thousands."""
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        position, last_row = 0, b""
+        stream, position, last_row = None, 0, b""
 
         def read(start: int, stop: int) -> Array:
-            nonlocal position, last_row
+            nonlocal stream, position, last_row
             # Chunks of observations overlap by a row, and seeking back would inflate the member anew.
             data = last_row if start == position - 1 and stop > start else b""
             with reading(self._name):
+                stream = stream or self._open()
                 if not data and start != position:
                     stream.seek(self._start + start * row_bytes)
                 data += stream.read((stop - start) * row_bytes - len(data))
                 position, last_row = stop, data[len(data) - row_bytes :]
+                if (stop,) >= self.shape[:1]:
+                    stream.close()
+                    stream, position, last_row = None, 0, b""
                 return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
 
         return read
 
-    def _transposed(self, stream: IO[bytes]) -> Callable[[int, int], Array]:
+    def _transposed(self) -> Array:
         """In Fortran order each row is spread over the whole member, so it is unpacked to a scratch file."""
         with tempfile.TemporaryFile() as scratch:
-            with reading(self._name):
+            with reading(self._name), self._open() as stream:
                 shutil.copyfileobj(stream, scratch)
             scratch.flush()
-            array = np.memmap(scratch, self.dtype, "r", shape=self.shape, order="F")
-        return lambda start, stop: np.ascontiguousarray(array[start:stop])
+            return np.memmap(scratch, self.dtype, "r", shape=self.shape, order="F")

@@ -2,10 +2,10 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +62,16 @@ def _tree(zarr: Any, store: Any, members: Sequence[str], folder: Path | None) ->
     found = {}
     for node in sorted(nodes - {root}):
         name = node.removeprefix(root).lstrip("/")
+        # Opened again when it is used, since thousands of open arrays take much memory.
+        reopen = partial(zarr.open, store=store, path=node, mode="r")
         try:
             with _reading(repr(name)):
-                array = zarr.open(store=store, path=node, mode="r")
+                array = reopen()
         except ValueError as error:
             found[name] = columns.refused(_PICKLED.format(name) if "pickle" in str(error) else str(error))
             continue
         if not is_group(array):
-            found[name] = _node(array, name, folder and folder / node)
+            found[name] = _node(array, name, reopen, folder and folder / node)
     return found
 
 
@@ -79,14 +81,22 @@ def tree(group: Any) -> dict[str, Any]:
         groups, arrays = dict(group.groups()), dict(group.arrays())
     found = {key: tree(inner) for key, inner in groups.items()}
     return dict(
-        sorted((found | {key: _node(array, array.path, None) for key, array in arrays.items()}).items())
+        sorted(
+            (
+                found
+                | {
+                    key: _node(array, array.path, partial(group.__getitem__, key), None)
+                    for key, array in arrays.items()
+                }
+            ).items()
+        )
     )
 
 
-def _node(array: Any, name: str, folder: Path | None) -> Any:
+def _node(array: Any, name: str, reopen: Callable[[], Any], folder: Path | None) -> Any:
     if "pickle" in _codecs(array):
         return columns.refused(_PICKLED.format(name))
-    return Deferred(cache(partial(_column, array, name, folder))) if array.shape else array
+    return Deferred(lambda: _column(reopen(), name, folder)) if array.shape else array
 
 
 def _codecs(array: Any) -> str:

@@ -50,11 +50,11 @@ def _table(tree: Mapping[str, Any], request: Request, left_out: Mapping[str, str
         roles["action"] = one_or_dict(parts)
     if "next.truncated" in tree:
         roles["truncated"] = "next.truncated"
-    elif "next.success" in tree:
+    elif "next.success" in tree and not request.keys.get("truncated"):
         roles["terminated"] = "next.success"
-    elif "next.done" in tree:
+    elif "next.done" in tree and not request.keys.keys() & {"terminated", "truncated", "done"}:
         roles["terminated"] = "next.done"
-        notes += [] if {"terminated", "truncated"} & request.keys.keys() else [_DONE]
+        notes.append(_DONE)
     return Table(tree, "LeRobot", roles, ["timestamp", "index"], notes=notes)
 
 

@@ -31,7 +31,9 @@ def tables(source: Source, request: Request) -> list[Table] | None:
         found = episodes.column(label, name)
         return images.decoded(found) if found and _holds_jpegs(found) else found
 
-    return groups.tables(replace(episodes, column=column), Table({}, _NAME), request, final_obs=True)
+    return groups.tables(
+        replace(episodes, column=column), Table({}, _NAME, known=["infos"]), request, final_obs=True
+    )
 
 
 def _holds_jpegs(column: Column) -> bool:
@@ -108,4 +110,4 @@ def _table(episode: Any, request: Request) -> Table:
         raise ValueError(groups.lacks_final_obs(f"episode_{episode.id}", steps))
     if episode.infos:
         tree["infos"] = map_leaves(of_steps, episode.infos)
-    return Table(tree, _NAME, ends=np.array([steps]))
+    return Table(tree, _NAME, known=["infos"], ends=np.array([steps]))

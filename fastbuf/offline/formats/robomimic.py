@@ -18,7 +18,7 @@ def tables(source: Source, request: Request) -> list[Table] | None:
     # Isaac Lab may start with a demo that has no steps.
     first, last = (Source(episodes.tree(episodes.labels[i])) for i in (0, -1))
     dones = first.name("dones") or last.name("dones")
-    explicit = first.name("terminated", "truncated", "terminals", "timeouts")
+    explicit = first.name("terminated", "truncated", "terminals", "timeouts") or request.keys.get("truncated")
     name, notes = "Isaac Lab" if first.has("initial_state") else "robomimic", []
     if "bddl_file_name" in hdf5.attributes(source.tree[paths[0].partition("/")[0]]):
         name, notes = "LIBERO", [] if request.alignment or first.has("next_obs") else [_LIBERO]
