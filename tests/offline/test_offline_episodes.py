@@ -364,7 +364,7 @@ def test_groups_that_differ():
 
 def test_a_later_group_with_more_digits_is_not_rounded_unasked():
     parts = episodes(*PLAN)
-    parts[2]["actions"] = np.float64(parts[2]["actions"])
+    parts[2]["actions"] = parts[2]["actions"].astype(np.float64)
     with pytest.raises(ValueError, match=r"'actions' is float32 at first and float64 later.*action_space="):
         load(SEVERAL["groups"](parts))
     assert steps(load(SEVERAL["groups"](parts), action_space=Field((1,)))) == expected(*PLAN)
