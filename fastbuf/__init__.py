@@ -7,6 +7,7 @@ from fastbuf.batch import Batch
 from fastbuf.buffer import Buffer
 from fastbuf.errors import BufferWarning, CheckpointError, EmptyBufferError
 from fastbuf.fields import Field
+from fastbuf.goals import Goals
 from fastbuf.hindsight import Hindsight
 from fastbuf.integrations.record import record
 from fastbuf.mix import Mix
@@ -23,6 +24,7 @@ __all__ = [
     "DatasetWarning",
     "EmptyBufferError",
     "Field",
+    "Goals",
     "Hindsight",
     "Mix",
     "Prioritized",
@@ -30,18 +32,25 @@ __all__ = [
     "load",
     "load_dataset",
     "record",
+    "torch_dataset",
 ]
 
-# These need zipfile and its kin, which most processes never use.
-_ON_FIRST_USE = {"load": "checkpoint", "load_dataset": "offline", "DatasetWarning": "offline"}
+# These need zipfile and its kin, or torch, which many processes never use.
+_ON_FIRST_USE = {
+    "load": "checkpoint",
+    "load_dataset": "offline",
+    "DatasetWarning": "offline",
+    "torch_dataset": "integrations.datasets",
+}
 
 if TYPE_CHECKING:
     from fastbuf.checkpoint import load
+    from fastbuf.integrations.datasets import torch_dataset
     from fastbuf.offline import DatasetWarning, load_dataset
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("classic", "parallel"):
+        if name in ("classic", "parallel", "samplers"):
             return import_module(f"fastbuf.{name}")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'fastbuf' has no attribute {name!r}")

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from fastbuf import selfcheck
+from fastbuf._core import BACKENDS
 from fastbuf._delivery.handoff import OUTPUTS
-from fastbuf.backends import BACKENDS
 from fastbuf.checkpoint.info import describe
 from fastbuf.errors import CheckpointError
 

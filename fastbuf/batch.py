@@ -1,10 +1,13 @@
 """What sampling returns."""
 
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from sys import modules
 from types import GetSetDescriptorType
 from typing import TYPE_CHECKING, Any
 
+from fastbuf._delivery.moves import mover
+from fastbuf._delivery.to_tensordict import to_tensordict
 from fastbuf._util import pytrees
 from fastbuf._util.options import brief
 from fastbuf._util.untraced import untraced
@@ -35,8 +38,9 @@ class Batch(_Attributes):
 
     Fields are nested as declared. `ids` names the rows, and `weight` holds their importance weights.
     The arrays are the caller's own: no later call changes them, unless it is given this batch as `out`.
-    `len(batch)` is the number of rows, and `batch[a:b]` is a batch of views. To torch and JAX a batch is a
-    pytree, so compiled functions take it whole. A field hides a method of the same name.
+    `len(batch)` is the number of rows, and `batch[a:b]` is a batch of views, as is `batch[i]` of minibatches.
+    To torch and JAX a batch is a pytree, so compiled functions take it whole. A field hides a method of the
+    same name.
     """
 
     # All batches are of this one class, because compilers and pytrees match by class. One from a buffer has
@@ -112,9 +116,7 @@ class Batch(_Attributes):
 
         NumPy and CuPy arrays become torch tensors. JAX arrays stay JAX arrays, with `ids` on the host.
         """
-        from fastbuf._delivery.moves import mover  # which imports this module
-
-        return Batch.map(self, mover(self, device, non_blocking))
+        return Batch.map(self, mover(dict(self.items()), device, non_blocking))
 
     def pin_memory(self) -> "Batch":
         """A batch whose CPU tensors are in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
@@ -132,24 +134,39 @@ class Batch(_Attributes):
 
         Other fields keep their names. Rewards, flags, `steps` and `is_first` get a last axis of length 1.
         """
-        from fastbuf.integrations.tensordict import to_tensordict  # which needs torch
-
         return to_tensordict(self)
 
-    def __getitem__(self, key: str | slice) -> Any:
+    def __getitem__(self, key: str | int | slice) -> Any:
         if isinstance(key, slice):
             return self._sliced(key)
         if not isinstance(key, str):
+            if (
+                isinstance(key, Integral)
+                and type(key) is not bool
+                and getattr(self, "weight", None) is not None
+                and self.weight.ndim > 1
+            ):
+                return self._minibatch(int(key))
             raise TypeError(
-                f"A batch takes a field's name or a slice, but got {brief(key)}. Pick rows of a field, as in "
-                "batch.reward[rows], or use buffer.get(batch.ids[rows])."
+                f"A batch takes a field's name or a slice, or with several minibatches a number, but got "
+                f"{brief(key)}. Pick rows of a field, as in batch.reward[rows], or use "
+                f"buffer.get(batch.ids[rows])."
             )
         if key not in self:
             raise KeyError(f"{brief(key)} is not in this batch, which has {self.keys()}")
         return getattr(self, key)
 
+    def _minibatch(self, number: int) -> "Batch":
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"This batch has {len(self)} minibatches, so it has no number {number}.")
+        return _mapped(self, lambda value: value[number] if getattr(value, "ndim", 0) else value)
+
     def _sliced(self, given: slice) -> "Batch":
         size = len(self)
+        if "valid" in self and getattr(getattr(self, "weight", None), "shape", (size,))[:1] != (size,):
+            raise ValueError(
+                "Only batches whose first axis is that of the draws can be sliced. Use batch.map."
+            )
         try:
             rows = slice(*given.indices(size))
         except (TypeError, ValueError, RuntimeError):

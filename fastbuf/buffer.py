@@ -4,20 +4,22 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from fastbuf import nesting
-from fastbuf._storage import inputs
-from fastbuf._storage.layout import FIRST_FIELD
-from fastbuf.base import BaseBuffer, columns_of
-from fastbuf.fields import read_named_specs
+from fastbuf._core.core import Core, Place
+from fastbuf._storage.schema import Records
+from fastbuf._util.assigning import Overridable
+from fastbuf._util.untraced import eager
+from fastbuf.base import BaseBuffer
 from fastbuf.priority import Prioritized
 
 
+@eager
 class Buffer(BaseBuffer):
     """Holds the newest `capacity` records, each with the same fields.
 
     Args:
         capacity: The number of records, below 2**31. A whole float such as `1e6` will do.
         fields: A dict of specs: `Field`s, Gymnasium spaces, or dicts and tuples of those.
+        num_envs: The length of an env axis for `add`. Each env's records are then linked, for sequences.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
         backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
         output: What batches hold: `"torch"` tensors, or `"numpy"`, `"jax"` or `"cupy"` arrays.
@@ -29,11 +31,14 @@ class Buffer(BaseBuffer):
         MemoryError: The buffer cannot fit this machine or container.
     """
 
+    _core: Core[Records]
+
     def __init__(
         self,
         capacity: float,
         fields: Mapping[str, Any],
         *,
+        num_envs: int | None = None,
         priority: Prioritized | None = None,
         backend: str = "numba",
         output: str = "torch",
@@ -41,23 +46,34 @@ class Buffer(BaseBuffer):
         seed: int | None = None,
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
-        specs = read_named_specs("fields", fields)
-        if not specs:
-            raise ValueError("fields is empty. Declare at least one, such as {'x': fastbuf.Field((3,))}.")
-        super().__init__(
-            capacity, specs, columns_of(specs), priority, backend, output, device, seed, storage_dir
-        )
-        self._flatten = nesting.flattener(specs, "")
+        place = Place(backend, output, device, storage_dir)
+        self._core = Core(Records(fields, num_envs is not None), capacity, num_envs, priority, place, seed)
 
-    def add(self, *, priority: Any = None, **fields: Any) -> int:
-        """Copy one record in, evicting the oldest if the buffer is full, and return its id."""
-        values = (None, None, None, priority, *self._flatten(fields))
-        with self._lock:
-            return self._store.add_one(values)
+    @Overridable
+    def num_envs(self) -> int | None:
+        """The length of the env axis, or None if there is none."""
+        return self._core.num_envs
+
+    def add(self, *, priority: Any = None, **fields: Any) -> Any:
+        """Copy in one record, evicting the oldest if the buffer is full, and return its id.
+
+        With `num_envs` it takes one record of each env, and `env_ids` and `where` as `ReplayBuffer.add` does.
+        """
+        core = self._core
+        if core.num_envs is None:
+            return core.add(core.schema.values(fields, priority))
+        env_ids, where = fields.pop("env_ids", None), fields.pop("where", None)
+        return core.add(core.schema.values(fields, priority, env_ids, where), env_ids)
 
     def extend(self, *, priority: Any = None, **fields: Any) -> Any:
-        """Add many records, given along a leading axis, as if one by one. Returns their ids."""
-        values = (None, None, None, priority, *self._flatten(fields))
-        rows = inputs.leading_length(self._layout, values, FIRST_FIELD)
-        with self._lock:
-            return self._store.add(values, rows, 0)
+        """Add many records, given along a leading axis, as if one by one. Returns their ids.
+
+        With `num_envs` they are consecutive records of one env, which `env_id=` names. By default it is 0.
+        """
+        core = self._core
+        env = 0 if core.num_envs is None else fields.pop("env_id", 0)
+        return core.extend(core.schema.values(fields, priority), env)
+
+    def _described(self) -> list[str]:
+        envs = self._core.num_envs
+        return super()._described() + ([] if envs is None else [f"num_envs={envs}"])

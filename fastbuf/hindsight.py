@@ -1,22 +1,28 @@
 """`Hindsight`: replay with goals that were really reached."""
 
-from collections.abc import Callable
+import copy
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+from fastbuf._core import core_of, requests
 from fastbuf._storage.layout import FIRST_OBS
 from fastbuf._storage.protocol import Relabeling
 from fastbuf._util import options
+from fastbuf._util.assigning import HasOptions
+from fastbuf._util.untraced import eager
+from fastbuf.arrays import is_tensor
+from fastbuf.base import Size
 from fastbuf.batch import Batch, describe
+from fastbuf.choices import Sampler
 from fastbuf.fields import Field
 from fastbuf.replay import ReplayBuffer
 
 GoalFunction = Callable[[Any, Any], Any]
 
-# The random numbers that the kernels use up for a row: which row, whether to relabel it, and with what.
-NUMBERS_A_DRAW = 3
 
-
-class Hindsight:
+@eager
+class Hindsight(HasOptions):
     """Samples a buffer with some rows relabeled (Andrychowicz et al., 2017). Storage is never changed.
 
     In a relabeled row, `desired_goal` in `obs` and `next_obs` is an `achieved_goal` reached after this or a
@@ -31,6 +37,9 @@ class Hindsight:
         strategy: Take the goal from a uniform `"future"` step, or from the `"final"` step stored so far.
         ratio: The probability that a row is relabeled.
     """
+
+    _assignable = ("ratio",)
+    _fixed = ("buffer", "reward_fn", "terminated_fn", "strategy")
 
     def __init__(
         self,
@@ -55,10 +64,8 @@ class Hindsight:
         self._buffer, self._reward_fn, self._terminated_fn = buffer, reward_fn, terminated_fn
         self._strategy = options.choice("strategy", strategy, ("future", "final"))
         self.ratio = ratio
-        columns = buffer._batch.names["obs"]
+        columns = core_of(buffer).batch.names["obs"]
         self._leaves = columns["achieved_goal"] - FIRST_OBS, columns["desired_goal"] - FIRST_OBS
-        with buffer._lock:
-            self._handoff = buffer._store.reader.handoff(buffer._batch.with_relabeled())
 
     @property
     def buffer(self) -> ReplayBuffer:
@@ -74,24 +81,34 @@ class Hindsight:
     def ratio(self, ratio: float) -> None:
         self._ratio = options.real("ratio", ratio, 0.0, 1.0)
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+    def sample(
+        self,
+        batch_size: Size,
+        *,
+        beta: float | None = None,
+        out: Batch | None = None,
+        fields: Iterable[str] | None = None,
+        n_step: int | None = None,
+        sampler: Sampler | None = None,
+    ) -> Batch:
         """Draw as `buffer.sample` does. `batch.relabeled` marks the rows with a new goal."""
-        batch_size, buffer = options.whole("batch_size", batch_size, 1), self._buffer
-        how = Relabeling(*self._leaves, self._ratio, self._strategy == "final", self._judge)
-        with buffer._lock:
-            n_step, beta = min(buffer.n_step, buffer.capacity), buffer._beta_for(beta)
-            return buffer._store.reader.sample_relabeled(
-                self._handoff, batch_size, how, n_step, buffer.gamma, beta
-            )
+        core, shape = core_of(self._buffer), requests.read_shape(batch_size)
+        core.store.refuse_capture("Hindsight")
+        kind = core.kind(fields, adds=("relabeled",))
+        return core.sample(self._buffer, kind, shape, beta, sampler, n_step, out, relabeling(self))  # type: ignore[no-any-return]
 
     def _judge(self, achieved: Any, desired: Any) -> tuple[Any, Any]:
-        store = self._buffer._store
+        store = core_of(self._buffer).store
         before = store.changes
-        verdicts = [
-            function(achieved, desired)
-            for function in (self._reward_fn, self._terminated_fn)
-            if function is not None
-        ]
+        if self._terminated_fn is None:
+            verdicts = [self._reward_fn(achieved, desired)]
+        else:  # the first may write to its arguments, and both may return the same scratch array
+            rewards = self._reward_fn(achieved.copy(), desired.copy())
+            if isinstance(shape := getattr(rewards, "shape", 0), tuple) and math.prod(shape) == len(
+                achieved
+            ):  # or it will be refused
+                rewards = rewards.clone() if is_tensor(rewards) else copy.copy(rewards)
+            verdicts = [rewards, self._terminated_fn(achieved, desired)]
         if store.changes != before:  # the rows that were drawn may be gone
             raise RuntimeError("reward_fn or terminated_fn changed the buffer. Add or clear outside of them.")
         if any(verdict is None for verdict in verdicts):
@@ -110,6 +127,11 @@ class Hindsight:
 
     def __repr__(self) -> str:
         return f"Hindsight({self._buffer!r}, strategy={self._strategy!r}, ratio={self._ratio})"
+
+
+def relabeling(hindsight: Hindsight) -> Relabeling:
+    """What a read needs to know of it."""
+    return Relabeling(*hindsight._leaves, hindsight._ratio, hindsight._strategy == "final", hindsight._judge)
 
 
 def _rebuild(

@@ -3,100 +3,144 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import lru_cache, partial
 from importlib import import_module
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery.handoff import is_host
-from fastbuf._delivery.merging import JaxMerger, Merger
+from fastbuf._core import Core, core_of, requests
+from fastbuf._core.mixing import Mixer, Part
 from fastbuf._storage import inputs
+from fastbuf._storage.batches import Window
 from fastbuf._util import options
+from fastbuf._util.assigning import HasOptions
 from fastbuf._util.host_memory import check_fits
-from fastbuf._util.locks import holding
-from fastbuf.arrays import is_tensor
-from fastbuf.base import BaseBuffer
-from fastbuf.batch import Batch, BatchMaker, describe
+from fastbuf._util.locks import holding, in_order
+from fastbuf._util.untraced import eager
+from fastbuf.arrays import Shape, is_tensor
+from fastbuf.base import BaseBuffer, Boundary, Fields, Size
+from fastbuf.batch import Batch, describe
+from fastbuf.choices import Sampler
 from fastbuf.errors import EmptyBufferError
-from fastbuf.hindsight import NUMBERS_A_DRAW, Hindsight
+from fastbuf.hindsight import Hindsight, relabeling
 from fastbuf.nesting import map_leaves
 
 MAX_PARTS = 1024
-_SHUFFLE_BYTES = 24  # for each row: a random number, its place and its source
+_USAGE = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
 
 
-class Mix:
+@eager
+class Mix(HasOptions):
     """Samples several buffers with matching fields in exact shares, such as online and offline data.
 
     Args:
-        parts: Pairs of a buffer, or a `Hindsight`, and its share. Shares are normalised, and rounded to
-            whole rows by largest remainder.
+        parts: Pairs of a buffer, or a `Hindsight`, and its share, with a sampler as an optional third item.
+            Shares are normalised, and rounded to whole rows by largest remainder.
 
     Rows are shuffled, and `batch.source` gives each row's part. Weights are those within a part. The id of
     a row is `id * len(parts) + source`.
     """
 
-    def __init__(self, parts: Iterable[tuple[BaseBuffer | Hindsight, float]]) -> None:
-        self._parts, self._shares = _read_parts(parts)
-        self._buffers = [part.buffer if isinstance(part, Hindsight) else part for part in self._parts]
-        first = self._buffers[0]
-        for number, buffer in enumerate(self._buffers):
-            _check_match(first, buffer, number)
-        # The shuffle follows from the parts' seeds, and takes a number for each row that they have given.
-        # So a mix of resumed buffers goes on as the old one would have.
-        states = [buffer._store.state() for buffer in self._buffers]
-        self._random = np.random.PCG64([state.key % 2**64 for state in states])
-        self._random.advance(
-            sum({id(b): s.sampled for b, s in zip(self._buffers, states, strict=True)}.values())
-        )
-        self._library = import_module(first.output)
-        self._merger = JaxMerger if first.output == "jax" else Merger
-        self._row_bytes = _SHUFFLE_BYTES + (first._batch.draw_size if is_host(first.device) else 0)
-        self._names = [*first._batch.names, "source"]
-        if any(isinstance(part, Hindsight) for part in self._parts):
-            self._names.append("relabeled")
-        columns = {name: column for column, name in enumerate(self._names)}
-        self._batch = BatchMaker(columns, self._merger.field, early=first.output != "jax").make
+    _assignable = ("shares",)
+    _fixed = ("parts",)
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        """Draw `batch_size` rows. `beta` goes to the prioritized parts.
+    def __init__(
+        self,
+        parts: Iterable[
+            tuple[BaseBuffer | Hindsight, float] | tuple[BaseBuffer | Hindsight, float, Sampler | None]
+        ],
+    ) -> None:
+        self._given, shares, samplers = _read_parts(parts)
+        if not shares:
+            raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
+        self._mixer = Mixer([_part(*pair) for pair in zip(self._given, samplers, strict=True)])
+        self._cores = [part.core for part in self._mixer.parts]
+        self._locks = in_order(core.lock for core in self._cores)
+        self.shares = shares
+        for number, core in enumerate(self._cores):
+            _check_match(self._cores[0], core, number)
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each part's fraction of a batch. They can be assigned at any time, and are normalised."""
+        return tuple(share / sum(self._shares) for share in self._shares)
+
+    @shares.setter
+    def shares(self, shares: Iterable[float]) -> None:
+        given = list(islice(shares, MAX_PARTS + 1)) if options.is_iterable(shares) else []
+        if len(given) != len(self._given):
+            raise ValueError(
+                f"shares must have a number for each of {len(self._given)} parts, but got "
+                f"{options.brief(shares)}"
+            )
+        # As the decimals that were written, so that 0.1 of 30 rows is exactly 3.
+        exact = [
+            share
+            if isinstance(share, Fraction) and share >= 0
+            else Fraction(str(options.real("a share", share, 0)))
+            for share in given
+        ]
+        if not any(exact):
+            raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
+        scale = math.lcm(*(share.denominator for share in exact))
+        self._shares = tuple([int(share * scale) for share in exact])
+
+    def sample(
+        self,
+        batch_size: Size,
+        *,
+        beta: float | None = None,
+        out: Batch | None = None,
+        fields: Iterable[str] | None = None,
+        n_step: int | None = None,
+    ) -> Batch:
+        """Draw as `buffer.sample` does, with exact shares in each minibatch. `beta` is for priorities.
 
         Raises:
             EmptyBufferError: A part with a share has nothing to draw.
         """
-        batch_size = options.whole("batch_size", batch_size, 1)
+        return holding(
+            self._locks, self._sample, requests.read_shape(batch_size), None, fields, beta, n_step, out
+        )
+
+    def sample_sequences(
+        self,
+        batch_size: Size,
+        length: int,
+        *,
+        boundary: Boundary = "inside",
+        before: int = 0,
+        last_obs: bool = False,
+        time_major: bool = False,
+        fields: Fields = None,
+        n_step: int = 1,
+        beta: float | None = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Draw as `buffer.sample_sequences` does, with exact shares of windows. Padding keeps the id -1."""
+        if any(isinstance(part, Hindsight) for part in self._given):
+            raise ValueError("Hindsight relabels transitions, not sequences. Mix its buffer instead.")
+        shape, n_step = requests.read_shape(batch_size), 1 if n_step is None else n_step
+        windows = [core.read_window(length, boundary, before, last_obs, time_major) for core in self._cores]
+        return holding(self._locks, self._sample, shape, windows[0], fields, beta, n_step, out)
+
+    def _sample(
+        self, shape: Shape, window: Window | None, fields: Any, beta: Any, n_step: Any, out: Any
+    ) -> Batch:
         if beta is not None:
             beta = options.real("beta", beta, 0.0, 1.0)
-        counts = _largest_remainder(self._shares, batch_size)
-        check_fits(f"A mix of {batch_size:,} rows", batch_size * self._row_bytes, "Ask for fewer at a time.")
-        with holding(buffer._lock for buffer in self._buffers):
-            for number, buffer in enumerate(self._buffers):
-                if self._shares[number] and not len(buffer):
-                    raise EmptyBufferError(
-                        f"Part {number} of the mix is empty. Add to it, or sample the others."
-                    )
-            batches = self._draw(counts, beta)
-            order = np.argsort(self._random.random_raw(batch_size))
-        return self._batch(self._merger(self._names, batches, counts, order, self._library), (batch_size,))
-
-    def _draw(self, counts: list[int], beta: float | None) -> dict[int, Batch]:
-        """A batch from each part. If one refuses, the draws of the others are taken back."""
-        batches, betas = {}, [buffer._store.beta for buffer in self._buffers]
-        try:
-            for number, (part, buffer) in enumerate(zip(self._parts, self._buffers, strict=True)):
-                if counts[number]:
-                    batches[number] = part.sample(counts[number], beta=beta if buffer.priority else None)
-        except Exception:
-            for number in batches:
-                numbers = NUMBERS_A_DRAW if isinstance(self._parts[number], Hindsight) else 1
-                self._buffers[number]._take_back(counts[number], numbers * counts[number], betas[number])
-            raise
-        return batches
+        for number, core in enumerate(self._cores):
+            core.store.refuse_capture("Mix, which shuffles on the host,")
+            if self._shares[number] and not core.store.held():
+                raise EmptyBufferError(f"Part {number} of the mix is empty. Add to it, or sample the others.")
+        counts = _largest_remainder(self._shares, shape[-1])
+        return self._mixer.sample(shape, counts, window, fields, beta, n_step, out)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to the part that its id came from. Uniform parts are skipped."""
-        count = len(self._parts)
+        count = len(self._given)
         library: Any
         on_host = not (getattr(ids, "is_cuda", False) or hasattr(ids, "__cuda_array_interface__"))
         if on_host:
@@ -110,56 +154,61 @@ class Mix:
         own_ids, sources = library.floor_divide(ids, count), library.remainder(ids, count)
         # Each part gets all rows, with the padding id in place of the others': no part needs a sync.
         by_part = [library.where(library.not_equal(sources, number), -1, own_ids) for number in range(count)]
-        with holding(buffer._lock for buffer in self._buffers):
-            if on_host:  # before any part changes
-                if (least := ids.min(initial=-1)) < -1:
-                    raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
-                for number, buffer in enumerate(self._buffers):
-                    if (last := by_part[number].max(initial=-1)) >= buffer._store.held().stop:
-                        raise IndexError(
-                            f"id {last * count + number} was never issued: it stands for id {last} of part "
-                            f"{number}. Pass the ids of a batch from this mix."
-                        )
-            # The part that accepts the least goes first, so that only the first can refuse a priority.
-            limits = {number: b.priority.limit for number, b in enumerate(self._buffers) if b.priority}
-            for number in sorted(limits, key=limits.__getitem__):
-                self._buffers[number].update_priorities(by_part[number], priorities)
+        holding(self._locks, self._update, ids if on_host else None, by_part, priorities)
+
+    def _update(self, host_ids: Any, by_part: list[Any], priorities: Any) -> None:
+        if host_ids is not None:  # before any part changes
+            if (least := host_ids.min(initial=-1)) < -1:
+                raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
+            for number, core in enumerate(self._cores):
+                if (last := by_part[number].max(initial=-1)) >= core.held().stop:
+                    raise IndexError(
+                        f"id {last * len(by_part) + number} was never issued: it stands for id {last} of "
+                        f"part {number}. Pass the ids of a batch from this mix."
+                    )
+        # The part that accepts the least goes first, so that only the first can refuse a priority.
+        limits = {n: core.layout.priority.limit for n, core in enumerate(self._cores) if core.layout.priority}
+        for number in sorted(limits, key=limits.__getitem__):
+            self._mixer.parts[number].buffer.update_priorities(by_part[number], priorities)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mix, (list(zip(self._parts, self._shares, strict=True)),)
+        samplers = [part.sampler for part in self._mixer.parts]
+        return Mix, (list(zip(self._given, map(Fraction, self._shares), samplers, strict=True)),)
 
     def __repr__(self) -> str:
-        pairs = zip(self._parts, self._shares, strict=True)
-        return f"Mix([{', '.join(f'({part!r}, {float(share):g})' for part, share in pairs)}])"
+        parts = [
+            f"({given!r}, {share:g}{f', {part.sampler!r}' if part.sampler else ''})"
+            for given, share, part in zip(self._given, self.shares, self._mixer.parts, strict=True)
+        ]
+        return f"Mix([{', '.join(parts)}])"
 
 
-def _read_parts(pairs: Any) -> tuple[list[BaseBuffer | Hindsight], list[Fraction]]:
-    usage = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
-    pairs = list(islice(pairs, MAX_PARTS + 1)) if options.is_iterable(pairs) else [pairs]
-    for pair in pairs:
+def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """Their buffers, shares and samplers."""
+    given = list(islice(given, MAX_PARTS + 1)) if options.is_iterable(given) else [given]
+    for part in given:
         if not (
-            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], BaseBuffer | Hindsight)
+            isinstance(part, tuple | list)
+            and len(part) in (2, 3)
+            and isinstance(part[0], BaseBuffer | Hindsight)
+            and (len(part) == 2 or part[2] is None or callable(part[2]))
         ):
-            raise TypeError(f"Mix got {options.brief(pair)} as a part. {usage}")
-    if len(pairs) > MAX_PARTS:
+            raise TypeError(
+                f"Mix got {options.brief(part)} as a part. {_USAGE} A sampler may follow a share."
+            )
+    if len(given) > MAX_PARTS:
         raise ValueError(f"A mix may have at most {MAX_PARTS:,} parts. Merge some of the buffers.")
-    # As the decimals that were written, so that 0.1 of 30 rows is exactly 3.
-    shares = [
-        share
-        if isinstance(share, Fraction) and share >= 0
-        else Fraction(str(options.real("a share", share, 0)))
-        for _, share in pairs
-    ]
-    if not any(shares):
-        raise ValueError(f"Mix needs a part with a share above 0. {usage}")
-    total = sum(shares)
-    return [part for part, _ in pairs], [share / total for share in shares]
+    return [part[0] for part in given], [part[1] for part in given], [(*part, None)[2] for part in given]
 
 
-def _check_match(first: BaseBuffer, other: BaseBuffer, number: int) -> None:
-    ours, theirs = (
-        map_leaves(buffer._batch.fields.__getitem__, buffer._batch.names) for buffer in (first, other)
-    )
+def _part(given: Any, sampler: Any) -> Part:
+    if isinstance(given, Hindsight):
+        return Part(given.buffer, core_of(given.buffer), partial(relabeling, given), sampler)
+    return Part(given, core_of(given), None, sampler)
+
+
+def _check_match(first: Core[Any], other: Core[Any], number: int) -> None:
+    ours, theirs = (map_leaves(core.batch.fields.__getitem__, core.batch.names) for core in (first, other))
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             has = [describe(fields[name]) if name in fields else "missing" for fields in (ours, theirs)]
@@ -167,17 +216,18 @@ def _check_match(first: BaseBuffer, other: BaseBuffer, number: int) -> None:
                 f"{name} is {has[0]} in part 0 of the mix, but {has[1]} in part {number}. Declare the same "
                 "fields, shapes and dtypes in every part."
             )
-    if (first.output, first.device) != (other.output, other.device):
+    ours, theirs = (f"{core.place.output} arrays on {core.store.reader.device}" for core in (first, other))
+    if ours != theirs:
         raise ValueError(
-            f"Part 0 of the mix gives {first.output} arrays on {first.device}, but part {number} gives "
-            f"{other.output} arrays on {other.device}. Pass the same output and device to every part."
+            f"Part 0 of the mix gives {ours}, but part {number} gives {theirs}. Pass the same output and "
+            f"device to every part."
         )
 
 
-def _largest_remainder(shares: list[Fraction], total: int) -> list[int]:
+@lru_cache(64)
+def _largest_remainder(shares: tuple[int, ...], total: int) -> list[int]:
     """Whole numbers that add up to `total`. Of equal remainders, the earlier part's wins."""
-    scale = math.lcm(*(share.denominator for share in shares))
-    exact = [divmod(share.numerator * (scale // share.denominator) * total, scale) for share in shares]
+    exact = [divmod(share * total, sum(shares)) for share in shares]
     counts = [count for count, _ in exact]
     for number in sorted(range(len(shares)), key=lambda number: -exact[number][1])[: total - sum(counts)]:
         counts[number] += 1

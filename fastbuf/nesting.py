@@ -32,22 +32,6 @@ def flattener(spec: Spec, path: str) -> Flatten:
     return flatten_dict
 
 
-def step_flattener(obs: Spec, action: Spec, extras: dict[str, Spec]) -> Callable[..., tuple[Any, ...]]:
-    """A function from a step's obs, next_obs, action and extras to their leaves, in the order of columns."""
-    of_obs, of_next_obs = flattener(obs, "obs"), flattener(obs, "next_obs")
-    of_action, of_extras = flattener(action, "action"), flattener(extras, "")
-
-    def flatten_step(obs: Any, next_obs: Any, action: Any, given: dict[str, Any]) -> tuple[Any, ...]:
-        return (
-            *of_obs(obs),
-            *of_next_obs(next_obs),
-            *of_action(action),
-            *(of_extras(given) if given or extras else ()),
-        )
-
-    return flatten_step
-
-
 def _nested_flattener(spec: "dict[Any, Spec] | tuple[Spec, ...]", path: str) -> Flatten:
     inner = [(key, flattener(part, _join(path, key))) for key, part in parts(spec)]
 
@@ -108,6 +92,10 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     return function(nested)
 
 
-def numbered(spec: Spec, numbers: Iterator[int]) -> Any:
-    """`spec` with the next of `numbers` in place of each field."""
-    return map_leaves(lambda _: next(numbers), spec)
+def leaves_of(nested: Any) -> Iterator[Any]:
+    """What is not a dict or tuple, in order."""
+    if isinstance(nested, dict | tuple):
+        for _, part in parts(nested):
+            yield from leaves_of(part)
+    else:
+        yield nested

@@ -1,36 +1,29 @@
 """`ReplayBuffer`: transitions from environments."""
 
-import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from fastbuf import arrays, nesting
-from fastbuf._core import sequences
-from fastbuf._core.advice import Adviser
-from fastbuf._storage import inputs
-from fastbuf._storage.layout import DISCOUNT, FIRST_OBS, STEPS
-from fastbuf._storage.protocol import EACH_ENV, Columns
+from fastbuf._core import attach, episodes, export, requests, subsets
+from fastbuf._core.core import Core, Place
+from fastbuf._core.episodes import Episodes
+from fastbuf._storage.batches import Window
+from fastbuf._storage.protocol import Choice
+from fastbuf._storage.schema import MAX_ENVS as MAX_ENVS
+from fastbuf._storage.schema import RESERVED_EXTRAS as RESERVED_EXTRAS
+from fastbuf._storage.schema import Steps
 from fastbuf._util import options
-from fastbuf.base import BaseBuffer, columns_of
+from fastbuf._util.untraced import eager
+from fastbuf.base import ASSIGNABLE, FIXED, BaseBuffer, Fields, Size
 from fastbuf.batch import Batch, describe
-from fastbuf.fields import RESERVED, Field, Spec, read_env, read_named_specs, read_spec
-from fastbuf.frames import stack_depths
+from fastbuf.fields import read_env
 from fastbuf.priority import Prioritized
 
 if TYPE_CHECKING:
     from fastbuf.offline import DatasetReport
 
-MAX_ENVS = 2**24
-_KEPT_HANDOFFS = 8
 
-_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-# Links and shared observations were built on these, so they cannot change afterwards.
-_FIXED_FIELDS = ("obs", "next_obs", "terminated", "truncated")
-RESERVED_EXTRAS = RESERVED | {*_STEP_FIELDS, "discount", "env_id", "env_ids", "where"}
-
-
+@eager
 class ReplayBuffer(BaseBuffer):
     """Holds the newest `capacity` transitions of one or many envs, storing each observation once.
 
@@ -62,6 +55,10 @@ class ReplayBuffer(BaseBuffer):
         MemoryError: The buffer cannot fit this machine or container.
     """
 
+    _core: Core[Steps]
+    _assignable = (*ASSIGNABLE, "n_step", "gamma")
+    _fixed = (*FIXED, "extras", "frame_stack")
+
     dataset_report: "DatasetReport | None" = None
     """What `fastbuf.load_dataset` inferred and dropped, if that made this buffer."""
 
@@ -83,40 +80,12 @@ class ReplayBuffer(BaseBuffer):
         seed: int | None = None,
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
-        obs, action = read_spec(observation_space, "obs"), read_spec(action_space, "action")
-        self._extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
-        self._num_envs = None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS)
-        self._frame_stack = frame_stack
-        self.n_step, self.gamma = n_step, gamma
-        fields: dict[str, Spec] = {
-            "reward": Field(),
-            "terminated": Field((), "bool"),
-            "truncated": Field((), "bool", default=False),
-            "obs": obs,
-            "next_obs": obs,
-            "action": action,
-            **self._extras,
-        }
-        columns = [replace(c, broadcast=c.name in ("terminated", "truncated")) for c in columns_of(fields)]
-        stacks = stack_depths(obs, frame_stack)
-        super().__init__(
-            capacity,
-            fields,
-            columns,
-            priority,
-            backend,
-            output,
-            device,
-            seed,
-            storage_dir,
-            stacks,
-            self._num_envs or 1,
+        schema = Steps(observation_space, action_space, extras, frame_stack)
+        n_step, gamma = options.whole("n_step", n_step, 1), options.real("gamma", gamma, 0.0, 1.0)
+        self._core = Core(
+            schema, capacity, num_envs, priority, Place(backend, output, device, storage_dir), seed
         )
-        self._flat = isinstance(obs, Field) and isinstance(action, Field) and not self._extras
-        self._leaves = nesting.step_flattener(obs, action, self._extras)
-        self._adviser = Adviser(self._layout)
-        self._until_review = 0
-        self._sequence_handoffs: dict[tuple[int, frozenset[str]], Any] = {}
+        self.n_step, self.gamma = n_step, gamma
 
     @classmethod
     def from_env(cls, env: Any, capacity: float, **options: Any) -> Self:
@@ -124,33 +93,28 @@ class ReplayBuffer(BaseBuffer):
         observation_space, action_space, num_envs = read_env(env)
         return cls(capacity, observation_space, action_space, **{"num_envs": num_envs, **options})
 
-    def _batch_names(self, columns: dict[str, Any]) -> dict[str, Any]:
-        return (
-            {name: columns[name] for name in _STEP_FIELDS} | {"discount": DISCOUNT, "steps": STEPS} | columns
-        )
-
     @property
     def num_envs(self) -> int | None:
         """The length of the env axis, or None if there is none."""
-        return self._num_envs
+        return self._core.num_envs
 
     @property
     def n_step(self) -> int:
         """The most steps in a return. It can be assigned at any time."""
-        return self._n_step
+        return self._core.n_step
 
     @n_step.setter
     def n_step(self, n_step: int) -> None:
-        self._n_step = options.whole("n_step", n_step, 1)
+        self._core.n_step = options.whole("n_step", n_step, 1)
 
     @property
     def gamma(self) -> float:
         """The discount factor. It can be assigned at any time."""
-        return self._gamma
+        return self._core.gamma
 
     @gamma.setter
     def gamma(self, gamma: float) -> None:
-        self._gamma = options.real("gamma", gamma, 0.0, 1.0)
+        self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
 
     def add(
         self,
@@ -175,19 +139,15 @@ class ReplayBuffer(BaseBuffer):
             where: Rows that are False here are skipped unchecked, and get id -1.
             priority: One for each row, or a scalar for all.
         """
-        values: Columns
-        if self._flat and not extras:
+        core = self._core
+        if obs is next_obs and type(obs) is not int:
+            core.until_review = 0
+        if core.schema.flat and not extras:  # as `values` would, without the call
             values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action)
         else:
-            leaves = self._leaves(obs, next_obs, action, extras)
-            values = (None, env_ids, where, priority, reward, terminated, truncated, *leaves)
-        rows = self._num_envs if env_ids is None else self._count_envs(env_ids)
-        with self._lock:
-            ids = self._store.add_one(values) if rows is None else self._store.add(values, rows, EACH_ENV)
-        self._until_review -= rows or 1
-        if self._until_review <= 0 or (obs is next_obs and type(obs) is not int):
-            self._review(values, rows or 1)
-        return ids
+            step = (obs, action, reward, next_obs, terminated, truncated)
+            values = core.schema.values(*step, extras, priority, env_ids, where)
+        return core.add(values, env_ids)
 
     def extend(
         self,
@@ -203,115 +163,93 @@ class ReplayBuffer(BaseBuffer):
         **extras: Any,
     ) -> Any:
         """Add consecutive steps of one env, along a leading axis, as if one by one. Returns their ids."""
-        env = options.whole("env_id", env_id, 0, self._layout.envs - 1)
-        leaves = self._leaves(obs, next_obs, action, extras)
-        values = (None, None, None, priority, reward, terminated, truncated, *leaves)
-        rows = inputs.leading_length(self._layout, values, FIRST_OBS)
-        with self._lock:
-            ids = self._store.add(values, rows, env)
-        self._until_review -= rows
-        if self._until_review <= 0 or obs is next_obs:
-            self._review(values, 1)
-        return ids
-
-    def _count_envs(self, env_ids: Any) -> int:
-        if self._num_envs is None:
-            raise ValueError(
-                "env_ids needs an env axis. Make the buffer with num_envs=..., or leave env_ids out."
-            )
-        shape = arrays.shape_of("env_ids", env_ids)
-        if sum(length != 1 for length in shape) > 1:
-            raise ValueError(
-                f"env_ids has shape {tuple(shape)}, but one axis is expected. Pass an id for each row."
-            )
-        return options.whole("the number of env_ids", math.prod(shape), 0, MAX_ENVS)
-
-    def _review(self, values: Columns, envs: int) -> None:
-        if self._adviser.silent:
-            return
-        with self._lock:
-            counters = self._store.counters(wait=self._adviser.early)
-        self._until_review = self._adviser.review(values, counters, self._n_step, envs)
+        core = self._core
+        if obs is next_obs:
+            core.until_review = 0
+        step = (obs, action, reward, next_obs, terminated, truncated)
+        return core.extend(core.schema.values(*step, extras, priority), env_id)
 
     def end_episode(self, env_ids: Any = None, *, where: Any = None) -> None:
         """Make the next step of these envs (by default, all) start a new episode. Stored flags stay.
 
         `where` is a mask over those envs. Unlike ids picked by a mask, it needs no wait for a GPU.
         """
-        with self._lock:
-            self._store.end_episodes(env_ids, where)
+        with self._core.lock:
+            self._core.store.end_episodes(env_ids, where)
 
-    def prepare_capture(self, *, pool: int | None = None) -> None:
-        super().prepare_capture(pool=pool)
-        self._adviser.silent = True  # it would read counters and flags back from the GPU
+    def episodes(self) -> Episodes:
+        """A row for each episode with a step held, oldest first. Its rewards take a pass over all rows."""
+        return episodes.list_episodes(self._core)
 
-    def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
-        """The transitions that start at these ids, in the shape of `ids`. `n_step=1` gives the stored steps.
-
-        Raises:
-            IndexError: An id is not held.
-        """
-        n_step = self._n_step if n_step is None else options.whole("n_step", n_step, 1)
-        with self._lock:
-            return self._store.reader.get(ids, n_step, self._gamma)
-
-    def sample_sequences(
+    def sample_episodes(
         self,
-        batch_size: int,
-        length: int,
+        n: Size,
         *,
-        boundary: Literal["inside", "pad", "cross"] = "inside",
-        fields: Iterable[str] | None = None,
-        beta: float | None = None,
+        max_length: int | None = None,
+        replace: bool = False,
+        last_obs: bool = False,
+        time_major: bool = False,
+        fields: Fields = None,
+        n_step: int = 1,
+        out: Batch | None = None,
     ) -> Batch:
-        """Draw runs of `length` consecutive single steps of one env, as arrays of shape `(B, T, ...)`.
+        """Draw `n` complete episodes uniformly, as `"pad"` windows as long as the longest, with `lengths`.
 
-        The batch also has `ids`, `valid` and `is_first` as `(B, T)`, and `weight` as `(B,)`. A start is
-        drawn uniformly or by its own priority, so update the priorities of `ids[:, 0]`.
+        Options that are not listed are those of `sample_sequences`. It waits for a GPU.
 
         Args:
-            boundary: Which starts count. `"inside"`: those whose window lies in one episode. `"pad"`: all,
-                and past the episode's end come zeros with `valid` False and id -1. `"cross"`: those from
-                which the env has `length` steps stored, across episodes.
-            fields: The top-level names to copy. By default, all.
-            beta: Replaces `buffer.beta` for this call.
+            max_length: Cut longer episodes after so many steps.
+            replace: Whether an episode may come twice in a minibatch.
+            out: An earlier batch, whose windows keep their length. They must have room for these episodes.
 
         Raises:
-            EmptyBufferError: No start counts.
+            EmptyBufferError: Too few complete episodes are held.
         """
-        batch_size = options.whole("batch_size", batch_size, 1)
-        window = sequences.read_window(length, boundary, self.capacity)
-        kind = (window.length, sequences.read_fields(fields, self._batch.names))
-        with self._lock:
-            reader, handoffs = self._store.reader, self._sequence_handoffs
-            if kind not in handoffs:
-                if len(handoffs) == _KEPT_HANDOFFS:
-                    del handoffs[next(iter(handoffs))]
-                handoffs[kind] = reader.handoff(self._batch.of_sequences(*kind))
-            return reader.sample_sequences(
-                handoffs[kind], batch_size, window, self._gamma, self._beta_for(beta)
-            )
+        core, shape, replace = self._core, requests.read_shape(n, "n"), options.flag("replace", replace)
+        most = core.layout.capacity if max_length is None else options.whole("max_length", max_length, 1)
+        window, n_step = core.read_window(1, "pad", 0, last_obs, time_major), core.read_n_step(n_step)
+        with core.lock:
+            ids, longest = episodes.table_of(core).draw(core, shape, replace)
+            length = min(longest, most)
+            if isinstance(out, Batch) and len(had := out.ids.shape) > len(shape):
+                if length > (room := had[-2 if window.time_major else -1]) or room > most:
+                    raise ValueError(
+                        f"out has {room:,} steps to a window, but this draw needs {length:,}. Pass "
+                        f"max_length={room}, or leave out `out`."
+                    )
+                length = room
+            window = Window(length, *window[1:])
+            kind = core.kind(requests.cut_to(fields, length), window, ("lengths",))
+            return core.gather(kind, Choice(shape, ids=ids), n_step, out)  # type: ignore[no-any-return]
 
-    def update(self, ids: Any, **fields: Any) -> None:
-        """Overwrite the `action`, single-step `reward` or extras of these ids, as `Buffer.update` does."""
-        for name in _FIXED_FIELDS:
-            if name in fields:
-                raise ValueError(
-                    f"{name} cannot be updated, because neighbouring steps depend on it. Update action, "
-                    "reward or an extra, or add the changed transition as a new one."
-                )
-        super().update(ids, **fields)
+    def subset(self, first_ids: Any, *, capacity: float | None = None) -> "ReplayBuffer":
+        """A new buffer with the same options, and the episodes that `episodes()` lists under these ids.
+
+        Steps keep their envs, timesteps and priorities, and episodes their order. By default it is just full.
+        """
+        return _around(subsets.subset(self._core, first_ids, capacity))
+
+    def split(self, fraction: float, seed: int | None = None) -> "tuple[ReplayBuffer, ReplayBuffer]":
+        """`(rest, part)` as two `subset`s. `part` has this fraction of the episodes, and each at least one.
+
+        By default the choice follows from the buffer's seed.
+        """
+        rest, part = subsets.split(self._core, fraction, seed)
+        return _around(rest), _around(part)
 
     def to_dict(self) -> dict[str, Any]:
         """The held steps as NumPy columns under D4RL's names, which `fastbuf.load_dataset` reads back."""
-        from fastbuf.offline.export import to_dict  # which builds buffers, and so cannot be imported first
-
-        return to_dict(self)
+        return export.to_dict(self._core)
 
     def _described(self) -> list[str]:
-        parts = [f"{name}={describe(self._fields[name])}" for name in ("obs", "action", *self._extras)]
-        if self._num_envs is not None:
-            parts.append(f"num_envs={self._num_envs}")
-        if self._frame_stack is not None:
-            parts.append(f"frame_stack={self._frame_stack}")
-        return [*parts, f"n_step={self._n_step}", f"gamma={self._gamma}"]
+        core, schema = self._core, self._core.schema
+        parts = [f"{name}={describe(schema.fields[name])}" for name in ("obs", "action", *schema.extras)]
+        if core.num_envs is not None:
+            parts.append(f"num_envs={core.num_envs}")
+        if schema.frame_stack is not None:
+            parts.append(f"frame_stack={schema.frame_stack}")
+        return [*parts, f"n_step={core.n_step}", f"gamma={core.gamma}"]
+
+
+def _around(core: Core[Steps]) -> ReplayBuffer:
+    return attach(object.__new__(ReplayBuffer), core)  # type: ignore[no-any-return]

@@ -12,13 +12,13 @@ from hypothesis import HealthCheck, settings
 
 import fastbuf
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "read_rules")
 
 # Derandomized and without a database, so that every machine runs the same programs.
 settings.register_profile(
     "quick",
     max_examples=60,
-    stateful_step_count=30,
+    stateful_step_count=40,
     derandomize=True,
     database=None,
     deadline=None,

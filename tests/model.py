@@ -7,6 +7,7 @@ valid and already of their field's shape and dtype.
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from fastbuf import Field
 
@@ -43,12 +44,14 @@ def default_of(field):
     return None if field.default is None else np.full(field.shape, field.default, field.dtype)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Record:
     values: dict
     priority: float
     id: int
-    is_first: bool = False
+    env: int = 0
+    timestep: int = 0
+    preceded_by: "Record | None" = None  # the env's previous step, whatever its episode
     continued_by: "Record | None" = None
     followed_by: "Record | None" = None  # the env's next step, whatever its episode
 
@@ -73,11 +76,12 @@ class Model:
     def extend(self, rows, priorities=None):
         if priorities is None:
             priorities = [self.initial_priority()] * len(rows)
+        else:
+            self.largest_seen = max([self.largest_seen, *map(abs, priorities)])
         first = len(self.records)
         for values, priority in zip(rows, priorities, strict=True):
             defaults = map_leaves(default_of, self.fields)
             self.records.append(Record(overwritten(defaults, values), abs(priority), len(self.records)))
-            self.largest_seen = max(self.largest_seen, abs(priority))
         return list(range(first, len(self.records)))
 
     def clear(self):
@@ -102,7 +106,11 @@ class Model:
         return self.records[index].values
 
     def get(self, ids, **options):
-        return self.batch(ids, [self.read(index, **options) for index in np.ravel(ids)])
+        """The id -1 gives zeros."""
+        zeros = map_leaves(lambda field: np.zeros(field.shape, field.dtype), self.batch_fields)
+        return self.batch(
+            ids, [self.read(index, **options) if index >= 0 else zeros for index in np.ravel(ids)]
+        )
 
     def batch(self, ids, rows):
         shape = np.shape(ids)
@@ -177,14 +185,14 @@ class ReplayModel(Model):
         ids = self.extend(rows, priorities)
         for env, index in zip(envs, ids, strict=True):
             step = self.records[index]
+            step.env, step.preceded_by = env, self.last_steps.get(env)
             if env in self.last_steps:
                 self.last_steps[env].followed_by = step
             self.last_steps[env] = step
             previous = self.open_steps.pop(env, None)
             if previous and same_bytes(previous.values["next_obs"], step.values["obs"]):
-                previous.continued_by = step
+                previous.continued_by, step.timestep = step, previous.timestep + 1
             else:
-                step.is_first = True
                 self.episodes += 1
                 self.breaks += previous is not None
             if not (step.values["terminated"] or step.values["truncated"]):
@@ -234,21 +242,76 @@ class ReplayModel(Model):
         return {
             index: mass
             for index, mass in self.masses().items()
-            if boundary == "pad" or len(self.sequence(index, length, boundary)) == length
+            if boundary in ("pad", "edge") or len(self.sequence(index, length, boundary)) == length
         }
 
-    def sequences(self, starts, length, boundary):
-        """Return the batch of sequences from these starts, without its weights."""
-        ids = np.array(
-            [[*self.sequence(start, length, boundary), *[-1] * length][:length] for start in starts]
-        )
-        valid = ids >= 0
-        batch = self.get(np.where(valid, ids, ids[:, :1]), n_step=1)
-        for column in leaves_of(batch):
-            column[~valid] = 0
+    def derived(self, ids):
+        """Return the derived fields. The id -1 gives zeros."""
+
+        def column(dtype, function):
+            values = [function(self.records[index]) if index >= 0 else 0 for index in np.ravel(ids)]
+            return np.array(values, dtype).reshape(np.shape(ids))
+
+        def return_to_go(step):
+            return sum(float(values["reward"]) for values in self.window(step.id, len(self.records)))
+
+        return {
+            "env_id": column(np.int64, lambda step: step.env),
+            "timestep": column(np.int64, lambda step: step.timestep),
+            "return_to_go": column(np.float32, return_to_go),
+        }
+
+    def history(self, index, length, boundary):
+        """Return the ids of up to `length` held steps before the given one."""
+        step, ids = self.records[index], []
+        while len(ids) < length and (step.timestep or boundary == "cross"):
+            if (step := step.preceded_by) is None or step.id not in self.ids():
+                break
+            ids.insert(0, step.id)
+        return ids
+
+    def sequences(self, starts, length, boundary, before=0, last_obs=False, n_step=1):
+        """Return the batch of sequences from these starts, with the derived fields and without weights."""
+        ids, shown, observations = [], [], []
+        for start in starts:
+            earlier, later = self.history(start, before, boundary), self.sequence(start, length, boundary)
+            own, front, back = earlier + later, before - len(earlier), length - len(later)
+            ids.append([-1] * front + own + [-1] * back)
+            shown.append([own[0]] * front + own + [own[-1]] * back if boundary == "edge" else ids[-1])
+            seen = [*(self.records[i].values["obs"] for i in own), self.records[own[-1]].values["next_obs"]]
+            first, last = (
+                (seen[0], seen[-1]) if boundary == "edge" else [map_leaves(np.zeros_like, seen[0])] * 2
+            )
+            observations.append(
+                map_leaves(lambda *parts: np.stack(parts), *[first] * front, *seen, *[last] * back)
+            )
+        ids, batch = np.array(ids), {**self.get(shown, n_step=n_step), **self.derived(shown)}
         del batch["weight"]
-        is_first = np.array([[index >= 0 and self.records[index].is_first for index in row] for row in ids])
-        return {**batch, "ids": ids, "valid": valid, "is_first": is_first}
+        if last_obs:
+            batch["obs"] = map_leaves(lambda *parts: np.stack(parts), *observations)
+            del batch["next_obs"]
+        return {**batch, "ids": ids, "valid": ids >= 0, "is_first": (ids >= 0) & (batch["timestep"] == 0)}
+
+    def episode_table(self):
+        """Return the columns of `episodes()`, as a dict for each episode."""
+        held, table = self.ids(), []
+        for index in held:
+            first = self.records[index]
+            if first.timestep and first.preceded_by.id in held:
+                continue
+            steps = [self.records[i] for i in self.sequence(index, len(held), "pad")]
+            table.append(
+                {
+                    "first_id": index,
+                    "env_id": first.env,
+                    "length": len(steps),
+                    "reward": pytest.approx(float(self.derived(index)["return_to_go"])),
+                    "terminated": bool(steps[-1].values["terminated"]),
+                    "truncated": bool(steps[-1].values["truncated"]),
+                    "complete": first.timestep == 0 and self.open_steps.get(first.env) is not steps[-1],
+                }
+            )
+        return table
 
     def goals(self, index, strategy):
         """Return every goal that hindsight may give a step."""

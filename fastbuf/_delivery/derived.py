@@ -15,15 +15,18 @@ watched: dict[int, tuple[Any, int, Any, Any]] = {}
 def done(terminated: Any, truncated: Any) -> Any:
     """Either flag, as an array of their library. They are torch, NumPy or CuPy arrays."""
     result = _either(terminated, truncated)
-    if is_tensor(result):
-        address = terminated.data_ptr()
-    elif isinstance(terminated, np.ndarray):
-        result, address = np.asarray(result), terminated.ctypes.data
-    else:
-        address = terminated.data.ptr
+    if isinstance(terminated, np.ndarray):
+        result = np.asarray(result)
+    address = address_of(terminated)
     key, forget = id(result), watched.pop
     watched[key] = (weakref.ref(result, lambda _: forget(key, None)), address, terminated, truncated)
     return result
+
+
+def address_of(array: Any) -> int:
+    if is_tensor(array):
+        return int(array.data_ptr())
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
 def refresh(start: int, nbytes: int) -> None:

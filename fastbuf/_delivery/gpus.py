@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.to_jax import name_of
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._util.extras import require
 from fastbuf.arrays import Shape
 
@@ -40,7 +40,7 @@ def cupy_viewer(cupy: Any, layout: BatchLayout) -> Callable[[Any, Shape, int], A
     """A function from a batch's block and shape, and a column, to that column as a CuPy array."""
 
     def to_cupy(block: Any, shape: Shape, column: int) -> Any:
-        field = layout.fields[column]
-        return cupy.ndarray(shape + field.shape, field.dtype, block + layout.offset(shape, column))
+        dtype = layout.fields[column].dtype
+        return cupy.ndarray(layout.shape_of(shape, column), dtype, block + layout.offset(shape, column))
 
     return to_cupy

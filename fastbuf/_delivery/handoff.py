@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastbuf._delivery import derived, to_jax
-from fastbuf._delivery.batches import BatchLayout
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS
 from fastbuf._util.extras import require
 from fastbuf.arrays import Shape, as_array
@@ -25,7 +25,8 @@ class Handoff:
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
         wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
-        form = (type(self), output, self.device, names, layout.fields)
+        time_major = layout.window and layout.window.time_major
+        form = (type(self), output, self.device, names, layout.fields, time_major)
         self._maker = BatchMaker(names, wrap, form, early=output != "jax")
         self.batch: Callable[[Any, Shape], Any] = self._maker.make
 
@@ -46,7 +47,7 @@ class Handoff:
             raise ValueError("JAX arrays cannot be refilled. Leave out `out`.")
         data, had, _ = self._maker.contents(out)
         if had != shape:
-            raise ValueError(f"out has shape {had}, but batch_size is {shape[0]}. Pass a batch that size.")
+            raise ValueError(f"out has shape {had}, but this call's is {shape}. Pass a batch that size.")
         return data
 
     def refilled(self, out: Batch) -> Batch:

@@ -9,16 +9,14 @@ import numpy as np
 from fastbuf._delivery import to_jax
 from fastbuf._util.extras import require
 from fastbuf._util.options import brief
-from fastbuf.batch import Batch
+from fastbuf.nesting import leaves_of
 
 
-def mover(batch: Batch, device: Any, non_blocking: bool) -> Callable[[Any], Any]:
+def mover(values: dict[str, Any], device: Any, non_blocking: bool) -> Callable[[Any], Any]:
     """What `batch.to` does to each array."""
     if "jax" in sys.modules:
         jax = sys.modules["jax"]
-        found: list[bool] = []
-        Batch.map(batch, lambda array: found.append(isinstance(array, jax.Array)))
-        if any(found):
+        if any(isinstance(array, jax.Array) for array in leaves_of(values)):
             target = to_jax.find_device(jax, device)
 
             def put(array: Any) -> Any:

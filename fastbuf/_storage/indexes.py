@@ -1,4 +1,4 @@
-"""Allocate the indexes that sequences and hindsight draw from.
+"""Allocate the indexes that windows, goals and samplers draw from.
 
 An index is derived from the ring, is built on first use, and catches up with new rows when it is next used.
 So adding costs the same with or without one, and checkpoints leave them out.
@@ -9,12 +9,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fastbuf._storage.layout import JUMP_LEVELS, JUMPS, Layout
+import numpy as np
+
+from fastbuf._storage.layout import TRACKS, Layout
 from fastbuf._storage.state import Memory, new_tree, zeros
-from fastbuf._storage.structs import Index, Jump, Span, State, offset_of
+from fastbuf._storage.structs import Index, Span, State, Track, offset_of
+from fastbuf.arrays import Array
 
 # Beyond this many, the one that has gone unused for longest is dropped.
 MAX_INDEXES = 8
+
+# An index's kind, the length of its windows, and whether their starts are drawn by priority.
+Key = tuple[int, int, bool]
+OF_TRACKS: Key = (TRACKS, 0, False)
 
 
 class CheckedMemory(Memory, Protocol):
@@ -43,7 +50,7 @@ class Indexes:
         write: Callable[[int, bytes], Any],
     ) -> None:
         self._layout, self._state, self._new_memory, self._write = layout, state, new_memory, write
-        self._kept: dict[tuple[int, int], Kept] = {}  # least recently used first
+        self._kept: dict[Key, Kept] = {}  # least recently used first
         self._table_memory = new_memory()
         self._table = 0
         self._in_slots: dict[int, list[Memory]] = {}
@@ -52,37 +59,38 @@ class Indexes:
     def nbytes(self) -> int:
         return sum(kept.nbytes for kept in self._kept.values())
 
-    def has(self, kind: int, length: int = 0) -> bool:
-        return (kind, length) in self._kept
+    def has(self, key: Key) -> bool:
+        return key in self._kept
 
-    def get(self, kind: int, length: int = 0) -> Kept:
-        """The index of JUMPS, or that of windows of this length, INSIDE episodes or ACROSS them."""
-        kept = self._kept.pop((kind, length), None) or self._new(kind, length)
-        self._kept[kind, length] = kept
+    def get(self, key: Key) -> Kept:
+        kept = self._kept.pop(key, None) or self._new(*key)
+        self._kept[key] = kept
         return kept
 
-    def _new(self, kind: int, length: int) -> Kept:
+    def _new(self, kind: int, length: int, weighted: bool) -> Kept:
         if sum(kept.pinned for kept in self._kept.values()) == MAX_INDEXES:
             raise ValueError(
                 f"A buffer keeps {MAX_INDEXES} indexes, one for each length and boundary of sequences, and "
                 "CUDA graphs use them all. Capture fewer kinds, or pass boundary='pad', which needs none."
             )
         layout, memory = self._layout, self._new_memory()
-        width = JUMP_LEVELS + 1 if kind == JUMPS else length
+        # At most half full, unless slots could then not be numbered in 32 bits.
+        slots = min(1 << (2 * layout.capacity - 1).bit_length(), 1 << 31) if layout.envs > 1 else 0
         by_row = (
-            layout.capacity * ctypes.sizeof(Jump)
-            if kind == JUMPS
+            layout.capacity * ctypes.sizeof(Track) + 4 * slots
+            if kind == TRACKS
             else layout.capacity + 8 * layout.tree_nodes
         )
-        nbytes = by_row + 8 * layout.envs * (width + 2)
+        nbytes = by_row + 8 * layout.envs * (length + 3)
         memory.check_fits("An index of this buffer's episodes", nbytes, "Lower the capacity, or the length.")
-        index = Index(kind=kind, width=width)
-        index.recent = zeros(memory, layout.envs * width, ctypes.c_int64)
-        index.seen = zeros(memory, layout.envs, ctypes.c_int64)
-        index.firsts = zeros(memory, layout.envs, ctypes.c_int64)
-        if kind == JUMPS:
-            index.jumps = zeros(memory, layout.capacity, Jump)
+        index = Index(kind=kind, width=length, weighted=weighted)
+        index.seen, index.firsts, index.gone = (zeros(memory, layout.envs, ctypes.c_int64) for _ in range(3))
+        if kind == TRACKS:
+            index.env_bits = (layout.envs - 1).bit_length()
+            index.tracks = zeros(memory, layout.capacity, Track)
+            index.slots = zeros(memory, slots, ctypes.c_int32)
         else:
+            index.recent = zeros(memory, layout.envs * length, ctypes.c_int64)
             index.tree = new_tree(layout, memory)
             index.valid = zeros(memory, layout.capacity, ctypes.c_bool)
 
@@ -97,3 +105,8 @@ class Indexes:
         self._write(self._state + offset_of(State, "indexes"), bytes(Span(self._table, len(self._in_slots))))
         self._in_slots[slot] = [memory]
         return Kept(slot, address, nbytes)
+
+
+def ids_where(valid: Array, oldest: int) -> Array:
+    """The ids of the rows that a mask over the ring marks, oldest first."""
+    return np.flatnonzero(np.roll(valid, -oldest % len(valid))) + oldest

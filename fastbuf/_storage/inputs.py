@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fastbuf import arrays, nesting
+from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, INSIDE, PRIORITY, WHERE, Column, Layout
-from fastbuf._storage.protocol import Columns, Window
+from fastbuf._storage.protocol import Columns, Pick
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import FEW_ELEMENTS, Array, Shape
@@ -238,7 +239,8 @@ def check_held(ids: Array, held: range) -> None:
     if (absent := _outside(ids, held.start, held.stop)) is not None:
         holds = f"ids {held.start} to {held.stop - 1}" if held else "nothing"
         fix = (
-            "It is the id of padding and skipped rows: leave those out, as in ids[ids >= 0]"
+            "It is the id of padding and skipped rows: leave those out, as in ids[ids >= 0], or for zeros "
+            "pass pad=True to get"
             if absent == -1
             else "Pass ids from buffer.ids()"
         )
@@ -261,6 +263,32 @@ def no_window(held: range, window: Window) -> EmptyBufferError:
         f"No {within} has {window.length:,} steps stored from a start that can be drawn. Add more steps, "
         f"lower the length, or pass boundary={others}."
     )
+
+
+def not_a_start(id_: Any, window: Window) -> ValueError:
+    within = "episode" if window.kind == INSIDE else "env"
+    return ValueError(
+        f"{id_} does not start {window.length:,} stored steps of one {within}. Choose among buffer.starts("
+        f"{window.length}, boundary={window.boundary!r}), or pass boundary='pad'."
+    )
+
+
+def nothing_to_pick(
+    held: range, window: Window | None, shape: Shape, how: Pick, env: Any
+) -> EmptyBufferError:
+    """`env` is the one that had nothing, if `how` names envs and that is known."""
+    if not held:
+        return nothing_to_draw(held)
+    what = f"start of {window.length:,} steps" if window else "row"
+    if how.distinct:
+        cause, fix = f"The buffer has fewer than {shape[-1]:,} choices of a {what}", "or draw fewer"
+    elif how.env_ids is not None:
+        cause, fix = f"{'An env' if env is None else f'Env {env}'} has no {what}", "of that env"
+    elif how.newest:
+        cause, fix = f"The newest {how.newest:,} rows hold no {what}", "or raise newest"
+    else:
+        cause, fix = f"The buffer has no {what}", "or lower the length"
+    return EmptyBufferError(f"{cause}. Add more steps {fix}.")
 
 
 def _check_priorities(priorities: Array, limit: float) -> None:

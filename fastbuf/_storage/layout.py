@@ -15,9 +15,12 @@ WEIGHT, STEPS, DISCOUNT = range(1, 4)  # the first outputs, after IDS
 FIRST_FIELD = 4
 REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  # transitions only
 
-# What an index holds: the starts of windows inside episodes or across them, or links that skip steps.
-INSIDE, ACROSS, JUMPS = range(3)
-JUMP_LEVELS = 32
+# Some kinds of batch have all these further columns. COPIED has the id whose values each position gets.
+COPIED, VALID, IS_FIRST, ENV_ID, TIMESTEP, RETURN_TO_GO, LENGTHS = range(7)
+PART, RELABELED, GOAL_IDS, GOAL_STEPS, FIRST_GOAL = range(7, 12)
+
+# What an index holds: the starts of windows inside episodes or across them, or each env's steps by number.
+INSIDE, ACROSS, TRACKS = range(3)
 
 CACHE_LINE = 64
 FAN_BITS = 3

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from fastbuf._delivery.batches import BatchLayout
+from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.structs import State
-from fastbuf.arrays import Array
+from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch
 
 # One value or array for each column of the layout. An input is None where the caller gave none.
@@ -35,12 +35,30 @@ class Counters(NamedTuple):
     double_endings: int = 0
 
 
-class Window(NamedTuple):
-    """The steps of one sequence."""
+class Choice(NamedTuple):
+    """Which rows a read is of."""
 
-    length: int
-    kind: int  # INSIDE one episode, or ACROSS episodes
-    whole: bool  # whether only starts with all those steps count. Otherwise the rest is padding.
+    shape: Shape | None  # of its draws, if it counts as a sampling call. The last axis is one call's.
+    beta: float = OWN_BETA
+    ids: Any = None  # by default they are drawn, uniformly or by priority
+    weights: Array | None = None  # float32 on the host, to go with `ids`. By default 1.
+
+
+class Pick(NamedTuple):
+    """A uniform choice of ids, with at most one restriction."""
+
+    seed: int
+    newest: int = 0
+    env_ids: Any = None  # one for each draw
+    distinct: bool = False
+
+
+class GoalRule(NamedTuple):
+    """The options of `Goals`."""
+
+    current: float  # a random fraction below this gives the row's own obs
+    future: float  # otherwise, one below this gives a later one
+    discount: float  # negative for uniform offsets
 
 
 class Relabeling(NamedTuple):
@@ -60,20 +78,32 @@ class Reader(Protocol):
     def device(self) -> str:
         """Where batches arrive."""
 
-    def handoff(self, batch: BatchLayout) -> Any:
-        """What the last two methods need in order to deliver another kind of batch."""
+    @property
+    def plain(self) -> Any:
+        """The `kind` of batch that the store was made with."""
 
-    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch: ...
+    def kind(self, batch: BatchLayout, bare: bool = False) -> Any:
+        """What `read` needs for such batches. A `bare` one is only the backend's array for each column."""
 
-    def get(self, ids: Any, n_step: int, gamma: float) -> Batch: ...
+    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
+        """What `read` does for the most usual call, more quickly."""
 
-    def sample_sequences(
-        self, handoff: Any, rows: int, window: Window, gamma: float, beta: float
-    ) -> Batch: ...
+    def read(
+        self,
+        kind: Any,
+        choice: Choice,
+        n_step: int,
+        gamma: float,
+        out: Batch | None,
+        goal_rule: Relabeling | GoalRule | None = None,
+    ) -> Any:
+        """Choose rows, and gather them into a batch."""
 
-    def sample_relabeled(
-        self, handoff: Any, rows: int, how: Relabeling, n_step: int, gamma: float, beta: float
-    ) -> Batch: ...
+    def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
+        """Ids of held rows, or of starts of this window. No draw is counted."""
+
+    def starts(self, window: Window) -> Any:
+        """The ids from which a `whole` window can be read, oldest first."""
 
 
 class Store(Protocol):
@@ -128,10 +158,19 @@ class Store(Protocol):
     def ids(self) -> Any:
         """The ids held, as an array."""
 
+    def empty(self, shape: Shape, dtype: Any) -> Any:
+        """A new array of the backend, or `MemoryError`."""
+
+    def put(self, target: Any, row: int, source: Any) -> None:
+        """Copy one contiguous array of the backend into another, from this row on."""
+
     def priorities(self, ids: Any) -> Any: ...
 
-    def random_words(self) -> Sequence[int]:
-        """Use up one draw, and return words that identify it, to seed a generator on the host."""
+    def generator(self) -> tuple[int, int, int]:
+        """The key, how many random numbers have been used, and how many rows have been sampled."""
+
+    def set_alpha(self, alpha: float, limit: float) -> None:
+        """Work out all masses anew. No priority may be above the new `limit`."""
 
     def counters(self, wait: bool = True) -> Counters:
         """The counters after all earlier calls or, without `wait`, the latest that are known."""

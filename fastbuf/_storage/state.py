@@ -4,9 +4,10 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from fastbuf._storage.layout import Layout
+from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.layout import ACROSS, Layout
 from fastbuf._storage.protocol import Counters
-from fastbuf._storage.structs import Head, Span, State, Tree
+from fastbuf._storage.structs import Grid, Head, Span, State, Tree
 
 
 class Memory(Protocol):
@@ -52,6 +53,25 @@ def new_tree(layout: Layout, memory: Memory) -> Tree:
         starts=table(memory, [ctypes.c_int64(start) for start in layout.tree_starts]),
         sums=zeros(memory, layout.tree_nodes, ctypes.c_double),
         mins=zeros(memory, layout.min_nodes, ctypes.c_double),
+    )
+
+
+def new_grid(batch: BatchLayout, memory: Memory) -> Grid:
+    window = batch.window or Window(1, "inside")
+    return Grid(
+        positions=table(memory, [ctypes.c_int64(positions) for positions in batch.positions]),
+        width=batch.width,
+        before=window.before,
+        extra=batch.extra,
+        numbers=batch.numbers,
+        windows=batch.window is not None,
+        whole=window.whole,
+        across=window.kind == ACROSS,
+        edge=window.boundary == "edge",
+        last_obs=window.last_obs,
+        time_major=window.time_major,
+        padded=batch.may_pad,
+        uneven=batch.uneven,
     )
 
 

@@ -118,28 +118,53 @@ class Tree(Struct):
 
 
 @struct
-class Jump(Struct):
-    """The distances from a row to two later steps of its episode, or 0 while there is no such step."""
+class Track(Struct):
+    """Where a row stands among the steps of its env."""
 
-    near: Int32  # the next
-    far: Int32
-    steps: Int32  # how many steps `far` skips
+    key: Int  # its place there, counted from 1, above the `Index.env_bits` of its env
+    slot: Int32  # in `Index.slots`
+    later: Int32  # on the CPU: the steps after it in its episode, or -1 while that is its env's latest
 
 
 @struct
 class Index(Struct):
-    """What sequences or hindsight need to know about the rows, as of `oldest` and `count`."""
+    """What windows and goals need to know about the rows, as of `oldest` and `count`."""
 
     kind: Int
     count: Int
     oldest: Int
-    recent: Span[Int]  # for each env, `width` of its latest ids, plus 1 so that 0 is none
-    width: Int  # for windows, their length
     seen: Span[Int]  # how many steps of each env were taken in
     firsts: Span[Int]  # on a GPU, where each env's new rows begin
-    tree: Tree  # its leaves are the masses of the rows that start a window, or 1 if draws are uniform
+
+    width: Int  # the length of its windows
+    recent: Span[Int]  # for each env, `width` of its latest ids, plus 1 so that 0 is none
     valid: Span[Flag]  # whether a row starts a window
-    jumps: Span[Jump]
+    weighted: Flag
+    tree: Tree  # its leaves are the masses of the rows that start a window, or 1 unless `weighted`
+
+    tracks: Span[Track]
+    env_bits: Int
+    gone: Span[Int]  # how many of each env's steps that were taken in are evicted
+    slots: Span[Int32]  # a hash table from keys to rows, plus 1 so that 0 is free. Empty for a single env.
+
+
+@struct
+class Grid(Struct):
+    """How the draws of one kind of batch spread over its columns. See `BatchLayout`."""
+
+    positions: Span[Int]
+    width: Int  # the positions of `ids`
+    before: Int
+    extra: Int
+    numbers: Int
+    windows: Flag
+    whole: Flag
+    across: Flag
+    edge: Flag
+    last_obs: Flag
+    time_major: Flag
+    padded: Flag
+    uneven: Flag
 
 
 @struct

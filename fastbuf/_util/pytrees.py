@@ -5,6 +5,8 @@ import threading
 from importlib import import_module
 from typing import Any
 
+from fastbuf._util.untraced import tell_torch
+
 
 class Registry:
     """Registers a class that has `items()`, and that is built from those items as keywords."""
@@ -22,6 +24,7 @@ class Registry:
 
     def _tell(self, name: str) -> None:
         trees = import_module(name)  # which waits for a thread that is still importing it
+        tell_torch()
         with _lock:
             if name not in self.waiting:
                 return

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -17,3 +18,31 @@ def untraced(function: F) -> F:
 @functools.cache
 def _disabled(function: Callable[..., Any]) -> Any:
     return sys.modules["torch"].compiler.disable(function)
+
+
+C = TypeVar("C", bound=type)
+
+# The methods that torch has not been told of yet.
+_waiting: list[Any] = []
+
+
+def eager(cls: C) -> C:
+    """Make each call on a class a graph break that runs eagerly, with all below it, at no cost to others.
+
+    `torch.compiler.disable` would import the compiler, and double the time of an `add`.
+    """
+    for member in vars(cls).values():
+        for function in (member, *(getattr(member, name, None) for name in ("fget", "fset"))):
+            if isinstance(function, FunctionType):
+                vars(function)["_torchdynamo_disable"] = True  # so that it is not inlined
+                _waiting.append(function.__code__)
+    tell_torch()
+    return cls
+
+
+def tell_torch() -> None:
+    """Finish what `eager` began, if torch is imported by now."""
+    frames: Any = getattr(getattr(sys.modules.get("torch._C"), "_dynamo", None), "eval_frame", None)
+    while _waiting and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(_waiting.pop(), frames._FrameExecStrategy(skip, skip))

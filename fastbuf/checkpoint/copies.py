@@ -6,34 +6,29 @@ import os
 import warnings
 from typing import Any, TypeVar
 
+from fastbuf._core import attach, core_of
+from fastbuf._core.core import Place
 from fastbuf._delivery.handoff import is_host
-from fastbuf.base import BaseBuffer
-from fastbuf.buffer import Buffer
 from fastbuf.checkpoint import restore, writer
 from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.snapshot import frozen
 from fastbuf.errors import BufferWarning
-from fastbuf.fields import Field
-from fastbuf.replay import ReplayBuffer
 
-B = TypeVar("B", bound=BaseBuffer)
-
-# The attributes that the constructor sets, by whether the buffer holds transitions.
-_own_names: dict[bool, frozenset[str]] = {}
+B = TypeVar("B")
 
 
-def reduce(buffer: BaseBuffer) -> tuple[Any, ...]:
+def reduce(buffer: Any) -> tuple[Any, ...]:
     """See `object.__reduce__`."""
-    file, keys = io.BytesIO(), list[Any]()
-    with frozen(buffer) as snapshot:
+    file, keys, core = io.BytesIO(), list[Any](), core_of(buffer)
+    with frozen(core) as snapshot:
         writer.write(file, snapshot, objects=keys)
-    place = _place(buffer)
+    place = core.place._asdict()
     if not isinstance(place["device"], str | int | None):  # a library's own, which would need it to unpickle
-        place["device"] = buffer.device
-    return unpickle, (type(buffer), file.getvalue(), keys, place), _foreign_state(buffer)
+        place["device"] = core.store.reader.device
+    return unpickle, (type(buffer), file.getvalue(), keys, place, core.seeding.given), _foreign_state(buffer)
 
 
-def unpickle(cls: type[B], data: bytes, keys: list[Any], place: dict[str, Any]) -> B:
+def unpickle(cls: type[B], data: bytes, keys: list[Any], place: dict[str, Any], seeded: bool = True) -> B:
     """Pickles name this function, so it must keep its name and its module."""
     source = Reader(io.BytesIO(data), keys)
     m = source.manifest
@@ -45,31 +40,32 @@ def unpickle(cls: type[B], data: bytes, keys: list[Any], place: dict[str, Any]) 
             stacklevel=2,
         )
         place = place | {"storage_dir": None}
-    buffer: B
     try:
-        buffer = restore.new_buffer(m, cls, m.capacity, **place)
+        core = restore.new_core(m, m.capacity, Place(**place))
     except (ImportError, RuntimeError, ValueError) as error:
         on_host = place["device"] is None or is_host(place["device"])
         if on_host and "cupy" not in (place["backend"], place["output"]):
             raise
         output = "numpy" if m.output == "cupy" else m.output
-        buffer = restore.new_buffer(m, cls, m.capacity, output=output, storage_dir=place["storage_dir"])
+        core = restore.new_core(m, m.capacity, Place(output=output, storage_dir=place["storage_dir"]))
         warnings.warn(
             f"The pickled buffer's GPU is not available, so it is now on the CPU, with output={output!r}. "
             f"To choose, use buffer.save and fastbuf.load. ({error})",
             BufferWarning,
             stacklevel=2,
         )
-    restore.fill(buffer, source)
-    return buffer
+    restore.fill(core, source)
+    core.seeding.given = seeded
+    return attach(object.__new__(cls), core)  # type: ignore[no-any-return]
 
 
 def duplicate(buffer: B, memo: dict[int, Any]) -> B:
     """A deep copy, streamed from one buffer to the other."""
-    with frozen(buffer) as snapshot:
-        m = snapshot.manifest
-        twin: B = restore.new_buffer(m, type(buffer), m.capacity, **_place(buffer))
-        restore.fill(twin, snapshot)
+    with frozen(source := core_of(buffer)) as snapshot:
+        core = restore.new_core(snapshot.manifest, source.layout.capacity, source.place)
+        restore.fill(core, snapshot)
+    core.seeding.given = source.seeding.given
+    twin: B = attach(object.__new__(type(buffer)), core)
     memo[id(buffer)] = twin  # an attribute may refer back to the buffer
     state = copy.deepcopy(_foreign_state(buffer), memo)
     if hasattr(twin, "__setstate__"):
@@ -82,23 +78,13 @@ def duplicate(buffer: B, memo: dict[int, Any]) -> B:
     return twin
 
 
-def _place(buffer: BaseBuffer) -> dict[str, Any]:
-    return {name: getattr(buffer, f"_{name}") for name in ("backend", "output", "device", "storage_dir")}
-
-
-def _foreign_state(buffer: BaseBuffer) -> Any:
-    """What `__getstate__` gives, which a subclass may override, without the buffer's own attributes."""
-    linked = isinstance(buffer, ReplayBuffer)
-    if linked not in _own_names:  # a tiny buffer shows which those are, so no list can fall out of date
-        device = buffer._device if buffer._backend == "cupy" else None
-        place: dict[str, Any] = {"backend": buffer._backend, "output": "numpy", "device": device}
-        tiny = ReplayBuffer(1, Field(), Field(), **place) if linked else Buffer(1, {"x": Field()}, **place)
-        _own_names[linked] = frozenset(vars(tiny))
+def _foreign_state(buffer: Any) -> Any:
+    """What `__getstate__` gives, which a subclass may override, without the buffer's own attribute."""
 
     def foreign(state: Any) -> Any:
         if not isinstance(state, dict):
             return state
-        return {name: value for name, value in state.items() if name not in _own_names[linked]}
+        return {name: value for name, value in state.items() if name != "_core"}
 
     state = buffer.__getstate__()
     return (foreign(state[0]), *state[1:]) if type(state) is tuple and state else foreign(state)

@@ -19,7 +19,7 @@ def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
     """Only the arrays that the statistics need are read, unless all checksums are to be verified."""
     with opened(path) as reader:
         m = reader.manifest
-        kind = "ReplayBuffer" if m.transitions else "Buffer"
+        kind = "ReplayBuffer" if m.has_steps else "Buffer"
         ids = f", ids {m.held[0]:,} to {m.held[-1]:,}" if m.held else ""
         compressed = f", compressed from {size_text(m.nbytes)}" if reader.compressed else ""
         facts = {

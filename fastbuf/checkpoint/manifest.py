@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fastbuf import nesting
 from fastbuf._delivery.handoff import OUTPUTS
+from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Records
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import specs
@@ -14,7 +15,6 @@ from fastbuf.checkpoint.specs import Stored, stored_leaves
 from fastbuf.errors import CheckpointError
 from fastbuf.fields import Field, read_named_specs, read_spec
 from fastbuf.priority import Prioritized
-from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS
 
 MANIFEST = "manifest.json"
 FORMAT = "fastbuf"
@@ -78,12 +78,13 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Transitions:
-    """What only a `ReplayBuffer` has."""
+    """What only a buffer with linked rows has. A `Buffer`'s `records` are the action, and obs is empty."""
 
     num_envs: int | None
     n_step: int
     gamma: float
     pooled: int
+    records: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Priorities:
     options: Prioritized
     beta: float
     max_priority: float
+    max_assigned: bool = False  # or it is at least 1, and at least every priority
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,11 @@ class Manifest:
     @property
     def held(self) -> range:
         return range(self.counters["oldest"], self.counters["added"])
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it is of a `ReplayBuffer`."""
+        return self.transitions is not None and not self.transitions.records
 
     @property
     def envs(self) -> int:
@@ -161,8 +168,8 @@ def encode(m: Manifest, objects: list[Any] | None) -> bytes:
         "output": m.output,
         "key": f"{m.key:016x}",  # many JSON readers round large numbers
         "counters": m.counters,
-        "transitions": m.transitions and asdict(m.transitions),
-        "priorities": m.priorities and asdict(m.priorities),
+        "transitions": m.transitions and asdict(m.transitions, dict_factory=_without_false),
+        "priorities": m.priorities and asdict(m.priorities, dict_factory=_without_false),
         "fields": specs.to_json(m.fields, objects),
     }
     text = json.dumps(content, allow_nan=False).encode()
@@ -172,6 +179,11 @@ def encode(m: Manifest, objects: list[Any] | None) -> bytes:
             f"{options.size_text(MAX_MANIFEST_BYTES)}. Use fewer fields, or shorter keys."
         )
     return text
+
+
+def _without_false(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Flags are optional, and written only if set."""
+    return {name: value for name, value in items if value is not False}
 
 
 def decode(text: bytes, objects: list[Any]) -> Manifest:
@@ -222,15 +234,18 @@ def _transitions(content: Any, size: int) -> Transitions:
         options.whole("n_step", content["n_step"], 1),
         options.real("gamma", content["gamma"], 0.0, 1.0),
         options.whole("pooled", content["pooled"], 0, 2 * size),
+        options.flag("records", content.get("records", False)),
     )
 
 
 def _priorities(content: Any) -> Priorities:
     priority = Prioritized(**content["options"])
+    assigned = options.flag("max_assigned", content.get("max_assigned", False))
     return Priorities(
         priority,
         options.real("beta", content["beta"], 0.0, 1.0),
-        options.real("max_priority", content["max_priority"], 1.0, priority.limit),
+        options.real("max_priority", content["max_priority"], 0.0 if assigned else 1.0, priority.limit),
+        assigned,
     )
 
 
@@ -238,7 +253,15 @@ def _check_fields(m: Manifest) -> None:
     fields = nesting.map_leaves(lambda leaf: leaf.field, m.fields)
     if not isinstance(fields, dict) or not fields:
         raise ValueError("it has no named fields")
-    if m.transitions:
+    if m.transitions and m.transitions.records:
+        if (
+            list(fields) != ["obs", "action"]
+            or fields["obs"] != Field((0,))
+            or m.transitions.num_envs is None
+        ):
+            raise ValueError("its records are not those of a Buffer with envs")
+        Records(fields["action"], linked=True)
+    elif m.transitions:
         if list(fields)[:2] != ["obs", "action"]:
             raise ValueError("its fields do not start with obs and action")
         for name in ("obs", "action"):

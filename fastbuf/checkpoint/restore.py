@@ -5,31 +5,28 @@ from typing import Any
 import numpy as np
 
 from fastbuf import nesting
-from fastbuf.base import BaseBuffer
-from fastbuf.buffer import Buffer
+from fastbuf._core.core import Core, Place
+from fastbuf._storage.schema import Records, Steps
 from fastbuf.checkpoint.links import Links, require
 from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, Manifest, Source
 from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, regions
 from fastbuf.checkpoint.specs import stored_leaves
 from fastbuf.fields import parts
-from fastbuf.replay import ReplayBuffer
 
 
-def new_buffer(m: Manifest, cls: type[Any] | None, capacity: float, **options: Any) -> Any:
-    """An empty buffer with the manifest's fields and options. A subclass's own constructor is not run."""
-    base: type[Any] = ReplayBuffer if m.transitions else Buffer
-    buffer = object.__new__(cls or base)
-    fields = nesting.map_leaves(lambda leaf: leaf.field, m.fields)
-    if m.priorities:
-        options["priority"] = m.priorities.options
-    if t := m.transitions:
-        obs, action = fields.pop("obs"), fields.pop("action")
-        options |= {"num_envs": t.num_envs, "n_step": t.n_step, "gamma": t.gamma}
-        options |= {"extras": fields, "frame_stack": _frame_stack(m.fields["obs"])}
-        base.__init__(buffer, capacity, obs, action, **options)
+def new_core(m: Manifest, capacity: float, place: Place) -> Core[Any]:
+    """An empty one with the manifest's fields and options."""
+    fields, t = nesting.map_leaves(lambda leaf: leaf.field, m.fields), m.transitions
+    schema: Any
+    if m.has_steps:
+        schema = Steps.of(fields, _frame_stack(m.fields["obs"]))
     else:
-        base.__init__(buffer, capacity, fields, **options)
-    return buffer
+        schema = Records(fields["action"], linked=True) if t else Records(fields)
+    priority = m.priorities.options if m.priorities else None
+    core = Core(schema, capacity, t and t.num_envs, priority, place, seed=0)
+    if t:
+        core.n_step, core.gamma = t.n_step, t.gamma
+    return core
 
 
 def _frame_stack(obs: Any) -> Any:
@@ -40,14 +37,14 @@ def _frame_stack(obs: Any) -> Any:
     return {key: stack for key, part in parts(obs) if (stack := _frame_stack(part))}
 
 
-def fill(buffer: BaseBuffer, source: Source) -> None:
-    """Fill a buffer from `new_buffer` with the newest rows that fit. If this raises, drop the buffer."""
-    m, store, capacity = source.manifest, buffer._store, buffer._layout.capacity
+def fill(core: Core[Any], source: Source) -> None:
+    """Fill a core from `new_core` with the newest rows that fit. If this raises, drop it."""
+    m, store, capacity = source.manifest, core.store, core.layout.capacity
     kept = m.held[-capacity:]
     dropped = len(m.held) - len(kept)
 
     def memory(table: str) -> list[Region]:
-        return regions(table, m, buffer._layout, store)
+        return regions(table, m, core.layout, store)
 
     # Dropped rows are read like the others, because a checksum covers a whole array.
     links = Links(m) if m.transitions else None
@@ -64,7 +61,7 @@ def fill(buffer: BaseBuffer, source: Source) -> None:
     if links:
         links.check_end_of_rows()
         if pool:
-            entries = buffer._layout.page_entries
+            entries = core.layout.page_entries
             store.reserve_pages(pool[-1] // entries - pool[0] // entries + 1)
         (pages,) = memory("pool")
         for rows, arrays in source.chunks("pool"):
@@ -84,10 +81,15 @@ def fill(buffer: BaseBuffer, source: Source) -> None:
         s.max_priority, s.beta = m.priorities.max_priority, m.priorities.beta
     store.restore(s)
 
-    # The tree depends only on its leaves, so it comes out as it was. No priority tops the largest seen.
-    for rows, arrays in source.chunks("priorities") if m.priorities else ():
+    if not (p := m.priorities):
+        return
+    # The tree depends only on its leaves, so it comes out as it was.
+    largest = p.options.limit if p.max_assigned else p.max_priority
+    for rows, arrays in source.chunks("priorities"):
         priorities = arrays[PRIORITY_ARRAY]
-        require((priorities >= 0) & (priorities <= s.max_priority), "a priority is out of range")
+        require((priorities >= 0) & (priorities <= largest), "a priority is out of range")
         ids = m.held.start + np.arange(max(rows.start, dropped), rows.stop, dtype=np.int64)
         if len(ids):
             store.update_priorities(ids, priorities[-len(ids) :])
+    if p.max_assigned:
+        core.set_max_priority(p.max_priority)

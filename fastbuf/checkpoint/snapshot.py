@@ -2,35 +2,39 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from fastbuf.base import BaseBuffer
+from fastbuf._core import Core
+from fastbuf._storage.schema import Records
 from fastbuf.checkpoint import specs
 from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, Transitions
 from fastbuf.checkpoint.regions import regions
-from fastbuf.replay import ReplayBuffer
+from fastbuf.fields import Field
 
 
 class Snapshot:
     """A `Source` that reads a buffer's own memory. Get one from `frozen`."""
 
-    def __init__(self, buffer: BaseBuffer) -> None:
-        self._layout, self._store = buffer._layout, buffer._store
-        s, fields, transitions = self._store.state(), buffer._fields, None
-        if isinstance(buffer, ReplayBuffer):
-            fields = {name: fields[name] for name in ("obs", "action", *buffer._extras)}
-            transitions = Transitions(
-                buffer._num_envs, buffer._n_step, buffer._gamma, s.pool.end - s.pool.start
-            )
+    def __init__(self, core: Core[Any]) -> None:
+        self._layout, self._store, schema = core.layout, core.store, core.schema
+        s, fields, transitions = self._store.state(), schema.fields, None
+        if self._layout.envs:
+            if records := isinstance(schema, Records):
+                fields = {"obs": Field((0,)), "action": fields}
+            else:
+                fields = {name: fields[name] for name in ("obs", "action", *schema.extras)}
+            pooled = s.pool.end - s.pool.start
+            transitions = Transitions(core.num_envs, core.n_step, core.gamma, pooled, records)
         priority = self._layout.priority
         self.manifest = Manifest(
             s.capacity,
-            buffer._output,
+            core.place.output,
             s.key % 2**64,
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
-            Priorities(priority, s.beta, s.max_priority) if priority else None,
+            Priorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
             specs.named(fields, iter(self._layout.stacks)),
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
@@ -52,13 +56,13 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def frozen(buffer: BaseBuffer) -> Iterator[Snapshot]:
+def frozen(core: Core[Any]) -> Iterator[Snapshot]:
     """Keep other threads out of a buffer while it is read."""
-    with buffer._lock:
-        buffer._store.check()
-        snapshot = Snapshot(buffer)
+    with core.lock:
+        core.store.check()
+        snapshot = Snapshot(core)
         yield snapshot
-        if buffer._store.held() != snapshot.manifest.held:  # the lock lets this thread's signal handlers in
+        if core.store.held() != snapshot.manifest.held:  # the lock lets this thread's signal handlers in
             raise RuntimeError(
                 "Rows were added or cleared while the buffer was being saved or copied, probably by a signal "
                 "handler. Let the handler set a flag, and act on it afterwards."

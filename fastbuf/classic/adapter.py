@@ -2,6 +2,7 @@
 
 from typing import Any, Generic, TypeVar
 
+from fastbuf._core import core_of
 from fastbuf.base import BaseBuffer
 from fastbuf.fields import Field
 
@@ -31,14 +32,13 @@ class Adapter(Generic[B]):
 
     def __init__(self, buffer: B) -> None:
         self.buffer = buffer
-        self._lock, self._add = buffer._lock, buffer._store.add_one
+        self._lock, self._add = core_of(buffer).lock, core_of(buffer).store.add_one
 
     def __len__(self) -> int:
         return len(self.buffer)
 
     def _held(self) -> range:
-        with self._lock:
-            return self.buffer._store.held()
+        return core_of(self.buffer).held()
 
     def _position(self) -> int:
         """Where a hand-written ring would write next."""

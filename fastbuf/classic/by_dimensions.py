@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._core import core_of
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.buffer import Buffer
@@ -99,8 +100,7 @@ class DiffusionMemory(_Memory):
         """Store new actions for the `idxs` of a sample. Rows evicted since are skipped."""
         if best_actions is None:
             raise TypeError("best_actions is None. Pass an action for each of idxs.")
-        with self._lock:
-            self.buffer._store.update(idxs, (None, best_actions))
+        self.buffer.update(idxs, action=best_actions)
 
 
 class ReplayMem(Adapter[Buffer]):
@@ -118,7 +118,7 @@ class ReplayMem(Adapter[Buffer]):
         obs, act = sized("obs_dim", obs_dim, "float64"), sized("act_dim", act_dim, "float64")
         fields = {"obs": obs, "act": act, "rwd": Field((), "float64"), "end": Field((), "uint8")}
         super().__init__(Buffer(memory_size, fields, backend=backend, output="numpy", seed=seed))
-        self._random = np.random.default_rng(self.buffer._store.random_words())
+        self._random = np.random.default_rng(core_of(self.buffer).random_words())
 
     @property
     def memory_size(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._core import core_of
 from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
@@ -114,7 +115,9 @@ class JaxReplayMemory(_Records):
     def sample(self, batch_size: int, key: Any) -> Transitions:
         """Float32 JAX arrays, as a pytree. The same key and contents give the same batch."""
         batch_size = options.whole("batch_size", batch_size, 1)
-        check_fits(f"A batch of {batch_size:,}", batch_size * self.buffer._batch.draw_size, "Ask for fewer.")
+        check_fits(
+            f"A batch of {batch_size:,}", batch_size * core_of(self.buffer).batch.draw_size, "Ask for fewer."
+        )
         random = np.random.default_rng(_key_words(key))
         with self._lock:
             if not (held := self._held()):

@@ -2,35 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from fastbuf._util.extras import require
+from fastbuf.integrations.recording import ActT, ArrayT, ObsT, Writer
 
 if TYPE_CHECKING:
     from gymnasium import Env
     from gymnasium.vector import AutoresetMode, VectorEnv
 
     from fastbuf.integrations.gymnasium.wrappers import RecordEnv, RecordVectorEnv
-
-ObsT = TypeVar("ObsT")
-ActT = TypeVar("ActT")
-ArrayT = TypeVar("ArrayT")
-
-
-class Writer(Protocol):
-    """The part of `ReplayBuffer` that `record` uses."""
-
-    @property
-    def num_envs(self) -> int | None: ...
-
-    @property
-    def fields(self) -> Mapping[str, Any]: ...
-
-    @property
-    def add(self) -> Callable[..., object]: ...
-
-    def end_episode(self, env_ids: Any = None, /) -> object: ...
 
 
 @overload

@@ -10,7 +10,7 @@ from fastbuf.offline import boundaries
 from fastbuf.offline.columns import Column, each, has_rows
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import plain
-from fastbuf.offline.report import NO_STEP, NO_SUCCESSOR, DatasetReport
+from fastbuf.offline.report import NO_STEP, NO_SUCCESSOR, DatasetReport, count_dropped
 from fastbuf.offline.steps import Request, Table
 
 ALIGNMENTS = {
@@ -118,5 +118,5 @@ def plan(alignment: str | None, ends: Endings, obs_rows: int, keep_last: bool, r
         keep, terminated, truncated = ~last, np.roll(terminated, -1), np.roll(truncated, -1)
     elif alignment == "dummy_row":
         keep, starts = ~starts, np.roll(starts, 1)
-    report._drop(NO_SUCCESSOR if alignment == "next_row" else NO_STEP, len(keep) - int(keep.sum()))
+    count_dropped(report, NO_SUCCESSOR if alignment == "next_row" else NO_STEP, len(keep) - int(keep.sum()))
     return Plan(alignment, keep, starts, terminated, truncated, has_next, ends.ends)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fastbuf import arrays
+from fastbuf._core.export import TUPLE_PART as TUPLE_PART
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape, squeezed
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field, parts
@@ -18,7 +19,6 @@ from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field, parts
 CHUNK_BYTES = 1 << 23
 
 # Files have no tuples, so their parts get names. These are Minari's.
-TUPLE_PART = "_index_{}"
 _TUPLE_PART = re.compile(TUPLE_PART.format(r"\d+"))
 _PARTS = (Mapping, tuple, list, range)  # with arrays, what makes a tuple a group and not a column
 
@@ -124,7 +124,7 @@ def column_of(value: Any, name: str) -> Column:
     elif isinstance(value, list) and value and isinstance(value[0], str):
         value = np.array(value)
     # HDF5 datasets and their like stay on disk until they are sliced.
-    elif not isinstance(dtype, np.dtype) or hasattr(value, "iloc"):
+    elif not isinstance(dtype, np.dtype) or hasattr(value, "iloc") or not hasattr(value, "__getitem__"):
         value = _as_array(value, name)
     if type(value) is np.ndarray and value.dtype == object and value.ndim == 1:
         return _of_cells(value, name)
@@ -166,6 +166,10 @@ def _of_cells(cells: Array, name: str) -> Column:
             )
         return rows
 
+    if len(cells) > arrays.MAX_LIST_ITEMS:
+        raise ValueError(
+            f"{name!r} has more than {arrays.MAX_LIST_ITEMS:,} Python objects. Pass an array of numbers."
+        )
     first = read(0, 1)
     dtypes = {read(*rows).dtype for rows in ranges(len(cells), first.nbytes)}
     return Column(name, (len(cells), *first.shape[1:]), np.result_type(first.dtype, *dtypes), read)

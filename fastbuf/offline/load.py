@@ -15,7 +15,7 @@ from fastbuf.offline.alignment import ALIGNMENTS
 from fastbuf.offline.endings import FLAG_MODES
 from fastbuf.offline.fill import fill
 from fastbuf.offline.progress import bar
-from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning
+from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning, count_dropped
 from fastbuf.offline.sources import open_source
 from fastbuf.offline.steps import Chunk, Request, Specs, Steps
 from fastbuf.replay import RESERVED_EXTRAS, ReplayBuffer
@@ -111,7 +111,7 @@ def load_dataset(
         report = steps.report
         buffer = make_buffer(steps.specs, report.loaded)
         fill(buffer, _watched(steps, request))
-    report._drop(OVER_CAPACITY, report.loaded - buffer.capacity)
+    count_dropped(report, OVER_CAPACITY, report.loaded - buffer.capacity)
     buffer.dataset_report = report
     if report.dropped or report.inferred:
         warnings.warn(str(report), DatasetWarning, stacklevel=2)

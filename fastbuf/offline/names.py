@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
+from fastbuf._core.export import EXTRAS_GROUP as EXTRAS_GROUP
 from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import map_leaves
@@ -12,7 +13,6 @@ from fastbuf.offline.columns import children, each, find, has_rows
 from fastbuf.offline.report import listing
 from fastbuf.offline.steps import Request
 
-EXTRAS_GROUP = "extras"
 INFO_GROUPS = ("infos", "info")
 FLAGS = ("terminated", "truncated", "done", "mask")
 

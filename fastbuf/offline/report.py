@@ -50,22 +50,6 @@ class DatasetReport:
         """The number of rows that are."""
         return self.rows - self.dropped
 
-    def _drop(self, reason: str, rows: int) -> None:
-        if rows > 0:
-            self.dropped_for[reason] += int(rows)
-
-    def _include(self, part: "DatasetReport") -> None:
-        self.rows += part.rows
-        self.dropped_for += part.dropped_for
-        self._note(part.inferred)
-        self.ignored = list(dict.fromkeys(self.ignored + part.ignored))
-        self.keys = part.keys | self.keys
-        if part.format and part.format not in (self.format or ""):
-            self.format = f"{self.format}, {part.format}" if self.format else part.format
-
-    def _note(self, sentences: list[str]) -> None:
-        self.inferred = list(dict.fromkeys(self.inferred + sentences))
-
     def __str__(self) -> str:
         kind = f" (format: {self.format})" if self.format else ""
         lines = [f"Loaded {self.loaded:,} of {self.rows:,} rows from {self.source}{kind}."]
@@ -80,3 +64,22 @@ def listing(names: list[Any], most: int = 20) -> str:
     """Names for a message. A file may have thousands."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def count_dropped(report: DatasetReport, reason: str, rows: int) -> None:
+    if rows > 0:
+        report.dropped_for[reason] += int(rows)
+
+
+def include(report: DatasetReport, part: DatasetReport) -> None:
+    report.rows += part.rows
+    report.dropped_for += part.dropped_for
+    note(report, part.inferred)
+    report.ignored = list(dict.fromkeys(report.ignored + part.ignored))
+    report.keys = part.keys | report.keys
+    if part.format and part.format not in (report.format or ""):
+        report.format = f"{report.format}, {part.format}" if report.format else part.format
+
+
+def note(report: DatasetReport, sentences: list[str]) -> None:
+    report.inferred = list(dict.fromkeys(report.inferred + sentences))

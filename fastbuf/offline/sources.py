@@ -15,6 +15,7 @@ from fastbuf.nesting import map_leaves
 from fastbuf.offline import formats, progress, records
 from fastbuf.offline.containers import arrow, files, folders, frames, npz, zarr
 from fastbuf.offline.formats import minari, sb3
+from fastbuf.offline.report import note
 from fastbuf.offline.scratch import Scratch
 from fastbuf.offline.steps import Chunk, Merger, Request, Steps, Table, merged
 from fastbuf.offline.table import read_table
@@ -96,7 +97,7 @@ def _minari(dataset: Any, request: Request, stack: ExitStack) -> Steps:
 
     def noting() -> Iterator[Chunk]:
         yield from chunks
-        report._note(seen.inferred)
+        note(report, seen.inferred)
 
     return Steps(specs, report, noting())
 
@@ -153,7 +154,7 @@ def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
             with _part(source, number, request) as part:
                 if part:
                     yield from part.chunks
-                    merger.report._note(part.report.inferred)
+                    note(merger.report, part.report.inferred)
 
     return Steps(merger.specs, merger.report, chunks())
 
@@ -169,7 +170,7 @@ def _stream(
             with _part(source, number, request) as part:
                 if part:
                     yield from merger.add(part).chunks
-                    merger.report._note(part.report.inferred)
+                    note(merger.report, part.report.inferred)
 
     stream = chunks()
     if lazily:

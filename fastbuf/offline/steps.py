@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastbuf.arrays import Array
 from fastbuf.fields import Spec
-from fastbuf.offline.report import DatasetReport
+from fastbuf.offline.report import DatasetReport, include
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Merger:
                 "or extras=."
             )
         self._count += 1
-        self.report._include(part.report)
+        include(self.report, part.report)
         return part
 
     @property

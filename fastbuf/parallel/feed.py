@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._core import core_of
 from fastbuf._storage.layout import FIRST_FIELD, TERMINATED, TRUNCATED
 from fastbuf._storage.protocol import EACH_ENV, Columns
 from fastbuf.arrays import Shape
@@ -28,7 +29,7 @@ from fastbuf.parallel.ring import (
     slot_size,
 )
 from fastbuf.parallel.segment import Segment
-from fastbuf.parallel.sender import INBOX_CLOSED, Ticket
+from fastbuf.parallel.sender import Ticket, end_with_inbox
 from fastbuf.parallel.writers import RecordWriter, StepWriter
 from fastbuf.replay import ReplayBuffer
 
@@ -41,10 +42,11 @@ class Feed:
 
     def __init__(self, buffer: Buffer | ReplayBuffer, env_ids: tuple[int, ...], slots: int) -> None:
         self._buffer, self.env_ids, self._envs = buffer, env_ids, np.array(env_ids, np.int64)
+        self._core = core_of(buffer)
         self.lanes = len(env_ids) or 1
-        self._segment = Segment.create(offsets(buffer._layout, slots, self.lanes)[-1])
-        self._ring = Ring(self._segment.map(), buffer._layout, slots, self.lanes)
-        self._large = slot_size(buffer._layout, self.lanes) >= _LARGE_SLOT_BYTES
+        self._segment = Segment.create(offsets(self._core.layout, slots, self.lanes)[-1])
+        self._ring = Ring(self._segment.map(), self._core.layout, slots, self.lanes)
+        self._large = slot_size(self._core.layout, self.lanes) >= _LARGE_SLOT_BYTES
         self._read = 0
         self.sealed = False
         self._final: int | None = None
@@ -53,7 +55,7 @@ class Feed:
         """Make the one writer of this ring."""
         learner, self._presence = lifeline(private=True)
         self._copies, underway = lifeline(private=False)
-        layout, fields, slots = copy.copy(self._buffer._layout), self._buffer.fields, self._ring.slots
+        layout, fields, slots = copy.copy(self._core.layout), self._buffer.fields, self._ring.slots
         layout.envs = len(self.env_ids)  # the writer checks env ids against its own
         ticket = Ticket(layout, fields, self.env_ids, shape, slots, timeout, self._segment, learner, underway)
         writer = StepWriter(ticket) if self.env_ids else RecordWriter(ticket)
@@ -167,8 +169,8 @@ class Feed:
 
     def _add(self, place: Any, values: Columns, rows: int, env: int, starts: Any) -> int:
         """Add rows, and clear their marks if and only if the buffer took them."""
-        buffer, store, marks = self._buffer, self._buffer._store, self._ring.marks
-        with buffer._lock:
+        core, store, marks = self._core, self._core.store, self._ring.marks
+        with core.lock:
             if starts is not None:
                 store.end_episodes(starts)
             before = store.held().stop
@@ -180,10 +182,9 @@ class Feed:
                     marks[place] = 0
                 raise
             added = store.held().stop - before
-        if isinstance(buffer, ReplayBuffer):
-            buffer._until_review -= added
-            if buffer._until_review <= 0:
-                buffer._review(values, self.lanes)
+        core.until_review -= added
+        if core.until_review <= 0:
+            core.review(values, self.lanes)
         return added
 
     def end_episodes(self) -> None:
@@ -194,6 +195,6 @@ class Feed:
         """Give back the memory and descriptors, also those of the writer's copy in this process."""
         self.__dict__.pop("_ring", None)
         if (writer := self._writer()) is not None:
-            writer._end(INBOX_CLOSED)
+            end_with_inbox(writer)
         for held in (self._segment, self._presence, self._copies):
             held.close()

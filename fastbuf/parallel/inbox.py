@@ -7,6 +7,7 @@ import weakref
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, overload
 
+from fastbuf._core import core_of
 from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf.arrays import Shape
@@ -74,7 +75,12 @@ class Inbox(Generic[B]):
             if not self._ratio:
                 raise ValueError("samples_per_insert must be above 0. For no limit, pass None.")
             warmup = max(warmup, 1)
-        segment.check_room(offsets(buffer._layout, self._slots(1), 1)[-1])
+        if isinstance(buffer, Buffer) and core_of(buffer).num_envs:
+            raise ValueError(
+                "An inbox's writers of records have no env axis, so it cannot feed a Buffer with num_envs. "
+                "Use a ReplayBuffer with the fields as extras, or add in the learner's process."
+            )
+        segment.check_room(offsets(core_of(buffer).layout, self._slots(1), 1)[-1])
         stats = buffer.stats()
         self._sampled_before: int = stats["sampled"]
         self._warm_at: int = stats["added"] + max(warmup - stats["size"], 0)
@@ -87,7 +93,7 @@ class Inbox(Generic[B]):
         _inboxes.add(self)
 
     def _slots(self, lanes: int) -> int:
-        return self._ring_size or default_slots(self.buffer._layout, lanes)
+        return self._ring_size or default_slots(core_of(self.buffer).layout, lanes)
 
     @overload
     def writer(self: "Inbox[ReplayBuffer]", env_ids: Any = None) -> StepWriter: ...
@@ -202,8 +208,8 @@ class Inbox(Generic[B]):
         """Tell each writer how far it may go. Returns how many steps the learner is still owed."""
         feeds, owed = [feed for feed in self._feeds if not feed.sealed], 0.0
         if self._paced:
-            with self.buffer._lock:
-                counters = self.buffer._store.counters()
+            with core_of(self.buffer).lock:
+                counters = core_of(self.buffer).store.counters()
             owed = self._warm_at - counters.added
             if self._ratio is not None:
                 owed += (counters.sampled - self._sampled_before) / self._ratio

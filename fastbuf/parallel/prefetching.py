@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+from fastbuf._core import requests
 from fastbuf._util import options
 from fastbuf.parallel.handover import Handover
 
@@ -22,7 +23,7 @@ class Source(Protocol[T_co]):
     def sample(self, batch_size: int, /) -> T_co: ...
 
 
-def prefetch(buffer: Source[T], batch_size: int, depth: int = 2, **sample_options: Any) -> "Prefetcher[T]":
+def prefetch(buffer: Source[T], batch_size: Any, depth: int = 2, **sample_options: Any) -> "Prefetcher[T]":
     """An endless iterator over `buffer.sample(batch_size)`, drawn ahead of time by a thread.
 
     An error in `sample` is raised in place of its batch, and ends the iteration. Use the result in a `with`
@@ -32,16 +33,19 @@ def prefetch(buffer: Source[T], batch_size: int, depth: int = 2, **sample_option
         buffer: Anything with a `sample` method, such as a buffer, a `Hindsight` or a `Mix`.
         batch_size: The rows in each batch.
         depth: The most batches that are drawn before they are asked for.
-        sample_options: Passed on to `sample`, such as `beta`.
+        sample_options: Passed on to `sample`, such as `sampler`. With `length=`, to `sample_sequences`.
     """
-    if not callable(getattr(buffer, "sample", None)):
+    method = "sample_sequences" if "length" in sample_options else "sample"
+    if not callable(getattr(buffer, method, None)):
         raise TypeError(
-            f"prefetch needs something with a sample method, but got a {type(buffer).__name__}. Pass a "
+            f"prefetch needs something with a {method} method, but got a {type(buffer).__name__}. Pass a "
             "buffer, a Hindsight or a Mix."
         )
     if sample_options.get("out") is not None:
         raise ValueError("prefetch cannot take out=, since it would overwrite a batch in use. Leave it out.")
-    draw = partial(buffer.sample, options.whole("batch_size", batch_size, 1), **sample_options)
+    shape = requests.read_shape(batch_size)
+    size = shape if isinstance(batch_size, tuple | list) else shape[0]
+    draw = partial(getattr(buffer, method), size, **sample_options)
     return Prefetcher(draw, options.whole("depth", depth, 1))
 
 

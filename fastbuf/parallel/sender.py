@@ -223,3 +223,8 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_child)
+
+
+def end_with_inbox(writer: Sender) -> None:
+    """End a copy of a writer that is in the learner's process."""
+    writer._end(INBOX_CLOSED)

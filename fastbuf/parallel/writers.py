@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf import arrays, nesting
+from fastbuf import arrays
 from fastbuf._core.advice import Adviser
 from fastbuf._storage import inputs
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, WHERE
 from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.schema import Records, Steps
 from fastbuf._util import options
 from fastbuf.arrays import Array
-from fastbuf.fields import Field
 from fastbuf.parallel.sender import Sender, Ticket
-from fastbuf.replay import RESERVED_EXTRAS
 
 # An env that reuses its memory does so from the start, and only the actor can see it.
 _REVIEWED_CALLS = 8
@@ -27,15 +26,15 @@ class RecordWriter(Sender):
 
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
-        self._flatten = nesting.flattener(ticket.fields, "")
+        self._schema = Records(ticket.fields)
 
     def add(self, *, priority: Any = None, **fields: Any) -> None:
         """Send one record, as `Buffer.add` takes it. Raises what `StepWriter.add` raises."""
-        self._send(None, priority, self._flatten(fields))
+        self._send(None, priority, self._schema.values(fields)[FIRST_FIELD:])
 
     def extend(self, *, priority: Any = None, **fields: Any) -> None:
         """Send many records, given along a leading axis."""
-        values = (None, None, None, priority, *self._flatten(fields))
+        values = self._schema.values(fields, priority)
         rows = inputs.leading_length(self._layout, values, FIRST_FIELD)
         self._send_run(0, inputs.convert(self._layout, values, (rows,)), rows)
 
@@ -48,10 +47,7 @@ class StepWriter(Sender):
 
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
-        fields, self._env_ids, self._shape = ticket.fields, ticket.env_ids, ticket.shape
-        extras = {name: spec for name, spec in fields.items() if name not in RESERVED_EXTRAS}
-        self._flat = isinstance(fields["obs"], Field) and isinstance(fields["action"], Field) and not extras
-        self._leaves = nesting.step_flattener(fields["obs"], fields["action"], extras)
+        self._schema, self._env_ids, self._shape = Steps.of(ticket.fields), ticket.env_ids, ticket.shape
         self._adviser, self._reviews = Adviser(ticket.layout), _REVIEWED_CALLS
         self.end_episode()
 
@@ -91,10 +87,12 @@ class StepWriter(Sender):
         if truncated is None:
             truncated = False
         values: Columns
-        if self._flat and not extras:
+        if self._schema.flat and not extras:
             values = (reward, terminated, truncated, obs, next_obs, action)
         else:
-            values = (reward, terminated, truncated, *self._leaves(obs, next_obs, action, extras))
+            values = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras)[
+                FIRST_FIELD:
+            ]
         if env_ids is None:
             self._send(where, priority, values)
         else:
@@ -129,8 +127,7 @@ class StepWriter(Sender):
     ) -> None:
         """Send consecutive steps of one env, along a leading axis."""
         lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)
-        leaves = self._leaves(obs, next_obs, action, extras)
-        values = (None, None, None, priority, reward, terminated, truncated, *leaves)
+        values = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras, priority)
         rows = inputs.leading_length(self._layout, values, FIRST_OBS)
         self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
         if self._reviews:

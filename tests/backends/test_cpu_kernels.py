@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import assert_same, held, listed, make_buffer, make_replay, proportional
 
-from fastbuf import Field
+from fastbuf import EmptyBufferError, Field
 from fastbuf._util import host_memory as memory
 from fastbuf.backends.cpu import helpers
 from fastbuf.backends.cpu.lowering import intrinsics, jit
@@ -33,7 +33,7 @@ def test_a_target_at_the_total_finds_the_last_row_with_mass(capacity):
     buffer.extend(x=[0, 0, 0], priority=[0.1, 0.2, 0.3])
     total, scratch = buffer.stats()["total_mass"], np.zeros(2)
     targets = [0.0, 0.1, np.nextafter(total, 0), total, np.nextafter(total, 1)]
-    found = [leaf_for(buffer._store._state, target, scratch.ctypes.data) for target in targets]
+    found = [leaf_for(buffer._core.store._state, target, scratch.ctypes.data) for target in targets]
     assert found == [0, 1, 2, 2, 2]
 
 
@@ -63,7 +63,7 @@ def test_checked_mode_catches_an_overrun():
     with pytest.raises(IndexError, match="overran"):
         copy_and_compare(data.ctypes.data, data.ctypes.data + 32, 8, 9)
     buffer = make_buffer("numba")
-    buffer._store._s.rows.count -= 1
+    buffer._core.store._s.rows.count -= 1
     with pytest.raises(IndexError, match="overran"):
         buffer.extend(x=np.zeros(8))
 
@@ -128,8 +128,9 @@ def test_a_helper_that_wakes_late_touches_nothing(monkeypatch):
     buffer = large_frames(monkeypatch, 2)
     batch = buffer.sample(100)
     batch.obs[...] = 7
-    with pytest.raises(IndexError):
-        buffer.get([999] * 100)
+    buffer.clear()
+    with pytest.raises(EmptyBufferError):
+        buffer.sample(100)
     assert len(late) == 2
     for task in late:
         task()

@@ -36,10 +36,10 @@ BUGS = {
     "the wrong one of two pool entries": ("gather", "header.pool + header.broke", "header.pool"),
     "the newest row is never drawn": (
         "sampling",
-        "s.count - s.oldest)",
-        "max(s.count - s.oldest - 1, 1))",
+        "number + i), size)",
+        "number + i), max(size - 1, 1))",
     ),
-    "a large batch repeats its draws": ("sampling", "random_fraction(s, first + i)", "random_fraction(s, i)"),
+    "a large batch repeats its draws": ("sampling", "number + first + i", "number + i"),
     "a descent ends on no mass": (
         "tree",
         "node[child] == 0.0 and child > 0",
@@ -53,7 +53,14 @@ BUGS = {
     "a stale id reaches a new row": ("update", "        if ids[i] < s.oldest:", "        if ids[i] < 0:"),
     "clear leaves episodes open": ("update", "s.heads[env].open = False", "pass"),
     "a window starts a step early": ("indexes", "header.step >= length - 1", "header.step >= length - 2"),
-    "the last goal is never chosen": ("hindsight", "_NO_LIMIT - limits[i] + 1", "_NO_LIMIT - limits[i]"),
+    "the last goal is never chosen": ("hindsight", "later + 1", "later"),
+    "an evicted step stays on its track": (
+        "tracks",
+        "= track.key >> index.env_bits",
+        "= (track.key >> index.env_bits) - 1",
+    ),
+    "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
+    "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),
     "large integers are rounded": ("intake", "if abs(number) >= EXACT_INTEGERS:", "if False:"),
 }
 

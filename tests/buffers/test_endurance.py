@@ -72,11 +72,11 @@ def test_memory_stays_flat_and_totals_exact(backend, adds, capacity):
 
 def skip_to(buffer, first):
     """Make an empty buffer go on from this id, as if it had evicted all before."""
-    s = buffer._store.state()
+    s = buffer._core.store.state()
     s.count = s.oldest = first
     s.origin = first - first % s.capacity
     s.draws, s.pool.start, s.pool.end = first, first, first
-    buffer._store.restore(s)
+    buffer._core.store.restore(s)
 
 
 @pytest.mark.parametrize("limit", [2**31, 2**32, 2**53])
@@ -85,9 +85,9 @@ def test_ids_pass_every_narrower_type(backend, tmp_path, limit):
     small, large = (make_replay(backend, 8, goals, n_step=2, priority=proportional()) for _ in range(2))
     shift = limit - 16  # a multiple of the capacity, so that both use the same rows
     skip_to(large, shift)
-    s = small._store.state()
+    s = small._core.store.state()
     s.draws = shift
-    small._store.restore(s)
+    small._core.store.restore(s)
 
     def exercise(buffer, shift):
         for t in range(21):

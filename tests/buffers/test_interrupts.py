@@ -98,7 +98,7 @@ def test_an_interrupted_gpu_call_does_not_pin_its_stream(cupy):
         buffer.check()
         with cupy.cuda.Stream() as stream:
             buffer.sample(1)
-        assert buffer._store._device.stream.ptr == stream.ptr, f"at moment {moment}"
+        assert buffer._core.store._device.stream.ptr == stream.ptr, f"at moment {moment}"
         moment += 1
     assert moment > 20
 

@@ -20,6 +20,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from model import Model, ReplayModel, map_leaves
+from read_rules import RowRules, StepRules
 from support import assert_same, held, host, listed, make_buffer, make_replay
 
 from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized
@@ -162,7 +163,7 @@ def columns_of(rows):
     return map_leaves(lambda *values: np.stack(values), *rows)
 
 
-class CommonRules(RuleBasedStateMachine):
+class CommonRules(RowRules, RuleBasedStateMachine):
     """The calls that both buffers have. A subclass sets `buffer`, `model`, `rng` and `updatable`."""
 
     def __init__(self, backend, graphs=None):
@@ -419,7 +420,7 @@ class BufferMachine(CommonRules):
         self.buffer.add(**{**self.values(self.model.fields, ()), **wrong})
 
 
-class ReplayMachine(CommonRules):
+class ReplayMachine(StepRules, CommonRules):
     @initialize(
         capacity=capacities,
         observation=st.sampled_from(OBSERVATIONS),

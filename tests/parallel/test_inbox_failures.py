@@ -109,14 +109,14 @@ def test_ctrl_c_anywhere_in_an_add_sends_the_whole_step_or_none():
 
 def test_steps_that_the_buffer_refuses_wait_for_the_next_drain_or_close(backend, monkeypatch):
     buffer = make_replay(backend, num_envs=2)
-    add, refusals = buffer._store.add, iter([False, True, True, False])
+    add, refusals = buffer._core.store.add, iter([False, True, True, False])
 
     def short_of_memory(*arguments):
         if next(refusals):
             raise MemoryError
         return add(*arguments)
 
-    monkeypatch.setattr(buffer._store, "add", short_of_memory)
+    monkeypatch.setattr(buffer._core.store, "add", short_of_memory)
     inbox = Inbox(buffer)
     writer = inbox.writer()
     for t in range(3):
@@ -269,7 +269,7 @@ def test_a_ring_has_all_its_pages_and_no_name():
 def test_rings_also_work_where_there_is_no_dev_shm_and_with_large_steps(monkeypatch):
     monkeypatch.setattr(segment, "_IN_MEMORY", "/no/such/folder")
     buffer = make_replay("numba", 8, Field((2**16,), "uint8"), num_envs=2, n_step=9)
-    assert ring.slot_size(buffer._layout, 2) > feed._LARGE_SLOT_BYTES
+    assert ring.slot_size(buffer._core.layout, 2) > feed._LARGE_SLOT_BYTES
     with Inbox(buffer) as inbox:
         writer, ones = inbox.writer(), np.ones((2, 2**16), np.uint8)
         for t in range(4):

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.handoff import Handoff, Wrap, capsule_reader, from_capsule
 from fastbuf._delivery.to_jax import empty_aligned
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.protocol import Columns
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
@@ -55,7 +55,7 @@ class InPlace(Handoff):
             block = self._kept.add(layout, shape, aligned_offsets(layout, shape))
         if block is not None:
             return block.arrays, block.lease(), block.addresses
-        arrays = tuple([self._empty(shape + field.shape, field.dtype) for field in layout.fields])
+        arrays = tuple([self._empty(layout.shape_of(shape, c), f.dtype) for c, f in enumerate(layout.fields)])
         # Views, because kernels trust the shapes of the arrays.
         return arrays, dict(zip(self._column_keys, map(np.ndarray.view, arrays), strict=True)), []
 
@@ -71,3 +71,19 @@ class InPlace(Handoff):
         for name, column in maker.plain:
             wrapped[name] = read(columns[keys[column]].__dlpack__())
         return maker.make(room, shape, wrapped)
+
+
+class Bare(InPlace):
+    """Gives the arrays themselves, for the package's own use."""
+
+    def deliver(self, room: Room, shape: Shape, out: Batch | None) -> Any:
+        return Lent(room[0], room[1])
+
+
+class Lent(tuple[Any, ...]):
+    """Arrays whose memory is not used again while this lives."""
+
+    def __new__(cls, arrays: Columns, lease: Any) -> "Lent":
+        self = tuple.__new__(cls, arrays)
+        self.lease = lease  # type: ignore[attr-defined]
+        return self

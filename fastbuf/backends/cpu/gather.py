@@ -1,14 +1,14 @@
 """Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames."""
 
-from fastbuf._storage.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf._storage.layout import DISCOUNT, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
 from fastbuf._storage.structs import Bytes, Leaf, Span, State
-from fastbuf.backends.cpu.intake import intake_at, read_outputs
+from fastbuf.backends.cpu.intake import intake_at
+from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
 from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
     as_flags,
     as_float32s,
     as_ints,
-    atomic_add,
     block_of_ints,
     copy,
     copy_each,
@@ -16,9 +16,9 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     release_gil,
     restore_gil,
-    yield_core,
 )
 from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
@@ -33,99 +33,101 @@ from fastbuf.backends.cpu.rows import (
 )
 from fastbuf.backends.cpu.sampling import count_draws, draw
 
-# What a call of `fill` does: draw ids; take those in the outputs, with weights of 1 or with those that were
-# chosen with them; or share another call's copying.
-DRAW, GIVEN, CHOSEN, HELP = range(4)
-# The words of a job that threads share. It is open once it has rows.
-JOB_WORDS = 4
-_ROWS, _CHUNK, _CLAIMED, _DONE = range(JOB_WORDS)
+# What a call of `fill` does: draw ids, take those that were placed in the batch, or share another's copying.
+DRAW, PLACED, HELP = range(3)
 
-_CHUNK_BYTES = 1 << 17
 # Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
 _LARGE_ROW_BYTES = 4096
 _MAX_HOPS = 5
 
 
 def fill(
-    state: int, intake: int, arrays: int, task: int, n_step: int, gamma: float, beta: float, job_address: int
+    state: int,
+    intake: int,
+    outputs: int,
+    arrays: int,
+    task: int,
+    group: int,
+    n_step: int,
+    gamma: float,
+    beta: float,
+    job_address: int,
 ) -> bool:
-    """Fill a tuple of arrays with a batch. False if there is nothing to draw, or a given id is not held."""
-    s, outputs, job = state_at(state), intake_at(intake).outputs, ints_at(job_address, JOB_WORDS)
-    if task == HELP:
-        if job[_ROWS] == 0:
-            return True
-    else:
-        read_outputs(intake_at(intake), arrays)
-        ids, weights = as_ints(outputs[IDS]), as_float32s(outputs[WEIGHT])
-        if task == DRAW:
-            if not draw(s, intake_at(intake), s.tree, ids, weights, beta):
-                return False
-            count_draws(s, len(ids), len(ids))
-        else:
-            for i in range(len(ids)):
-                if not s.oldest <= ids[i] < s.count:
-                    return False
-                if task == GIVEN:
-                    weights[i] = 1.0
-        size = 0
-        for column in range(len(outputs)):
-            size += len(outputs[column])
+    """Fill a tuple of arrays, and count its draws unless `group` is 0. False if there is nothing to draw."""
+    s, out, job = state_at(state), outputs_at(outputs), ints_at(job_address, JOB_WORDS)
+    if task != HELP:
+        aim(out, arrays)
+        ids, weights = copied_ids(out), as_float32s(out.columns[WEIGHT])
+        if task == DRAW and not draw(s, intake_at(intake), s.tree, ids, weights, group, 1, beta):
+            return False
+        if group:
+            count_draws(s, len(weights), group, out.grid.numbers)
+        size = bytes_of(out)
         if size < LONG_CALL_BYTES or job_address == 0:
             token = release_gil(size >= LONG_CALL_BYTES)
-            _gather(s, outputs, 0, len(ids), n_step, gamma)
+            _gather(s, out.columns, ids, 0, len(ids), n_step, gamma)
             restore_gil(token)
             return True
-        job[_CHUNK] = max(1, len(ids) * _CHUNK_BYTES // size)
-        job[_ROWS] = len(ids)
+        open_job(job, len(ids), size)
 
-    # A helper touches the buffer only while it holds a chunk, and the caller waits for every chunk. So one
-    # that wakes late costs nothing and harms nothing.
     token = release_gil(True)
-    while True:
-        first = atomic_add(job, _CLAIMED, job[_CHUNK])
-        if first >= job[_ROWS]:
-            break
-        stop = min(first + job[_CHUNK], job[_ROWS])
-        _gather(s, outputs, first, stop, n_step, gamma)
-        atomic_add(job, _DONE, stop - first)
-    while task != HELP and atomic_add(job, _DONE, 0) < job[_ROWS]:
-        yield_core()
+    first, stop = claim(job, 0)
+    while first < stop:
+        _gather(s, out.columns, copied_ids(out), first, stop, n_step, gamma)
+        first, stop = claim(job, stop - first)
+    if task != HELP:
+        wait_for(job)
     restore_gil(token)
     return True
 
 
 @kernel
-def _gather(s: State, outputs: Span[Bytes], first: int, stop: int, n_step: int, gamma: float) -> None:
+def bytes_of(out: Outputs) -> int:
+    size = 0
+    for column in range(len(out.columns)):
+        size += len(out.columns[column])
+    return size
+
+
+@kernel
+def _gather(
+    s: State, outputs: Span[Bytes], ids: Span[int], first: int, stop: int, n_step: int, gamma: float
+) -> None:
     """Copy draws `first` to `stop`, a block at a time.
 
     Memory is what a gather waits for. So while one block is copied, the rows of a later one are asked for,
     and for each block in between the next link is followed, from a row that has had time to arrive.
     """
-    ids, linked = as_ints(outputs[IDS]), len(s.obs) > 0
+    linked = len(s.obs) > 0
     scouts = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
     hops = min(n_step, _MAX_HOPS) if linked else 0
-    obs_end = HEADER_SIZE
+    own_end = obs_end = HEADER_SIZE if linked else 1  # how much is wanted of a row, and of its successor
     for k in range(len(s.obs)):
-        obs_end = max(obs_end, s.obs[k].offset + s.obs[k].frame)
-    size = 1 if s.row_size > _LARGE_ROW_BYTES else BLOCK
+        end = s.obs[k].offset + s.obs[k].frame
+        own_end = max(own_end, end if len(outputs[s.obs[k].column]) else 0)
+        obs_end = max(obs_end, end if len(outputs[s.obs[k].next_column]) else 0)
+    for k in range(len(s.plain)):
+        own_end = max(own_end, s.plain[k].offset + s.plain[k].size if len(outputs[s.plain[k].column]) else 0)
+    size = 1 if max(own_end, obs_end) > _LARGE_ROW_BYTES else BLOCK
 
     for start in range(first - (hops + 1) * size, stop, size):
         for hop in range(hops + 1):
             ahead = start + (hops + 1 - hop) * size
-            wanted = s.row_size if hop == 0 else obs_end if hop == hops else HEADER_SIZE
+            wanted = own_end if hop == 0 else obs_end if hop == hops else HEADER_SIZE
             for i in range(max(ahead, first), min(ahead + size, stop)):
                 row = row_after(s, scouts[i], header_of(s, scouts[i]).next) if hop else row_of(s, ids[i])
                 if linked:
                     scouts[i] = row
                 prefetch_row(s, row, wanted)
         if start >= first:
-            _copy_block(s, outputs, start, min(size, stop - start), n_step, gamma)
+            _copy_block(s, outputs, ids, start, min(size, stop - start), n_step, gamma)
 
 
 @kernel
-def _copy_block(s: State, outputs: Span[Bytes], first: int, count: int, n_step: int, gamma: float) -> None:
+def _copy_block(
+    s: State, outputs: Span[Bytes], ids: Span[int], first: int, count: int, n_step: int, gamma: float
+) -> None:
     """Copy a leaf at a time, so that each loop is a few instructions."""
-    ids = as_ints(outputs[IDS])
     starts, next_starts, lasts = (
         part(block_of_ints(), 0, count),
         part(block_of_ints(), 0, count),
@@ -164,7 +166,19 @@ def _copy_leaf(s: State, leaf: Leaf, output: Bytes, first: int, starts: Span[int
 
 @inlined
 def _fold_steps(s: State, outputs: Span[Bytes], i: int, row: int, n_step: int, gamma: float) -> int:
-    """Sum up to `n_step` steps that continue each other from `row`, and return the row of the last."""
+    """Write the n-step return from `row`, and return the row of its last step."""
+    row, reward, discount, steps = n_step_return(s, row, n_step, gamma)
+    as_float32s(outputs[REWARD])[i] = reward
+    as_float32s(outputs[DISCOUNT])[i] = discount
+    as_ints(outputs[STEPS])[i] = steps
+    as_flags(outputs[TERMINATED])[i] = header_of(s, row).terminated
+    as_flags(outputs[TRUNCATED])[i] = header_of(s, row).truncated
+    return row
+
+
+@kernel
+def n_step_return(s: State, row: int, n_step: int, gamma: float) -> tuple[int, float, float, int]:
+    """Sum up to `n_step` steps that continue each other: the last one's row, reward, discount and steps."""
     header = header_of(s, row)
     reward, discount, steps = header.reward, gamma, 1
     while steps < n_step and header.next:
@@ -175,12 +189,7 @@ def _fold_steps(s: State, outputs: Span[Bytes], i: int, row: int, n_step: int, g
         reward += discount * header.reward
         discount *= gamma
         steps += 1
-    as_float32s(outputs[REWARD])[i] = reward
-    as_float32s(outputs[DISCOUNT])[i] = 0.0 if header.terminated else discount
-    as_ints(outputs[STEPS])[i] = steps
-    as_flags(outputs[TERMINATED])[i] = header.terminated
-    as_flags(outputs[TRUNCATED])[i] = header.truncated
-    return row
+    return row, reward, 0.0 if header.terminated else discount, steps
 
 
 @kernel

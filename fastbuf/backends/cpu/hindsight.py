@@ -1,109 +1,71 @@
 """Choose new goals for a batch, and put in the rewards that they earn."""
 
-from fastbuf._storage.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
-from fastbuf._storage.structs import Jump, Span, State
+from fastbuf._storage.layout import DISCOUNT, IDS, RELABELED, REWARD, STEPS, TERMINATED, TRUNCATED
 from fastbuf.backends.cpu.gather import copy_obs
 from fastbuf.backends.cpu.indexes import index_at
-from fastbuf.backends.cpu.intake import array_bytes, intake_at, read_outputs, tuple_items
+from fastbuf.backends.cpu.intake import array_bytes, tuple_items
 from fastbuf.backends.cpu.lowering.intrinsics import (
     as_flags,
     as_float32s,
     as_ints,
-    copy,
     multiply_high,
     part,
     prefetch,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
-from fastbuf.backends.cpu.rows import header_of, prefetch_row, row_after, row_of, state_at
-from fastbuf.backends.cpu.sampling import count_draws, draw, random_bits, random_fraction
+from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
+from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, row_after, row_of, state_at
+from fastbuf.backends.cpu.sampling import random_bits, random_fraction
+from fastbuf.backends.cpu.tracks import hop, likely_row, steps_after
 
 # The arrays in the tuple of a relabeling: a row for each draw, or for each step of its n-step window.
-GOAL_ROWS, ACHIEVED, DESIRED, REWARDS, ENDINGS = range(5)
-_NO_LIMIT = 2**62
+STARTS, CHANGED, GOAL_ROWS, ACHIEVED, DESIRED, REWARDS, ENDINGS = range(7)
 
 
 def choose_goals(
-    state: int,
-    intake: int,
-    arrays: int,
-    work: int,
-    address: int,
-    leaf: int,
-    ratio: float,
-    final: bool,
-    beta: float,
+    state: int, work: int, tracks: int, group: int, leaf: int, ratio: float, final: bool
 ) -> bool:
-    """Draw a batch's ids and goals, and copy out what the caller's functions need. Counts no draw yet."""
-    s, outputs, jumps = state_at(state), intake_at(intake).outputs, index_at(address).jumps
-    read_outputs(intake_at(intake), arrays)
-    ids, limits = as_ints(outputs[IDS]), as_ints(outputs[STEPS])
-    if not draw(s, intake_at(intake), s.tree, ids, as_float32s(outputs[WEIGHT]), beta):
-        return False
-    relabeled = as_flags(array_bytes(tuple_items(arrays)[len(outputs)], 1))
-    goals = as_ints(array_bytes(tuple_items(work)[GOAL_ROWS], 8))
+    """Choose the goals of some ids, and copy out what the caller's functions need."""
+    s, index, arrays, goal = state_at(state), index_at(tracks), tuple_items(work), state_at(state).obs[leaf]
+    ids, goals = as_ints(array_bytes(arrays[STARTS], 8)), as_ints(array_bytes(arrays[GOAL_ROWS], 8))
+    achieved, desired = array_bytes(arrays[ACHIEVED], 1), array_bytes(arrays[DESIRED], 1)
+    # Each loop asks for what the next will read.
     for i in range(len(ids)):
-        relabeled[i] = random_fraction(s, len(ids) + i) < ratio
-        goals[i] = row_of(s, ids[i])
-        limits[i] = _NO_LIMIT
-    _advance(s, jumps, goals, limits)
-    if not final:
-        for i in range(len(ids)):
-            goals[i] = row_of(s, ids[i])
-            limits[i] = multiply_high(random_bits(s, 2 * len(ids) + i), _NO_LIMIT - limits[i] + 1)
-        _advance(s, jumps, goals, limits)
-
-    goal = s.obs[leaf]
-    achieved, desired = (
-        array_bytes(tuple_items(work)[ACHIEVED], 1),
-        array_bytes(tuple_items(work)[DESIRED], 1),
-    )
+        prefetch(index.tracks, row_of(s, ids[i]))
+    for i in range(len(ids)):
+        number, row = i + (2 * (i // group) + 1) * group, row_of(s, ids[i])
+        as_flags(array_bytes(arrays[CHANGED], 1))[i] = random_fraction(s, number) < ratio
+        later = steps_after(index, row)
+        goals[i] = later if final else multiply_high(random_bits(s, number + group), later + 1)
+        prefetch(index.tracks, likely_row(s, index, row, goals[i]))
+    for i in range(len(ids)):
+        goals[i] = hop(s, index, row_of(s, ids[i]), goals[i])
+        for row in (row_of(s, ids[i]), goals[i]):
+            prefetch_row(s, row, 1)
+            prefetch_row(s, likely_row(s, index, row, 1), goal.offset + goal.frame)
     n_step = len(achieved) // (len(ids) * goal.size)
-    for ahead in range(2):  # each row, then the one with its next_obs
-        for i in range(len(ids)):
-            for row in (row_of(s, ids[i]), goals[i]):
-                prefetch_row(s, row_after(s, row, jumps[row].near * ahead), goal.offset + goal.frame)
     for i in range(len(ids)):
         row = row_of(s, ids[i])
         for at in range(i * n_step * goal.size, (i + 1) * n_step * goal.size, goal.size):
             copy_obs(s, goal, row, True, part(achieved, at, goal.size))
             copy_obs(s, goal, goals[i], True, part(desired, at, goal.size))
-            row = row_after(s, row, jumps[row].near)  # a short window repeats its last step
+            if following(s, row, False) >= 0:  # a short window repeats its last step
+                row = following(s, row, False)
     return True
 
 
-@kernel
-def _advance(s: State, jumps: Span[Jump], rows: Span[int], limits: Span[int]) -> None:
-    """Move each row on by its limit, or to its episode's last step, and take the steps off the limit.
-
-    All take a jump before any takes the next, so that their cache misses overlap.
-    """
-    moved = 1
-    while moved:
-        moved = 0
-        for i in range(len(rows)):
-            jump = jumps[rows[i]]
-            # By arithmetic, since no branch here could be predicted.
-            far = (jump.far != 0) & (jump.steps <= limits[i])
-            near = (not far) & (jump.near != 0) & (limits[i] > 0)
-            rows[i] = row_after(s, rows[i], far * jump.far + near * jump.near)
-            limits[i] -= far * jump.steps + near
-            moved |= far | near
-            prefetch(jumps, rows[i])
-
-
 def relabel(
-    state: int, intake: int, arrays: int, work: int, achieved: int, desired: int, gamma: float
+    state: int, address: int, arrays: int, work: int, achieved: int, desired: int, gamma: float
 ) -> bool:
-    """Change the relabeled rows of a gathered batch, and count its draws."""
-    s, outputs = state_at(state), intake_at(intake).outputs
-    read_outputs(intake_at(intake), arrays)
-    ids, relabeled = as_ints(outputs[IDS]), as_flags(array_bytes(tuple_items(arrays)[len(outputs)], 1))
+    """Change the relabeled rows of a gathered batch."""
+    s, out = state_at(state), outputs_at(address)
+    aim(out, arrays)
+    outputs, ids, relabeled = out.columns, as_ints(out.columns[IDS]), as_flags(extra(out, RELABELED))
     goals = as_ints(array_bytes(tuple_items(work)[GOAL_ROWS], 8))
     rewards = as_float32s(array_bytes(tuple_items(work)[REWARDS], 4))
     endings = as_flags(array_bytes(tuple_items(work)[ENDINGS], 1))  # empty if the stored flags stand
     n_step, goal = len(rewards) // len(ids), s.obs[desired]
     for i in range(len(ids)):
+        relabeled[i] = as_flags(array_bytes(tuple_items(work)[CHANGED], 1))[i]
         if not relabeled[i]:
             continue
         row, first, stored_steps = row_of(s, ids[i]), i * n_step, as_ints(outputs[STEPS])[i]
@@ -121,9 +83,9 @@ def relabel(
         as_flags(outputs[TRUNCATED])[i] = header_of(s, row).truncated
         for k in range(len(s.obs) if steps < stored_steps else 0):
             leaf = s.obs[k]
-            copy_obs(s, leaf, row, True, part(outputs[leaf.next_column], i * leaf.size, leaf.size))
-        target = part(outputs[goal.column], i * goal.size, goal.size)
-        copy_obs(s, s.obs[achieved], goals[i], True, target)
-        copy(part(outputs[goal.next_column], i * goal.size, goal.size), target)
-    count_draws(s, len(ids), 3 * len(ids))
+            if len(outputs[leaf.next_column]):
+                copy_obs(s, leaf, row, True, part(outputs[leaf.next_column], i * leaf.size, leaf.size))
+        for column in (goal.column, goal.next_column):
+            if len(outputs[column]):
+                copy_obs(s, s.obs[achieved], goals[i], True, part(outputs[column], i * goal.size, goal.size))
     return True

@@ -1,12 +1,13 @@
 """Bring an index up to date with the ring. The cost is in proportion to the rows added since last time."""
 
-from fastbuf._storage.layout import ACROSS, JUMP_LEVELS, JUMPS
+from fastbuf._storage.layout import ACROSS, TRACKS
 from fastbuf._storage.structs import Index, State
 from fastbuf.backends.cpu.intake import Intake, intake_at
 from fastbuf.backends.cpu.lowering.intrinsics import part
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.rows import header_of, row_of, state_at
+from fastbuf.backends.cpu.tracks import follow_tracks
 from fastbuf.backends.cpu.tree import masses, refresh_leaves, refresh_range
 
 index_at = struct_at(Index)
@@ -14,9 +15,8 @@ index_at = struct_at(Index)
 
 def catch_up(state: int, intake: int, address: int) -> bool:
     s, index = state_at(state), index_at(address)
-    if index.kind == JUMPS:
-        for id_ in range(max(index.count, s.oldest), s.count):
-            _link_jumps(s, index, id_)
+    if index.kind == TRACKS:
+        follow_tracks(s, index)
     else:
         _forget_evicted(s, index)
         _enable_starts(s, intake_at(intake), index)
@@ -51,32 +51,9 @@ def _enable_starts(s: State, intake: Intake, index: Index) -> None:
         if start >= s.oldest and (index.kind == ACROSS or header.step >= length - 1):
             row = row_of(s, start)
             index.valid[row] = True
-            masses(index.tree)[row] = masses(s.tree)[row] if s.prioritized else 1.0
+            masses(index.tree)[row] = masses(s.tree)[row] if index.weighted else 1.0
             intake.nodes[waiting] = row
             waiting += 1
         if waiting == len(intake.nodes) or id_ == s.count - 1:
             refresh_leaves(index.tree, part(intake.nodes, 0, waiting))
             waiting = 0
-
-
-@kernel
-def _link_jumps(s: State, index: Index, id_: int) -> None:
-    """Step n of an episode jumps to step n + 1 and to step n + lowbit(n). Complete those that land here."""
-    header, own = header_of(s, row_of(s, id_)), index.jumps[row_of(s, id_)]
-    own.near = 0
-    own.far = 0
-    # The latest step whose lowbit is each power of two, and last the latest of all.
-    recent, level = part(index.recent, header.env * index.width, index.width), 0
-    if header.step:
-        previous = recent[JUMP_LEVELS] - 1
-        if previous >= s.oldest:
-            index.jumps[row_of(s, previous)].near = id_ - previous
-        while level < JUMP_LEVELS - 1 and not header.step >> level & 1:
-            source = recent[level] - 1
-            if source >= s.oldest:
-                jump = index.jumps[row_of(s, source)]
-                jump.far = id_ - source
-                jump.steps = 1 << level
-            level += 1
-        recent[level] = id_ + 1
-    recent[JUMP_LEVELS] = id_ + 1

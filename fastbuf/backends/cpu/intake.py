@@ -25,7 +25,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     python_int,
 )
-from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_ITEMS, ArrayBody, DtypeBody
 
@@ -74,8 +74,6 @@ class Intake(Struct):
 
     expected: Span[Expected]
     sources: Span[Source]
-    output_item_sizes: Span[Int]
-    outputs: Span[Bytes]
     scratch: Bytes
     scratch_used: Int
     nodes: Span[Int]  # with `numbers`, room for the part of a batch that is on its way through the tree
@@ -113,8 +111,6 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
     return Intake(
         expected=table(memory, expected),
         sources=table(memory, [Source()] * len(expected)),
-        output_item_sizes=ints(tuple(field.dtype.itemsize for field in layout.outputs)),
-        outputs=table(memory, [Span()] * len(layout.outputs)),
         scratch=Span(memory.empty(_SCRATCH_BYTES), _SCRATCH_BYTES),
         nodes=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
         numbers=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
@@ -153,6 +149,13 @@ def _size(array: ArrayBody) -> int:
 
 
 @kernel
+def array_address(address: int) -> int:
+    """Where an array's memory starts."""
+    data: int = _array_at(address + HEADER).data
+    return data
+
+
+@kernel
 def array_bytes(address: int, item_size: int) -> Bytes:
     """The memory of a contiguous array that the store made itself."""
     array = _array_at(address + HEADER)
@@ -166,14 +169,6 @@ def count_items(intake: Intake, address: int, column: int, described: bool) -> i
     if described and value == source.tensor:
         return _size(source.array)
     return _size(_array_at(value + HEADER)) if type_of(value) == intake.ndarray else -1
-
-
-@inlined
-def read_outputs(intake: Intake, address: int) -> None:
-    """Point `intake.outputs` at the arrays in a tuple."""
-    arrays = tuple_items(address)
-    for column in range(len(intake.outputs)):
-        intake.outputs[column] = array_bytes(arrays[column], intake.output_item_sizes[column])
 
 
 @kernel

@@ -15,8 +15,8 @@ from weakref import ref
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.to_jax import ALIGNMENT, empty_aligned
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import Array, Shape
 
@@ -50,7 +50,7 @@ class Block:
         # With ctypes in between, NumPy makes the lease the base of its views, and not the array behind it.
         self.memory: Any = (ctypes.c_uint8 * len(data)).from_buffer(data.data)
         names = column_keys(layout)
-        formats = [(field.dtype, shape + field.shape) for field in layout.fields]
+        formats = [(field.dtype, layout.shape_of(shape, c)) for c, field in enumerate(layout.fields)]
         self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets[:-1]})
         whole = np.ndarray((), self.record, data)
         self.arrays: Columns = tuple([whole[name] for name in names])

@@ -1,28 +1,70 @@
-"""The Numba backend's `Reader`: every way of getting a batch out."""
+"""The Numba backend's `Reader`: choose ids, then gather them."""
 
 import ctypes
+import math
 from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.handoff import is_host
 from fastbuf._storage import inputs
-from fastbuf._storage.indexes import Indexes
-from fastbuf._storage.layout import IDS, JUMPS, Layout
-from fastbuf._storage.protocol import Columns, Relabeling, Window
-from fastbuf._storage.structs import State
+from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
+from fastbuf._storage.layout import COPIED, ENV_ID, FIRST_GOAL, IDS, RETURN_TO_GO, TIMESTEP, WEIGHT, Layout
+from fastbuf._storage.protocol import Choice, Columns, GoalRule, Pick, Relabeling
+from fastbuf._storage.structs import Index, State
 from fastbuf._util.host_memory import check_fits
-from fastbuf.backends.cpu import gather, helpers, hindsight, indexes, sequences
+from fastbuf._util.options import MAX_CAPACITY
+from fastbuf.arrays import Array, Shape
+from fastbuf.backends.cpu import (
+    finishing,
+    gather,
+    goals,
+    helpers,
+    hindsight,
+    indexes,
+    joining,
+    picking,
+    placing,
+    sampling,
+    uneven,
+)
 from fastbuf.backends.cpu.allocation import HostMemory
-from fastbuf.backends.cpu.delivery import InPlace
+from fastbuf.backends.cpu.delivery import Bare, InPlace
+from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.leases import KeptMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
+from fastbuf.backends.cpu.outputs import new_outputs
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
 from fastbuf.batch import Batch
 
-_Job = ctypes.c_int64 * gather.JOB_WORDS
+_Job = ctypes.c_int64 * JOB_WORDS
+# Padding in steps of more bytes is not worth copying before it gets its zeros.
+_LARGE_STEP_BYTES = 1024
+
+
+class Kind:
+    """All that is prepared for one kind of batch.
+
+    Attributes:
+        outputs: The address of its `Outputs`.
+        shared_draws: From this many on, threads share the copying.
+    """
+
+    def __init__(self, batch: BatchLayout, handoff: InPlace | Upload, threads: bool) -> None:
+        self.batch, self.handoff = batch, handoff
+        self._memory = HostMemory()
+        self._struct = new_outputs(batch, self._memory)
+        self.outputs = ctypes.addressof(self._struct)
+        self.shared_draws = max(2, LONG_CALL_BYTES // batch.draw_size) if threads else 2**63
+        zeros = batch.may_pad and not self._struct.grid.edge
+        by_entry = batch.uneven or (zeros and batch.draw_size > _LARGE_STEP_BYTES * batch.width)
+        self.fill = compiled(uneven.fill if by_entry else gather.fill)
+        self.blanks = zeros and not by_entry
+        filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
+        self.derives, self.sums = bool(filled[ENV_ID] or filled[TIMESTEP]), bool(filled[RETURN_TO_GO])
+        self.copied = batch.extra + COPIED if filled[COPIED] else IDS
 
 
 class Reader:
@@ -34,15 +76,18 @@ class Reader:
         self._layout, self._s, self._owners = layout, s, owners
         self._state, self._intake = ctypes.addressof(s), intake
         self._output, self._device = output, device
-        self.kept = KeptMemory()
-        self._handoff = self.handoff(batch)
-        self.device = self._handoff.device
-        self.indexes = Indexes(layout, self._state, HostMemory, _write)
         self._helpers = helpers.helper_count()
-        self._shared_rows = max(2, LONG_CALL_BYTES // batch.draw_size) if self._helpers else 2**63
-        self._fill = compiled(gather.fill)
+        self.kept = KeptMemory()
+        self.plain = self.kind(batch)
+        self.device = self.plain.handoff.device
+        self.indexes = Indexes(layout, self._state, HostMemory, _write)
 
-    def handoff(self, batch: BatchLayout) -> InPlace | Upload:
+    def kind(self, batch: BatchLayout, bare: bool = False) -> Kind:
+        return Kind(
+            batch, Bare(batch, self.kept, "numpy") if bare else self._handoff(batch), self._helpers > 0
+        )
+
+    def _handoff(self, batch: BatchLayout) -> InPlace | Upload:
         if self._output == "cupy":
             return ToCupy(batch, self.kept, self._device)
         if self._device is None or is_host(self._device):
@@ -58,86 +103,181 @@ class Reader:
     def _held(self) -> range:
         return range(self._s.oldest, self._s.count)
 
-    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
-        shape = (rows,)
-        room = self._handoff.take(shape, out)
-        fill = self._fill if rows < self._shared_rows else self._fill_together
-        if not fill(self._state, self._intake, id(room[0]), gather.DRAW, n_step, gamma, beta, 0):
-            raise inputs.nothing_to_draw(self._held())
-        return self._handoff.deliver(room, shape, out)
-
-    def get(self, ids: Any, n_step: int, gamma: float) -> Batch:
-        ids = inputs.read_integers("ids", ids)
-        room = self._handoff.take(ids.shape, None)
-        arrays = room[0]
-        arrays[IDS][...] = ids
-        self._fill_chosen(arrays, gather.GIVEN, n_step, gamma)
-        return self._handoff.deliver(room, ids.shape, None)
-
-    def _fill_chosen(self, arrays: Columns, task: int, n_step: int, gamma: float) -> None:
-        fill = self._fill if arrays[IDS].size < self._shared_rows else self._fill_together
-        if not fill(self._state, self._intake, id(arrays), task, n_step, gamma, 0.0, 0):
-            inputs.check_held(arrays[IDS], self._held())
-
-    def _fill_together(
-        self, state: int, intake: int, arrays: int, task: int, n_step: int, gamma: float, beta: float, _: int
-    ) -> bool:
-        """`gather.fill`, with a job that other threads may join."""
-        job = _Job()
-
-        def assist() -> None:  # keeps the job and the memory alive, however late it runs
-            self._fill(state, intake, 0, gather.HELP, n_step, gamma, beta, ctypes.addressof(job))
-
-        helpers.offer(assist, self._helpers)
-        return self._fill(state, intake, arrays, task, n_step, gamma, beta, ctypes.addressof(job))
-
-    def _index(self, kind: int, length: int = 0) -> int:
+    def _index(self, key: Key) -> int:
         """The address of an index that is up to date."""
-        address = self.indexes.get(kind, length).address
+        address = self.indexes.get(key).address
         compiled(indexes.catch_up)(self._state, self._intake, address)
         return address
 
-    def sample_sequences(self, handoff: Any, rows: int, window: Window, gamma: float, beta: float) -> Batch:
-        room = handoff.take((rows,), None)
-        arrays = room[0]
-        index = self._index(window.kind, window.length) if window.whole else 0
-        if not compiled(sequences.choose_sequences)(
-            self._state, self._intake, id(arrays), index, window.kind, beta
-        ):
-            raise inputs.no_window(self._held(), window) if index else inputs.nothing_to_draw(self._held())
-        self._fill_chosen(arrays, gather.CHOSEN, 1, gamma)
-        if not window.whole:
-            compiled(sequences.blank_padding)(self._intake, id(arrays))
-        batch: Batch = handoff.deliver(room, (rows,), None)
-        return batch
-
-    def sample_relabeled(
-        self, handoff: Any, rows: int, how: Relabeling, n_step: int, gamma: float, beta: float
-    ) -> Batch:
-        room = handoff.take((rows,), None)
-        arrays, steps = room[0], rows * n_step
-        field = self._layout.outputs[self._layout.obs[how.achieved].column]
-        check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
-        goals = np.empty(rows, np.int64)
-        achieved, desired = (np.empty((steps, *field.shape), field.dtype) for _ in range(2))
-        work: Columns = (goals, achieved.view(np.uint8), desired.view(np.uint8))
-        where = (self._state, self._intake, id(arrays))
-        choose = compiled(hindsight.choose_goals)
-        if not choose(*where, id(work), self._index(JUMPS), how.achieved, how.ratio, how.final, beta):
+    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
+        shape, kind = (rows,), self.plain
+        room = kind.handoff.take(shape, out)
+        if rows < kind.shared_draws:
+            drawn = kind.fill(
+                self._state,
+                self._intake,
+                kind.outputs,
+                id(room[0]),
+                gather.DRAW,
+                rows,
+                n_step,
+                gamma,
+                beta,
+                0,
+            )
+        else:
+            drawn = self._fill(kind, room[0], rows, gather.DRAW, rows, n_step, gamma, beta)
+        if not drawn:
             raise inputs.nothing_to_draw(self._held())
+        return kind.handoff.deliver(room, shape, out)
 
+    def read(
+        self,
+        kind: Kind,
+        choice: Choice,
+        n_step: int,
+        gamma: float,
+        out: Batch | None,
+        goal_rule: Relabeling | GoalRule | None = None,
+    ) -> Any:
+        shape, beta, ids, weights = choice
+        group, window = shape[-1] if shape else 0, kind.batch.window
+        if shape is None or ids is not None:
+            ids = self._accepted(kind, ids)
+            shape = ids.shape
+        room = kind.handoff.take(shape, out)
+        arrays, draws = room[0], math.prod(shape)
+        if ids is None and not window and not goal_rule:
+            if not self._fill(kind, arrays, draws, gather.DRAW, group, n_step, gamma, beta):
+                raise inputs.nothing_to_draw(self._held())
+        elif self._s.count == self._s.oldest and ids is not None:  # so there is nothing but padding
+            for array in arrays:
+                array.fill(0)
+            arrays[IDS].fill(-1)
+            arrays[WEIGHT].fill(1)
+            return kind.handoff.deliver(room, shape, out)
+        elif draws:
+            if ids is None:
+                ids, weights = self._drawn(kind, draws, group, beta)
+            work = self._judged(goal_rule, ids, group, n_step) if type(goal_rule) is Relabeling else None
+            tracks = (
+                self._index(OF_TRACKS) if type(goal_rule) is GoalRule or (window and window.before) else 0
+            )
+            where = (self._state, kind.outputs, id(arrays))
+            inner = shape[-1] if window and window.time_major and shape else 1
+            compiled(placing.place)(*where, id(ids), 0 if weights is None else id(weights), tracks, inner)
+            if type(goal_rule) is GoalRule:
+                compiled(goals.put_goals)(*where, tracks, group, *goal_rule)
+            self._fill(kind, arrays, draws, gather.PLACED, group, n_step, gamma, beta)
+            if type(goal_rule) is Relabeling:
+                compiled(hindsight.relabel)(*where, id(work), goal_rule.achieved, goal_rule.desired, gamma)
+        if kind.batch.extra:
+            self._finish(kind, arrays)
+        return kind.handoff.deliver(room, shape, out)
+
+    def _accepted(self, kind: Kind, given: Any) -> Array:
+        ids = inputs.read_integers("ids", given).copy()  # or they might change once they are checked
+        if (bad := compiled(placing.check)(self._state, kind.outputs, id(ids))) != placing.ACCEPTED:
+            inputs.check_held(ids.reshape(-1)[bad : bad + 1], self._held())
+            assert kind.batch.window
+            raise inputs.not_a_start(f"id {ids.reshape(-1)[bad]}", kind.batch.window)
+        return ids
+
+    def _drawn(self, kind: Kind, draws: int, group: int, beta: float) -> tuple[Array, Array]:
+        ids, weights, window = np.empty(draws, np.int64), np.empty(draws, np.float32), kind.batch.window
+        index = (
+            self._index((window.kind, window.length, self._s.prioritized)) if window and window.whole else 0
+        )
+        numbers = kind.batch.numbers
+        if not compiled(sampling.choose)(
+            self._state, self._intake, id(ids), id(weights), index, group, numbers, beta
+        ):
+            held = self._held()
+            raise inputs.no_window(held, window) if window and index else inputs.nothing_to_draw(held)
+        return ids, weights
+
+    def _fill(
+        self,
+        kind: Kind,
+        arrays: Columns,
+        draws: int,
+        task: int,
+        group: int,
+        n_step: int,
+        gamma: float,
+        beta: float,
+    ) -> bool:
+        where, job = (self._state, self._intake, kind.outputs), 0
+        if draws >= kind.shared_draws:
+            words = _Job()
+            job = ctypes.addressof(words)
+
+            def assist(_kept: Any = (self, words)) -> None:  # with what it needs, however late it runs
+                kind.fill(*where, 0, gather.HELP, 0, n_step, gamma, beta, job)
+
+            helpers.offer(assist, self._helpers)
+        return kind.fill(*where, id(arrays), task, group, n_step, gamma, beta, job)
+
+    def _finish(self, kind: Kind, arrays: Columns) -> None:
+        if kind.blanks:
+            compiled(finishing.blank_padding)(kind.outputs, id(arrays))
+        if kind.derives:
+            compiled(finishing.derive)(self._state, kind.outputs, id(arrays))
+        if kind.sums:
+            order = arrays[kind.copied].reshape(-1).argsort(kind="stable")
+            rows, sums = np.full(self._layout.envs, -1, np.int64), np.empty(self._layout.envs)
+            compiled(finishing.sum_returns)(
+                self._state, kind.outputs, id(arrays), id(order), id(rows), id(sums)
+            )
+
+    def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:
+        """The arrays of a relabeling: see `hindsight`."""
+        steps, field = ids.size * n_step, self._layout.outputs[self._layout.obs[how.achieved].column]
+        check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
+        achieved, desired = (np.empty((steps, *field.shape), field.dtype) for _ in range(2))
+        chosen = (ids, np.empty(ids.size, bool), np.empty(ids.size, np.int64))
+        work = (*chosen, achieved.view(np.uint8), desired.view(np.uint8))
+        tracks = self._index(OF_TRACKS)
+        compiled(hindsight.choose_goals)(
+            self._state, id(work), tracks, group, how.achieved, how.ratio, how.final
+        )
         rewards, endings = how.judge(achieved, desired)
         rewards = inputs.convert_one(inputs.NEW_REWARDS, rewards, (steps,))
-        endings = (
-            np.empty(0, bool)
-            if endings is None
-            else inputs.convert_one(inputs.NEW_ENDINGS, endings, (steps,))
-        )
-        work = (goals, None, None, rewards, endings)
-        self._fill_chosen(arrays, gather.CHOSEN, n_step, gamma)
-        compiled(hindsight.relabel)(*where, id(work), how.achieved, how.desired, gamma)
-        batch: Batch = handoff.deliver(room, (rows,), None)
-        return batch
+        if endings is None:
+            return (*chosen, None, None, rewards, np.empty(0, bool))
+        return (*chosen, None, None, rewards, inputs.convert_one(inputs.NEW_ENDINGS, endings, (steps,)))
+
+    def join(self, kind: Kind, shape: Shape, parts: Columns, plan: Columns, keys: Array, out: Any) -> Batch:
+        """The batch of a mix, from bare batches of this backend. See `joining.join`."""
+        room = kind.handoff.take(shape, out)
+        compiled(joining.join)(kind.outputs, id(room[0]), id(parts), id(plan), id(keys))
+        return kind.handoff.deliver(room, shape, out)
+
+    def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
+        seed, newest, envs, distinct = how
+        ids, tracks = np.empty(shape, np.int64), 0
+        starts = self._index((window.kind, window.length, False)) if window and window.whole else 0
+        if envs is not None:
+            envs = inputs.read_integers("env_ids", envs)
+            inputs.check_envs(envs, self._layout.envs, distinct=False)
+            tracks = self._index(OF_TRACKS)
+        if distinct or (starts and not newest and not tracks):
+            table = np.empty(4 << (shape[-1] - 1).bit_length(), np.int64) if distinct else None
+            failed = compiled(picking.pick_ranks)(
+                self._state, self._intake, id(ids), starts, shape[-1], distinct and id(table), seed
+            )
+        else:
+            failed = compiled(picking.pick)(
+                self._state, id(ids), starts, tracks, tracks and id(envs), newest or MAX_CAPACITY, seed
+            )
+        if failed != picking.PICKED:
+            raise inputs.nothing_to_pick(self._held(), window, shape, how, tracks and envs.flat[failed])
+        return ids
+
+    def starts(self, window: Window) -> Array:
+        valid = Index.from_address(self._index((window.kind, window.length, self._s.prioritized))).valid
+        flags = np.ctypeslib.as_array((ctypes.c_bool * valid.count).from_address(valid.address))
+        return ids_where(flags, self._s.oldest)
 
 
 def _write(address: int, data: bytes) -> None:

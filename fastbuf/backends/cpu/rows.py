@@ -47,6 +47,15 @@ def header_of(s: State, row: int) -> Header:
 
 
 @kernel
+def following(s: State, row: int, across: bool) -> int:
+    """The row of the env's next step, or -1 if there is none or, unless `across`, it starts an episode."""
+    if header_of(s, row).next == 0:
+        return -1
+    row = row_after(s, row, header_of(s, row).next)
+    return row if across or header_of(s, row).step else -1
+
+
+@kernel
 def prefetch_row(s: State, row: int, size: int) -> None:
     """Ask for the first bytes of a row. The hardware follows on by itself in a long one."""
     offset, stop = row * s.row_size & -CACHE_LINE, row * s.row_size + min(size, _MAX_PREFETCH_BYTES)

@@ -5,13 +5,14 @@ it declines and changes nothing. Only then does Python convert them, or find the
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._storage import inputs, pool
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS, Layout
 from fastbuf._storage.protocol import Columns, Counters
 from fastbuf._storage.state import counters_of, new_state, table
@@ -160,15 +161,26 @@ class Store:
     def ids(self) -> Array:
         return np.arange(self._s.oldest, self._s.count, dtype=np.int64)
 
+    def empty(self, shape: Shape, dtype: Any) -> Array:
+        check_fits(
+            f"An array of shape {shape}", math.prod(shape) * dtype.itemsize, "Read it in parts, with get."
+        )
+        return np.empty(shape, dtype)
+
+    def put(self, target: Array, row: int, source: Array) -> None:
+        target[row : row + len(source)] = source
+
     def priorities(self, ids: Any) -> Array:
         ids = inputs.read_integers("ids", ids)
         inputs.check_held(ids, self.held())
         priorities = np.frombuffer(_items(self._s.tree.priorities, ctypes.c_double), np.float64)
         return np.asarray(priorities[ids % self._layout.capacity])
 
-    def random_words(self) -> tuple[int, int]:
-        self._s.draws += 1
-        return self._s.key % 2**64, self._s.draws
+    def generator(self) -> tuple[int, int, int]:
+        return self._s.key, self._s.draws, self._s.sampled
+
+    def set_alpha(self, alpha: float, limit: float) -> None:
+        compiled(update.set_alpha)(self._state, alpha, limit)
 
     def counters(self, wait: bool = True) -> Counters:
         s = self._s

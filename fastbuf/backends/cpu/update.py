@@ -35,7 +35,7 @@ def update(state: int, intake: int, inputs: int, described: bool) -> bool:
     if priority.given:
         _update_priorities(s, intake_at(intake), ids, priority)
         for k in range(len(s.indexes)):
-            if len(s.indexes[k].valid):
+            if s.indexes[k].weighted:
                 _update_starts(s, intake_at(intake), s.indexes[k], ids)
     else:
         _update_fields(s, sources, ids)
@@ -95,6 +95,22 @@ def _update_starts(s: State, intake: Intake, index: Index, ids: Span[int]) -> No
         if waiting == len(intake.nodes) or i == len(ids) - 1:
             refresh_leaves(index.tree, part(intake.nodes, 0, waiting))
             waiting = 0
+
+
+def set_alpha(state: int, alpha: float, limit: float) -> bool:
+    """Work out the mass of every held row anew."""
+    s = state_at(state)
+    s.alpha, s.priority_limit = alpha, limit
+    for id_ in range(s.oldest, s.count):
+        masses(s.tree)[row_of(s, id_)] = mass_of(s, s.tree.priorities[row_of(s, id_)])
+    refresh_range(s.tree, 0, s.capacity - 1)
+    for k in range(len(s.indexes)):
+        index = s.indexes[k]
+        if index.weighted:
+            for row in range(s.capacity):
+                masses(index.tree)[row] = masses(s.tree)[row] if index.valid[row] else 0.0
+            refresh_range(index.tree, 0, s.capacity - 1)
+    return True
 
 
 def clear(state: int) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf._delivery.handoff import Handoff, Wrap, import_output
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
 from fastbuf.backends.cpu.delivery import Room
@@ -82,7 +82,7 @@ class ToTorch(Upload):
             with torch.inference_mode(False):
                 part = block[start : start + math.prod(shape) * field.nbytes]
                 # `data` has its own version counter, so changing one field does not spoil another's graph.
-                return part.view(dtypes[column]).view(shape + field.shape).data
+                return part.view(dtypes[column]).view(layout.shape_of(shape, column)).data
 
         return to_tensor
 

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Annotated, Any
 
-from fastbuf._storage.structs import Byte, Flag, Int, Int32, Span, State, Struct, struct
+from fastbuf._storage.structs import Byte, Flag, Grid, Int, Int32, Span, State, Struct, struct
 
 # The inputs of this many columns travel as launch arguments, and any others in device memory.
 DIRECT_INPUTS = 24
@@ -78,7 +78,9 @@ class Fault(IntEnum):
     NOT_HELD = 1
     NO_WINDOW = 2
     POOL_FULL = 3
-    BAD_VALUE = 4
+    NOT_A_START = 4
+    NOTHING_TO_PICK = 5
+    BAD_VALUE = 6
 
 
 @struct
@@ -131,8 +133,10 @@ class BatchMemory(Struct):
     address: Int
     padded: Int
     offsets: Span[Int]
-    first_extra: Int  # the column after those that every batch has
-    last_rows_offset: Int
+    chosen_offset: Int  # after the columns: each draw's id, and then each one's weight
+    draws: Int
+    inner: Int  # how many windows lie side by side at each position: 1, unless time comes first
+    grid: Grid
 
 
 @struct
@@ -166,3 +170,6 @@ class Shared(Struct):
     pool_end: Int  # before it
     fits: Flag
     piece: Piece
+    # Until the next gather.
+    refused: Int  # whether an id was given that cannot be read, so that no draw is counted
+    unpicked: Int  # whether a sampler got ids of -1, which have been reported

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.gpus import cupy_viewer
 from fastbuf._delivery.handoff import Handoff, Wrap, capsule_reader
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS
-from fastbuf._storage.state import table
+from fastbuf._storage.state import new_grid, table
 from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.allocation import DeviceMemory
 from fastbuf.backends.cuda.arguments import BatchMemory
 from fastbuf.backends.cuda.launches import Recent, Step
 from fastbuf.backends.cuda.session import Session
 from fastbuf.batch import Batch
+
+_CHOSEN_BYTES = 12  # an id and a weight
 
 
 class Form:
@@ -39,6 +41,7 @@ class FromDevice(Handoff):
         self._session, self._scratch = session, session.scratch
         self.tables = DeviceMemory(session.device)
         self._offsets = table(self.tables, [ctypes.c_int64(offset) for offset in layout.offsets])
+        self._grid = new_grid(layout, self.tables)
         self._forms: Recent[Form] = Recent()
         super().__init__(layout, output, device)
 
@@ -46,11 +49,11 @@ class FromDevice(Handoff):
         return self._forms.get(shape) or self._forms.keep(shape, self._new_form(shape))
 
     def _new_form(self, shape: Shape) -> Form:
-        # After the columns that the caller sees comes the row of each entry's last step.
-        size, hidden = self._layout.offset(shape, -1), math.prod(shape) * self._layout.fields[IDS].nbytes
-        columns = len(self._session.layout.outputs)
-        memory = BatchMemory(0, self._layout.padded(shape), self._offsets, columns, size)
-        return Form(shape, memory, self._session.kernels.argument(memory), size + hidden)
+        layout, draws = self._layout, math.prod(shape)
+        size, time_major = layout.offset(shape, -1), self._grid.time_major and shape
+        inner = shape[-1] if time_major else 1
+        memory = BatchMemory(0, layout.padded(shape), self._offsets, size, draws, inner, self._grid)
+        return Form(shape, memory, self._session.kernels.argument(memory), size + _CHOSEN_BYTES * draws)
 
     def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
         """A block to gather a batch into, and the step that must come before the launches that do."""
@@ -76,7 +79,11 @@ class ToTorch(FromDevice):
     def _new_form(self, shape: Shape) -> Form:
         form, layout = super()._new_form(shape), self._layout
         form.views = [
-            (self._empties[column], layout.offset(shape, column) // field.dtype.itemsize, shape + field.shape)
+            (
+                self._empties[column],
+                layout.offset(shape, column) // field.dtype.itemsize,
+                layout.shape_of(shape, column),
+            )
             for column, field in enumerate(layout.fields)
         ]
         return form
@@ -121,6 +128,23 @@ class ToCupy(FromDevice):
             # another one, or on another GPU.
             self._session.device.stream.synchronize()
         return super().deliver(block, form, out)
+
+
+class Bare(ToCupy):
+    """Gives each column's array, for the package's own use."""
+
+    def deliver(self, block: Any, form: Form, out: Batch | None) -> Any:
+        device, view = self._session.device, self._wrapper()
+        if device.torch:  # the block is torch's, so CuPy gets one of its own
+            own = self._scratch.result((form.nbytes,), np.dtype(np.uint8)).data
+            device.copy(own.ptr, block.data_ptr(), form.nbytes, "DeviceToDevice")
+            self._session.run([])
+            block = own
+        return [view(block, form.shape, column) for column in range(len(self._layout.fields))]
+
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+        block, address = self._scratch.block(form.nbytes)
+        return block, (setattr, form.memory, "address", address)
 
 
 class Download(FromDevice):

@@ -3,9 +3,11 @@
 from array import array
 
 from fastbuf._storage import inputs
-from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, INSIDE, PRIORITY, Layout
-from fastbuf._storage.protocol import Window
+from fastbuf._storage.batches import Window
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, PRIORITY, Layout
+from fastbuf._storage.protocol import Pick
 from fastbuf._storage.structs import State
+from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.arguments import Fault
 from fastbuf.errors import EmptyBufferError
 
@@ -20,11 +22,13 @@ class Faults:
     Attributes:
         reported: The device's counters, as far as they have been reported.
         window: The latest that was asked for, for the error if none is found.
+        pick: Likewise, the window, shape and options of a sampler's choice.
     """
 
     def __init__(self, layout: Layout) -> None:
         self.reported = bytes(8 * fault_count(layout))
-        self.window = Window(1, INSIDE, whole=True)
+        self.window = Window(1, "inside")
+        self.pick: tuple[Window | None, Shape, Pick] = None, (), Pick(0)
         self._layout = layout
 
     def report(self, counts: bytes, s: State) -> None:
@@ -52,6 +56,11 @@ class Faults:
                 else inputs.nothing_to_draw(held)
             )
             return EmptyBufferError(f"A draw found nothing, and gave ids of -1. {cause}")
+        if fault == Fault.NOTHING_TO_PICK:
+            cause = inputs.nothing_to_pick(range(s.oldest, s.count), *self.pick, None)
+            return EmptyBufferError(f"A sampler found nothing, and gave ids of -1. {cause}")
+        if fault == Fault.NOT_A_START:
+            return inputs.not_a_start("An id that was given, and got zeros,", self.window)
         if fault == Fault.POOL_FULL:
             return MemoryError(
                 "An add needed more whole observations than prepare_capture made room for, so it was skipped "

@@ -1,4 +1,4 @@
-// Copy the rows of a batch out of the ring, following links for next_obs and frames.
+// Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames.
 
 // Copy a leaf of a row's obs, or of the observation `after` it.
 //
@@ -7,6 +7,7 @@
 __device__ __noinline__ void copy_obs(
     const State& s, const Leaf& leaf, i64 row, bool after, u8* target, Lane lane
 ) {
+    if (!target) return;
     if (row < 0) return copy(target, nullptr, leaf.size, lane);
     const u8* whole = nullptr;
     i64 done = 0;
@@ -33,32 +34,89 @@ __device__ __noinline__ void copy_obs(
     if (whole) copy(target + done, whole + leaf.obs_offset, leaf.size - done, lane);
 }
 
-// Copy the rows that were chosen, and count the draws that chose them, which used this many random numbers.
+// What some steps that continue each other sum up to.
+struct Return {
+    i64 last; // the row of the last, or -1 for padding
+    double reward, discount;
+    i64 steps;
+    bool terminated;
+};
+
+__device__ Return n_step_return(const State& s, i64 row, i64 n_step, double gamma) {
+    if (row < 0) return {-1, 0.0, 0.0, 0, false};
+    double reward = widened(header_of(s, row).reward), discount = gamma;
+    i64 steps = 1;
+    for (i64 next; steps < n_step && (next = following(s, row, false)) >= 0; steps++) {
+        row = next;
+        reward += discount * widened(header_of(s, row).reward);
+        discount *= gamma;
+    }
+    return {row, reward, discount, steps, header_of(s, row).terminated};
+}
+
+__device__ __noinline__ void put_return(const State& s, const Outputs& out, i64 i, const Return& sum) {
+    out.put(REWARD, i, narrowed(sum.reward));
+    out.put(DISCOUNT, i, sum.terminated ? 0.0f : narrowed(sum.discount));
+    out.put(STEPS, i, sum.steps);
+    out.put(TERMINATED, i, sum.terminated);
+    out.put(TRUNCATED, i, sum.last >= 0 && header_of(s, sum.last).truncated);
+}
+
+__device__ __noinline__ void put_derived(const State& s, const Outputs& out, i64 i, i64 row) {
+    out.put(out.grid.extra + ENV_ID, i, row < 0 ? 0 : i64(header_of(s, row).env));
+    out.put(out.grid.extra + TIMESTEP, i, row < 0 ? 0 : header_of(s, row).step);
+    if (u8* target = out.target(out.grid.extra + RETURN_TO_GO, i, sizeof(float))) {
+        double total = 0.0;
+        for (; row >= 0; row = following(s, row, false)) total += widened(header_of(s, row).reward);
+        *(float*)target = narrowed(total);
+    }
+}
+
+// Past a window's last step comes that step's next_obs: once, or for good with edge padding.
+__device__ void copy_with_last_obs(const State& s, const Outputs& out, const Leaf& leaf, i64 i, Lane lane) {
+    const bool* valid = out.extra<bool>(VALID);
+    i64 t = i / out.inner % out.grid.width, row = row_or_none(s, out.copied()[i]);
+    bool past = t > out.grid.before && !valid[i];
+    u8* target = out.target(leaf.column, i, leaf.size);
+    copy_obs(s, leaf, out.grid.edge || valid[past ? i - out.inner : i] ? row : -1, past, target, lane);
+    if (t == out.grid.width - 1 && out.grid.positions[leaf.column] > out.grid.width)
+        copy_obs(s, leaf, out.grid.edge || valid[i] ? row : -1, true, target + out.inner * leaf.size, lane);
+}
+
+// Copy the rows that were chosen, and count their draws as calls of `group`, unless that is 0.
 extern "C" __global__ void gather(
-    Shared* shared, Outputs out, i64 rows, i64 draws, i64 numbers, i64 lane_bits
+    Shared* shared, const __grid_constant__ Outputs out, i64 group, i64 n_step, double gamma, i64 lane_bits
 ) {
     State& s = shared->s;
-    if (thread_index() == 0 && out.column<i64>(IDS)[0] >= 0) {
-        s.sampled += draws, s.draws += numbers;
-        if (draws) s.beta = min(s.beta + s.beta_increment, 1.0);
+    const Grid& grid = out.grid;
+    if (thread_index() == 0) {
+        if (group && out.chosen()[0] >= 0 && !shared->refused) {
+            s.sampled += out.draws, s.draws += out.draws * grid.numbers;
+            for (i64 call = 0; call < out.draws / group; call++) s.beta = min(s.beta + s.beta_increment, 1.0);
+        }
+        shared->refused = shared->unpicked = 0;
     }
-    each_row(rows, lane_bits, [&](i64 i, Lane lane) {
-        i64 id = out.column<i64>(IDS)[i], row = id < 0 ? -1 : row_of(s, id);
+    each_row(out.draws * grid.width, lane_bits, [&](i64 i, Lane lane) {
+        bool blank = grid.windows && !grid.edge && !out.extra<bool>(VALID)[i];
+        i64 row = blank ? -1 : row_or_none(s, out.copied()[i]);
+        if (!grid.windows && lane.index == 0) {
+            out.column<i64>(IDS)[i] = out.chosen()[i];
+            out.column<float>(WEIGHT)[i] = out.chosen_weights()[i];
+        }
         for (i64 k = 0; k < s.plain.count; k++) {
             const Leaf leaf = s.plain[k];
-            const u8* value = row < 0 ? nullptr : row_bytes(s, row) + leaf.offset;
-            if (out.wanted(leaf.column))
-                copy(out.column<u8>(leaf.column) + i * leaf.size, value, leaf.size, lane);
+            if (u8* target = out.target(leaf.column, i, leaf.size))
+                copy(target, row < 0 ? nullptr : row_bytes(s, row) + leaf.offset, leaf.size, lane);
         }
-        for (i64 k = 0; k < 2 * s.obs.count; k++) {
-            const Leaf leaf = s.obs[k / 2];
-            bool after = k % 2;
-            i64 column = after ? leaf.next_column : leaf.column;
-            if (out.wanted(column))
-                copy_obs(
-                    s, leaf, after ? out.last_rows()[i] : row, after, out.column<u8>(column) + i * leaf.size,
-                    lane
-                );
+        if (s.obs.count == 0) return;
+        const Return sum = n_step_return(s, row, n_step, gamma); // the lanes of a row share these reads
+        if (lane.index == 0) put_return(s, out, i, sum);
+        if (lane.index == 0 && grid.extra) put_derived(s, out, i, row);
+        for (i64 k = 0; k < s.obs.count; k++) {
+            const Leaf leaf = s.obs[k];
+            if (grid.last_obs) copy_with_last_obs(s, out, leaf, i, lane);
+            else copy_obs(s, leaf, row, false, out.target(leaf.column, i, leaf.size), lane);
+            copy_obs(s, leaf, sum.last, true, out.target(leaf.next_column, i, leaf.size), lane);
         }
     });
 }

@@ -2,7 +2,7 @@
 
 __device__ void set_start(const State& s, const Index& index, i64 row, bool valid) {
     index.valid[row] = valid;
-    masses(index.tree)[row] = !valid ? 0.0 : s.prioritized ? masses(s.tree)[row] : 1.0;
+    masses(index.tree)[row] = !valid ? 0.0 : index.weighted ? masses(s.tree)[row] : 1.0;
 }
 
 // Steps of a buffer's only env have consecutive ids. So each finds the earlier ones without `index.recent`,
@@ -23,25 +23,6 @@ __device__ i64 enable_start(const State& s, const Index& index, i64 id) {
     return row_of(s, start);
 }
 
-// Step n of an episode jumps to step n + 1 and to step n + lowbit(n). Complete those that land here.
-__device__ void link_jumps(const State& s, const Index& index, i64 id) {
-    const Header& header = header_of(s, row_of(s, id));
-    // The latest step whose lowbit is each power of two, and last the latest of all.
-    i64* recent = single_env(index) ? nullptr : &index.recent[header.env * index.width];
-    if (header.step) {
-        i64 previous = (recent ? recent[JUMP_LEVELS] : id) - 1, level = 0;
-        if (previous >= s.oldest) index.jumps[row_of(s, previous)].near = int(id - previous);
-        for (; level < JUMP_LEVELS - 1 && !(header.step >> level & 1); level++) {
-            i64 source = recent ? recent[level] - 1 : id - (1LL << level);
-            if (source < s.oldest) continue;
-            index.jumps[row_of(s, source)].far = int(id - source);
-            index.jumps[row_of(s, source)].steps = 1 << level;
-        }
-        if (recent) recent[level] = id + 1;
-    }
-    if (recent) recent[JUMP_LEVELS] = id + 1;
-}
-
 // Take in `most` new rows at a time: once, or in a single block `until_done`. `enabled` has room for a number
 // for each.
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
@@ -50,10 +31,10 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
     const State& s = shared->s;
     Index& index = *address;
     Piece& piece = shared->piece;
-    bool windows = index.kind != JUMPS;
+    bool windows = index.kind != TRACKS;
     auto take_step = [&](i64 id) {
         if (windows) enabled[id - piece.first] = enable_start(s, index, id);
-        else link_jumps(s, index, id);
+        else add_track(s, index, id);
     };
     // The steps of one of several envs depend on each other, so one thread takes all its new ones.
     auto take_env = [&](i64 env) {
@@ -69,19 +50,20 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
             i64 first = max(index.count, s.oldest);
             const Piece now = {index.oldest, min(s.oldest, index.count), first, min(first + most, s.count)};
             if (thread_index() == 0) piece = now;
-            if (windows)
-                each(now.evicted_stop - now.evicted, [&](i64 i) {
-                    set_start(s, index, (now.evicted + i) % s.capacity, false);
-                });
-            each(now.stop - first, [&](i64 i) {
-                i64 row = row_of(s, first + i);
-                if (!windows) index.jumps[row] = {0, 0, 0};
-                if (!single_env(index)) atomicMax(&index.firsts[header_of(s, row).env], now.stop - first - i);
+            each(windows || !single_env(index) ? now.evicted_stop - now.evicted : 0, [&](i64 i) {
+                if (windows) set_start(s, index, (now.evicted + i) % s.capacity, false);
+                else forget_track(index, (now.evicted + i) % s.capacity);
+            });
+            each(single_env(index) ? 0 : now.stop - first, [&](i64 i) {
+                atomicMax(&index.firsts[header_of(s, row_of(s, first + i)).env], now.stop - first - i);
             });
         } else if (phase == FOLLOW) {
             if (single_env(index)) each(piece.stop - piece.first, [&](i64 i) { take_step(piece.first + i); });
             else each(index.firsts.count, take_env);
-            if (thread_index() == 0) index.count = piece.stop, index.oldest = s.oldest;
+            if (thread_index() == 0) {
+                index.count = piece.stop, index.oldest = s.oldest;
+                if (single_env(index)) index.seen[0] = piece.stop, index.gone[0] = s.oldest;
+            }
         } else {
             i64 height = phase - FOLLOW, rows = piece.stop - piece.first;
             // Near the root, each node would be done many times.

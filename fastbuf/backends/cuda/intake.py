@@ -241,6 +241,13 @@ class Intake:
         self._staging.upload(address, list(staged.values()), offsets)
         return block
 
+    def upload(self, array: Array) -> tuple[Any, int]:
+        """Start copying a contiguous host array. Returns its block, to keep until the launch, and address."""
+        offsets = self._staging.offsets([array.nbytes])
+        block, address = self._scratch.block(offsets[-1])
+        self._staging.upload(address, [array], offsets)
+        return block, address
+
     def _put_further(self, described: list[Input], struct: Inputs) -> Any:
         """Write the descriptions that do not fit a launch to the device. Returns their block."""
         block, address = self._scratch.block(len(described) * ctypes.sizeof(Input))

@@ -20,7 +20,7 @@ class Mirror:
 
     Attributes:
         held: The ids held after all calls so far, or None if only the device knows.
-        beta: Likewise.
+        counted: Likewise, beta, the random numbers used and the rows sampled.
         pool_start: A lower bound on the start of the pool.
         pool_end: An upper bound on its end after all calls so far.
         countdown: The calls until a new copy is due.
@@ -33,7 +33,8 @@ class Mirror:
 
     def __init__(self, layout: Layout, device: Device, address: int, shared: Shared) -> None:
         self.held: range | None = range(0)
-        self.beta: float | None = shared.s.beta
+        self.counted: tuple[float, int, int] | None = shared.s.beta, 0, 0
+        self.key = shared.s.key
         self.pool_start = self.pool_end = 0
         self.countdown = _POLL_CALLS
         self.has_news = self.replayed = self.replays_add = False
@@ -70,7 +71,7 @@ class Mirror:
         self.poll()
         counts = self._data[_FAULTS_OFFSET:]
         if counts != self.faults.reported:
-            self.beta = None  # a draw that found nothing has not raised it
+            self.counted = None  # a draw that found nothing was not counted
             self.faults.report(counts, self.s)
         self.has_news = self._requested_at is not None
 
@@ -84,5 +85,6 @@ class Mirror:
         self.poll()
         s = self.s
         held = range(s.oldest, s.count)
-        self.held, self.beta = None if self.replays_add else held, None if self.replayed else s.beta
+        self.held, self.key = None if self.replays_add else held, s.key
+        self.counted = None if self.replayed else (s.beta, s.draws, s.sampled)
         return held

@@ -33,11 +33,37 @@ __device__ void set_oldest(State& s, i64 oldest) {
     s.origin = oldest - oldest % s.capacity;
 }
 
+// The row of the env's next step, or -1 if there is none or, unless `across`, it starts an episode.
+__device__ i64 following(const State& s, i64 row, bool across) {
+    if (header_of(s, row).next == 0) return -1;
+    row = row_after(s, row, header_of(s, row).next);
+    return across || header_of(s, row).step ? row : -1;
+}
+
+// As `row_of`, but -1 stays.
+__device__ i64 row_or_none(const State& s, i64 id) { return id < 0 ? -1 : row_of(s, id); }
+
 struct Outputs : BatchMemory {
     template <class T> __device__ T* column(i64 index) const {
         return (T*)(address + padded * offsets[index]);
     }
-    __device__ bool wanted(i64 index) const { return offsets[index + 1] > offsets[index]; }
-    // The row of each entry's last step.
-    __device__ i64* last_rows() const { return (i64*)(address + last_rows_offset); }
+    template <class T> __device__ T* extra(i64 index) const { return column<T>(grid.extra + index); }
+    __device__ i64* chosen() const { return (i64*)(address + chosen_offset); }
+    __device__ float* chosen_weights() const { return (float*)(chosen() + draws); }
+    // For each entry of `ids`, the id whose values it gets. Padding has that of the nearest step.
+    __device__ i64* copied() const { return grid.windows ? extra<i64>(COPIED) : chosen(); }
+
+    // An entry's bytes in a column that may have other positions than `ids`. Null if it has none there.
+    __device__ u8* target(i64 index, i64 entry, i64 size) const {
+        i64 positions = grid.positions[index];
+        if (positions != grid.width) {
+            i64 rest = entry % (grid.width * inner);
+            if (rest >= positions * inner) return nullptr;
+            entry = entry / (grid.width * inner) * positions * inner + rest;
+        }
+        return column<u8>(index) + entry * size;
+    }
+    template <class T> __device__ void put(i64 index, i64 entry, T value) const {
+        if (u8* at = target(index, entry, sizeof(T))) *(T*)at = value;
+    }
 };

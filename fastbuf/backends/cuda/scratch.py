@@ -7,6 +7,7 @@ from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.allocation import empty_caches
 from fastbuf.backends.cuda.device import Device
 
+_ALIGNMENT = 16
 _RESULTS_A_SLAB = 32
 _MAX_SLAB_BYTES = 1 << 20
 
@@ -60,7 +61,7 @@ class Scratch:
         nbytes = math.prod(shape) * dtype.itemsize
         if not device.capturing:
             device.precede(device.cupy_stream)
-            return cupy.ndarray(shape, dtype, self._from_slab(nbytes or dtype.itemsize))
+            return cupy.ndarray(shape, dtype, self._from_slab(-(-(nbytes or 1) // _ALIGNMENT) * _ALIGNMENT))
         block, address = self.block(nbytes)
         if device.torch:
             block = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, block, device.index), 0)

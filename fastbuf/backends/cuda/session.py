@@ -62,7 +62,7 @@ class Session:
             raise RuntimeError(
                 "This buffer is not ready for a CUDA graph. Call buffer.prepare_capture() before the capture."
             )
-        self.mirror.replayed, self.mirror.beta = True, None
+        self.mirror.replayed, self.mirror.counted = True, None
 
     def spread(self, name: str, threads: int, *args: Any) -> list[Step]:
         return self.kernels.spread(name, threads, (self.shared, *args), self.device.stream)
@@ -92,12 +92,12 @@ class Session:
         self.mirror.take_news()
 
     def with_ids(
-        self, ids: Any, check: Callable[[Array, range], None], others: Sequence[Any] = (None,)
+        self, ids: Any, check: Callable[[Array], None], others: Sequence[Any] = (None,)
     ) -> tuple[Call, Shape]:
         """Read a call that names rows. `check` is for ids on the host. `others` start at the priority."""
         ids = self.intake.integers("ids", ids)
         if not isinstance(ids, OnDevice):
-            check(ids, self.held())
+            check(ids)
         return self.intake.read((ids, None, None, *others), ids.shape, partial=True), ids.shape
 
 

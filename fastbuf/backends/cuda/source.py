@@ -22,9 +22,13 @@ _FILES = (
     "tree",
     "ring",
     "update",
+    "tracks",
     "indexes",
     "sampling",
+    "picking",
+    "placing",
     "gather",
+    "goals",
     "hindsight",
 )
 

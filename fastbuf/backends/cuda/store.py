@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._delivery.batches import BatchLayout
 from fastbuf._delivery.gpus import CPU_WORKS, device_index, import_cupy
 from fastbuf._delivery.handoff import import_output, is_host
 from fastbuf._storage import inputs
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import FAN_OUT, Layout
 from fastbuf._storage.protocol import Columns, Counters
 from fastbuf._storage.state import counters_of
-from fastbuf._storage.structs import State, offset_of
-from fastbuf.arrays import Array
+from fastbuf._storage.structs import State
+from fastbuf.arrays import Array, Shape
 from fastbuf.backends.cuda.arguments import PHASED_BLOCK, AddPhase, Plan, UpdatePhase
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, OnDevice
@@ -78,7 +78,7 @@ class Store:
     @property
     def beta(self) -> float:
         self.refuse_capture(_READING)
-        return self.state().beta if self._mirror.beta is None else self._mirror.beta
+        return self.state().beta if self._mirror.counted is None else self._mirror.counted[0]
 
     @beta.setter
     def beta(self, beta: float) -> None:
@@ -86,9 +86,9 @@ class Store:
 
     @queues
     def _set_beta(self, beta: float) -> None:
-        self._mirror.beta = None
+        before, self._mirror.counted = self._mirror.counted, None
         self.session.run(self.session.spread("set_beta", 1, beta))
-        self._mirror.beta = None if self._mirror.replayed else beta
+        self._mirror.counted = before and (beta, *before[1:])
 
     @queues
     def add_one(self, values: Columns) -> int:
@@ -181,10 +181,13 @@ class Store:
             call = session.intake.read((None, envs, where, None), shape, partial=True)
             session.run(session.spread("end_episodes", rows, call.argument, rows))
 
+    def _check_issued(self, ids: Array) -> None:
+        inputs.check_issued(ids, self.session.held())
+
     @queues
     def update(self, ids: Any, fields: Sequence[Any]) -> None:
         session = self.session
-        call, shape = session.with_ids(ids, inputs.check_issued, (None, *fields))
+        call, shape = session.with_ids(ids, self._check_issued, (None, *fields))
         if rows := math.prod(shape):
             args = (call.argument, rows)
             session.run(
@@ -198,7 +201,7 @@ class Store:
         if call is not None:
             session.run([(call.aim, addresses), *call.steps])
             return
-        call, shape = session.with_ids(ids, inputs.check_issued, (priorities,))
+        call, shape = session.with_ids(ids, self._check_issued, (priorities,))
         if rows := math.prod(shape):
             phases = UpdatePhase.REFRESH + session.levels
             call.steps = session.phased("update_priorities", rows, phases, call.argument, rows)
@@ -223,18 +226,36 @@ class Store:
         return self._device.cupy.arange(held.start, held.stop, dtype=np.int64)
 
     @queues
+    def empty(self, shape: Shape, dtype: Any) -> Any:
+        return self._device.cupy.empty(shape, dtype)
+
+    @queues
+    def put(self, target: Any, row: int, source: Any) -> None:
+        self._device.join_other_library()
+        start = target.data.ptr + row * (target.nbytes // len(target))
+        self._device.copy(start, source.data.ptr, source.nbytes, "DeviceToDevice")
+        self.session.run([])
+
+    @queues
     def priorities(self, ids: Any) -> Any:
         session = self.session
-        call, shape = session.with_ids(ids, inputs.check_held)
+        call, shape = session.with_ids(ids, lambda ids: inputs.check_held(ids, session.held()))
         result = session.scratch.result(shape, _FLOAT64)
         if rows := math.prod(shape):
             session.run(session.spread("read_priorities", rows, call.argument, rows, result.data.ptr))
         return result
 
-    def random_words(self) -> tuple[int, int]:
-        s = self.state()
-        self.write(self.session.shared + offset_of(State, "draws"), np.array([s.draws + 1], np.int64))
-        return s.key % 2**64, s.draws + 1
+    def generator(self) -> tuple[int, int, int]:
+        self.refuse_capture("A sampler, or a shuffle on the host,")
+        if self._mirror.counted is None:
+            s = self.state()
+            return s.key, s.draws, s.sampled
+        return self._mirror.key, *self._mirror.counted[1:]
+
+    @waits("Assigning alpha")
+    def set_alpha(self, alpha: float, limit: float) -> None:
+        session = self.session
+        session.run(session.phased("set_alpha", self._layout.capacity, 2 + session.levels, alpha, limit))
 
     @waits(_READING)
     def counters(self, wait: bool = True) -> Counters:

@@ -61,7 +61,7 @@ extern "C" __global__ void update_fields(
 template <class F> __device__ void each_tree(const State& s, F f) {
     for (i64 k = -1; k < s.indexes.count; k++) {
         const Index* index = k < 0 ? nullptr : &s.indexes[k];
-        if (!index || index->valid.count) f(index ? index->tree : s.tree, index);
+        if (!index || index->weighted) f(index ? index->tree : s.tree, index);
     }
 }
 
@@ -99,6 +99,25 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) update_priorities(
 
 extern "C" __global__ void set_beta(Shared* shared, double beta) {
     if (thread_index() == 0) shared->s.beta = beta;
+}
+
+// Work out the mass of every held row anew. After two phases, each refreshes a level of the trees.
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK)
+    set_alpha(Shared* shared, double alpha, double limit, i64 first_phase, i64 stop_phase) {
+    State& s = shared->s;
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        if (phase == 0) {
+            if (thread_index() == 0) s.alpha = alpha, s.priority_limit = limit;
+            return;
+        }
+        each(phase == 1 ? s.count - s.oldest : level_width(s.tree, phase - 1), [&](i64 i) {
+            each_tree(s, [&](const Tree& tree, const Index* index) {
+                if (phase > 1) return refresh(tree, phase - 1, i);
+                i64 row = row_of(s, s.oldest + i);
+                if (!index || index->valid[row]) masses(tree)[row] = mass_of(s, s.tree.priorities[row]);
+            });
+        });
+    });
 }
 
 // Evict every row and end every episode.

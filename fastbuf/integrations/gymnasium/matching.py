@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from fastbuf.arrays import squeezed
 from fastbuf.integrations.gymnasium.values import copy_of, layers_of, leaves_of
-from fastbuf.integrations.record import Writer
+from fastbuf.integrations.recording import Writer
 from fastbuf.replay import RESERVED_EXTRAS
 
 

@@ -23,7 +23,7 @@ from fastbuf.integrations.gymnasium.values import (
     set_row,
 )
 from fastbuf.integrations.gymnasium.watch import watch_for
-from fastbuf.integrations.record import Writer
+from fastbuf.integrations.recording import Writer
 
 NEXT_STEP, SAME_STEP, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 

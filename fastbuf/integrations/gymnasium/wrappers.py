@@ -44,7 +44,7 @@ from fastbuf.integrations.gymnasium.values import (
     to_numpy,
     unless_empty,
 )
-from fastbuf.integrations.record import ActT, ArrayT, ObsT, Writer
+from fastbuf.integrations.recording import ActT, ArrayT, ObsT, Writer
 
 
 def wrap(env: Any, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
-from fastbuf import backends, checkpoint
+from fastbuf import checkpoint
+from fastbuf._core import BACKENDS, core_of
 from fastbuf._storage import inputs
 from fastbuf._storage.layout import WEIGHT
 from fastbuf._util import options
@@ -133,7 +134,7 @@ class ShardedReplayBuffer:
     ) -> None:
         self._model, self._recipe, self._folder = model, recipe, folder
         self.capacity, self.num_envs, self.shards = recipe.capacity, recipe.num_envs, recipe.shards
-        self.backend = options.choice("backend", backend, backends.BACKENDS)
+        self.backend = options.choice("backend", backend, BACKENDS)
         timeout = options.real("timeout", timeout, 0.001)
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f"actor_options must be a dict or None, but got {options.brief(actor_options)}")
@@ -175,7 +176,7 @@ class ShardedReplayBuffer:
         """As `ReplayBuffer.sample`, with the probabilities and weights of one buffer that held all rows."""
         size = options.whole("batch_size", batch_size, 1)
         with self._lock:
-            beta = self._model._store.beta if beta is None else self._model._read_beta(beta)
+            beta = core_of(self._model).store.beta if beta is None else core_of(self._model).read_beta(beta)
             room = self._handoff.take((size,), out)
             arrays = room[0]
             parts, least = self._links.draw(size, self.n_step, self.gamma)

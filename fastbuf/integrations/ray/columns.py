@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastbuf import nesting
+from fastbuf._core import core_of
 from fastbuf._storage import inputs
 from fastbuf._storage.layout import FIRST_FIELD, PRIORITY
 from fastbuf.arrays import Array, Shape
@@ -16,8 +17,8 @@ from fastbuf.replay import ReplayBuffer
 
 def of_batch(buffer: ReplayBuffer, batch: Batch) -> list[Array]:
     """The arrays of a batch, in the order of the arrays that `handoff(buffer).take` gives."""
-    columns: list[Any] = [None] * len(buffer._batch.fields)
-    _place(buffer._batch.names, batch, columns)
+    columns: list[Any] = [None] * len(core_of(buffer).batch.fields)
+    _place(core_of(buffer).batch.names, batch, columns)
     return columns
 
 
@@ -32,23 +33,25 @@ def _place(numbers: Any, value: Any, columns: list[Any]) -> None:
 
 def handoff(model: ReplayBuffer) -> Any:
     """Turns arrays on the host into batches, in the model's output and on its device."""
-    return model._store.reader.handoff(model._batch)
+    return core_of(model).kind().handoff
 
 
 def read_priorities(model: ReplayBuffer, priorities: Any, shape: Shape) -> Array:
     """Checked as `update_priorities` checks them, and flat."""
     if priorities is None:
         raise TypeError("priorities must be a number, or an array in the shape of ids, but got None")
-    converted: Array = inputs.convert(model._layout, (None, None, None, priorities), shape)[PRIORITY]
+    converted: Array = inputs.convert(core_of(model).layout, (None, None, None, priorities), shape)[PRIORITY]
     return converted
 
 
 def read_fields(model: ReplayBuffer, fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
     """Checked as `update` checks them, with one axis of rows, and None for the leaves that were left out."""
     model.update(np.full(shape, -1), **fields)
-    given = (*[None] * FIRST_FIELD, *nesting.flatten(model._fields, fields, "", partial=True))
-    converted = inputs.convert(model._layout, given, shape, partial=True)
-    return {name: nesting.map_leaves(converted.__getitem__, model._batch.names[name]) for name in fields}
+    given = (*[None] * FIRST_FIELD, *core_of(model).schema.changes(fields))
+    converted = inputs.convert(core_of(model).layout, given, shape, partial=True)
+    return {
+        name: nesting.map_leaves(converted.__getitem__, core_of(model).batch.names[name]) for name in fields
+    }
 
 
 def least_mass(buffer: ReplayBuffer) -> float:
@@ -67,5 +70,5 @@ def largest_priority(buffer: ReplayBuffer) -> float:
 
 def _root(buffer: ReplayBuffer, tree: str) -> float:
     root = np.empty(1, np.float64)
-    buffer._store.read(getattr(buffer._store.state().tree, tree).address, root)
+    core_of(buffer).store.read(getattr(core_of(buffer).store.state().tree, tree).address, root)
     return float(root[0])

@@ -4,6 +4,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from fastbuf._core import core_of
 from fastbuf._util import options
 from fastbuf.priority import Prioritized
 from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS, ReplayBuffer
@@ -35,8 +36,17 @@ class Recipe:
         capacity = options.whole("capacity", capacity, num_envs, most)
         if (seed := options.seed(seed)) is None:
             seed = secrets.randbits(128)
-        stacks = model._layout.stacks
-        return cls(capacity, num_envs, shards, seed, model.fields, model._frame_stack, stacks, model.priority)
+        core = core_of(model)
+        return cls(
+            capacity,
+            num_envs,
+            shards,
+            seed,
+            model.fields,
+            core.schema.frame_stack,
+            core.layout.stacks,
+            model.priority,
+        )
 
     def buffer(self, capacity: int, **more: Any) -> ReplayBuffer:
         """An empty buffer with these fields and NumPy output."""

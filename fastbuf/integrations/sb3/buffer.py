@@ -11,10 +11,10 @@ from stable_baselines3.common.preprocessing import check_for_nested_spaces, get_
 from stable_baselines3.common.utils import get_device
 
 from fastbuf import replay
+from fastbuf._core import BACKENDS
 from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf.arrays import check_shape
-from fastbuf.backends import BACKENDS
 from fastbuf.batch import Batch
 from fastbuf.fields import Field, Spec
 from fastbuf.frames import stack_depths

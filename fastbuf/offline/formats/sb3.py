@@ -9,7 +9,7 @@ import numpy as np
 from fastbuf.arrays import Array, Shape, as_array
 from fastbuf.fields import Field, read_spec
 from fastbuf.offline.columns import Column, each, ranges
-from fastbuf.offline.report import NO_STEP, OVER_CAPACITY
+from fastbuf.offline.report import NO_STEP, OVER_CAPACITY, count_dropped
 from fastbuf.offline.steps import Request, Steps, Table, merged
 from fastbuf.offline.table import read_table
 from fastbuf.replay import ReplayBuffer
@@ -64,8 +64,8 @@ def read_sb3(buffer: Any, request: Request) -> Steps:
     loaded = merged(_NAME, (read_table(part, _NAME, request) for part in parts))
     report = loaded.report
     report.rows = held * buffer.n_envs
-    report._drop(NO_STEP, (held - intact) * buffer.n_envs)
-    report._drop(OVER_CAPACITY, (intact - steps) * buffer.n_envs)
+    count_dropped(report, NO_STEP, (held - intact) * buffer.n_envs)
+    count_dropped(report, OVER_CAPACITY, (intact - steps) * buffer.n_envs)
     report.inferred += inferred
     return loaded
 

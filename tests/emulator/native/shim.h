@@ -46,6 +46,13 @@ EMULATOR_INTEGER_ATOMIC(atomicMax, old > value ? old : value)
 EMULATOR_ATOMIC(atomicMax, long long, old > value ? old : value)
 EMULATOR_ATOMIC(atomicMin, long long, old < value ? old : value)
 
+__attribute__((no_sanitize_thread)) inline int atomicCAS(int* address, int expected, int value) {
+    emulator_atomic(address, sizeof(int));
+    int old = *address;
+    if (old == expected) *address = value;
+    return old;
+}
+
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -74,6 +81,7 @@ EMULATOR_INTEGER_MIN_MAX(long long)
     inline T max(T a, T b) { return __builtin_fmax##suffix(a, b); }              \
     inline T pow(T x, T y) { return __builtin_pow##suffix(x, y); }               \
     inline T ldexp(T x, int power) { return __builtin_ldexp##suffix(x, power); } \
+    inline T log(T x) { return __builtin_log##suffix(x); }                       \
     inline T fabs(T x) { return __builtin_fabs##suffix(x); }                     \
     inline T trunc(T x) { return __builtin_trunc##suffix(x); }                   \
     inline T rint(T x) { return __builtin_rint##suffix(x); }

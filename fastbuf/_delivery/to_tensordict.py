@@ -8,7 +8,7 @@ import numpy as np
 from fastbuf._delivery import derived
 from fastbuf._util.extras import require
 from fastbuf.arrays import is_tensor
-from fastbuf.batch import Batch
+from fastbuf.nesting import leaves_of
 
 Key = tuple[str, ...]
 
@@ -23,19 +23,23 @@ _RENAMED: dict[str, Key] = {
     "truncated": ("next", "truncated"),
 }
 _WITH_LAST_AXIS = ("reward", "terminated", "truncated", "steps", "is_first")
+_FOR_EACH_DRAW = ("weight", "lengths", "source")
 _OBSERVATIONS: dict[str, Key] = {"obs": (), "next_obs": ("next",)}
 
 
-def to_tensordict(batch: Batch) -> Any:
+def to_tensordict(batch: Any) -> Any:
     """See `Batch.to_tensordict`."""
     tensordict = require("tensordict", "to_tensordict", "tensordict")
     shape, entries = tuple(batch.ids.shape), dict[Key, Any]()
+    for name, value in batch.items():
+        if any(tuple(getattr(leaf, "shape", ()))[: len(shape)] != shape for leaf in leaves_of(value)):
+            _check_for_each_draw(name, value, shape)
     for name, value in batch.items():
         key = _RENAMED.get(name, (name,))
         if name in _OBSERVATIONS:
             key = _OBSERVATIONS[name] + (() if isinstance(value, dict) else ("observation",))
         for leaf_key, tensor in _leaves(key, value):
-            if name == "weight" and tensor.ndim < len(shape):  # one for each sequence
+            if name in _FOR_EACH_DRAW and tensor.ndim < len(shape):
                 tensor = tensor[..., None].expand(shape)
             if name in _WITH_LAST_AXIS and tensor.shape == shape:
                 tensor = tensor[..., None]
@@ -50,6 +54,16 @@ def to_tensordict(batch: Batch) -> Any:
         _put(entries, ("next", "done"), done, "terminated")
     device = _tensor(batch.weight).device
     return tensordict.TensorDict(entries, batch_size=shape, device=device)
+
+
+def _check_for_each_draw(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    """A sequence's one weight, length or source is repeated along its last axis."""
+    if name not in _FOR_EACH_DRAW or tuple(value.shape) != shape[:-1]:
+        raise ValueError(
+            f"A TensorDict has one batch size, {shape} here, which {name} does not start with. Sample "
+            f"without time_major, last_obs and lengths for fields, and delete what was added in another "
+            f"shape."
+        )
 
 
 def _leaves(key: Key, value: Any) -> list[tuple[Key, Any]]:

@@ -1,0 +1,373 @@
+"""`Core`: all the state of one buffer, and the three things that are done with it: write, choose, gather."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from fastbuf import arrays, backends, nesting
+from fastbuf._core import requests, seeds
+from fastbuf._core.advice import Adviser
+from fastbuf._delivery.handoff import OUTPUTS, is_host
+from fastbuf._storage import inputs
+from fastbuf._storage.batches import DERIVED, BatchLayout, Window
+from fastbuf._storage.layout import ENV_ID, Layout
+from fastbuf._storage.protocol import EACH_ENV, OWN_BETA, Choice, Columns, GoalRule, Relabeling
+from fastbuf._storage.schema import MAX_ENVS, Records, Steps
+from fastbuf._util import options
+from fastbuf._util.locks import new_lock
+from fastbuf._util.untraced import tell_torch
+from fastbuf.arrays import Array, Shape
+from fastbuf.errors import EmptyBufferError
+from fastbuf.fields import Field
+from fastbuf.priority import Prioritized, check_priority
+
+S = TypeVar("S", Records, Steps)
+
+_KEPT_KINDS = 64
+_CHUNK_BYTES = 1 << 21
+_NEVER = 2**62
+
+
+class Place(NamedTuple):
+    """Where a buffer's data lives and its batches arrive, as the caller put it."""
+
+    backend: str = "numba"
+    output: str = "torch"
+    device: Any = None
+    storage_dir: Any = None
+
+
+class Core(Generic[S]):
+    """A method that does not take the lock itself says so.
+
+    Attributes:
+        store: The backend. Outside this package, it is only for checkpoints' and inboxes' raw access.
+        batch: What `sample` gives by default.
+        window: That of the read whose sampler is running.
+        max_assigned: Whether `max_priority` may be below 1, or below a priority that is held.
+        episodes: The table of `fastbuf._core.episodes`, once it is needed.
+    """
+
+    def __init__(
+        self,
+        schema: S,
+        capacity: Any,
+        num_envs: Any,
+        priority: Prioritized | None,
+        place: Place,
+        seed: Any = None,
+    ) -> None:
+        self.num_envs = None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS)
+        check_priority(priority)
+        seed = options.seed(seed)
+        options.check_device(place.device)
+        if options.choice("output", place.output, OUTPUTS) == "cupy" and is_host(place.device):
+            raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
+        store_class = backends.store_class(place.backend)
+        self.schema: S = schema
+        self.place = place
+        envs = (self.num_envs or 1) if schema.stacks else 0
+        capacity = options.whole("capacity", capacity, 1)
+        self.layout = Layout(capacity, schema.columns, priority, schema.stacks, envs)
+        self.batch = BatchLayout(self.layout, schema.names)
+        key = seeds.key_of() if seed is None else seeds.key_of(seed)
+        self.store = store_class(self.layout, key, self.batch, *place[1:])
+        tell_torch()
+        self.lock = new_lock()
+        self.seeding = seeds.Seeding(seed is not None)
+        self.n_step, self.gamma = 1, 1.0
+        self.window: Window | None = None
+        self.max_assigned = False
+        self.episodes: Any = None
+        self.adviser = Adviser(self.layout)
+        self.adviser.silent = isinstance(schema, Records)
+        self.until_review = _NEVER if self.adviser.silent else 0
+        derived = DERIVED if isinstance(schema, Steps) else DERIVED[:2] if envs else ()
+        self._known = [
+            name for name in {**schema.names, **dict.fromkeys(derived)} if name not in ("ids", "weight")
+        ]
+        self._kinds: dict[Any, Any] = {}
+
+    # Writing
+
+    def add(self, values: Columns, env_ids: Any = None) -> Any:
+        """Add one row, or with `num_envs` one of each env, and return the id or ids."""
+        rows = self.num_envs if env_ids is None else self._count_envs(env_ids)
+        with self.lock:
+            ids = self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
+        self.until_review -= rows or 1
+        if self.until_review <= 0:
+            self.review(values, rows or 1)
+        return ids
+
+    def extend(self, values: Columns, env_id: Any = 0) -> Any:
+        """Add consecutive rows of one env, and return their ids."""
+        env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
+        rows = inputs.leading_length(self.layout, values, self.schema.first_given)
+        with self.lock:
+            ids = self.store.add(values, rows, env)
+        self.until_review -= rows
+        if self.until_review <= 0:
+            self.review(values, 1)
+        return ids
+
+    def _count_envs(self, env_ids: Any) -> int:
+        if self.num_envs is None:
+            raise ValueError(
+                "env_ids needs an env axis. Make the buffer with num_envs=..., or leave env_ids out."
+            )
+        shape = arrays.shape_of("env_ids", env_ids)
+        if sum(length != 1 for length in shape) > 1:
+            raise ValueError(
+                f"env_ids has shape {tuple(shape)}, but one axis is expected. Pass an id for each row."
+            )
+        return options.whole("the number of env_ids", math.prod(shape), 0, MAX_ENVS)
+
+    def review(self, values: Columns, envs: int) -> None:
+        """Let the adviser see a call that has succeeded."""
+        if self.adviser.silent:
+            self.until_review = _NEVER
+            return
+        with self.lock:
+            counters = self.store.counters(wait=self.adviser.early)
+        self.until_review = self.adviser.review(values, counters, self.n_step, envs)
+
+    # Choosing and gathering
+
+    def kind(
+        self,
+        fields: Any = None,
+        window: Window | None = None,
+        adds: tuple[str, ...] = (),
+        pad: bool = False,
+        bare: bool = False,
+    ) -> Any:
+        """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `bare`."""
+        if fields is None and not (window or adds or pad or bare):
+            return self.store.reader.plain
+        if fields is not None:
+            always = ("ids", "weight", *adds, *(("valid", "is_first") if window else ()))
+            fields = requests.read_fields(fields, self._known, always, window)
+            if (
+                "relabeled" in adds
+                and ("return_to_go", None) in fields
+                and "return_to_go" not in self.schema.names
+            ):
+                raise ValueError(
+                    "return_to_go sums the stored rewards, which do not hold for a new goal. Leave it out of "
+                    "fields, or read it with buffer.get(batch.ids)."
+                )
+        key = (fields, window, adds, pad, bare)
+        with self.lock:
+            if (kind := self._kinds.pop(key, None)) is None:
+                wanted = None if fields is None else dict(fields)
+                batch = BatchLayout(self.layout, self.schema.names, wanted, window, adds, pad)
+                kind = self.store.reader.kind(batch, bare)
+                if len(self._kinds) >= _KEPT_KINDS:
+                    del self._kinds[next(iter(self._kinds))]
+            self._kinds[key] = kind
+        return kind
+
+    def sample(
+        self,
+        buffer: Any,
+        kind: Any,
+        shape: Shape,
+        beta: Any = None,
+        sampler: Any = None,
+        n_step: Any = None,
+        out: Any = None,
+        goal_rule: Relabeling | GoalRule | None = None,
+    ) -> Any:
+        """Choose, and gather. `buffer` is what a sampler is given."""
+        n_step = self.n_step if n_step is None else self.read_n_step(n_step)
+        with self.lock:
+            if out is not None and sampler is not None:  # before a sampler with a state of its own moves on
+                kind.handoff.data_of(out, shape)
+            return self.gather(kind, self.choose(buffer, kind, shape, beta, sampler), n_step, out, goal_rule)
+
+    def choose(self, buffer: Any, kind: Any, shape: Shape, beta: Any, sampler: Any) -> Choice:
+        """Needs the lock. Without a sampler, the backend draws when it gathers."""
+        if self.seeding.due:
+            self.settle_seed()
+        if sampler is None:
+            return Choice(shape, OWN_BETA if beta is None else self.read_beta(beta))
+        if not callable(sampler):
+            raise TypeError(
+                f"sampler must be a function of (buffer, shape, random), but got {options.brief(sampler)}. "
+                "Pass one of fastbuf.samplers, such as Recent(1000), or your own."
+            )
+        if beta is not None:
+            raise ValueError(
+                "beta weighs draws by priority, and a sampler draws in their place. Leave beta out, and let "
+                "the sampler return (ids, weights)."
+            )
+        random = self.seeding.generator(*self.store.generator()[:2])
+        outer, self.window = self.window, kind.batch.window
+        try:
+            return Choice(shape, OWN_BETA, *requests.read_sampled(sampler(buffer, shape, random), shape))
+        except (ValueError, IndexError) as error:
+            if not self.store.held() and not isinstance(error, EmptyBufferError):
+                raise inputs.nothing_to_draw(range(0)) from error
+            raise
+        finally:
+            self.window = outer
+
+    def gather(
+        self,
+        kind: Any,
+        choice: Choice,
+        n_step: int,
+        out: Any = None,
+        goal_rule: Relabeling | GoalRule | None = None,
+    ) -> Any:
+        """Needs the lock."""
+        n_step = min(n_step, self.layout.capacity)
+        return self.store.reader.read(kind, choice, n_step, self.gamma, out, goal_rule)
+
+    def get(self, kind: Any, ids: Any, n_step: Any = None, out: Any = None) -> Any:
+        """Gather the caller's ids. That counts as no draw."""
+        n_step = self.n_step if n_step is None else self.read_n_step(n_step)
+        with self.lock:
+            return self.gather(kind, Choice(None, ids=ids), n_step, out)
+
+    def read_window(self, *given: Any) -> Window:
+        """From a length, a boundary, and the other options of `Window`."""
+        window = requests.read_window(self.layout.capacity, *given)
+        if not self.layout.envs:
+            raise ValueError("Sequences need to know each row's env. Make the Buffer with num_envs=...")
+        if window.last_obs and isinstance(self.schema, Records):
+            raise ValueError("last_obs needs the next_obs of a ReplayBuffer. Ask for one more step instead.")
+        return window
+
+    def read_n_step(self, n_step: Any) -> int:
+        n_step = options.whole("n_step", n_step, 1)
+        if n_step > 1 and isinstance(self.schema, Records):
+            raise ValueError("n_step needs the rewards and episodes of a ReplayBuffer. Leave it out here.")
+        return int(n_step)
+
+    def chunks(self, kind: Any, ids: range | Array) -> Iterator[tuple[slice, Any]]:
+        """Needs the lock. Bare batches of single steps, each with its place among `ids`."""
+        rows = max(_CHUNK_BYTES // kind.batch.draw_size, 1)
+        for first in range(0, len(ids), rows):
+            some = ids[first : first + rows]
+            some = np.arange(some.start, some.stop) if isinstance(some, range) else some
+            yield slice(first, first + len(some)), self.gather(kind, Choice(None, ids=some), 1)
+
+    def column(self, name: Any) -> Any:
+        if not isinstance(name, str):
+            raise TypeError(f"column takes the name of a field, but got {options.brief(name)}")
+        if name not in self._known:
+            raise ValueError(f"This buffer has no field {options.brief(name)}. Name one of {self._known}.")
+        kind = self.kind([name], bare=True)
+        with self.lock:
+            held = self.store.held()
+            results: dict[int, Any] = {}
+            for number in nesting.leaves_of(kind.batch.names[name]):
+                field: Field = kind.batch.fields[number]
+                results[number] = self.store.empty((len(held), *field.shape), field.dtype)
+            for place, batch in self.chunks(kind, held):
+                for number, result in results.items():
+                    self.store.put(result, place.start, batch[number])
+        return nesting.map_leaves(results.__getitem__, kind.batch.names[name])
+
+    def on_host(self, ids: range | Array, *columns: int) -> list[Array]:
+        """Needs the lock. Some of the further columns, such as `TIMESTEP`, whatever the fields are named."""
+        kind = self.kind([], adds=tuple([DERIVED[column - ENV_ID] for column in columns]), bare=True)
+        numbers = [kind.batch.extra + column for column in columns]
+        results = [np.empty(len(ids), kind.batch.fields[number].dtype) for number in numbers]
+        for place, batch in self.chunks(kind, ids):
+            for number, result in zip(numbers, results, strict=True):
+                result[place] = arrays.as_array("a column", batch[number])
+        return results
+
+    # The generator and the counters
+
+    def seed(self, seed: Any) -> None:
+        seed = options.seed(seed)
+        with self.lock:
+            self._set_key(seeds.key_of() if seed is None else seeds.key_of(seed), draws=0)
+            self.seeding.given = seed is not None
+
+    def settle_seed(self) -> None:
+        """Needs the lock. Before the first draw in a process."""
+        key = self.seeding.new_key(self.store.state().key) if self.seeding.may_change() else None
+        if key is None:
+            self.seeding.due = False
+        else:
+            self._set_key(key)
+
+    def _set_key(self, key: int, **more: int) -> None:
+        self.set_state(key=key, **more)
+        self.seeding.chosen(key)
+
+    def generator(self) -> tuple[int, int, int]:
+        """Needs the lock. As `Store.generator`, with the key that this process draws with."""
+        if self.seeding.due:
+            self.settle_seed()
+        return self.store.generator()
+
+    def random_words(self) -> tuple[int, int]:
+        """Use up one number, and return words that identify it, to seed a generator on the host."""
+        with self.lock:
+            key, draws, _ = self.generator()
+            self.set_state(draws=draws + 1)
+        return key % 2**64, draws + 1
+
+    def take_back(self, draws: int, numbers: int, beta: float) -> None:
+        """Needs the lock. Undo `draws` that each used so many random numbers, and began at this `beta`."""
+        s = self.store.state()
+        self.set_state(sampled=s.sampled - draws, draws=s.draws - draws * numbers, beta=beta)
+
+    def set_state(self, **members: Any) -> None:
+        """Needs the lock. Change members of the backend's `State`, all at once."""
+        s = self.store.state()
+        for name, value in members.items():
+            setattr(s, name, value)
+        self.store.restore(s)
+
+    def held(self) -> range:
+        with self.lock:
+            return self.store.held()
+
+    # Priorities
+
+    def priority_options(self, what: str) -> Prioritized:
+        if self.layout.priority is None:
+            raise inputs.not_prioritized(what)
+        return self.layout.priority
+
+    def read_beta(self, beta: Any) -> float:
+        self.priority_options("beta")
+        return options.real("beta", beta, 0.0, 1.0)
+
+    def set_alpha(self, alpha: Any) -> None:
+        with self.lock:
+            old = self.priority_options("alpha")
+            new = dataclasses.replace(old, alpha=alpha)
+            if new.limit < old.limit and (largest := self._largest_priority()) > new.limit:
+                raise ValueError(
+                    f"With alpha={new.alpha:g}, the priority {largest:.3g} would overflow the total mass. "
+                    f"Lower alpha, or first the priorities and max_priority."
+                )
+            try:
+                self.layout.priority = new
+                self.store.set_alpha(new.alpha, new.limit)
+            except BaseException:  # Ctrl-C may have come before or after
+                self.layout.priority = new if self.store.state().alpha == new.alpha else old
+                raise
+
+    def _largest_priority(self) -> float:
+        held = arrays.as_array("priorities", self.store.priorities(self.store.ids()))
+        return max(float(held.max(initial=0.0)), self.store.state().max_priority)
+
+    def set_max_priority(self, priority: Any) -> None:
+        with self.lock:
+            priority = options.real(
+                "max_priority", priority, 0.0, self.priority_options("max_priority").limit
+            )
+            self.max_assigned = True
+            self.set_state(max_priority=priority)

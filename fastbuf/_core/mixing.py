@@ -1,0 +1,157 @@
+"""Draw from the parts of a mix, and shuffle their rows into one batch."""
+
+import math
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastbuf._core.core import Core
+from fastbuf._delivery.handoff import is_host
+from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
+from fastbuf._storage.batches import Window
+from fastbuf._storage.layout import PART
+from fastbuf._util.host_memory import check_fits
+from fastbuf.arrays import Shape
+from fastbuf.batch import Batch, BatchMaker
+from fastbuf.nesting import leaves_of
+
+_KEPT_PLANS = 16
+_SHUFFLE_BYTES = 48  # for each row: a random number, its place, its source and so on
+
+
+class Part(NamedTuple):
+    buffer: Any
+    core: Core[Any]
+    relabeling: Any  # for a `Hindsight`, a function that gives its `Relabeling`
+    sampler: Any
+
+
+class _Plan:
+    """How to make one kind of mixed batch.
+
+    If all parts are on the CPU, a kernel joins their bare batches. Otherwise the output's library does.
+    """
+
+    def __init__(self, parts: list[Part], kind: Any) -> None:
+        batch, window = kind.batch, kind.batch.window
+        self.time_major = bool(window and window.time_major)
+        self.in_kernel = not self.time_major and all(part.core.place.backend == "numba" for part in parts)
+        window = window and window._replace(time_major=False)
+        self.kinds = [
+            part.core.kind(batch.wanted, window, ("relabeled",) * bool(part.relabeling), bare=self.in_kernel)
+            for part in parts
+        ]
+        self.names = list(batch.names)
+        self.columns = np.full((len(batch.fields), len(parts)), -2)  # see `joining.join`
+        for number, own in enumerate(self.kinds):
+            for name, columns in batch.names.items():
+                theirs = _in_order_of(columns, own.batch.names.get(name, -1))
+                self.columns[list(leaves_of(columns)), number] = list(leaves_of(theirs))
+        self.columns[batch.extra + PART] = -2
+        output = parts[0].core.place.output
+        self.library, self.merger = import_module(output), JaxMerger if output == "jax" else Merger
+        form = (output, kind.handoff.device, batch.names, batch.fields, self.time_major, "mixed")
+        columns = {name: column for column, name in enumerate(self.names)}
+        self.maker = BatchMaker(columns, self.merger.field, form, early=output != "jax")
+
+
+def _in_order_of(model: Any, nested: Any) -> Any:
+    """Parts may list the keys of a dict in different orders."""
+    if isinstance(model, dict):
+        return {key: _in_order_of(part, nested[key]) for key, part in model.items()}
+    return tuple(map(_in_order_of, model, nested)) if isinstance(model, tuple) else nested
+
+
+class Mixer:
+    """`sample` needs the locks of all parts."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts, self._first = parts, parts[0].core
+        self._cores = list({id(part.core): part.core for part in parts}.values())
+        self._adds = ("source", "relabeled") if any(part.relabeling for part in parts) else ("source",)
+        self._plans: dict[Any, _Plan] = {}
+        self._keys: list[int] = []
+        self._random, self._used = np.random.PCG64(0), 0
+
+    def sample(
+        self,
+        shape: Shape,
+        counts: list[int],
+        window: Window | None,
+        fields: Any,
+        beta: Any,
+        n_step: Any,
+        out: Any,
+    ) -> Batch:
+        """`counts` has each part's rows in one call."""
+        kind = self._first.kind(fields, window, self._adds)
+        if (plan := self._plans.get(kind)) is None:
+            if len(self._plans) == _KEPT_PLANS:
+                self._plans.clear()
+            plan = self._plans[kind] = _Plan(self.parts, kind)
+        rows, row_bytes = math.prod(shape), 2 * kind.batch.draw_size * is_host(kind.handoff.device)
+        check_fits("A mix of so many rows", rows * (row_bytes + _SHUFFLE_BYTES), "Ask for fewer at a time.")
+        if out is not None:
+            self._check_out(kind, plan, shape, out)
+        self._follow_parts()
+        batches = self._draw(plan, shape[:-1], counts, beta, n_step)
+        keys, self._used = self._random.random_raw(rows), self._used + rows
+        if plan.in_kernel:
+            tables = (np.array(counts), plan.columns, np.empty(3 * shape[-1], np.int64))
+            parts = tuple([batches.get(number) for number in range(len(counts))])
+            return self._first.store.reader.join(kind, shape, parts, tables, keys, out)  # type: ignore[attr-defined, no-any-return]
+        order = keys.reshape(shape).argsort(kind="stable")
+        merger = plan.merger(plan.names, batches, counts, order, plan.library, plan.time_major)
+        batch = plan.maker.make(merger, shape)
+        if out is None:
+            return batch
+        plan.maker.reset(out)
+        return copy_into(out, batch)
+
+    def _check_out(self, kind: Any, plan: _Plan, shape: Shape, out: Any) -> None:
+        if plan.in_kernel or plan.merger is JaxMerger:  # which is always refused
+            kind.handoff.data_of(out, shape)
+        elif (had := plan.maker.contents(out)[1]) != shape:
+            raise ValueError(f"out has shape {had}, but this call's is {shape}. Pass a batch that size.")
+
+    def _follow_parts(self) -> None:
+        """The shuffle follows from the parts' generators alone, so that copies of a mix go on alike."""
+        keys, used = [], 0
+        for core in self._cores:
+            key, draws, sampled = core.generator()
+            keys.append(key)
+            used += min(draws, sampled)  # a number for each row, and from the start after `seed`
+        if keys != self._keys:
+            self._keys = []
+            self._random = np.random.PCG64([part.core.generator()[0] % 2**64 for part in self.parts])
+            self._used, self._keys = 0, keys
+        if used != self._used:
+            self._keys = []  # in case of Ctrl-C
+            self._random.advance((used - self._used) % 2**128)
+            self._used, self._keys = used, keys
+
+    def _draw(self, plan: _Plan, calls: Shape, counts: list[int], beta: Any, n_step: Any) -> dict[int, Any]:
+        """A batch from each part. If one refuses, the draws of the others are taken back."""
+        batches, betas = {}, {}
+        try:
+            for number, (buffer, core, relabeling, sampler) in enumerate(self.parts):
+                if counts[number]:
+                    betas[number], weighed = core.store.beta, core.layout.priority and not sampler
+                    shape, rule = (*calls, counts[number]), relabeling and relabeling()
+                    batches[number] = core.sample(
+                        buffer,
+                        plan.kinds[number],
+                        shape,
+                        beta if weighed else None,
+                        sampler,
+                        n_step,
+                        None,
+                        rule,
+                    )
+        except Exception:
+            for number in reversed(batches):
+                numbers = plan.kinds[number].batch.numbers
+                self.parts[number].core.take_back(math.prod(calls) * counts[number], numbers, betas[number])
+            raise
+        return batches

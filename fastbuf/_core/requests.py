@@ -1,0 +1,118 @@
+"""Check the options of a read."""
+
+import math
+from collections.abc import Collection, Mapping
+from itertools import islice
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from fastbuf import arrays
+from fastbuf._storage.batches import Window
+from fastbuf._util import options
+from fastbuf.arrays import Array, Shape
+from fastbuf.fields import MAX_LEAVES
+
+BOUNDARIES = ("inside", "pad", "cross", "edge")
+_MAX_NAMES = 2 * MAX_LEAVES  # more than any batch has
+
+# The names to copy, each with its positions or None for all. None stands for all that is stored.
+Wanted = tuple[tuple[str, int | None], ...] | None
+
+
+def read_shape(batch_size: Any, name: str = "batch_size") -> Shape:
+    if not isinstance(batch_size, tuple | list):
+        return (options.whole(name, batch_size, 1),)
+    if not 0 < len(batch_size) <= arrays.MAX_AXES:
+        raise ValueError(
+            f"{name} must be a number, or a shape of 1 to {arrays.MAX_AXES} axes such as (20, 256)"
+        )
+    shape = tuple([options.whole(f"each length in {name}", length, 1) for length in batch_size])
+    options.whole(f"the product of {name}", math.prod(shape), 1)
+    return shape
+
+
+def read_window(
+    capacity: int, length: Any, boundary: Any, before: Any = 0, last_obs: Any = False, time_major: Any = False
+) -> Window:
+    window = Window(
+        options.whole("length", length, 1),
+        options.choice("boundary", boundary, BOUNDARIES),
+        options.whole("before", before, 0),
+        options.flag("last_obs", last_obs),
+        options.flag("time_major", time_major),
+    )
+    for name, steps in (("length", window.length), ("before", window.before)):
+        if steps > capacity:
+            raise ValueError(
+                f"{name} is {steps:,}, but the buffer holds at most {capacity:,} steps. Ask for shorter "
+                "sequences, or raise the capacity."
+            )
+    if window.last_obs and boundary == "cross":
+        raise ValueError(
+            "last_obs cannot go with boundary='cross', since it would lose the final observation of an "
+            "episode that ends within a window. Pass another boundary, or read next_obs."
+        )
+    return window
+
+
+def read_fields(
+    fields: Any, known: Collection[str], always: Collection[str], window: Window | None
+) -> Wanted:
+    """`always` are the names that come unasked."""
+    usage = "fields must be a list of names, such as ['obs', 'action']"
+    if isinstance(fields, str) or not options.is_iterable(fields):
+        raise TypeError(f"{usage}, but got {options.brief(fields)}")
+    names = list(islice(fields, _MAX_NAMES + 1))
+    if len(names) > _MAX_NAMES:
+        raise ValueError(f"{usage}, but got more than {_MAX_NAMES:,} items")
+    for name in names:
+        if not isinstance(name, str) or (name not in known and name not in always):
+            raise ValueError(
+                f"fields names {options.brief(name)}, but a batch has only {list(known)}. Name top-level "
+                f"fields."
+            )
+    if window and window.last_obs and "next_obs" in names:
+        raise ValueError("last_obs=True puts next_obs into obs. Leave 'next_obs' out of fields.")
+    # A dict of specs, such as `buffer.fields`, is only a list of names.
+    lengths: dict[str, Any]
+    lengths = {n: v for n, v in fields.items() if isinstance(v, Real)} if isinstance(fields, Mapping) else {}
+    if lengths and not window:
+        raise ValueError(f"Only sequences have a length for each field. Here {usage}.")
+    width = window.before + window.length if window else 1
+    lengths = {n: options.whole(f"fields[{n!r}]", length, 1, width) for n, length in lengths.items()}
+    return tuple([(name, lengths.get(name)) for name in known if name in names])
+
+
+def cut_to(fields: Any, length: int) -> Any:
+    """`fields` with no more positions than windows turn out to have."""
+    if not isinstance(fields, Mapping):
+        return fields
+    return {name: min(n, length) if isinstance(n, Integral) else n for name, n in fields.items()}
+
+
+def read_sampled(result: Any, shape: Shape) -> tuple[Any, Array | None]:
+    """The ids and weights that a sampler has returned. The backend checks the ids' values."""
+    ids, weights = result if _is_pair(result, shape) else (result, None)
+    usage = "A sampler returns ids in the shape that it is given, or a pair of such ids and weights."
+    if ids is None:
+        raise TypeError(f"The sampler returned None. {usage}")
+    for name, value in (("ids", ids), ("weights", weights)):
+        if value is not None and (got := arrays.shape_of(f"the sampler's {name}", value)) != shape:
+            raise ValueError(f"The sampler's {name} have shape {got}, but {shape} is expected. {usage}")
+    if weights is None:
+        return ids, None
+    weights = arrays.cast("weights", arrays.as_array("the sampler's weights", weights), np.dtype(np.float32))
+    if not (weights.min() >= 0 and weights.max() < np.inf):
+        raise ValueError(
+            "The sampler's weights must be finite in float32 and not negative, but range from "
+            f"{weights.min()} to {weights.max()}. Clip or normalise them."
+        )
+    return ids, weights
+
+
+def _is_pair(result: Any, shape: Shape) -> bool:
+    if type(result) is not tuple or len(result) != 2:
+        return False
+    return len(arrays.shape_of("the sampler's ids", result[0])) >= len(shape)  # or it is two rows of ids

@@ -1,0 +1,152 @@
+"""The columns of each kind of batch, and how they lie in one block when it crosses to or from a device."""
+
+import math
+from collections.abc import Collection
+from itertools import accumulate, count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastbuf._storage import layout as at
+from fastbuf._storage.layout import ACROSS, FIRST_OBS, IDS, INSIDE, WEIGHT, Layout
+from fastbuf.arrays import Array, Shape
+from fastbuf.fields import Field, repeated
+from fastbuf.nesting import leaves_of, map_leaves
+
+# Room for a multiple of this many rows keeps every column of a block aligned for the widest moves.
+_ALIGNED_ROWS = 16
+_FLAG, _INT = Field((), "bool"), Field((), "int64")
+_EXTRAS = {
+    "_copied": (at.COPIED, _INT),
+    "valid": (at.VALID, _FLAG),
+    "is_first": (at.IS_FIRST, _FLAG),
+    "env_id": (at.ENV_ID, _INT),
+    "timestep": (at.TIMESTEP, _INT),
+    "return_to_go": (at.RETURN_TO_GO, Field()),
+    "lengths": (at.LENGTHS, _INT),
+    "source": (at.PART, _INT),
+    "relabeled": (at.RELABELED, _FLAG),
+    "goal_ids": (at.GOAL_IDS, _INT),
+    "goal_steps": (at.GOAL_STEPS, _INT),
+}
+DERIVED = ("env_id", "timestep", "return_to_go")
+# A draw with a goal uses three random numbers: for its row, for the kind of goal, and for the goal.
+_NUMBERS_WITH_GOAL = 3
+
+
+class Window(NamedTuple):
+    """The steps of one sequence."""
+
+    length: int
+    boundary: str
+    before: int = 0
+    last_obs: bool = False
+    time_major: bool = False
+
+    @property
+    def kind(self) -> int:
+        return ACROSS if self.boundary == "cross" else INSIDE
+
+    @property
+    def whole(self) -> bool:
+        """Whether only some starts count: those with `length` steps. Otherwise the rest is padding."""
+        return self.length > 1 and self.boundary in ("inside", "cross")
+
+
+class BatchLayout:
+    """A kind of batch.
+
+    Args:
+        names: The column, or nested columns, of all that is stored.
+        wanted: The names to copy, each with its positions or None for all. By default, all that is stored.
+        adds: The further names that come whatever is wanted, such as `"relabeled"`.
+        pad: Whether the id -1 may be asked for.
+
+    Attributes:
+        names: The column, or nested columns, behind each name that the caller sees.
+        fields: Each column's value for one draw. Kernels skip a column of size 0.
+        positions: How many steps of a draw each column has.
+        extra: Where the further columns of `fastbuf._storage.layout` start, or 0 if there are none.
+        uneven: Whether some columns have other positions than `ids`.
+        numbers: The random numbers that a draw uses up.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        names: dict[str, Any],
+        wanted: dict[str, int | None] | None = None,
+        window: Window | None = None,
+        adds: Collection[str] = (),
+        pad: bool = False,
+    ) -> None:
+        self.window, self.width = window, window.before + window.length if window else 1
+        self.may_pad = pad or bool(window and (window.before or window.boundary in ("pad", "edge")))
+        self.numbers = _NUMBERS_WITH_GOAL if "relabeled" in adds or "goal" in adds else 1
+        self.wanted = wanted
+        wanted = dict.fromkeys(names) if wanted is None else wanted
+        self.names = {name: names[name] for name in names if name in wanted or name in ("ids", "weight")}
+        if window and window.last_obs:
+            self.names.pop("next_obs", None)
+        more = [*(name for name in wanted if name not in names), *(("valid", "is_first") if window else ())]
+        steps, needed = list(layout.outputs), {IDS}
+        self.extra = len(steps) if more or adds or pad else 0
+        if self.extra:
+            needed |= self._add_extras(steps, names, [*more, *adds], hidden=bool(window or pad))
+
+        positions = dict.fromkeys(needed, self.width)
+        for name, columns in self.names.items():
+            length = (wanted.get(name) or self.width) + bool(window and window.last_obs and name == "obs")
+            positions |= dict.fromkeys(leaves_of(columns), length)
+        self.uneven = len(set(positions.values())) > 1
+        if layout.obs and not self.uneven:  # they are small, and the quickest gather always fills them
+            positions |= dict.fromkeys(range(FIRST_OBS), self.width)
+        self._for_each_draw = (
+            {WEIGHT, self.extra + at.LENGTHS, self.extra + at.PART} if self.extra else {WEIGHT}
+        )
+        self.positions = [positions.get(column, 0) for column in range(len(steps))]
+        self.fields = tuple(self._field(column, field) for column, field in enumerate(steps))
+        self.offsets = [0, *accumulate(field.nbytes for field in self.fields)]
+        self.draw_size = self.offsets[-1]
+
+    def _add_extras(self, steps: list[Field], own: dict[str, Any], more: list[str], hidden: bool) -> set[int]:
+        """Append the further columns. Returns those that kernels fill, even if a field has taken the name."""
+        columns: dict[str, Any] = {name: self.extra + column for name, (column, _) in _EXTRAS.items()}
+        steps += [field for _, field in _EXTRAS.values()]
+        if "goal" in more:
+            numbers = count(len(steps))
+            columns["goal"] = map_leaves(lambda _: next(numbers), own["obs"])
+            steps += [steps[column] for column in leaves_of(own["obs"])]
+        self.names |= {name: columns[name] for name in more if name not in own}
+        return {
+            c for name in (*more, *(("_copied", "valid") if hidden else ())) for c in leaves_of(columns[name])
+        }
+
+    def _field(self, column: int, step: Field) -> Field:
+        if not self.positions[column]:
+            return Field((0,), step.dtype)
+        return repeated(step, self.positions[column]) if self._has_positions(column) else step
+
+    def _has_positions(self, column: int) -> bool:
+        return bool(self.window and self.positions[column] and column not in self._for_each_draw)
+
+    def shape_of(self, shape: Shape, column: int) -> Shape:
+        """That of a column's array, for draws of this shape."""
+        inner = self.fields[column].shape
+        if self.window and self.window.time_major and self._has_positions(column):
+            return (*shape[:-1], inner[0], *shape[-1:], *inner[1:])
+        return shape + inner
+
+    @staticmethod
+    def padded(shape: Shape) -> int:
+        """The draws that each column of a block has room for."""
+        return -(-math.prod(shape) // _ALIGNED_ROWS) * _ALIGNED_ROWS
+
+    def offset(self, shape: Shape, column: int) -> int:
+        """Where a column starts in a block. Column -1 gives the size of the block."""
+        return self.padded(shape) * self.offsets[column]
+
+    def view(self, block: Array, shape: Shape, column: int) -> Array:
+        """A column of a block on the host."""
+        dtype = self.fields[column].dtype
+        return np.ndarray(self.shape_of(shape, column), dtype, block, self.offset(shape, column))

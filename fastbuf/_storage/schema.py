@@ -1,0 +1,147 @@
+"""The one description of a row: its fields, the order of their columns, and their names in a batch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from fastbuf import nesting
+from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, IDS, STEPS, WEIGHT, Column
+from fastbuf._storage.protocol import Columns
+from fastbuf.fields import RESERVED, Field, Spec, leaves, read_named_specs, read_spec
+from fastbuf.frames import stack_depths
+
+MAX_ENVS = 2**24
+STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+RESERVED_EXTRAS = RESERVED | {*STEP_FIELDS, "discount", "env_id", "env_ids", "where"}
+# Records with an env axis carry their own flags, as DreamerV3's do.
+RESERVED_WITH_ENVS = RESERVED - {"is_first", "valid"} | {"env_id", "env_ids", "where"}
+
+# What a call's values start with if it names no ids, envs, mask or priority.
+ONLY_FIELDS = (None,) * FIRST_FIELD
+
+# Records with an env axis are stored as steps whose observations are empty, and so always continue.
+_NO_STEP: dict[str, Spec] = {
+    "_reward": Field(default=0),
+    "_terminated": Field((), "bool", default=False),
+    "_truncated": Field((), "bool", default=False),
+    "_obs": Field((0,), default=0),
+    "_next_obs": Field((0,), default=0),
+}
+
+
+class Records:
+    """Rows of named fields.
+
+    Attributes:
+        fields: Each name's spec, in the order of the columns.
+        columns: Those of a call, from `FIRST_FIELD` on.
+        names: The column, or nested columns, behind each name in a batch.
+        stacks: The frames in each leaf of obs. Empty if rows are not linked.
+    """
+
+    def __init__(self, fields: Mapping[str, Any], linked: bool = False) -> None:
+        self.fields = read_named_specs("fields", fields, RESERVED_WITH_ENVS if linked else RESERVED)
+        if not self.fields:
+            raise ValueError("fields is empty. Declare at least one, such as {'x': fastbuf.Field((3,))}.")
+        hidden = _NO_STEP if linked else {}
+        self.columns = _columns(hidden | self.fields)
+        self.names = _numbered(self.fields, FIRST_FIELD + len(hidden)) | {"ids": IDS, "weight": WEIGHT}
+        self.stacks: tuple[int, ...] = (1,) if linked else ()
+        self._hidden = (None,) * len(hidden)
+        self._flatten = nesting.flattener(self.fields, "")
+        self.first_given = FIRST_FIELD + len(hidden)
+
+    def values(self, fields: Any, priority: Any = None, env_ids: Any = None, where: Any = None) -> Columns:
+        """The arguments of an add, as one value for each column."""
+        return (None, env_ids, where, priority, *self._hidden, *self._flatten(fields))
+
+    def changes(self, fields: dict[str, Any]) -> list[Any]:
+        """The arguments of an update, as a value or None for each column from `FIRST_FIELD` on."""
+        return [*self._hidden, *_changes(self.fields, fields)]
+
+
+class Steps:
+    """Transitions. The attributes are those of `Records`, and `extras`."""
+
+    first_given = FIRST_OBS
+
+    def __init__(self, obs: Any, action: Any, extras: Any = None, frame_stack: Any = None) -> None:
+        obs, action = read_spec(obs, "obs"), read_spec(action, "action")
+        self.extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
+        self.frame_stack, self.stacks = frame_stack, tuple(stack_depths(obs, frame_stack))
+        self.fields: dict[str, Spec] = {
+            "reward": Field(),
+            "terminated": Field((), "bool"),
+            "truncated": Field((), "bool", default=False),
+            "obs": obs,
+            "next_obs": obs,
+            "action": action,
+            **self.extras,
+        }
+        flags = ("terminated", "truncated")
+        self.columns = [replace(c, broadcast=c.name in flags) for c in _columns(self.fields)]
+        numbers = _numbered(self.fields, FIRST_FIELD)
+        self.names = {name: numbers[name] for name in STEP_FIELDS} | {"discount": DISCOUNT, "steps": STEPS}
+        self.names |= numbers | {"ids": IDS, "weight": WEIGHT}
+        # Whether `values` would only put its arguments in order.
+        self.flat = isinstance(obs, Field) and isinstance(action, Field) and not self.extras
+        self._of_obs, self._of_next_obs = nesting.flattener(obs, "obs"), nesting.flattener(obs, "next_obs")
+        self._of_action = nesting.flattener(action, "action")
+        self._of_extras = nesting.flattener(self.extras, "")
+
+    @classmethod
+    def of(cls, fields: dict[str, Any], frame_stack: Any = None) -> "Steps":
+        """From the `fields` of a buffer."""
+        extras = {name: spec for name, spec in fields.items() if name not in STEP_FIELDS}
+        return cls(fields["obs"], fields["action"], extras, frame_stack)
+
+    def values(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: dict[str, Any],
+        priority: Any = None,
+        env_ids: Any = None,
+        where: Any = None,
+    ) -> Columns:
+        """The arguments of an add, as one value for each column."""
+        return (
+            *(None, env_ids, where, priority, reward, terminated, truncated),
+            *self._of_obs(obs),
+            *self._of_next_obs(next_obs),
+            *self._of_action(action),
+            *(self._of_extras(extras) if extras or self.extras else ()),
+        )
+
+    def changes(self, fields: dict[str, Any]) -> list[Any]:
+        """As `Records.changes`."""
+        for name in ("obs", "next_obs", "terminated", "truncated"):
+            if name in fields:
+                raise ValueError(
+                    f"{name} cannot be updated, because neighbouring steps depend on it. Update action, "
+                    "reward or an extra, or add the changed transition as a new one."
+                )
+        return _changes(self.fields, fields)
+
+
+def _columns(specs: dict[str, Spec]) -> list[Column]:
+    return [Column(path, field) for name, spec in specs.items() for path, field in leaves(spec, name)]
+
+
+def _numbered(specs: dict[str, Spec], first: int) -> dict[str, Any]:
+    numbers = count(first)
+    return {name: nesting.map_leaves(lambda _: next(numbers), spec) for name, spec in specs.items()}
+
+
+def _changes(specs: dict[str, Spec], fields: dict[str, Any]) -> list[Any]:
+    if "priority" in fields:
+        raise ValueError("priority is not a field. Call update_priorities(ids, priorities).")
+    for name, value in fields.items():
+        if value is None:
+            raise ValueError(f"{name} is None. Pass its new values, or leave it out to keep the old ones.")
+    return nesting.flatten(specs, fields, "", partial=True)

@@ -1,0 +1,72 @@
+"""What a gathered batch may still need: its derived fields, and zeros for its padding."""
+
+from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TIMESTEP, VALID, WEIGHT
+from fastbuf.backends.cpu.intake import array_bytes
+from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_floats, as_ints, part, zero
+from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, entry_in, extra, outputs_at
+from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, row_of, state_at
+
+_AHEAD = 8
+
+
+@kernel
+def _is_blank(out: Outputs, entry: int) -> bool:
+    return out.grid.padded and not out.grid.edge and not as_flags(extra(out, VALID))[entry]
+
+
+def derive(state: int, outputs: int, arrays: int) -> bool:
+    """Fill in `env_id` and `timestep`."""
+    s, out = state_at(state), outputs_at(outputs)
+    aim(out, arrays)
+    ids = copied_ids(out)
+    for column in (ENV_ID, TIMESTEP):
+        values = as_ints(extra(out, column))
+        for i in range(len(ids) if len(values) else 0):
+            at = entry_in(out, out.grid.extra + column, i)
+            if at >= 0:
+                header = header_of(s, row_of(s, ids[i]))
+                values[at] = 0 if _is_blank(out, i) else header.env if column == ENV_ID else header.step
+    return True
+
+
+def sum_returns(state: int, outputs: int, arrays: int, order: int, env_rows: int, env_sums: int) -> bool:
+    """Fill in `return_to_go`, given the `order` of the entries by id, and -1 and any number for each env.
+
+    Later steps come first, and an earlier one stops where they started. So no reward is added twice.
+    """
+    s, out, entries = state_at(state), outputs_at(outputs), as_ints(array_bytes(order, 8))
+    done, sums = as_ints(array_bytes(env_rows, 8)), as_floats(array_bytes(env_sums, 8))
+    aim(out, arrays)
+    for k in range(len(entries) - 1, -1, -1):
+        at = entry_in(out, out.grid.extra + RETURN_TO_GO, entries[k])
+        if at < 0:
+            continue
+        total = 0.0
+        if not _is_blank(out, entries[k]):
+            row = first = row_of(s, copied_ids(out)[entries[k]])
+            env = header_of(s, row).env
+            while row >= 0 and row != done[env]:
+                total += header_of(s, row).reward
+                prefetch_row(s, min(row + _AHEAD * header_of(s, row).next, s.capacity - 1), 1)
+                row = following(s, row, False)
+            total += sums[env] if row >= 0 else 0.0
+            done[env], sums[env] = first, total
+        as_float32s(extra(out, RETURN_TO_GO))[at] = total
+    return True
+
+
+def blank_padding(outputs: int, arrays: int) -> bool:
+    """Give zeros to the entries that are not valid, a run at a time. All columns have all positions."""
+    out = outputs_at(outputs)
+    aim(out, arrays)
+    valid, stop = as_flags(extra(out, VALID)), 0
+    while stop < len(valid):
+        first = stop
+        while stop < len(valid) and not valid[stop]:
+            stop += 1
+        for column in range(WEIGHT + 1, out.grid.extra if stop > first else 0):
+            size = len(out.columns[column]) // len(valid)
+            zero(part(out.columns[column], first * size, (stop - first) * size))
+        stop += 1
+    return True

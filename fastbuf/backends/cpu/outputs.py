@@ -1,0 +1,65 @@
+"""Where the kernels put a batch."""
+
+import ctypes
+
+from fastbuf._storage.batches import BatchLayout
+from fastbuf._storage.layout import COPIED, IDS
+from fastbuf._storage.state import Memory, new_grid, table
+from fastbuf._storage.structs import Bytes, Grid, Int, Span, Struct, struct
+from fastbuf.backends.cpu.intake import array_bytes, tuple_items
+from fastbuf.backends.cpu.lowering.intrinsics import as_ints
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.pointers import struct_at
+
+
+@struct
+class Outputs(Struct):
+    """One kind of batch, and the arrays of the current call."""
+
+    grid: Grid
+    item_sizes: Span[Int]
+    columns: Span[Bytes]
+    inner: Int  # how many windows lie side by side at each position: 1, unless time comes first
+
+
+def new_outputs(batch: BatchLayout, memory: Memory) -> Outputs:
+    return Outputs(
+        grid=new_grid(batch, memory),
+        item_sizes=table(memory, [ctypes.c_int64(field.dtype.itemsize) for field in batch.fields]),
+        columns=table(memory, [Span()] * len(batch.fields)),
+        inner=1,
+    )
+
+
+outputs_at = struct_at(Outputs)
+
+
+@inlined
+def aim(out: Outputs, address: int) -> None:
+    """Point the columns at the arrays in a tuple."""
+    arrays = tuple_items(address)
+    for column in range(len(out.columns)):
+        out.columns[column] = array_bytes(arrays[column], out.item_sizes[column])
+
+
+@kernel
+def extra(out: Outputs, column: int) -> Bytes:
+    """One of the further columns."""
+    return out.columns[out.grid.extra + column]
+
+
+@kernel
+def copied_ids(out: Outputs) -> Span[int]:
+    """For each entry of `ids`, the id whose values it gets. Padding has that of the nearest step."""
+    ids: Span[int] = as_ints(extra(out, COPIED) if out.grid.windows or out.grid.padded else out.columns[IDS])
+    return ids
+
+
+@kernel
+def entry_in(out: Outputs, column: int, entry: int) -> int:
+    """Where an entry of `ids` lies in a column that may have other positions, or -1 if beyond them."""
+    positions = out.grid.positions[column]
+    if positions == out.grid.width:
+        return entry
+    outer, rest = entry // (out.grid.width * out.inner), entry % (out.grid.width * out.inner)
+    return outer * positions * out.inner + rest if rest < positions * out.inner else -1

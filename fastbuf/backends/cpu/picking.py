@@ -1,0 +1,111 @@
+"""Choose ids uniformly for samplers: among the newest rows, from given envs, or without repeats."""
+
+from fastbuf._storage.structs import Index, Span, State
+from fastbuf.backends.cpu.indexes import index_at
+from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
+from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part
+from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.rows import id_of, row_of, state_at
+from fastbuf.backends.cpu.sampling import split_mix
+from fastbuf.backends.cpu.tracks import row_at
+from fastbuf.backends.cpu.tree import descend
+
+# In place of the draw that found nothing.
+PICKED = -1
+
+
+def pick(state: int, array: int, starts: int, tracks: int, envs: int, newest: int, seed: int) -> int:
+    """Fill an array with ids among the `newest`, or of the env that the array `envs` has for each.
+
+    With an index of `starts`, a row that starts no window is drawn again.
+    """
+    s, ids = state_at(state), as_ints(array_bytes(array, 8))
+    env, first = -1, max(s.oldest, s.count - newest)
+    count = s.count - first
+    if count and not envs and not starts:
+        for i in range(len(ids)):
+            ids[i] = first + multiply_high(split_mix(seed, i), count)
+        return PICKED
+    index = index_at(tracks)
+    for i in range(len(ids)):
+        if envs:
+            env = as_ints(array_bytes(envs, 8))[i]
+            first, count = index.gone[env] + 1, index.seen[env] - index.gone[env]
+        bits, row = split_mix(seed, i), -1
+        for attempt in range(4 * count):
+            row = _row(
+                s, index, env, first + multiply_high(split_mix(bits, attempt) if attempt else bits, count)
+            )
+            if not starts or index_at(starts).valid[row]:
+                break
+            row = -1
+        if row < 0 and count:  # there is hardly any start, or none: look at them all
+            found = 0
+            for place in range(first, first + count):
+                if index_at(starts).valid[_row(s, index, env, place)]:
+                    found += 1
+                    if multiply_high(split_mix(bits, -found), found) == 0:
+                        row = _row(s, index, env, place)
+        if row < 0:
+            return i
+        ids[i] = id_of(s, row)
+    return PICKED
+
+
+@kernel
+def _row(s: State, tracks: Index, env: int, place: int) -> int:
+    """That of a place among an env's steps, or for env -1 that of an id."""
+    return row_of(s, place) if env < 0 else row_at(s, tracks, place << tracks.env_bits | env)
+
+
+def pick_ranks(state: int, intake: int, array: int, starts: int, group: int, table: int, seed: int) -> int:
+    """Fill an array with held ids, or those of `starts`. With a `table`, none comes twice in a `group`."""
+    s, ids = state_at(state), as_ints(array_bytes(array, 8))
+    count = int(index_at(starts).tree.sums[0]) if starts else s.count - s.oldest
+    if count < (group if table else 1):
+        return 0
+    for first in range(0, len(ids), group):
+        ranks = part(ids, first, group)
+        if table:
+            _shuffle_in(ranks, count, as_ints(array_bytes(table, 8)), seed, first)
+        else:
+            for i in range(group):
+                ranks[i] = multiply_high(split_mix(seed, first + i), count)
+    if starts:
+        _find_starts(s, intake_at(intake), index_at(starts), ids)
+    else:
+        for i in range(len(ids)):
+            ids[i] += s.oldest
+    return PICKED
+
+
+@kernel
+def _shuffle_in(ranks: Span[int], count: int, table: Span[int], seed: int, number: int) -> None:
+    """The first steps of a Fisher-Yates shuffle of `range(count)`. A hash table has the items that moved."""
+    for slot in range(len(table)):
+        table[slot] = 0
+    for i in range(len(ranks)):
+        other = i + multiply_high(split_mix(seed, number + i), count - i)
+        own, slot = table[_slot(table, i)], _slot(table, other)
+        ranks[i] = table[slot] & 0xFFFFFFFF if table[slot] else other
+        table[slot] = (other + 1) << 32 | (own & 0xFFFFFFFF if own else i)
+
+
+@kernel
+def _slot(table: Span[int], place: int) -> int:
+    slot = place & (len(table) - 1)
+    while table[slot] and table[slot] >> 32 != place + 1:
+        slot = (slot + 1) & (len(table) - 1)
+    return slot
+
+
+@kernel
+def _find_starts(s: State, intake: Intake, index: Index, ranks: Span[int]) -> None:
+    """Put ids in place of ranks among the starts, each of which has mass 1."""
+    for first in range(0, len(ranks), len(intake.numbers)):
+        rows = part(ranks, first, min(len(intake.numbers), len(ranks) - first))
+        for i in range(len(rows)):
+            intake.numbers[i] = rows[i]
+        descend(index.tree, intake.numbers, rows)
+        for i in range(len(rows)):
+            rows[i] = id_of(s, rows[i])

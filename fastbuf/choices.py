@@ -1,0 +1,67 @@
+"""`Choices`: what a sampler may choose among."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastbuf import arrays
+from fastbuf._core import Core, requests
+from fastbuf._storage.protocol import Pick
+from fastbuf._util import options
+from fastbuf._util.host_memory import check_fits
+from fastbuf.arrays import Shape
+
+# From a buffer, a shape and a generator to ids of that shape, or to such ids and their weights.
+Sampler: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]
+
+
+class Choices:
+    """The held rows or, for a sampler that `sample_sequences` has called, the starts that count.
+
+    Attributes:
+        length: That of the sequences, or None.
+        boundary: Likewise.
+    """
+
+    def __init__(self, core: Core[Any]) -> None:
+        with core.lock:
+            self._core, self._window = core, core.window
+        self.length = self._window.length if self._window else None
+        self.boundary = self._window.boundary if self._window else None
+
+    def draw(
+        self,
+        shape: Shape,
+        random: np.random.Generator,
+        *,
+        newest: int | None = None,
+        env_ids: Any = None,
+        distinct: bool = False,
+    ) -> Any:
+        """Ids drawn uniformly, as an array of the backend. It scans nothing, and does not wait for a GPU.
+
+        At most one of the options may be given.
+
+        Args:
+            newest: Draw among so many of the newest rows.
+            env_ids: The env to draw from, for each entry. An array on the host is broadcast to `shape`.
+            distinct: Draw no id twice along the last axis.
+
+        Raises:
+            EmptyBufferError: There is nothing to draw, or not enough.
+        """
+        shape, core = requests.read_shape(shape, "shape"), self._core
+        if (newest is not None) + (env_ids is not None) + options.flag("distinct", distinct) > 1:
+            raise ValueError("draw takes only one of newest, env_ids and distinct. Leave the others out.")
+        check_fits(f"A draw of shape {shape}", 80 * math.prod(shape), "Ask for fewer at a time.")
+        if env_ids is not None:
+            if not core.layout.envs:
+                raise ValueError("This Buffer has no envs to draw from. Make it with num_envs=...")
+            if arrays.shape_of("env_ids", env_ids) != shape:
+                env_ids = np.broadcast_to(arrays.as_array("env_ids", env_ids), shape)
+        newest = 0 if newest is None else min(options.whole("newest", newest, 1, 2**63), core.layout.capacity)
+        how = Pick(random.bit_generator.random_raw() >> 1, newest, env_ids, bool(distinct))
+        with core.lock:
+            return core.store.reader.pick(self._window, shape, how)

@@ -1,0 +1,93 @@
+"""`Goals`: transitions with a goal each, for goal-conditioned learning."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from fastbuf._core import core_of, requests
+from fastbuf._storage.protocol import GoalRule
+from fastbuf._util import options
+from fastbuf._util.assigning import HasOptions
+from fastbuf._util.untraced import eager
+from fastbuf.base import Size
+from fastbuf.batch import Batch
+from fastbuf.choices import Sampler
+from fastbuf.replay import ReplayBuffer
+
+_ADDS = ("goal", "goal_ids", "goal_steps")
+
+
+@eager
+class Goals(HasOptions):
+    """Samples a buffer, and adds a whole observation as each row's `goal`, as in OGBench (Park et al., 2024).
+
+    `goal_ids` names the step whose `obs` the goal is, or whose `next_obs` for a future one. `goal_steps` is 0
+    for the row's own `obs`, k >= 1 for the observation k steps later, and -1 for a random one. Rewards are
+    left alone.
+
+    Args:
+        buffer: Where the rows come from.
+        current: The probability that the goal is the row's own `obs`.
+        future: That it is a later observation of the row's episode, its final one included.
+        random: That it is the `obs` of any held row, drawn uniformly.
+        discount: Draw k with probability `(1 - discount) * discount**(k - 1)`, and clip it to the episode's
+            last stored observation. By default k is uniform.
+    """
+
+    _fixed = ("buffer", "current", "future", "random", "discount")
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        *,
+        current: float = 0.0,
+        future: float = 1.0,
+        random: float = 0.0,
+        discount: float | None = None,
+    ) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"Goals needs the episodes of a ReplayBuffer, but got a {type(buffer).__name__}")
+        given = {"current": current, "future": future, "random": random}
+        self._options: dict[str, Any] = {name: options.real(name, p, 0.0, 1.0) for name, p in given.items()}
+        current, future, random = self._options.values()
+        if not math.isclose(total := current + future + random, 1.0, abs_tol=1e-6):
+            raise ValueError(
+                f"current, future and random must add up to 1, but {current:g} + {future:g} + {random:g} is "
+                f"{total:g}. Pass all three: future is 1 by default."
+            )
+        if discount is not None and (discount := options.real("discount", discount, 0.0, 1.0)) == 1.0:
+            raise ValueError("discount must be below 1. For uniform offsets, leave it out.")
+        self._buffer, self._options["discount"] = buffer, discount
+        self._rule = GoalRule(
+            current / total, (current + future) / total, -1.0 if discount is None else discount
+        )
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        """The buffer that is sampled."""
+        return self._buffer
+
+    def sample(
+        self,
+        batch_size: Size,
+        *,
+        beta: float | None = None,
+        out: Batch | None = None,
+        fields: Iterable[str] | None = None,
+        n_step: int | None = None,
+        sampler: Sampler | None = None,
+    ) -> Batch:
+        """Draw as `buffer.sample` does. The three fields of the goal always come."""
+        core, shape = core_of(self._buffer), requests.read_shape(batch_size)
+        kind = core.kind(fields, adds=_ADDS)
+        return core.sample(self._buffer, kind, shape, beta, sampler, n_step, out, self._rule)  # type: ignore[no-any-return]
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """The buffer's `update_priorities`."""
+        self._buffer.update_priorities(ids, priorities)
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def __repr__(self) -> str:
+        return f"Goals({self._buffer!r}, {', '.join(f'{name}={p}' for name, p in self._options.items())})"

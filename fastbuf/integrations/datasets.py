@@ -1,0 +1,54 @@
+"""`torch_dataset`: batches for a `DataLoader`."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from fastbuf._core import requests
+from fastbuf._util import options as checks
+
+
+class Batches(IterableDataset):  # type: ignore[misc]
+    """What `torch_dataset` returns."""
+
+    def __init__(self, source: Any, batch_size: Any, batches: int | None, options: dict[str, Any]) -> None:
+        self.source, self._batch_size, self._batches, self._options = source, batch_size, batches, options
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        first, step = (worker.id, worker.num_workers) if worker else (0, 1)
+        sample = self.source.sample_sequences if "length" in self._options else self.source.sample
+        for _ in count() if self._batches is None else range(first, self._batches, step):
+            yield sample(self._batch_size, **self._options)
+
+
+class SomeBatches(Batches):
+    """Lightning asks for a length if there is the method, so the endless kind has none."""
+
+    def __len__(self) -> int:
+        return self._batches or 0
+
+
+def torch_dataset(source: Any, batch_size: Any, *, batches: int | None = None, **options: Any) -> Batches:
+    """An `IterableDataset` of `source.sample(batch_size, **options)`, for `DataLoader(batch_size=None)`.
+
+    Each worker draws from its own copy of the source, as it was when the worker started.
+
+    Args:
+        source: A buffer, `Hindsight`, `Goals` or `Mix`.
+        batches: The number in one pass, over all workers. By default it never ends.
+        options: Those of `sample` or, with `length=`, of `sample_sequences`.
+    """
+    method = "sample_sequences" if "length" in options else "sample"
+    if not callable(getattr(source, method, None)):
+        raise TypeError(f"torch_dataset needs a buffer with {method}, but got a {type(source).__name__}")
+    if options.get("out") is not None:
+        raise ValueError(
+            "torch_dataset cannot take out=, since it would overwrite a batch in use. Leave it out."
+        )
+    requests.read_shape(batch_size)
+    if batches is None:
+        return Batches(source, batch_size, None, options)
+    return SomeBatches(source, batch_size, checks.whole("batches", batches, 0, 2**62), options)

@@ -1,0 +1,32 @@
+"""`Recent`: draw from the newest rows."""
+
+from typing import Any
+
+import numpy as np
+
+from fastbuf._util import options
+
+
+class Recent:
+    """Draws uniformly among the `newest` rows, as in emphasizing recent experience (Wang and Ross, 2019).
+
+    Sequences start at those of these rows that count.
+    """
+
+    def __init__(self, newest: int) -> None:
+        self.newest = newest
+
+    @property
+    def newest(self) -> int:
+        """How many rows to draw among, or all if fewer are held. It can be assigned at any time."""
+        return self._newest
+
+    @newest.setter
+    def newest(self, newest: int) -> None:
+        self._newest = options.whole("newest", newest, 1, 2**63)
+
+    def __call__(self, buffer: Any, shape: tuple[int, ...], random: np.random.Generator) -> Any:
+        return buffer.choices().draw(shape, random, newest=self._newest)
+
+    def __repr__(self) -> str:
+        return f"Recent({self._newest})"
