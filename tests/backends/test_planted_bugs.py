@@ -17,9 +17,9 @@ SUITE += ["cpu_kernels", "state_machine", "endurance"]
 
 # The file, the right code, and the wrong code.
 BUGS = {
-    "a link from an evicted row": ("ring", "head.started and head.newest >= s.oldest", "head.started"),
+    "a link from an evicted row": ("ring", "head.started and head.newest >= oldest", "head.started"),
     "a time limit does not end an episode": ("ring", "not (terminated or truncated)", "not terminated"),
-    "only the last leaf is compared": ("ring", "matches = matches and same(", "matches = started and same("),
+    "only the last leaf is compared": ("ring", "differ |= differing(", "differ = differing("),
     "a wrapped add refreshes half the tree": (
         "ring",
         "refresh_range(s.tree, first, s.capacity - 1)",

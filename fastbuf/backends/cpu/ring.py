@@ -1,6 +1,11 @@
-"""Insert rows into the ring. An add first plans without writing, so that it can still be refused."""
+"""Insert rows into the ring. An add first plans without writing, so that it can still be refused.
 
-from fastbuf._storage.layout import ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
+Both passes take a run of rows at a time: input rows that are not skipped, and that follow each other in one
+env or belong to neighbouring envs. All of a run's values are evenly spaced, so each loop is a few
+instructions.
+"""
+
+from fastbuf._storage.layout import CACHE_LINE, ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
 from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._storage.structs import Bytes, Flag, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
@@ -16,18 +21,20 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     as_float32s,
     as_ints,
     copy,
+    copy_rows,
+    differing,
     part,
+    prefetch_to_write,
     release_gil,
     restore_gil,
-    same,
 )
 from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
 from fastbuf.backends.cpu.rows import (
     head_obs,
+    header_at,
     header_of,
     pool_entry,
-    row_bytes,
     row_of,
     state_at,
 )
@@ -41,6 +48,9 @@ NEEDS_PAGES = -3
 LONG_CALL_BYTES = 1 << 19
 
 _SKIPPED = -1
+# A run's rows stay in the first-level cache while one leaf after another is copied.
+_RUN_ROWS = 32
+_AHEAD_BYTES = 2048
 
 
 @struct
@@ -89,6 +99,10 @@ def _check(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
     if priority.given and not s.prioritized:
         return -1
     s.calls += 1
+    if not (where.given or env_ids.given or priority.given):
+        for i in range(len(plans)):
+            plans[i].env = i if env == EACH_ENV else env
+        return len(plans)
     added = 0
     for i in range(len(plans)):
         if where.given and not flag_of(where, i):
@@ -116,28 +130,54 @@ def _previous_next_obs(s: State, sources: Span[Source], leaf: Leaf, i: int, env:
 
 
 @kernel
+def _run_length(plans: Span[Plan], first: int, most: int, one_env: bool) -> int:
+    """How many input rows make a run with the `first`, which is not skipped."""
+    count, env, step = 1, plans[first].env, 0 if one_env else 1
+    most = min(most, len(plans) - first)
+    while count < most and plans[first + count].env == env + count * step:
+        count += 1
+    return count
+
+
+@kernel
+def _from(data: Bytes, offset: int) -> Bytes:
+    return part(data, offset, len(data) - offset)
+
+
+@kernel
 def _plan(s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_env: bool) -> bool:
     """Decide what goes to the pool, given the `oldest` id after this call. False if it needs more pages."""
-    id_, end = s.count, s.pool.end
-    for i in range(len(plans)):
-        plan = plans[i]
-        env, chained = plan.env, one_env and i > 0
+    id_, end, heads, i = s.count, s.pool.end, s.heads, 0
+    while i < len(plans):
+        env, chained = plans[i].env, one_env and i > 0
         if env == _SKIPPED:
+            i += 1
             continue
-        head = s.heads[env]
-        started = chained or head.started
-        matches, shifts = started, True
+        # Only the first of one env's steps is compared with its head.
+        count = _run_length(plans, i, 1 if one_env and i == 0 else _RUN_ROWS, one_env)
+        differ = unshifted = 0
         for k in range(len(s.obs)):
             leaf = s.obs[k]
-            obs = value_of(sources[leaf.column], i, leaf.size)
-            matches = matches and same(obs, _previous_next_obs(s, sources, leaf, i, env, chained))
-            if leaf.frame < leaf.size and shifts:
-                newer_frames = part(obs, leaf.frame, leaf.size - leaf.frame)
-                shifts = same(value_of(sources[leaf.next_column], i, leaf.size), newer_frames)
-        broke = started and not matches and (id_ - 1 if chained else head.newest) >= oldest
-        plan.matches, plan.broke, plan.unshifted = matches, broke, not shifts
-        end += broke + (not shifts and id_ >= oldest)
-        id_ += 1
+            obs, after = sources[leaf.column], sources[leaf.next_column]
+            own, stride = _from(obs.data, i * obs.stride), after.stride if chained else s.obs_size
+            before = (
+                _from(after.data, (i - 1) * stride)
+                if chained
+                else _from(s.head_obs, env * stride + leaf.obs_offset)
+            )
+            differ |= differing(own, obs.stride, before, stride, leaf.size, count)
+            if leaf.frame < leaf.size:
+                newer, older = _from(own, leaf.frame), _from(after.data, i * after.stride)
+                unshifted |= differing(newer, obs.stride, older, after.stride, leaf.size - leaf.frame, count)
+        for j in range(count):
+            plan, head = plans[i + j], heads[env if one_env else env + j]
+            started = chained or head.started
+            matches, shifts = started and not differ >> j & 1, not unshifted >> j & 1
+            broke = started and not matches and (id_ - 1 if chained else head.newest) >= oldest
+            plan.matches, plan.broke, plan.unshifted = matches, broke, not shifts
+            end += broke + (not shifts and id_ >= oldest)
+            id_ += 1
+        i += count
 
     start = header_of(s, row_of(s, oldest)).pool if oldest < s.count else s.pool.end
     if end > s.pool.end:
@@ -175,74 +215,92 @@ def _write_priorities(s: State, source: Source, plans: Span[Plan]) -> None:
 @kernel
 def _write(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int], one_env: bool) -> None:
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
-    id_ = s.count
-    for i in range(len(plans)):
-        if plans[i].env == _SKIPPED:
+    id_, i, size = s.count, 0, s.row_size
+    while i < len(plans):
+        env = plans[i].env
+        if env == _SKIPPED:
             ids[i] = -1
+            i += 1
             continue
-        if id_ >= s.oldest:
-            row = row_bytes(s, row_of(s, id_))
-            for k in range(len(s.plain)):
-                leaf = s.plain[k]
-                copy(part(row, leaf.offset, leaf.size), value_of(sources[leaf.column], i, leaf.size))
+        row = row_of(s, id_) if id_ >= s.oldest else -1
+        count = _run_length(
+            plans, i, min(_RUN_ROWS, s.capacity - row if row >= 0 else s.oldest - id_), one_env
+        )
         if len(s.obs):
-            _write_step(s, sources, plans[i], i, id_, one_env and i > 0, one_env and i + 1 < len(plans))
-        ids[i] = id_
-        id_ += 1
+            _link_steps(s, sources, part(plans, i, count), i, id_, row, one_env)
+        if row >= 0:
+            for k in range(len(s.obs) + len(s.plain)):
+                leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
+                source, target = sources[leaf.column], _from(s.rows, row * size + leaf.offset)
+                copy_rows(
+                    target, size, _from(source.data, i * source.stride), source.stride, leaf.frame, count
+                )
+        if not one_env or i + count == len(plans):  # of one env's steps, only the last is left in its head
+            first = i + count - 1 if one_env else i
+            for k in range(len(s.obs)):
+                leaf = s.obs[k]
+                source, target = (
+                    sources[leaf.next_column],
+                    _from(s.head_obs, env * s.obs_size + leaf.obs_offset),
+                )
+                values = _from(source.data, first * source.stride)
+                copy_rows(target, s.obs_size, values, source.stride, leaf.size, i + count - first)
+        for j in range(count):
+            ids[i + j] = id_ + j
+        id_ += count
+        i += count
     s.count = id_
 
 
 @inlined
-def _write_step(
-    s: State, sources: Span[Source], plan: Plan, i: int, id_: int, chained: bool, followed: bool
+def _link_steps(
+    s: State, sources: Span[Source], run: Span[Plan], first: int, id_: int, row: int, one_env: bool
 ) -> None:
-    """Write what a transition has beyond a record: its header and obs, the link to it, and the head."""
-    env, broke, unshifted = plan.env, plan.broke, plan.unshifted
-    head = s.heads[env]
-    terminated, truncated = flag_of(sources[TERMINATED], i), flag_of(sources[TRUNCATED], i)
-    step = head.steps if head.open and plan.matches else 0
-    if step == 0:
-        s.episodes += 1
-        s.breaks += head.open
-    if truncated:
-        s.truncations += 1
-        s.double_endings += terminated
-
-    if id_ >= s.oldest:
-        row = row_of(s, id_)
-        header = header_of(s, row)
-        header.pool = s.pool.end
-        header.step = step
-        header.next = 0
-        header.env = env
-        header.reward = as_float32s(value_of(sources[REWARD], i, 4))[0]
-        header.terminated = terminated
-        header.truncated = truncated
-        header.broke = broke
-        header.unshifted = unshifted
-        for k in range(len(s.obs)):
-            leaf = s.obs[k]
-            copy(
-                part(row_bytes(s, row), leaf.offset, leaf.frame),
-                value_of(sources[leaf.column], i, leaf.frame),
-            )
-        if head.started and head.newest >= s.oldest:
-            header_of(s, row_of(s, head.newest)).next = id_ - head.newest
-        if broke or unshifted:
-            _write_pool(s, sources, plan, i, chained)
-    s.unshifted += unshifted
-
-    head.newest = id_
-    head.steps = step + 1
-    head.started = True
-    head.open = not (terminated or truncated)
-    if not followed:
-        for k in range(len(s.obs)):
-            leaf = s.obs[k]
-            copy(
-                part(head_obs(s, env), leaf.obs_offset, leaf.size),
-                value_of(sources[leaf.next_column], i, leaf.size),
-            )
+    """Write a run's headers from `row` on, unless that is -1, the links to them, and their pool entries."""
+    ring, size, heads, oldest, origin, capacity = s.rows, s.row_size, s.heads, s.oldest, s.origin, s.capacity
+    rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
+    ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
+    limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
+    position = s.pool.end
+    for j in range(len(run)):
+        plan, i = run[j], first + j
+        env, broke, unshifted = plan.env, plan.broke, plan.unshifted
+        head, terminated, truncated = heads[env], ends[i * end_stride] != 0, limits[i * limit_stride] != 0
+        step = head.steps if head.open and plan.matches else 0
+        if step == 0 or truncated or unshifted:
+            s.episodes += step == 0
+            s.breaks += step == 0 and head.open
+            s.unshifted += unshifted
+            s.truncations += truncated
+            s.double_endings += truncated and terminated
+        if row >= 0:
+            at = (row + j) * size
+            for ahead in range(
+                at + _AHEAD_BYTES, min(at + _AHEAD_BYTES + min(size, 1024), len(ring)), CACHE_LINE
+            ):
+                prefetch_to_write(ring, ahead)
+            header = header_at(ring, at)
+            header.pool = position
+            header.step = step
+            header.next = 0
+            header.env = env
+            header.reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
+            header.terminated = terminated
+            header.truncated = truncated
+            header.broke = broke
+            header.unshifted = unshifted
+            if head.started and head.newest >= oldest:
+                before = head.newest - origin
+                header_at(ring, (before - capacity if before >= capacity else before) * size).next = (
+                    id_ + j - head.newest
+                )
+            if broke or unshifted:
+                _write_pool(s, sources, plan, i, one_env and i > 0)
+                position = s.pool.end
+        head.newest = id_ + j
+        head.steps = step + 1
+        head.started = True
+        head.open = not (terminated or truncated)
 
 
 @kernel

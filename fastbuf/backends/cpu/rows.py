@@ -42,7 +42,12 @@ def row_bytes(s: State, row: int) -> Bytes:
 
 @kernel
 def header_of(s: State, row: int) -> Header:
-    header: Header = _as_headers(part(s.rows, row * s.row_size, HEADER_SIZE))[0]
+    return header_at(s.rows, row * s.row_size)
+
+
+@kernel
+def header_at(ring: Bytes, offset: int) -> Header:
+    header: Header = _as_headers(part(ring, offset, HEADER_SIZE))[0]
     return header
 
 

@@ -46,13 +46,14 @@ def _operation(typer: Callable[..., Any]) -> Callable[[Emit], Any]:
     """Make a kernel function from `typer`, which maps argument types to a signature, and an LLVM emitter."""
 
     def define(emit: Emit) -> Any:
-        by_arity = [
-            lambda context: (typer(), emit),
-            lambda context, a: (typer(a), emit),
-            lambda context, a, b: (typer(a, b), emit),
-            lambda context, a, b, c: (typer(a, b, c), emit),
-            lambda context, a, b, c, d: (typer(a, b, c, d), emit),
-        ]
+        by_arity = {
+            0: lambda context: (typer(), emit),
+            1: lambda context, a: (typer(a), emit),
+            2: lambda context, a, b: (typer(a, b), emit),
+            3: lambda context, a, b, c: (typer(a, b, c), emit),
+            4: lambda context, a, b, c, d: (typer(a, b, c, d), emit),
+            6: lambda context, a, b, c, d, e, f: (typer(a, b, c, d, e, f), emit),
+        }
         return intrinsic(by_arity[typer.__code__.co_argcount])
 
     return define
@@ -163,39 +164,82 @@ def _zero(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 zero = cast(Callable[[Bytes], None], _zero)
 
 
-@_operation(lambda first, second: types.boolean(first, second))
-def _same(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    first, second, size = _both(context, builder, signature, args)
-    result = cgutils.alloca_once_value(builder, cgutils.true_bit)
+def _each_pair(context: Any, builder: Any, signature: Any, args: Any, emit: Callable[..., None]) -> None:
+    """Call `emit(index, first, second, cover)` in a loop over two spans' values. See `copy_rows`."""
+    size, count = args[4:]
 
-    def large() -> None:
-        order = _call(builder, "memcmp", I32, first, second, size)
-        builder.store(builder.icmp_signed("==", order, I32(0)), result)
+    def loop_over(cover: Cover) -> None:
+        with cgutils.for_range(builder, count) as loop:
+            pointers = [
+                pointer_into(
+                    context, builder, signature.args[k], args[k], builder.mul(loop.index, args[k + 1]), size
+                )
+                for k in (0, 2)
+            ]
+            emit(loop.index, *pointers, cover)
 
-    def piece(offset: Any, width: int) -> None:
-        a, b = (builder.load(_wide(builder, pointer, offset, width), align=1) for pointer in (first, second))
-        difference = builder.bitcast(builder.xor(a, b), ir.IntType(8 * width))
-        equal = builder.icmp_unsigned("==", difference, difference.type(0))
-        builder.store(builder.and_(builder.load(result), equal), result)
-
-    _by_size(builder, size, lambda cover: cover(piece) if cover else large())
-    return builder.load(result)
+    _by_size(builder, size, loop_over)
 
 
-# same(first, second): whether first starts with the bytes of second.
-same = cast(Callable[[Bytes, Bytes], bool], _same)
+def _of_rows(result: Any) -> Callable[..., Any]:
+    return lambda first, a, second, b, size, count: result(first, types.int64, second, *[types.int64] * 3)
 
 
-@_operation(lambda span, index: types.none(span, types.int64))
-def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    pointer = pointer_into(context, builder, signature.args[0], args[0], args[1], I64(1))
-    for_reading, into_every_cache, data = I32(0), I32(3), I32(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, data)
+@_operation(_of_rows(types.none))
+def _copy_rows(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    _each_pair(
+        context,
+        builder,
+        signature,
+        args,
+        lambda _, to, start, cover: _move(builder, to, start, args[4], cover),
+    )
     return context.get_dummy_value()
 
 
+# copy_rows(target, stride, source, stride, size, count): copy `count` evenly spaced values of `size` bytes.
+copy_rows = cast(Callable[[Bytes, int, Bytes, int, int, int], None], _copy_rows)
+
+
+@_operation(_of_rows(types.int64))
+def _differing(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    mask, differs = cgutils.alloca_once_value(builder, I64(0)), cgutils.alloca_once(builder, ir.IntType(1))
+
+    def note(difference: Any) -> None:
+        found = builder.icmp_unsigned("!=", difference, difference.type(0))
+        builder.store(builder.or_(builder.load(differs), found), differs)
+
+    def compare(index: Any, first: Any, second: Any, cover: Cover) -> None:
+        def piece(offset: Any, width: int) -> None:
+            a, b = (builder.load(_wide(builder, pointer, offset, width), align=1) for pointer in (first, second))
+            note(builder.bitcast(builder.xor(a, b), ir.IntType(8 * width)))
+
+        builder.store(cgutils.false_bit, differs)
+        cover(piece) if cover else note(_call(builder, "memcmp", I32, first, second, args[4]))
+        bit = builder.shl(builder.zext(builder.load(differs), I64), index)
+        builder.store(builder.or_(builder.load(mask), bit), mask)
+
+    _each_pair(context, builder, signature, args, compare)
+    return builder.load(mask)
+
+
+# differing(first, stride, second, stride, size, count): a bit for each of up to 63 pairs that are not equal.
+differing = cast(Callable[[Bytes, int, Bytes, int, int, int], int], _differing)
+
+
+def _prefetcher(for_writing: bool) -> Callable[[Span[Any], int], None]:
+    @_operation(lambda span, index: types.none(span, types.int64))
+    def ask(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = pointer_into(context, builder, signature.args[0], args[0], args[1], I64(1))
+        into_every_cache, data = I32(3), I32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), into_every_cache, data)
+        return context.get_dummy_value()
+
+    return cast(Callable[[Span[Any], int], None], ask)
+
+
 # prefetch(span, index): start loading that item's cache line.
-prefetch = cast(Callable[[Span[Any], int], None], _prefetch)
+prefetch, prefetch_to_write = _prefetcher(False), _prefetcher(True)
 
 
 @_operation(lambda value, amount: types.float64(types.float64, types.float64))
