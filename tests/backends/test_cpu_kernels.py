@@ -14,7 +14,7 @@ from fastbuf import EmptyBufferError, Field
 from fastbuf._util import host_memory as memory
 from fastbuf.backends.cpu import helpers
 from fastbuf.backends.cpu.lowering import intrinsics, jit
-from fastbuf.backends.cpu.lowering.intrinsics import as_floats, bytes_at, copy, ints_at, part, same
+from fastbuf.backends.cpu.lowering.intrinsics import as_floats, bytes_at, copy, differing, ints_at, part
 from fastbuf.backends.cpu.rows import state_at
 from fastbuf.backends.cpu.tree import descend
 
@@ -39,7 +39,7 @@ def test_a_target_at_the_total_finds_the_last_row_with_mass(capacity):
 
 @numba.njit
 def copy_and_compare(target, source, room, size):
-    before = same(bytes_at(target, room), bytes_at(source, size))
+    before = differing(bytes_at(target, room), 0, bytes_at(source, size), 0, size, 1) == 0
     copy(bytes_at(target, room), part(bytes_at(source, room), 0, size))
     return before
 

@@ -27,7 +27,7 @@ BUGS = {
     ),
     "the pool is a page short": ("ring", "start // s.pool.page_entries + 1", "start // s.pool.page_entries"),
     "a row past the end of the ring": ("rows", "if id_ < s.oldest else", "if id_ <= s.oldest else"),
-    "returns run into the next episode": ("gather", "following).step == 0", "following).broke"),
+    "returns run into the next episode": ("gather", "row_size).step == 0", "row_size).broke"),
     "a time limit zeroes the discount": (
         "gather",
         "0.0 if header.terminated else",

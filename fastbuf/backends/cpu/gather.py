@@ -6,7 +6,6 @@ from fastbuf.backends.cpu.intake import intake_at
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
 from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
-    as_flags,
     as_float32s,
     as_ints,
     block_of_ints,
@@ -23,12 +22,12 @@ from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
     head_obs,
+    header_at,
     header_of,
     pool_entry,
-    prefetch_row,
+    prefetch_bytes,
     row_after,
     row_bytes,
-    row_of,
     state_at,
 )
 from fastbuf.backends.cpu.sampling import count_draws, draw
@@ -39,6 +38,7 @@ DRAW, PLACED, HELP = range(3)
 # Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
 _LARGE_ROW_BYTES = 4096
 _MAX_HOPS = 5
+_LEAD = 24  # the draws that are copied while a row arrives
 
 
 def fill(
@@ -93,67 +93,96 @@ def bytes_of(out: Outputs) -> int:
 def _gather(
     s: State, outputs: Span[Bytes], ids: Span[int], first: int, stop: int, n_step: int, gamma: float
 ) -> None:
-    """Copy draws `first` to `stop`, a block at a time.
+    """Copy draws `first` to `stop`, a block at a time and in it a leaf at a time, so that loops are short.
 
-    Memory is what a gather waits for. So while one block is copied, the rows of a later one are asked for,
-    and for each block in between the next link is followed, from a row that has had time to arrive.
+    Memory is what a gather waits for. So with each draw the row of a later one is asked for, and for some in
+    between the next link is followed, from a row that has had time to arrive.
     """
-    linked = len(s.obs) > 0
-    scouts = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
+    # Kept in locals, since the compiler must assume that any store changes a struct.
+    ring, row_size, capacity, origin, linked = s.rows, s.row_size, s.capacity, s.origin, len(s.obs) > 0
+    rewards, discounts = as_float32s(outputs[REWARD]), as_float32s(outputs[DISCOUNT])
+    ends, limits = outputs[TERMINATED * linked], outputs[TRUNCATED * linked]
+    steps = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
+    starts, next_starts, lasts = block_of_ints(), block_of_ints(), block_of_ints()
+    own_end, obs_end = _wanted_ends(s, outputs)
+    size, lead = (1, 1) if max(own_end, obs_end) > _LARGE_ROW_BYTES else (BLOCK, _LEAD)
     hops = min(n_step, _MAX_HOPS) if linked else 0
-    own_end = obs_end = HEADER_SIZE if linked else 1  # how much is wanted of a row, and of its successor
+    # A single env's steps lie side by side, so no link needs to be followed to find them.
+    beside = hops if len(s.heads) == 1 else 0
+    hops -= beside
+
+    for start in range(first - -(-(hops + 1) * lead // size) * size, stop, size):
+        count, irregular = min(size, stop - start), False  # whether a next_obs is in a head or the pool
+        for i in range(start, start + count):
+            ahead = i + (hops + 1) * lead
+            if first <= ahead < stop:
+                row = ids[ahead] - origin
+                row -= capacity * (row >= capacity)
+                prefetch_bytes(ring, row * row_size, own_end)
+                for hop in range(1, min(beside + 1, capacity - row)):
+                    prefetch_bytes(ring, (row + hop) * row_size, obs_end if hop == beside else HEADER_SIZE)
+                if hops:
+                    steps[ahead] = row
+            for hop in range(1, hops + 1):
+                ahead -= lead
+                if first <= ahead < stop:
+                    row = steps[ahead] + header_at(ring, steps[ahead] * row_size).next
+                    steps[ahead] = row = row - capacity * (row >= capacity)
+                    prefetch_bytes(ring, row * row_size, obs_end if hop == hops else HEADER_SIZE)
+            if i < first:
+                continue
+            row = ids[i] - origin
+            row -= capacity * (row >= capacity)
+            starts[i - start] = row * row_size
+            if linked:
+                row, rewards[i], discounts[i], steps[i] = n_step_return(
+                    ring, row_size, capacity, row, n_step, gamma
+                )
+                header = header_at(ring, row * row_size)
+                ends[i], limits[i], after = header.terminated, header.truncated, row + header.next
+                after -= capacity * (after >= capacity)
+                lasts[i - start], next_starts[i - start] = row, after * row_size
+                irregular |= (after == row) | header_at(ring, after * row_size).broke
+        if start >= first:
+            _copy_block(
+                s, outputs, start, part(starts, 0, count), part(next_starts, 0, count), lasts, irregular
+            )
+
+
+@kernel
+def _wanted_ends(s: State, outputs: Span[Bytes]) -> tuple[int, int]:
+    """How many bytes are wanted of a drawn row, and of the row that has its next_obs."""
+    own_end = obs_end = HEADER_SIZE if len(s.obs) else 1
     for k in range(len(s.obs)):
         end = s.obs[k].offset + s.obs[k].frame
         own_end = max(own_end, end if len(outputs[s.obs[k].column]) else 0)
         obs_end = max(obs_end, end if len(outputs[s.obs[k].next_column]) else 0)
     for k in range(len(s.plain)):
         own_end = max(own_end, s.plain[k].offset + s.plain[k].size if len(outputs[s.plain[k].column]) else 0)
-    size = 1 if max(own_end, obs_end) > _LARGE_ROW_BYTES else BLOCK
-
-    for start in range(first - (hops + 1) * size, stop, size):
-        for hop in range(hops + 1):
-            ahead = start + (hops + 1 - hop) * size
-            wanted = own_end if hop == 0 else obs_end if hop == hops else HEADER_SIZE
-            for i in range(max(ahead, first), min(ahead + size, stop)):
-                row = row_after(s, scouts[i], header_of(s, scouts[i]).next) if hop else row_of(s, ids[i])
-                if linked:
-                    scouts[i] = row
-                prefetch_row(s, row, wanted)
-        if start >= first:
-            _copy_block(s, outputs, ids, start, min(size, stop - start), n_step, gamma)
+    return own_end, obs_end
 
 
-@kernel
+@inlined
 def _copy_block(
-    s: State, outputs: Span[Bytes], ids: Span[int], first: int, count: int, n_step: int, gamma: float
+    s: State,
+    outputs: Span[Bytes],
+    first: int,
+    starts: Span[int],
+    next_starts: Span[int],
+    lasts: Span[int],
+    irregular: bool,
 ) -> None:
-    """Copy a leaf at a time, so that each loop is a few instructions."""
-    starts, next_starts, lasts = (
-        part(block_of_ints(), 0, count),
-        part(block_of_ints(), 0, count),
-        block_of_ints(),
-    )
-    irregular = s.stacked  # whether an observation lies anywhere but whole in its row
-    for j in range(count):
-        row = row_of(s, ids[first + j])
-        starts[j] = row * s.row_size
-        if len(s.obs):
-            lasts[j] = row = _fold_steps(s, outputs, first + j, row, n_step, gamma)
-            following = row_after(s, row, header_of(s, row).next)
-            next_starts[j] = following * s.row_size
-            irregular |= following == row or header_of(s, following).broke
-
     for k in range(len(s.plain)):
         _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], first, starts)
     for k in range(len(s.obs)):
         leaf = s.obs[k]
         for after in (False, True):
             output = outputs[leaf.next_column if after else leaf.column]
-            if not irregular:
+            if not (s.stacked or (irregular and after)):
                 _copy_leaf(s, leaf, output, first, next_starts if after else starts)
             elif len(output):
-                for j in range(count):
-                    row = lasts[j] if after else row_of(s, ids[first + j])
+                for j in range(len(starts)):
+                    row = lasts[j] if after else starts[j] // s.row_size
                     copy_obs(s, leaf, row, after, part(output, (first + j) * leaf.size, leaf.size))
 
 
@@ -164,28 +193,19 @@ def _copy_leaf(s: State, leaf: Leaf, output: Bytes, first: int, starts: Span[int
         copy_each(part(output, first * leaf.size, len(starts) * leaf.size), source, starts, leaf.size)
 
 
-@inlined
-def _fold_steps(s: State, outputs: Span[Bytes], i: int, row: int, n_step: int, gamma: float) -> int:
-    """Write the n-step return from `row`, and return the row of its last step."""
-    row, reward, discount, steps = n_step_return(s, row, n_step, gamma)
-    as_float32s(outputs[REWARD])[i] = reward
-    as_float32s(outputs[DISCOUNT])[i] = discount
-    as_ints(outputs[STEPS])[i] = steps
-    as_flags(outputs[TERMINATED])[i] = header_of(s, row).terminated
-    as_flags(outputs[TRUNCATED])[i] = header_of(s, row).truncated
-    return row
-
-
 @kernel
-def n_step_return(s: State, row: int, n_step: int, gamma: float) -> tuple[int, float, float, int]:
+def n_step_return(
+    ring: Bytes, row_size: int, capacity: int, row: int, n_step: int, gamma: float
+) -> tuple[int, float, float, int]:
     """Sum up to `n_step` steps that continue each other: the last one's row, reward, discount and steps."""
-    header = header_of(s, row)
+    header = header_at(ring, row * row_size)
     reward, discount, steps = header.reward, gamma, 1
     while steps < n_step and header.next:
-        following = row_after(s, row, header.next)
-        if header_of(s, following).step == 0:
+        following = row + header.next
+        following -= capacity * (following >= capacity)
+        if header_at(ring, following * row_size).step == 0:
             break
-        row, header = following, header_of(s, following)
+        row, header = following, header_at(ring, following * row_size)
         reward += discount * header.reward
         discount *= gamma
         steps += 1

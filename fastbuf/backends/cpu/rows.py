@@ -63,9 +63,14 @@ def following(s: State, row: int, across: bool) -> int:
 @kernel
 def prefetch_row(s: State, row: int, size: int) -> None:
     """Ask for the first bytes of a row. The hardware follows on by itself in a long one."""
-    offset, stop = row * s.row_size & -CACHE_LINE, row * s.row_size + min(size, _MAX_PREFETCH_BYTES)
+    prefetch_bytes(s.rows, row * s.row_size, size)
+
+
+@kernel
+def prefetch_bytes(ring: Bytes, start: int, size: int) -> None:
+    offset, stop = start & -CACHE_LINE, start + min(size, _MAX_PREFETCH_BYTES)
     while offset < stop:
-        prefetch(s.rows, offset)
+        prefetch(ring, offset)
         offset += CACHE_LINE
 
 

@@ -81,7 +81,7 @@ def _copy_entry(s: State, out: Outputs, entry: int, row: int, n_step: int, gamma
             zero(target)
     if len(s.obs) == 0:
         return
-    last, reward, discount, steps = n_step_return(s, row, n_step, gamma)
+    last, reward, discount, steps = n_step_return(s.rows, s.row_size, s.capacity, row, n_step, gamma)
     _put_float(_target(out, REWARD, entry, 4), reward if shown else 0.0)
     _put_float(_target(out, DISCOUNT, entry, 4), discount if shown else 0.0)
     _put_flag(_target(out, TERMINATED, entry, 1), shown and header_of(s, last).terminated)

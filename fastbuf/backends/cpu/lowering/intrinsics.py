@@ -211,7 +211,9 @@ def _differing(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
     def compare(index: Any, first: Any, second: Any, cover: Cover) -> None:
         def piece(offset: Any, width: int) -> None:
-            a, b = (builder.load(_wide(builder, pointer, offset, width), align=1) for pointer in (first, second))
+            a, b = (
+                builder.load(_wide(builder, pointer, offset, width), align=1) for pointer in (first, second)
+            )
             note(builder.bitcast(builder.xor(a, b), ir.IntType(8 * width)))
 
         builder.store(cgutils.false_bit, differs)
@@ -232,7 +234,9 @@ def _prefetcher(for_writing: bool) -> Callable[[Span[Any], int], None]:
     def ask(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = pointer_into(context, builder, signature.args[0], args[0], args[1], I64(1))
         into_every_cache, data = I32(3), I32(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), into_every_cache, data)
+        _call(
+            builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), into_every_cache, data
+        )
         return context.get_dummy_value()
 
     return cast(Callable[[Span[Any], int], None], ask)
