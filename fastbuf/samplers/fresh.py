@@ -54,11 +54,12 @@ class Fresh:
 
     def _take_in(self, buffer: Any, ids: Any, length: int, boundary: str) -> None:
         steps = buffer.get_sequences(ids, 1, fields=["env_id"])
-        envs, firsts = (as_array(name, steps[name])[:, 0].tolist() for name in ("env_id", "is_first"))
-        by_episode = boundary != "cross" and "is_first" not in buffer.fields
+        envs = as_array("env_id", steps["env_id"])[:, 0].tolist()
+        by_episode = boundary != "cross" and "is_first" not in buffer.fields  # or it is the user's own field
+        firsts = as_array("is_first", steps["is_first"])[:, 0].tolist() if by_episode else [False] * len(envs)
         for id_, env, is_first in zip(ids.tolist(), envs, firsts, strict=True):
             start, count = self._growing.pop(env, (id_, 0))
-            if count and is_first and by_episode:
+            if count and is_first:
                 if boundary != "inside":
                     self._queue.append(start)
                 start, count = id_, 0
