@@ -32,7 +32,14 @@ def test_shares_are_exact_and_rounded_by_largest_remainder(backend, shares, size
     assert np.bincount(host(mix.sample(size).source), minlength=len(shares)).tolist() == counts
 
 
-@pytest.mark.parametrize("output", ["numpy", "torch", "cupy"])
+@pytest.mark.parametrize(
+    "output",
+    [
+        "numpy",
+        pytest.param("torch", marks=pytest.mark.with_torch),
+        pytest.param("cupy", marks=pytest.mark.cuda),
+    ],
+)
 def test_rows_are_shuffled_whole_and_priorities_find_their_part(backend, output, request):
     if output != "numpy":
         request.getfixturevalue(output)
