@@ -17,6 +17,9 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
+RUN = [page for page in PAGES if snippets(page) and page.stem != "recipes"]  # which test_recipes.py runs
+
+
 def played(envs, **options):
     buffer = fastbuf.ReplayBuffer.from_env(envs, 1000, priority=fastbuf.Prioritized(), **options)
     envs = fastbuf.record(envs, buffer)
@@ -61,7 +64,7 @@ def given(page, torch):
 
 
 @pytest.mark.filterwarnings("ignore::fastbuf.DatasetWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", RUN, ids=lambda page: page.stem)
 def test_snippets_run(page, torch, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = given(page.stem, torch)
