@@ -23,7 +23,10 @@ class Choices:
     Attributes:
         length: That of the sequences, or None.
         boundary: Likewise.
+        consecutive: Whether ids count rows in the order they were added. Those of a sharded buffer do not.
     """
+
+    consecutive = True
 
     def __init__(self, core: Core[Any]) -> None:
         with core.lock:
@@ -61,7 +64,11 @@ class Choices:
                 raise ValueError("This Buffer has no envs to draw from. Make it with num_envs=...")
             if arrays.shape_of("env_ids", env_ids) != shape:
                 env_ids = np.broadcast_to(arrays.as_array("env_ids", env_ids), shape)
-        newest = 0 if newest is None else min(options.whole("newest", newest, 1, 2**63), core.layout.capacity)
-        how = Pick(random.bit_generator.random_raw() >> 1, newest, env_ids, bool(distinct))
+        newest = 0 if newest is None else options.whole("newest", newest, 1, 2**63)
+        return self._pick(shape, random.bit_generator.random_raw() >> 1, newest, env_ids, bool(distinct))
+
+    def _pick(self, shape: Shape, seed: int, newest: int, env_ids: Any, distinct: bool) -> Any:
+        core = self._core
+        how = Pick(seed, min(newest, core.layout.capacity), env_ids, distinct)
         with core.lock:
             return core.store.reader.pick(self._window, shape, how)

@@ -6,11 +6,11 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from importlib import import_module
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import Core, core_of, requests
+from fastbuf._core import Core, core_of, has_core, requests
 from fastbuf._core.mixing import Mixer, Part
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
@@ -20,7 +20,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf._util.locks import holding, in_order
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import Shape, is_tensor
-from fastbuf.base import BaseBuffer, Boundary, Fields, Size
+from fastbuf.base import Boundary, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
 from fastbuf.errors import EmptyBufferError
@@ -29,6 +29,12 @@ from fastbuf.nesting import map_leaves
 
 MAX_PARTS = 1024
 _USAGE = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
+
+
+class Source(Protocol):
+    """A buffer, a sharded buffer or a `Hindsight`."""
+
+    def sample(self, batch_size: int, /) -> Batch: ...
 
 
 @eager
@@ -46,12 +52,7 @@ class Mix(HasOptions):
     _assignable = ("shares",)
     _fixed = ("parts",)
 
-    def __init__(
-        self,
-        parts: Iterable[
-            tuple[BaseBuffer | Hindsight, float] | tuple[BaseBuffer | Hindsight, float, Sampler | None]
-        ],
-    ) -> None:
+    def __init__(self, parts: Iterable[tuple[Source, float] | tuple[Source, float, Sampler | None]]) -> None:
         self._given, shares, samplers = _read_parts(parts)
         if not shares:
             raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
@@ -61,6 +62,11 @@ class Mix(HasOptions):
         self.shares = shares
         for number, core in enumerate(self._cores):
             _check_match(self._cores[0], core, number)
+            if (most := 2**63 // core.id_bound()) < len(self._cores):
+                raise ValueError(
+                    f"The ids of part {number} are so large that those of a mix would overflow with more "
+                    f"than {most} parts. Mix fewer, or sample that buffer alone."
+                )
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -133,7 +139,7 @@ class Mix(HasOptions):
             beta = options.real("beta", beta, 0.0, 1.0)
         for number, core in enumerate(self._cores):
             core.store.refuse_capture("Mix, which shuffles on the host,")
-            if self._shares[number] and not core.store.held():
+            if self._shares[number] and not core.has_rows():
                 raise EmptyBufferError(f"Part {number} of the mix is empty. Add to it, or sample the others.")
         counts = _largest_remainder(self._shares, shape[-1])
         return self._mixer.sample(shape, counts, window, fields, beta, n_step, out)
@@ -161,7 +167,7 @@ class Mix(HasOptions):
             if (least := host_ids.min(initial=-1)) < -1:
                 raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
             for number, core in enumerate(self._cores):
-                if (last := by_part[number].max(initial=-1)) >= core.held().stop:
+                if (last := core.unissued(by_part[number])) is not None:
                     raise IndexError(
                         f"id {last * len(by_part) + number} was never issued: it stands for id {last} of "
                         f"part {number}. Pass the ids of a batch from this mix."
@@ -190,7 +196,7 @@ def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
         if not (
             isinstance(part, tuple | list)
             and len(part) in (2, 3)
-            and isinstance(part[0], BaseBuffer | Hindsight)
+            and (isinstance(part[0], Hindsight) or has_core(part[0]))
             and (len(part) == 2 or part[2] is None or callable(part[2]))
         ):
             raise TypeError(

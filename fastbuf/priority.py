@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from fastbuf._util import options
+from fastbuf.arrays import Array
 
 # 2**31 records of this mass still have a finite float64 total.
 MAX_MASS = 1e298
@@ -52,6 +55,12 @@ class Prioritized:
     def limit(self) -> float:
         """The largest `abs(p)` that is accepted."""
         return float(MAX_MASS ** (1 / max(self.alpha, 1))) - self.eps
+
+
+def masses_of(priority: Prioritized, priorities: Array) -> Array:
+    """The masses of stored priorities on the host, as the backends' kernels work them out."""
+    bases = np.maximum(priorities, priority.floor) + priority.eps
+    return np.where(bases > 0, bases**priority.alpha, 0.0)
 
 
 def check_priority(priority: object) -> None:

@@ -75,6 +75,31 @@ def test_draws_and_updates_are_those_of_one_buffer(fed):
     checks.assert_draws_as(buffer, big, batches=5)
 
 
+def test_windows_are_those_of_one_buffer(fed):
+    checks.assert_windows_as(*fed[:2], 4, before=2, last_obs=True, fields=["obs", "action", "env_id"])
+
+
+def test_samplers_and_mixes_work_while_a_writer_evicts_rows():
+    def write(writer):
+        steps = np.arange(6000)
+        with writer:
+            for first in range(0, len(steps), 20):
+                run = steps[first : first + 20]
+                writer.extend(run, run, np.ones(20), run + 1, False)
+
+    with checks.numbered_buffer(ShardedReplayBuffer, 40) as buffer:
+        checks.walk(buffer.writer(1), range(-20, 0))
+        mix = fastbuf.Mix([(buffer, 1, fastbuf.samplers.Distinct()), (buffer, 1, lambda b, *_: b.ids()[:8])])
+        job, seen = ray.remote(write).remote(buffer.writer(0, chunk_size=20)), set()
+        while not ray.wait([job], timeout=0)[0]:
+            batch = mix.sample(16)
+            assert (batch.next_obs == batch.action + 1).all()
+            seen.add(batch.action.max() // 20)
+        ray.get(job)
+        assert len(seen) > 3
+        assert buffer.column("action").tolist() == [*range(5980, 6000), *range(-20, 0)]
+
+
 def test_batches_are_writable_and_the_callers_own(fed):
     buffer = fed[0]
     batch = buffer.sample(20_000)  # large enough to come through Ray's shared memory

@@ -18,6 +18,7 @@ NUMBER = Field((), "int64")
 OBS = {"pixels": Field((6, 5), "uint8"), "state": (Field((2,)), Field((), "bool"))}
 # Every action names its step, so that rows can be matched without ids.
 NESTED = {"extras": {"log_prob": Field(default=7)}, "frame_stack": {"pixels": 3}, "n_step": 3, "gamma": 0.5}
+WRITERS = [([0], 9), ([4, 1, 2], 30), ([3], 4)]  # envs and steps. The second has envs on all three shards.
 
 
 def sent(value):
@@ -123,17 +124,66 @@ def nested_steps(envs, steps, seed):
             yield "end_episode", {"env_ids": rng.integers(n, size=1) if step % 3 else None}
 
 
-def feed(writer, steps, seed):
+def feed(writer, steps, seed, prioritized=True):
     with writer:
         for method, values in nested_steps(writer.env_ids, steps, seed):
-            getattr(writer, method)(**values)
+            getattr(writer, method)(**_for(values, prioritized))
+
+
+def _for(values, prioritized):
+    return {name: value for name, value in values.items() if prioritized or name != "priority"}
 
 
 def feed_big(big, envs, steps, seed):
     """Give one buffer what `feed` gives a writer of these envs."""
     for method, values in nested_steps(envs, steps, seed):
         own = np.asarray(envs) if values["env_ids"] is None else np.asarray(envs)[values["env_ids"]]
-        getattr(big, method)(**values | {"env_ids": own})
+        getattr(big, method)(**_for(values, big.priority) | {"env_ids": own})
+
+
+def filled(priority, backend="numba", output="numpy", **writer_options):
+    """Return three shards and one big buffer with the same steps."""
+    options = {**NESTED, "num_envs": 5, "priority": priority, "seed": 0}
+    buffer = LocalBuffer(1000, OBS, NUMBER, shards=3, backend=backend, output=output, **options)
+    big = fastbuf.ReplayBuffer(1000, OBS, NUMBER, output="numpy", **options)
+    for seed, (envs, steps) in enumerate(WRITERS):
+        feed(pickle.loads(pickle.dumps(buffer.writer(envs, **writer_options))), steps, seed, priority)
+        feed_big(big, envs, steps, seed)
+    return buffer, big
+
+
+def in_big(buffer, big, ids):
+    """Return the ids that the same rows have in `big`. Padding stays -1."""
+    pairs = dict(zip(ids_by_action(buffer).tolist(), ids_by_action(big).tolist(), strict=True)) | {-1: -1}
+    return np.vectorize(pairs.__getitem__, [np.int64])(host(ids))
+
+
+def assert_same_batch(buffer, big, batch, expected):
+    batch = host(batch)
+    assert_same(batch | {"ids": in_big(buffer, big, batch["ids"])}, host(expected))
+
+
+def assert_windows_as(buffer, big, length, size=6000, **options):
+    """Assert that the windows, their frequencies and their weights are those of `big`."""
+    options.setdefault("boundary", "inside")
+    before, priority = options.get("before", 0), big.priority
+    starts = big.starts(length, boundary=options["boundary"])
+    assert sorted(in_big(buffer, big, buffer.starts(length, boundary=options["boundary"]))) == list(starts)
+    batch = host(buffer.sample_sequences(size, length, beta=priority and 0.7, **options))
+    drawn = in_big(buffer, big, batch["ids"][:, before])
+    assert_same_batch(
+        buffer,
+        big,
+        batch | {"weight": np.ones(size, np.float32)},
+        big.get_sequences(drawn, length, **options),
+    )
+    masses, places = np.ones(len(starts)), starts.searchsorted(drawn)
+    if priority:
+        masses = (np.maximum(big.priorities(starts), priority.floor) + priority.eps) ** priority.alpha
+    least = masses.min() if priority and priority.normalize == "buffer" else masses[places].min()
+    np.testing.assert_allclose(batch["weight"], (least / masses[places]) ** 0.7, rtol=1e-5)
+    assert fits(places, masses)
+    assert fits(places[: size // 4], masses)
 
 
 def ids_by_action(buffer):

@@ -11,6 +11,11 @@ def core_of(buffer: Any) -> Core[Any]:
     return buffer._core  # type: ignore[no-any-return]
 
 
+def has_core(buffer: Any) -> bool:
+    """Whether this is a buffer, also one whose rows are in other processes."""
+    return isinstance(getattr(buffer, "_core", None), Core)
+
+
 def attach(buffer: Any, core: Core[Any]) -> Any:
     """Make a buffer of an object whose constructor has not run."""
     buffer._core = core

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from fastbuf import arrays, backends, nesting
-from fastbuf._core import requests, seeds
+from fastbuf._core import requests, seeds, totals
 from fastbuf._core.advice import Adviser
 from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._storage import inputs
@@ -210,7 +210,7 @@ class Core(Generic[S]):
         try:
             return Choice(shape, OWN_BETA, *requests.read_sampled(sampler(buffer, shape, random), shape))
         except (ValueError, IndexError) as error:
-            if not self.store.held() and not isinstance(error, EmptyBufferError):
+            if not isinstance(error, EmptyBufferError) and not self.has_rows():
                 raise inputs.nothing_to_draw(range(0)) from error
             raise
         finally:
@@ -333,6 +333,43 @@ class Core(Generic[S]):
         with self.lock:
             return self.store.held()
 
+    # For mixes and shards. A core whose rows are elsewhere has its own answers to the first three.
+
+    def has_rows(self) -> bool:
+        """Needs the lock."""
+        return bool(self.store.held())
+
+    def unissued(self, ids: Array) -> int | None:
+        """One of these ids, none of which is below -1, that no row has ever had."""
+        return int(last) if (last := ids.max(initial=-1)) >= self.held().stop else None
+
+    def id_bound(self) -> int:
+        """More than any id that a run will reach."""
+        return 2**52
+
+    def masses(self, window: Window | None = None) -> totals.Totals:
+        """Needs the lock. Of the rows, or of the starts of this window."""
+        weighted = self.layout.priority is not None
+        if window and window.whole:
+            return totals.of_tree(self.store, self.store.reader.start_tree(window, weighted))
+        if weighted:
+            return totals.of_tree(self.store, self.store.state().tree)
+        return totals.Totals(len(self.store.held()))
+
+    def count_choices(self, window: Window | None, newest: int) -> int:
+        """Needs the lock. How many of the `newest` rows a sampler may choose."""
+        held = self.store.held()
+        ids = held[max(len(held) - newest, 0) :]
+        if not (window and window.whole):
+            return len(ids)
+        return totals.count_marked(self.store, self.layout, self.store.reader.start_tree(window, False), ids)
+
+    def leading_priority(self) -> float:
+        """Needs the lock. The largest seen, or with `initial="held"` the largest held."""
+        if self.priority_options("max_priority").initial == "held":
+            return totals.largest_held(self.store)
+        return self.store.counters().max_priority
+
     # Priorities
 
     def priority_options(self, what: str) -> Prioritized:
@@ -348,7 +385,7 @@ class Core(Generic[S]):
         with self.lock:
             old = self.priority_options("alpha")
             new = dataclasses.replace(old, alpha=alpha)
-            if new.limit < old.limit and (largest := self._largest_priority()) > new.limit:
+            if new.limit < old.limit and (largest := self.largest_priority()) > new.limit:
                 raise ValueError(
                     f"With alpha={new.alpha:g}, the priority {largest:.3g} would overflow the total mass. "
                     f"Lower alpha, or first the priorities and max_priority."
@@ -360,7 +397,8 @@ class Core(Generic[S]):
                 self.layout.priority = new if self.store.state().alpha == new.alpha else old
                 raise
 
-    def _largest_priority(self) -> float:
+    def largest_priority(self) -> float:
+        """Needs the lock. Seen or held. It scans all rows."""
         held = arrays.as_array("priorities", self.store.priorities(self.store.ids()))
         return max(float(held.max(initial=0.0)), self.store.state().max_priority)
 

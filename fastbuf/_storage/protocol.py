@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.layout import Layout
-from fastbuf._storage.structs import State
+from fastbuf._storage.structs import State, Tree
 from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch
 
@@ -104,6 +104,9 @@ class Reader(Protocol):
 
     def starts(self, window: Window) -> Any:
         """The ids from which a `whole` window can be read, oldest first."""
+
+    def start_tree(self, window: Window, weighted: bool) -> Tree:
+        """For `Store.read`: the masses of the starts of a `whole` window, which are 1 unless `weighted`."""
 
 
 class Store(Protocol):

@@ -30,6 +30,11 @@ class Fresh:
         choices = buffer.choices()
         if choices.length is None:
             raise ValueError("Fresh draws sequences. Call sample_sequences, or pass Recent for single rows.")
+        if not choices.consecutive:
+            raise ValueError(
+                "Fresh queues windows in the order of their arrival, which shards do not share. Pass Recent, "
+                "or mix it with uniform draws: Mix([(buffer, 0.5, Recent(n)), (buffer, 0.5)])."
+            )
         stats, window = buffer.stats(), (choices.length, choices.boundary)
         if self._window not in (None, window) or stats["added"] < self._seen:
             raise ValueError(

@@ -11,15 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from ray_support import (
-    NESTED,
     NUMBER,
-    OBS,
     LocalBuffer,
     assert_draws_as,
     assert_land_on,
     assert_same_rows,
-    feed,
-    feed_big,
+    filled,
     fits,
     ids_by_action,
     numbered_buffer,
@@ -30,19 +27,6 @@ from support import assert_same, host, proportional
 import fastbuf
 from fastbuf import Prioritized
 from fastbuf.integrations.ray import ShardedReplayBuffer, draws
-
-WRITERS = [([0], 9), ([4, 1, 2], 30), ([3], 4)]  # envs and steps. The second has envs on all three shards.
-
-
-def filled(priority, backend="numba", output="numpy", **writer_options):
-    """Return three shards and one big buffer with the same steps."""
-    options = {**NESTED, "num_envs": 5, "priority": priority, "seed": 0}
-    buffer = LocalBuffer(1000, OBS, NUMBER, shards=3, backend=backend, output=output, **options)
-    big = fastbuf.ReplayBuffer(1000, OBS, NUMBER, output="numpy", **options)
-    for seed, (envs, steps) in enumerate(WRITERS):
-        feed(pickle.loads(pickle.dumps(buffer.writer(envs, **writer_options))), steps, seed)
-        feed_big(big, envs, steps, seed)
-    return buffer, big
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, None])

@@ -12,7 +12,7 @@ from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
 from fastbuf._storage.layout import COPIED, ENV_ID, FIRST_GOAL, IDS, RETURN_TO_GO, TIMESTEP, WEIGHT, Layout
 from fastbuf._storage.protocol import Choice, Columns, GoalRule, Pick, Relabeling
-from fastbuf._storage.structs import Index, State
+from fastbuf._storage.structs import Index, State, Tree
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import MAX_CAPACITY
 from fastbuf.arrays import Array, Shape
@@ -273,6 +273,9 @@ class Reader:
         if failed != picking.PICKED:
             raise inputs.nothing_to_pick(self._held(), window, shape, how, tracks and envs.flat[failed])
         return ids
+
+    def start_tree(self, window: Window, weighted: bool) -> Tree:
+        return Index.from_address(self._index((window.kind, window.length, weighted))).tree
 
     def starts(self, window: Window) -> Array:
         valid = Index.from_address(self._index((window.kind, window.length, self._s.prioritized))).valid

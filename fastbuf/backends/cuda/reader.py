@@ -13,7 +13,7 @@ from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
 from fastbuf._storage.layout import Column
 from fastbuf._storage.protocol import Choice, GoalRule, Pick, Relabeling
 from fastbuf._storage.schema import ONLY_FIELDS
-from fastbuf._storage.structs import Index, offset_of
+from fastbuf._storage.structs import Index, Tree, offset_of
 from fastbuf._util.options import MAX_CAPACITY
 from fastbuf.arrays import Array, Shape, check_shape
 from fastbuf.backends.cuda.allocation import DeviceMemory
@@ -246,6 +246,11 @@ class Reader:
         else:
             session.run(session.spread("pick", *args, tracks, envs, how.newest or MAX_CAPACITY, how.seed))
         return ids
+
+    @waits("Counting starts")
+    def start_tree(self, window: Window, weighted: bool) -> Tree:
+        index: Index = self.session.memory.read(self._index((window.kind, window.length, weighted)), Index)
+        return index.tree
 
     @waits("starts()")
     def starts(self, window: Window) -> Any:

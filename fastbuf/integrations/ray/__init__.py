@@ -1,7 +1,6 @@
 """A replay buffer spread over Ray actors. docs/ray.md is its manual.
 
-The learner's `buffer` reaches each `shard` through `links`, and a `writer` sends it `chunks`. Only `actors`
-knows Ray, and imports it when the first buffer is made.
+Importing it does not import Ray: making the first buffer does.
 """
 
 from fastbuf.integrations.ray.buffer import ShardedReplayBuffer

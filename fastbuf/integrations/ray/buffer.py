@@ -1,7 +1,6 @@
 """`ShardedReplayBuffer`: the learner's view of all shards as one buffer."""
 
-import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
@@ -9,21 +8,28 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from fastbuf import checkpoint
-from fastbuf._core import BACKENDS, core_of
+from fastbuf._core import BACKENDS, attach, core_of, requests
 from fastbuf._storage import inputs
-from fastbuf._storage.layout import WEIGHT
+from fastbuf._storage.layout import PRIORITY
+from fastbuf._storage.schema import ONLY_FIELDS
 from fastbuf._util import options
+from fastbuf._util.assigning import HasOptions, assigned_by
 from fastbuf.arrays import Array
+from fastbuf.base import ASSIGNABLE, FIXED, Boundary, Fields, Size
 from fastbuf.batch import Batch
-from fastbuf.integrations.ray import columns, draws, saves
+from fastbuf.choices import Choices, Sampler
+from fastbuf.errors import warn
+from fastbuf.fields import read_env
+from fastbuf.integrations.ray import saves
 from fastbuf.integrations.ray.actors import Actor, Remote
+from fastbuf.integrations.ray.choices import ShardedChoices
+from fastbuf.integrations.ray.core import ShardedCore
 from fastbuf.integrations.ray.links import Links
 from fastbuf.integrations.ray.recipe import Recipe
 from fastbuf.integrations.ray.writer import ShardWriter
+from fastbuf.nesting import map_leaves
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
-
-_TIMEOUT = 300.0
 
 
 class _Shared:
@@ -39,7 +45,27 @@ class _Shared:
         setattr(buffer._model, self._name, value)
 
 
-class ShardedReplayBuffer:
+class _OfPriorities(_Shared):
+    """Without priorities, a program may have an attribute of its own with the name."""
+
+    def __get__(self, buffer: Any, owner: Any = None) -> Any:
+        if buffer is None:
+            return self
+        if not getattr(buffer, "priority", None):
+            if self._name not in vars(buffer):
+                raise AttributeError(str(inputs.not_prioritized(self._name)))
+            return vars(buffer)[self._name]
+        return buffer.stats()["max_priority"] if self._name == "max_priority" else super().__get__(buffer)
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        if getattr(buffer, "priority", None):
+            return super().__set__(buffer, value)
+        if hasattr(buffer, "priority") and not assigned_by(buffer, depth=2):
+            warn(f"Assigning {self._name} has no effect. {inputs.not_prioritized('It')}")
+        vars(buffer)[self._name] = value
+
+
+class ShardedReplayBuffer(HasOptions):
     """A `ReplayBuffer` in several Ray actors, drawn from as if it were one. Steps come in through `writer`.
 
     Call `ray.init` first. The process that makes the buffer is its learner: any of its threads may call any
@@ -57,8 +83,11 @@ class ShardedReplayBuffer:
     """
 
     _remote: ClassVar[type[Remote]] = Actor
+    _assignable = (*ASSIGNABLE, "n_step", "gamma")
+    _fixed = (*FIXED, "extras", "frame_stack", "shards", "checkpoint_dir", "actor_options", "timeout")
 
     beta, n_step, gamma = _Shared(), _Shared(), _Shared()
+    alpha, max_priority = _OfPriorities(), _OfPriorities()
     fields, priority, output, device = _Shared(), _Shared(), _Shared(), _Shared()
 
     def __init__(
@@ -80,11 +109,10 @@ class ShardedReplayBuffer:
         seed: int | None = None,
         checkpoint_dir: "str | PathLike[str] | None" = None,
         actor_options: Mapping[str, Any] | None = None,
-        timeout: float = _TIMEOUT,
+        timeout: float = 300.0,
     ) -> None:
         form: dict[str, Any] = {"extras": extras, "frame_stack": frame_stack, "priority": priority}
         form |= {"n_step": n_step, "gamma": gamma, "output": output, "device": device}
-        # Always empty. It checks options and updates, and shows what a batch looks like.
         model = ReplayBuffer(1, observation_space, action_space, **form)
         folder = None if checkpoint_dir is None else saves.read_folder(checkpoint_dir)
         if saves.latest(folder):
@@ -96,6 +124,12 @@ class ShardedReplayBuffer:
         self._start(model, recipe, backend, folder, actor_options, timeout, resumed=False)
 
     @classmethod
+    def from_env(cls, env: Any, capacity: float, **options: Any) -> Self:
+        """A buffer with the spaces of an env. Pass `num_envs` unless this env is all that writers run."""
+        observation_space, action_space, num_envs = read_env(env)
+        return cls(capacity, observation_space, action_space, **{"num_envs": num_envs or 1, **options})
+
+    @classmethod
     def load(
         cls,
         checkpoint_dir: "str | PathLike[str]",
@@ -104,7 +138,7 @@ class ShardedReplayBuffer:
         output: str | None = None,
         device: Any = None,
         actor_options: Mapping[str, Any] | None = None,
-        timeout: float = _TIMEOUT,
+        timeout: float = 300.0,
     ) -> Self:
         """Start new shards from the last `save` in this folder, which later saves go to as well.
 
@@ -119,7 +153,8 @@ class ShardedReplayBuffer:
         self = object.__new__(cls)
         rounds, sampled = notes.pop("rounds"), notes.pop("sampled")
         self._start(model, Recipe.like(model, **notes), backend, folder, actor_options, timeout, resumed=True)
-        self._links.rounds, self._links.sampled = rounds, sampled
+        self._links.rounds = rounds
+        self._core.set_state(sampled=sampled)
         return self
 
     def _start(
@@ -132,21 +167,23 @@ class ShardedReplayBuffer:
         timeout: float,
         resumed: bool,
     ) -> None:
-        self._model, self._recipe, self._folder = model, recipe, folder
+        self._folder = folder
         self.capacity, self.num_envs, self.shards = recipe.capacity, recipe.num_envs, recipe.shards
         self.backend = options.choice("backend", backend, BACKENDS)
         timeout = options.real("timeout", timeout, 0.001)
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f"actor_options must be a dict or None, but got {options.brief(actor_options)}")
-        self._handoff = columns.handoff(model)
-        # Not a `new_lock`: other locks are taken under this one, and `fork` would take them in another order.
-        self._lock = threading.RLock()
         remotes = [
             self._remote(shard, (recipe, shard, backend, folder), actor_options or {})
             for shard in range(recipe.shards)
         ]
         self._links = Links(remotes, timeout, resumed)
         try:
+            self._core = ShardedCore(core_of(model), recipe, self._links)
+            # It has the options as attributes, and saves them as an empty buffer.
+            self._model: ReplayBuffer = attach(object.__new__(ReplayBuffer), self._core)
+            self._lock = self._core.lock
+            self._links.alpha = recipe.priority.alpha if recipe.priority else None
             self._links.ask_all("nothing")
         except BaseException:
             self._links.close()
@@ -169,50 +206,107 @@ class ShardedReplayBuffer:
             range(self.num_envs) if env_ids is None else env_ids,
         )
         return ShardWriter(
-            self._recipe, remotes, env_ids, chunk_size, max_in_flight, links.timeout, self.n_step
+            self._core.recipe, remotes, env_ids, chunk_size, max_in_flight, links.timeout, self.n_step
         )
 
-    def sample(self, batch_size: int, *, beta: float | None = None, out: Batch | None = None) -> Batch:
+    def sample(
+        self,
+        batch_size: Size,
+        *,
+        beta: float | None = None,
+        out: Batch | None = None,
+        fields: Iterable[str] | None = None,
+        n_step: int | None = None,
+        sampler: Sampler | None = None,
+    ) -> Batch:
         """As `ReplayBuffer.sample`, with the probabilities and weights of one buffer that held all rows."""
-        size = options.whole("batch_size", batch_size, 1)
-        with self._lock:
-            beta = core_of(self._model).store.beta if beta is None else core_of(self._model).read_beta(beta)
-            room = self._handoff.take((size,), out)
-            arrays = room[0]
-            parts, least = self._links.draw(size, self.n_step, self.gamma)
-            priorities = np.empty(size)
-            for places, drawn in parts:
-                _scatter(arrays, places, drawn.columns)
-                if drawn.priorities is not None:
-                    priorities[places] = drawn.priorities[: len(places)]
-            if self.priority:
-                arrays[WEIGHT][:] = draws.weights(self.priority, priorities, least, beta)
-            if self.priority:
-                self._model.beta = min(self._model.beta + self.priority.beta_increment, 1.0)
-            return self._handoff.deliver(room, (size,), out)  # type: ignore[no-any-return]
+        core, shape = self._core, requests.read_shape(batch_size)
+        return core.sample(self, core.kind(fields), shape, beta, sampler, n_step, out)  # type: ignore[no-any-return]
 
-    def get(self, ids: Any, *, n_step: int | None = None) -> Batch:
+    def get(
+        self,
+        ids: Any,
+        *,
+        n_step: int | None = None,
+        fields: Iterable[str] | None = None,
+        pad: bool = False,
+        out: Batch | None = None,
+    ) -> Batch:
         """As `ReplayBuffer.get`."""
-        n_step = self.n_step if n_step is None else options.whole("n_step", n_step, 1)
-        ids = inputs.read_integers("ids", ids)
+        return self._model.get(ids, n_step=n_step, fields=fields, pad=pad, out=out)
+
+    def sample_sequences(
+        self,
+        batch_size: Size,
+        length: int,
+        *,
+        boundary: Boundary = "inside",
+        before: int = 0,
+        last_obs: bool = False,
+        time_major: bool = False,
+        fields: Fields = None,
+        n_step: int = 1,
+        beta: float | None = None,
+        sampler: Sampler | None = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """As `ReplayBuffer.sample_sequences`, with the probabilities and weights of one buffer."""
+        core, shape = self._core, requests.read_shape(batch_size)
+        kind = core.kind(fields, core.read_window(length, boundary, before, last_obs, time_major))
+        return core.sample(self, kind, shape, beta, sampler, 1 if n_step is None else n_step, out)  # type: ignore[no-any-return]
+
+    def get_sequences(
+        self,
+        ids: Any,
+        length: int,
+        *,
+        boundary: Boundary = "pad",
+        before: int = 0,
+        last_obs: bool = False,
+        time_major: bool = False,
+        fields: Fields = None,
+        n_step: int = 1,
+        out: Batch | None = None,
+    ) -> Batch:
+        """As `ReplayBuffer.get_sequences`."""
+        core = self._core
+        kind = core.kind(fields, core.read_window(length, boundary, before, last_obs, time_major))
+        return core.get(kind, ids, 1 if n_step is None else n_step, out)  # type: ignore[no-any-return]
+
+    def starts(self, length: int, *, boundary: Boundary = "inside") -> Array:
+        """The ids that count as starts of such windows, in the order of `ids()`."""
+        window = self._core.read_window(length, boundary)
         with self._lock:
-            room = self._handoff.take(ids.shape, None)
-            flat = [array.reshape(ids.size, *array.shape[ids.ndim :]) for array in room[0]]
-            for places, part in self._links.fetch("get", ids.reshape(-1), n_step, self.gamma):
-                _scatter(flat, places, part)
-            return self._handoff.deliver(room, ids.shape, None)  # type: ignore[no-any-return]
+            return np.concatenate(self._links.ask_all("starts", window))
+
+    def column(self, name: str) -> Any:
+        """One stored or derived field of single steps, in the order of `ids()`, as NumPy arrays."""
+        return self._core.column(name)
+
+    def choices(self) -> Choices:
+        """As `ReplayBuffer.choices`. The `newest` rows are each shard's, in proportion to its envs."""
+        return ShardedChoices(self._core)
+
+    def seed(self, n: int | None = None) -> None:
+        """Restart the generators as those of a new buffer with `seed=n`."""
+        self._core.seed(n)
 
     def update(self, ids: Any, **fields: Any) -> None:
         """As `ReplayBuffer.update`. Ids of rows that were lost are skipped like those of evicted rows."""
         ids = inputs.read_integers("ids", ids)
-        self._update(ids, columns.read_fields(self._model, fields, ids.shape))
+        core = self._core
+        values = (*ONLY_FIELDS, *core.schema.changes(fields))
+        columns = inputs.convert(core.layout, values, ids.shape, partial=True)
+        self._update(ids, {name: map_leaves(columns.__getitem__, core.batch.names[name]) for name in fields})
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`. Ids are treated as in `update`."""
         if not self.priority:
             raise inputs.not_prioritized("update_priorities")
-        ids = inputs.read_integers("ids", ids)
-        self._update(ids, columns.read_priorities(self._model, priorities, ids.shape))
+        if priorities is None:
+            raise TypeError("priorities must be a number, or an array in the shape of ids, but got None")
+        ids, values = inputs.read_integers("ids", ids), (*ONLY_FIELDS[:PRIORITY], priorities)
+        self._update(ids, inputs.convert(self._core.layout, values, ids.shape)[PRIORITY])
 
     def _update(self, ids: Array, values: Any) -> None:
         if self._links.update(ids.reshape(-1), values):
@@ -250,8 +344,12 @@ class ShardedReplayBuffer:
         """`ReplayBuffer.stats()` over all shards, and their `restarts` since it was made or loaded."""
         each = self.shard_stats()
         total = {name: (max if name == "max_priority" else sum)(s[name] for s in each) for name in each[0]}
-        total |= {"sampled": self._links.sampled, "restarts": self._links.restarts}
+        total |= {"sampled": self._sampled(), "restarts": self._links.restarts}
         return total | ({"beta": self.beta} if self.priority else {})
+
+    def _sampled(self) -> int:
+        with self._lock:
+            return self._core.store.generator()[2]
 
     def __len__(self) -> int:
         return sum(stats["size"] for stats in self.shard_stats())
@@ -266,8 +364,8 @@ class ShardedReplayBuffer:
             try:
                 self._links.ask_all("save", save, compress)
                 self._model.save(save / saves.MODEL)
-                notes = {name: getattr(self._recipe, name) for name in Recipe.SAVED}
-                saves.commit(save, notes | {"rounds": self._links.rounds, "sampled": self._links.sampled})
+                notes = {name: getattr(self._core.recipe, name) for name in Recipe.SAVED}
+                saves.commit(save, notes | {"rounds": self._links.rounds, "sampled": self._sampled()})
             finally:
                 saves.tidy(self._folder)
 
@@ -290,9 +388,3 @@ class ShardedReplayBuffer:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.capacity:,}, num_envs={self.num_envs}, shards={self.shards})"
-
-
-def _scatter(arrays: Any, places: Array, part: list[Array]) -> None:
-    """Copy the first rows of a shard's columns to their places."""
-    for array, column in zip(arrays, part, strict=True):
-        array[places] = column[: len(places)]

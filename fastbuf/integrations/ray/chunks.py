@@ -8,7 +8,7 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.batch import Batch
-from fastbuf.nesting import map_leaves
+from fastbuf.nesting import leaves_of, map_leaves
 
 
 class Tape(NamedTuple):
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
 def pack(steps: Batch, fields: dict[str, Any], stacks: Sequence[int]) -> tuple[list[Tape], dict[str, Any]]:
     """The tapes and the other fields of single steps."""
-    leaves = zip(_leaves(steps.obs), _leaves(steps.next_obs), stacks, strict=True)
+    leaves = zip(leaves_of(steps.obs), leaves_of(steps.next_obs), stacks, strict=True)
     others = {name: steps[name] for name in fields if name not in ("obs", "next_obs")}
     return [_record(*leaf) for leaf in leaves], others
 
@@ -47,12 +47,6 @@ def unpack(chunk: Chunk, fields: dict[str, Any], stacks: Sequence[int], rows: sl
         )
         steps[name] = map_leaves(lambda field, played=played: _typed(next(played), field), fields[name])  # type: ignore[misc]
     return steps
-
-
-def _leaves(nested: Any) -> list[Array]:
-    leaves: list[Array] = []
-    map_leaves(leaves.append, nested)
-    return leaves
 
 
 def _typed(stacks: Array, field: Any) -> Array:

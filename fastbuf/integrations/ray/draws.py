@@ -16,19 +16,30 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastbuf._core.totals import Totals
+from fastbuf._storage.batches import Window
 from fastbuf.arrays import Array
-from fastbuf.priority import Prioritized
 
 # Standard deviations of spare arrivals. With 2, at most one batch in fifty needs a second round.
 _SPARE = 2.0
 
 
-class Drawn(NamedTuple):
-    """One shard's arrivals."""
+class Request(NamedTuple):
+    """What the learner wants of each row or window that it reads."""
 
+    fields: dict[str, int | None] | None
+    window: Window | None
+    n_step: int
+    gamma: float
+
+
+class Drawn(NamedTuple):
+    """One shard's arrivals, and what they were drawn from."""
+
+    totals: Totals
     times: Array
-    columns: list[Array]
-    priorities: Array | None
+    columns: dict[int, Array]  # only those that were asked for, by their numbers
+    masses: Array | None
 
 
 def deadline(rows: int, total: float) -> float:
@@ -55,11 +66,12 @@ def places(times: Sequence[Array], rows: int) -> list[Array]:
     return [part[part < rows] for part in parts]
 
 
-def weights(options: Prioritized, priorities: Array, least: float, beta: float) -> Array:
+def weights(masses: Array, least: float, betas: list[float]) -> Array:
     """`(len * P) ** -beta` over its largest value, in which the global length and total cancel out.
 
-    `least` is the least mass in any shard, or infinity to normalize by the batch.
+    `masses` are those of one call for each of `betas`. `least` is the least mass in any shard, or infinity
+    to normalize each call by its batch.
     """
-    masses = (np.maximum(priorities, options.floor) + options.eps) ** options.alpha
-    result: Array = (min(least, masses.min()) / masses) ** beta
+    calls = masses.reshape(len(betas), -1)
+    result: Array = (np.minimum(least, calls.min(1, keepdims=True)) / calls) ** np.array(betas)[:, None]
     return result

@@ -1,23 +1,26 @@
 """The learner's side of its shards: calls, draws, routing by id, and what the shards last reported."""
 
 import math
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from fastbuf._storage import inputs
-from fastbuf._util.locks import new_lock
+from fastbuf._storage.batches import Window
 from fastbuf.arrays import Array
 from fastbuf.integrations.ray import draws
 from fastbuf.integrations.ray.actors import Remote
 from fastbuf.integrations.ray.errors import ShardLostWarning
 from fastbuf.integrations.ray.numbering import unused_number
-from fastbuf.integrations.ray.shard import Status, Update
+from fastbuf.integrations.ray.shard import News, Status, Update
 from fastbuf.nesting import map_leaves
 
 _MOST_WAITING_UPDATES = 16
+_KEPT_TOTALS = 64
 
 
 class Links:
@@ -29,12 +32,18 @@ class Links:
     def __init__(self, remotes: list[Remote], timeout: float, resumed: bool) -> None:
         self.remotes, self.timeout, self._resumed = remotes, timeout, resumed
         self.statuses: dict[int, Status] = {}
-        self.restarts = self.sampled = 0
+        self.restarts = 0
+        self.alpha: float | None = None
         self.rounds = 0  # of draws. Each has random arrival times of its own.
         self.closed = False
         self._issued = np.array([unused_number(len(remotes)) if resumed else 0 for _ in remotes])
         self._updates: list[list[Update]] = [[] for _ in remotes]
-        self._updates_lock = new_lock()  # their own, so that they need not wait for another thread's draw
+        # Their own, so that they need not wait for another thread's draw. `ShardedCore.lock` says why it is
+        # not a `new_lock`.
+        self._updates_lock = threading.RLock()
+        self._hold = self._holds = 0
+        self._releases: list[tuple[Remote, Any]] = []  # tickets that nobody has waited for
+        self._start_totals: dict[tuple[int, int], float] = {}  # the last known, for each kind of window
 
     def check_open(self) -> None:
         if self.closed:
@@ -46,14 +55,17 @@ class Links:
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         """Call a method of some shards at once, each with its own arguments, and list the results."""
         self.check_open()
+        while self._releases:  # for the errors of chunks that were put off
+            remote, ticket = self._releases.pop()
+            remote.receive(ticket, self.timeout)
         top = sorted(((status.largest, shard) for shard, status in self.statuses.items()), reverse=True)[:2]
         tickets = {}
         for shard, own in arguments.items():
             elsewhere = next((largest for largest, other in top if other != shard), 0.0)
             with self._updates_lock:
                 updates, self._updates[shard] = self._updates[shard], []
-            news = (int(self._issued[shard]), elsewhere, updates)
-            tickets[shard] = self.remotes[shard].send("ask", *news, method, *own)
+            news = News(int(self._issued[shard]), elsewhere, self.alpha, self._hold, updates)
+            tickets[shard] = self.remotes[shard].send("ask", news, method, *own)
         results = []
         for shard, ticket in tickets.items():
             status, result = self.remotes[shard].receive(ticket, self.timeout)
@@ -74,23 +86,63 @@ class Links:
                 stacklevel=2,
             )
 
-    def draw(self, size: int, n_step: int, gamma: float) -> tuple[list[tuple[Array, draws.Drawn]], float]:
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Each shard keeps its rows as they are, from the first call that it gets meanwhile.
+
+        Otherwise a writer could evict a row between a sampler's choice and the gather.
+        """
+        if self._hold:
+            yield
+            return
+        self._holds += 1
+        try:
+            self._hold = self._holds
+            yield
+        finally:
+            self._hold = 0
+            if not self.closed:
+                self._releases += [(remote, remote.send("release")) for remote in self.remotes]
+
+    def sizes(self) -> list[int]:
+        """As the shards last reported them."""
+        return [self.statuses[shard].stats["size"] for shard in range(len(self.remotes))]
+
+    def draw(
+        self, seed: int, size: int, request: draws.Request
+    ) -> tuple[list[tuple[Array, draws.Drawn]], float]:
         """What the shards sent, with its places in the batch, and the least mass that weights go by."""
-        statuses = self.statuses.values()
-        parts, filled, least = [], 0, math.inf
+        window = request.window if request.window and request.window.whole else None
+        parts, filled, least, total = [], 0, math.inf, self._last_total(window)
         while rows := size - filled:
-            deadline = draws.deadline(rows, sum(status.mass for status in statuses))
-            answers = self.ask_all("draw", self.rounds, rows, deadline, n_step, gamma)
-            if not any(status.mass for status in statuses):
-                raise inputs.nothing_to_draw(range(sum(status.stats["size"] for status in statuses)))
+            deadline = draws.deadline(rows, total)
+            answers = self.ask_all("draw", seed, self.rounds, rows, deadline, request)
+            if not (total := sum(drawn.totals.mass for drawn in answers)):
+                held = range(sum(self.sizes()))
+                raise inputs.no_window(held, window) if window else inputs.nothing_to_draw(held)
             self.rounds += deadline > -math.inf
-            if answers := [drawn for drawn in answers if drawn]:
-                places = draws.places([drawn.times for drawn in answers], rows)
-                parts += [(own + filled, drawn) for own, drawn in zip(places, answers, strict=True)]
+            if arrived := [drawn for drawn in answers if len(drawn.times)]:
+                places = draws.places([drawn.times for drawn in arrived], rows)
+                parts += [(own + filled, drawn) for own, drawn in zip(places, arrived, strict=True)]
                 filled += sum(map(len, places))
-                least = min(least, *(status.least for status in statuses))
-        self.sampled += size
+                least = min(least, *(drawn.totals.least for drawn in answers))
+        if window:
+            if len(self._start_totals) == _KEPT_TOTALS:
+                self._start_totals.clear()
+            self._start_totals[window.kind, window.length] = total
         return parts, least
+
+    def _last_total(self, window: Window | None) -> float:
+        if window:
+            return self._start_totals.get((window.kind, window.length), 0.0)
+        return sum(status.mass for status in self.statuses.values())
+
+    def unissued(self, ids: Array) -> int | None:
+        """One of these ids that no row has ever had."""
+        numbers, shards = np.divmod(ids, len(self.remotes))
+        # A resumed buffer cannot know what the saved run gave out afterwards. Its shards skip such ids.
+        unknown = ids < -1 if self._resumed else (ids < -1) | (numbers >= self._issued[shards])
+        return int(ids[unknown][0]) if unknown.any() else None
 
     def route(self, ids: Array) -> Iterator[tuple[int, Array, Array]]:
         """Each shard that has some of these flat ids, with their places in order, and their numbers.
@@ -98,10 +150,8 @@ class Links:
         The padding id -1 goes nowhere.
         """
         numbers, shards = np.divmod(ids, len(self.remotes))
-        # A resumed buffer cannot know what the saved run gave out afterwards. Its shards skip such ids.
-        unknown = ids < -1 if self._resumed else (ids < -1) | (numbers >= self._issued[shards])
-        if unknown.any():
-            raise IndexError(f"id {ids[unknown][0]} was never issued by this buffer. Pass batch.ids.")
+        if (unknown := self.unissued(ids)) is not None:
+            raise IndexError(f"id {unknown} was never issued by this buffer. Pass batch.ids.")
         shards[ids == -1] = -1
         order = shards.argsort(kind="stable")
         bounds = shards[order].searchsorted(np.arange(len(self.remotes) + 1)).tolist()
@@ -112,7 +162,10 @@ class Links:
     def fetch(self, method: str, ids: Array, *arguments: Any) -> list[tuple[Array, Any]]:
         """Ask the shards about rows that must be held. Lists the places of each one's ids, and its result."""
         if (ids == -1).any():
-            raise IndexError("id -1 is not held: it is padding. Pass ids from buffer.ids().")
+            raise IndexError(
+                "id -1 is not held: it is padding. Leave it out, as in ids[ids >= 0], or for zeros pass "
+                "pad=True to get."
+            )
         routes = list(self.route(ids))
         results = self.ask(method, {shard: (numbers, *arguments) for shard, _, numbers in routes})
         return [(places, result) for (_, places, _), result in zip(routes, results, strict=True)]

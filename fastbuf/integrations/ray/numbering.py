@@ -12,12 +12,14 @@ import numpy as np
 from fastbuf.arrays import Array
 
 # More rows than one shard will ever take: half a year at a million a second.
-_ROOM = 2**44
+ROOM = 2**44
+# Ids stay below this, so that a mix of 16 parts can still put its own into 64 bits.
+_ID_BOUND = 2**59
 
 
 def unused_number(shards: int) -> int:
     """Where to go on after `load`. Nothing tells how far the saved run went, or who else has loaded it."""
-    return _ROOM + secrets.randbelow(2**63 // shards - 2 * _ROOM)
+    return ROOM + secrets.randbelow(_ID_BOUND // shards - 3 * ROOM)
 
 
 class Numbering:

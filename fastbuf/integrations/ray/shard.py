@@ -1,24 +1,43 @@
 """One shard: a `ReplayBuffer` that takes chunks from writers and requests from the learner."""
 
-import math
 import secrets
 import warnings
+from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbuf import arrays, checkpoint
-from fastbuf.arrays import Array
-from fastbuf.batch import Batch
-from fastbuf.errors import BufferWarning
-from fastbuf.integrations.ray import chunks, columns, draws, saves
+from fastbuf._core import core_of
+from fastbuf._storage import inputs
+from fastbuf._storage.batches import Window
+from fastbuf._storage.layout import IDS, WEIGHT
+from fastbuf._storage.protocol import Pick
+from fastbuf.arrays import Array, Shape
+from fastbuf.errors import BufferWarning, EmptyBufferError
+from fastbuf.integrations.ray import chunks, draws, saves
 from fastbuf.integrations.ray.numbering import Numbering
 from fastbuf.integrations.ray.recipe import Recipe
+from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.priority import masses_of
 from fastbuf.replay import ReplayBuffer
 
 # Numbers of rows, and either their priorities or a dict of fields.
 Update = tuple[Array, Any]
+
+# With more chunks than this put off, writers are told to wait.
+_MOST_DEFERRED = 64
+
+
+class News(NamedTuple):
+    """What comes with every call from the learner. A shard that has just restarted needs it too."""
+
+    issued: int  # above every number that the learner has seen
+    largest_elsewhere: float
+    alpha: float | None
+    hold: int  # unless 0, it names a sampler's call, until whose end no row may come or go
+    updates: list[Update]
 
 
 class Status(NamedTuple):
@@ -28,13 +47,17 @@ class Status(NamedTuple):
     restored: int  # the rows that this life began with
     issued: int  # above every number that this life has given out
     mass: float  # the size, if draws are uniform
-    least: float  # the least positive mass if weights need it, and otherwise infinity
+    top: int  # above the number of every row held, whichever life gave it out
+    draws: int  # where its generator stands
     largest: float  # the largest priority, seen or held
     stats: dict[str, Any]
 
 
 class Shard:
-    """Starts from the last save in `folder`, if there is one. So a restart needs nobody's help."""
+    """Starts from the last save in `folder`, if there is one. So a restart needs nobody's help.
+
+    It runs one call at a time, and so takes no locks.
+    """
 
     def __init__(self, recipe: Recipe, index: int, backend: str, folder: Path | None) -> None:
         self._recipe, self._index = recipe, index
@@ -42,12 +65,17 @@ class Shard:
         self._numbering, self._numbered = Numbering(), False
         self._stale_updates = 0
         self._largest_elsewhere = 0.0
+        self._hold, self._deferred = 0, deque[chunks.Chunk]()
         envs = len(recipe.envs_of(index))
         self._last_chunks = [(-1, -1)] * envs  # each env's latest writer, and its latest chunk
         if not self._restore(folder, backend):
-            seed = int(np.random.SeedSequence([recipe.seed, index]).generate_state(1, np.uint64)[0])
+            seed = self._own_seed(recipe.seed)
             self._buffer = recipe.buffer(recipe.capacity_of(index), num_envs=envs, backend=backend, seed=seed)
-        self._restored = self._held()
+        self._core = core_of(self._buffer)
+        self._restored = self._core.held()
+
+    def _own_seed(self, seed: int) -> int:
+        return int(np.random.SeedSequence([seed, self._index]).generate_state(1, np.uint64)[0])
 
     def _restore(self, folder: Path | None, backend: str) -> bool:
         while save := saves.latest(folder):
@@ -64,12 +92,25 @@ class Shard:
             return True
         return False
 
-    def _held(self) -> range:
-        stats = self._buffer.stats()
-        return range(stats["added"] - stats["size"], stats["added"])
+    def write(self, chunk: chunks.Chunk) -> bool:
+        """Add a writer's steps, at the latest before the next read. Returns `is_behind()`."""
+        self._deferred.append(chunk)
+        if not self._hold:
+            self.release()
+        return self.is_behind()
 
-    def write(self, chunk: chunks.Chunk) -> None:
-        """Add a writer's steps. After a restart, chunks may be missing, or come twice."""
+    def is_behind(self) -> bool:
+        """Whether writers must wait before they send more."""
+        return len(self._deferred) > _MOST_DEFERRED
+
+    def release(self) -> None:
+        """End a hold, and add the chunks that came during it."""
+        self._hold = 0
+        while self._deferred:
+            self._add(self._deferred.popleft())
+
+    def _add(self, chunk: chunks.Chunk) -> None:
+        """After a restart, chunks may be missing, or come twice."""
         last = [self._last_chunks[env] for env in chunk.envs]
         if any(writer == chunk.writer and number >= chunk.number for writer, number in last):
             return
@@ -78,7 +119,9 @@ class Shard:
             self._buffer.end_episode(gaps)
         priorities = chunk.priorities
         if priorities is not None and (missing := np.isnan(priorities)).any():
-            initial = max(columns.largest_priority(self._buffer), self._largest_elsewhere) or 1.0
+            initial = max(self._core.leading_priority(), self._largest_elsewhere)
+            if self._core.priority_options("priority=").initial == "held":
+                initial = initial or 1.0
             priorities = np.where(missing, initial, priorities)
 
         rows = slice(0, 0)
@@ -94,16 +137,18 @@ class Shard:
         for env in chunk.envs:
             self._last_chunks[env] = (chunk.writer, chunk.number)
 
-    def ask(
-        self, issued: int, largest_elsewhere: float, updates: list[Update], method: str, *arguments: Any
-    ) -> tuple[Status, Any]:
+    def ask(self, news: News, method: str, *arguments: Any) -> tuple[Status, Any]:
         """Apply the learner's updates, then call one of the methods below."""
         if not self._numbered:  # only the learner knows which numbers earlier lives gave out
-            self._numbering.begin(self._restored.stop, issued, self._restored.start)
+            self._numbering.begin(self._restored.stop, news.issued, self._restored.start)
             self._numbered = True
-        self._largest_elsewhere = largest_elsewhere
-        held = self._held()
-        for numbers, values in updates:
+        if news.hold != self._hold or not news.hold:  # the learner may have been kept from releasing
+            self.release()
+        self._hold, self._largest_elsewhere = news.hold, news.largest_elsewhere
+        if news.alpha is not None and news.alpha != self._buffer.alpha:
+            self._buffer.alpha = news.alpha
+        held = self._core.held()
+        for numbers, values in news.updates:
             local = self._numbering.local(numbers, held)
             self._stale_updates += int(np.count_nonzero(local < 0))
             if isinstance(values, dict):
@@ -116,17 +161,23 @@ class Shard:
     def _status(self) -> Status:
         stats = self._buffer.stats() | {"stale_updates": self._stale_updates}
         issued = self._numbering.next_number(stats["added"])
-        least, largest = math.inf, 0.0
-        if self._recipe.priority:
-            least, largest = columns.least_mass(self._buffer), columns.largest_priority(self._buffer)
-        return Status(self._life, len(self._restored), issued, _mass(stats), least, largest, stats)
+        return Status(
+            self._life,
+            len(self._restored),
+            issued,
+            float(stats.get("total_mass", stats["size"])),
+            max(number for _, number in self._numbering.spans) + stats["added"],
+            self._core.generator()[1],
+            self._core.leading_priority() if self._recipe.priority else 0.0,
+            stats,
+        )
 
     def _ids(self, local: Any) -> Array:
-        numbers = self._numbering.numbers(arrays.as_array("ids", local))
-        return np.asarray(numbers * self._recipe.shards + self._index)
+        local = arrays.as_array("ids", local)
+        return np.where(local < 0, -1, self._numbering.numbers(local) * self._recipe.shards + self._index)
 
     def _local(self, numbers: Array) -> Array:
-        local = self._numbering.local(numbers, self._held())
+        local = self._numbering.local(numbers, self._core.held())
         if (local < 0).any():
             absent = int(numbers[local < 0][0]) * self._recipe.shards + self._index
             raise IndexError(f"id {absent} is not held: it was evicted or lost. Pass ids from buffer.ids().")
@@ -135,29 +186,96 @@ class Shard:
     def _buffer_priorities(self, local: Array) -> Array:
         return arrays.as_array("priorities", self._buffer.priorities(local))
 
-    def _columns(self, batch: Batch) -> list[Array]:
-        batch.ids = self._ids(batch.ids)
-        return columns.of_batch(self._buffer, batch)
+    def _kind(self, request: draws.Request) -> Any:
+        self._buffer.gamma = request.gamma
+        return self._core.kind(request.fields, request.window, bare=True)
+
+    def _columns(self, kind: Any, batch: Any, count: int) -> dict[int, Array]:
+        """The first rows of the columns that the learner's caller will see, with its ids and envs."""
+        names, window = kind.batch.names, kind.batch.window
+        wanted = [column for column in leaves_of(names) if column != WEIGHT]
+        columns = {column: arrays.as_array("a column", batch[column])[:count] for column in wanted}
+        if (column := names.get("env_id")) is not None:
+            copied: Any = True
+            if window and window.boundary != "edge":  # padding stays 0
+                copied = columns[IDS][:, : columns[column].shape[1]] >= 0
+            columns[column] = columns[column] + copied * self._first_env
+        return columns | {IDS: self._ids(columns[IDS])}
+
+    @property
+    def _first_env(self) -> int:
+        return self._recipe.envs_of(self._index).start
 
     def nothing(self) -> None:
         """For the sake of the updates and the status."""
 
-    def draw(self, round_: int, rows: int, deadline: float, n_step: int, gamma: float) -> draws.Drawn | None:
-        buffer = self._buffer
-        random = np.random.default_rng([self._recipe.seed, self._index, round_ + 1])
-        times = draws.arrivals(random, _mass(buffer.stats()), rows, deadline)
-        if not len(times):
-            return None
-        buffer.n_step, buffer.gamma = n_step, gamma
+    def draw(self, seed: int, round_: int, rows: int, deadline: float, request: draws.Request) -> draws.Drawn:
+        core, window = self._core, request.window
+        totals, random = core.masses(window), np.random.default_rng([seed, self._index, round_ + 1])
+        times = draws.arrivals(random, totals.mass, rows, deadline)
+        if not (count := len(times)):
+            return draws.Drawn(totals, times, {}, None)
         # A buffer reuses the memory of batches of one size, and fresh memory costs more than spare rows.
-        count, step = len(times), max(16, 1 << len(times).bit_length() >> 4)
-        batch = buffer.sample(-(-count // step) * step)
-        priorities = self._buffer_priorities(batch.ids[:count]) if buffer.priority else None
-        return draws.Drawn(times, [column[:count] for column in self._columns(batch)], priorities)
+        kind, step = self._kind(request), max(2 if window else 16, 1 << count.bit_length() >> 4)
+        batch = core.sample(self._buffer, kind, (-(-count // step) * step,), n_step=request.n_step)
+        masses = None
+        if priority := self._buffer.priority:
+            ids = arrays.as_array("ids", batch[IDS])[:count]
+            masses = masses_of(priority, self._buffer_priorities(ids[:, window.before] if window else ids))
+        return draws.Drawn(totals, times, self._columns(kind, batch, count), masses)
 
-    def get(self, numbers: Array, n_step: int, gamma: float) -> list[Array]:
-        self._buffer.gamma = gamma
-        return self._columns(self._buffer.get(self._local(numbers), n_step=n_step))
+    def get(self, numbers: Array, request: draws.Request) -> dict[int, Array]:
+        kind, local = self._kind(request), self._local(numbers)
+        try:
+            batch = self._core.get(kind, local, request.n_step)
+        except ValueError:  # which names the id that the row has here
+            if (window := request.window) and window.whole:
+                ids = self._ids(local)
+                if len(others := ids[~np.isin(ids, self.starts(window))]):
+                    raise inputs.not_a_start(f"id {others[0]}", window) from None
+            raise
+        return self._columns(kind, batch, len(local))
+
+    def column(self, name: str) -> Any:
+        column = map_leaves(lambda leaf: arrays.as_array(name, leaf), self._buffer.column(name))
+        return column + self._first_env if name == "env_id" else column
+
+    def starts(self, window: Window) -> Array:
+        return self._ids(self._core.store.reader.starts(window) if window.whole else self._buffer.ids())
+
+    def count(self, window: Window | None, newest: int) -> int:
+        return self._core.count_choices(window, newest)
+
+    def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
+        """`how` has the envs of the whole buffer."""
+        if how.env_ids is None:
+            return self._picked(window, shape, how)
+        try:
+            return self._picked(window, shape, how._replace(env_ids=how.env_ids - self._first_env))
+        except EmptyBufferError:  # which names the number that the env has here
+            if len(envs := np.unique(how.env_ids)) == 1:
+                raise inputs.nothing_to_pick(range(1), window, shape, how, envs[0]) from None
+        for env in envs:
+            self.pick(window, (1,), how._replace(env_ids=np.array([env])))
+        raise inputs.nothing_to_pick(range(1), window, shape, how, None)
+
+    def _picked(self, window: Window | None, shape: Shape, how: Pick) -> Array:
+        local = self._core.store.reader.pick(window, shape, how)
+        self._buffer.check()
+        return self._ids(local)
+
+    def seed(self, seed: int) -> None:
+        self._buffer.seed(self._own_seed(seed))
+
+    def rewind(self, draws: int) -> None:
+        self._core.set_state(draws=draws)
+
+    def largest_priority(self) -> float:
+        return self._core.largest_priority()
+
+    def set_max_priority(self, priority: float) -> None:
+        self._core.set_max_priority(priority)
+        self._largest_elsewhere = 0.0
 
     def priorities(self, numbers: Array) -> Array:
         return self._buffer_priorities(self._local(numbers))
@@ -177,7 +295,3 @@ class Shard:
         self._buffer.save(save / f"{self._index}.npz", compress=compress)
         notes = {"spans": self._numbering.spans, "chunks": self._last_chunks}
         saves.write_notes(save / f"{self._index}.json", notes | {"stale_updates": self._stale_updates})
-
-
-def _mass(stats: dict[str, Any]) -> float:
-    return float(stats.get("total_mass", stats["size"]))

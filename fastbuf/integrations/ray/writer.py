@@ -2,13 +2,16 @@
 
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from fastbuf._core import core_of
 from fastbuf._storage import inputs
+from fastbuf._storage.layout import FIRST_OBS
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.integrations.ray import chunks
@@ -18,6 +21,7 @@ from fastbuf.nesting import map_leaves
 from fastbuf.replay import ReplayBuffer
 
 _STEPS_PER_ENV = 64
+_POLL_SECONDS = 0.01
 
 
 class ShardWriter:
@@ -54,7 +58,7 @@ class ShardWriter:
         self._in_flight: dict[int, deque[Any]] = {shard: deque() for shard in self._remotes}
         self._staging: ReplayBuffer | None = None
         self._all = np.arange(envs.size)
-        # For each add: its ids in staging, its envs, whether it had priorities, and which envs had ended.
+        # For each call: its ids in staging, its envs, whether it had priorities, and which envs had ended.
         self._adds: list[tuple[Any, Array, bool, Array | None]] = []
         self._rows = 0
         self._ended: Array | None = None  # the envs whose next step must start an episode
@@ -115,15 +119,56 @@ class ShardWriter:
                 envs = envs[: int(ids >= 0)]
             elif where is not None:
                 ids, envs = ids[ids >= 0], envs[ids >= 0]
-            ended = None
-            if self._ended is not None:
-                ended, self._ended[envs] = self._ended[envs], False
-                self._ended = self._ended if self._ended.any() else None
-            if len(envs):
-                self._adds.append((ids, envs, priority is not None, ended))
-                self._rows += len(envs)
-            if self._rows >= self._chunk_size:
-                self._send(staging)
+            self._note(staging, ids, envs, priority is not None)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        env_id: int = 0,
+        priority: Any = None,
+        **extras: Any,
+    ) -> None:
+        """As `ReplayBuffer.extend`, for one of this writer's envs. If it raises, no step was added."""
+        with self._lock:
+            staging = self._opened()
+            core, env = core_of(staging), options.whole("env_id", env_id, 0, len(self._envs) - 1)
+            values = core.schema.values(
+                obs, action, reward, next_obs, terminated, truncated, extras, priority
+            )
+            rows = inputs.leading_length(core.layout, values, FIRST_OBS)
+            columns = inputs.convert(core.layout, values, (rows,))
+            if self._rows + rows >= self._chunk_size:
+                self._wait(self._max_in_flight - 1)  # only now, so that a timeout cannot split the steps
+            first = 0
+            while count := min(rows - first, self._chunk_size - self._rows):
+                piece = tuple([None if c is None else c[first : first + count] for c in columns])
+                with core.lock:
+                    ids = core.store.add(piece, count, env)
+                self._note(staging, ids, np.full(count, env), priority is not None, run=True)
+                first += count
+            core.until_review -= rows
+            if core.until_review <= 0 or obs is next_obs:
+                core.review(values, 1)
+
+    def _note(self, staging: ReplayBuffer, ids: Any, envs: Array, given: bool, run: bool = False) -> None:
+        """Remember rows that are now in staging: one of each env, or a `run` of one env."""
+        ended = None
+        if self._ended is not None:
+            ended, self._ended[envs] = self._ended[envs], False
+            self._ended = self._ended if self._ended.any() else None
+            if run:
+                ended[1:] = False
+        if len(envs):
+            self._adds.append((ids, envs, given, ended))
+            self._rows += len(envs)
+        if self._rows >= self._chunk_size:
+            self._send(staging)
 
     def end_episode(self, env_ids: Any = None) -> None:
         """Make the next step of these of the writer's envs (by default, all) start a new episode."""
@@ -151,16 +196,28 @@ class ShardWriter:
         for shard, tickets in self._in_flight.items():
             while len(tickets) > most:
                 try:
-                    self._remotes[shard].receive(tickets[0], self._timeout)
+                    self._await(shard, tickets)
                 except Exception as error:
                     if not isinstance(error, TimeoutError):  # a chunk that is only late still counts
                         tickets.popleft()
                     raise
                 tickets.popleft()
 
+    def _await(self, shard: int, tickets: deque[Any]) -> None:
+        """Wait for the answer to the oldest chunk, and then until the shard is no longer behind."""
+        remote, deadline = self._remotes[shard], time.monotonic() + self._timeout
+        while remote.receive(tickets[0], self._timeout):
+            tickets[0] = remote.send("is_behind")
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"Shard {shard} has waited {self._timeout:g} s for a sampler of the learner's to return. "
+                    "Make the sampler quicker, or pass a longer timeout."
+                )
+            time.sleep(_POLL_SECONDS)
+
     def _send(self, staging: ReplayBuffer) -> None:
         all_ids, all_envs, all_given, all_ended = zip(*self._adds, strict=True)
-        ids = np.concatenate(all_ids) if self._num_envs else np.array(all_ids, np.int64)
+        ids = np.concatenate(all_ids, axis=None)
         envs, counts = np.concatenate(all_envs), np.array([len(part) for part in all_envs])
         given, ended = np.repeat(all_given, counts), np.zeros(len(ids), bool)
         for stop, marks in zip(counts.cumsum().tolist(), all_ended, strict=True):
