@@ -18,8 +18,9 @@ class Registry:
 
     def register(self) -> None:
         """Tell those that are imported by now."""
-        for name in tuple(self.waiting):
-            if name in sys.modules:
+        # Spelled out: given names from an attribute, torch.compile would recompile after every import.
+        for name in ("torch.utils._pytree", "jax.tree_util"):
+            if name in self.waiting and name in sys.modules:
                 self._tell(name)
 
     def _tell(self, name: str) -> None:

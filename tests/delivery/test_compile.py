@@ -105,6 +105,15 @@ def test_what_a_batch_offers_works_inside_a_compiled_function(compile_once, use)
         assert_same(actual, expected)
 
 
+def test_a_later_import_recompiles_nothing(compile_once, monkeypatch):
+    monkeypatch.setattr(fastbuf.batch._pytrees, "waiting", ["jax.tree_util"])  # as in a program without JAX
+    monkeypatch.delitem(sys.modules, "jax.tree_util", raising=False)
+    compiled, buffer = compile_once(lambda batch: batch.to("cpu")), walked()
+    compiled(batch := buffer.sample(8))
+    monkeypatch.setitem(sys.modules, "imported_later", sys)
+    assert_same(compiled(batch), batch)
+
+
 def test_a_batch_with_another_field_gets_another_graph(torch):
     doubled, buffer = torch.compile(lambda batch: batch.map(lambda x: x * 2), backend="eager"), walked()
     doubled(buffer.sample(8))
