@@ -26,10 +26,10 @@ _D4RL_NAMES = {
 
 def to_dict(core: Core[Steps]) -> dict[str, Any]:
     """Single steps, oldest first, and one env after another so that every episode is contiguous."""
-    specs, kind = core.schema.fields, core.kind(bare=True)
-    numbers = list(leaves_of({name: kind.batch.names[name] for name in specs}))
     with core.lock:
         core.store.check()
+        specs, kind = core.schema.fields, core.kind(bare=True)
+        numbers = list(leaves_of({name: kind.batch.names[name] for name in specs}))
         held = core.held()
         envs, timesteps = core.on_host(held, ENV_ID, TIMESTEP)
         order, firsts = np.argsort(envs, kind="stable"), timesteps == 0
