@@ -17,11 +17,13 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { env: torch, python: "3.11" }
+          - { env: torch, python: "3.14" }
           - { env: cuda, python: "3.12" }
-          - { env: bare, python: "3.12" }
+          - { env: bare, python: "3.11" }
           - { env: nvrtc12, python: "3.12" }
           - { env: py313-checked, python: "3.13" }
+          - { env: py314, python: "3.14" }
+          - { env: py314t, python: "3.14t" }
           - { env: py311-oldest, python: "3.11" }
           - { env: lint, python: "3.11" }
     steps:

@@ -1,6 +1,7 @@
 """Calls from several threads behave as if they were made one at a time."""
 
 import sys
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -124,3 +125,12 @@ def test_learners_and_savers_see_whole_transitions_while_actors_overwrite(backen
     check(held(buffer))
     assert buffer.stats()["added"] == 2 * calls
     assert buffer.stats()["total_mass"] == host(buffer.priorities(buffer.ids())).sum()
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
+def test_a_free_threaded_python_keeps_its_gil_off():
+    """Importing an extension module that is not ready for that would turn it on."""
+    buffer = make_buffer("numba")
+    buffer.add(x=1)
+    buffer.sample(1)
+    assert not sys._is_gil_enabled()
