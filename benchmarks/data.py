@@ -106,12 +106,15 @@ def trajectory(setup):
 
 def _states(rng, space, setup):
     shape = (setup.episode_length + 1, setup.num_envs)
+    if not setup.frame_stack and space.dtype == np.uint8:
+        return rng.integers(256, size=shape + space.shape, dtype=np.uint8)
     if not setup.frame_stack:
         return rng.random(shape + space.shape, np.float32)
-    frames = rng.integers(256, size=shape + space.shape[1:], dtype=np.uint8)
+    frame = (space.shape[0] // setup.frame_stack, *space.shape[1:])
+    frames = rng.integers(256, size=shape + frame, dtype=np.uint8)
     # The first frame pads the first stacks, as in Gymnasium's FrameStackObservation.
     window = np.maximum(np.arange(shape[0])[:, None] + np.arange(1 - setup.frame_stack, 1), 0)
-    return frames[window[:, None], np.arange(setup.num_envs)[:, None]]
+    return frames[window[:, None], np.arange(setup.num_envs)[:, None]].reshape(shape + space.shape)
 
 
 def single_steps(setup):

@@ -9,12 +9,15 @@ from .contenders import CONTENDERS, Unavailable, full_buffer
 from .data import Setup
 from .timing import time_in_turns
 
+LIBRARY = "the best library"
+
 
 class Target(NamedTuple):
     """A goal for fastbuf, which the report judges. No test fails for missing one.
 
     `kind` is "faster" (at least `value` times as fast as `against`), "within" (at most `value` times the
-    cost of `against`) or "limit" (at most `value` seconds or bytes). `against=None` is the fastest peer.
+    cost of `against`) or "limit" (at most `value` seconds or bytes). `against=None` is the fastest peer, and
+    `LIBRARY` the fastest that is not written by hand.
     """
 
     kind: str

@@ -15,7 +15,13 @@ from . import chart, results
 START, END = "<!-- benchmarks:start -->", "<!-- benchmarks:end -->"
 CHART = "performance.png"
 TIMES = "\N{MULTIPLICATION SIGN}"
-LABELS = {"cold-copy": "cold copy", "bare-env": "bare env", "at-1M": "fastbuf at 1M rows"}
+LABELS = {
+    "cold-copy": "cold copy",
+    "bare-env": "bare env",
+    "at-1M": "fastbuf at 1M rows",
+    "plain": "the plain way",
+    "joined": "two fastbuf batches, joined",
+}
 VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
 
 
@@ -23,7 +29,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("json", nargs="+", type=Path, help="files written by --benchmark-json")
     parser.add_argument("--root", type=Path, default=Path(__file__).parents[1], help="the folder to change")
-    parser.add_argument("--print", action="store_true", help="print the tables and change no file")
+    parser.add_argument(
+        "--print", action="store_true", help="print the tables with their targets, and change no file"
+    )
     arguments = parser.parse_args()
 
     rows, machine = results.read(arguments.json)
@@ -31,7 +39,7 @@ def main():
         raise SystemExit("these files hold no work of benchmarks/test_works.py")
     total = max(row.info["works_in_suite"] for row in rows)
     if arguments.print or len(rows) < total:
-        print(sections(rows))
+        print(sections(rows, judged=True))
         if not arguments.print:
             print(f"\nNo file was changed, because the results hold only {len(rows)} of the {total} works.")
         return
@@ -58,30 +66,38 @@ def between_markers(path, block):
 
 
 def headline(rows, machine):
+    def against(row, role):
+        name = row.best(role)
+        return f"{ratio(row.gain(name))}{f' ({name})' if role == 'library' else ''}" if name else ""
+
+    header = ["work", "fastbuf", "against a hand-written buffer", "against the best library"]
     lines = [
-        [row.info["title"], cost(row, "fastbuf"), f"{cost(row, row.best_peer)} ({row.best_peer})", gain(row)]
+        [row.info["title"], cost(row, "fastbuf"), against(row, "by hand"), against(row, "library")]
         for row in rows
         if row.info["headline"] and row.gain()
     ]
     return (
-        f"{table(['work', 'fastbuf', 'best peer', 'ratio'], lines)}\n\n"
-        f"The peers are SB3, cpprb, Tianshou and TorchRL, measured in the same run on {hardware(machine)}. "
+        f"{table(header, lines)}\n\n"
+        "Above 1\N{MULTIPLICATION SIGN}, fastbuf is ahead, and it is behind where the ratio is bold. The "
+        f"libraries are SB3, cpprb, Tianshou and TorchRL, measured in the same run on {hardware(machine)}. "
         "[docs/performance.md](docs/performance.md) has the method and every figure."
     )
 
 
-def sections(rows):
+def sections(rows, judged=False):
     return "\n\n".join(
-        f"### {title}\n\n{section(list(group))}"
+        f"### {title}\n\n{section(list(group), judged)}"
         for title, group in groupby(rows, lambda row: row.info["section"])
     )
 
 
-def section(rows):
+def section(rows, judged):
     names = list(dict.fromkeys(name for row in rows for name in row.costs))
     columns = {"work": [row.info["title"] for row in rows]}
     columns |= {LABELS.get(name, name): [cell(row, name) for row in rows] for name in names}
-    columns |= {"ratio": [gain(row) for row in rows], "target": [targets(row) for row in rows]}
+    own = [next((name for name in ("plain", "at-1M") if name in row.costs), None) for row in rows]
+    columns["ratio"] = [ratio(row.gain(name), bold=not name) for row, name in zip(rows, own, strict=True)]
+    columns["target"] = [targets(row) if judged else "" for row in rows]
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     text = table(list(columns), zip(*columns.values(), strict=True))
 
@@ -107,22 +123,23 @@ def cell(row, name):
 def targets(row):
     texts = []
     for kind, value, against in row.info["targets"]:
-        label, ratio = LABELS.get(against, against), row.gain(against)
+        label, gain = LABELS.get(against, against), row.gain(against)
         if kind == "limit":
             text = f"at most {amount(row, value)}"
         elif kind == "within":
-            text = f"within {value:g}{TIMES} of {label}" + (f" ({1 / ratio:.2f}{TIMES})" if ratio else "")
+            text = f"within {value:g}{TIMES} of {label}" + (f" ({1 / gain:.2f}{TIMES})" if gain else "")
         elif against:
-            text = f"{value:g}{TIMES} {label}" + (f" ({ratio:.2f}{TIMES})" if ratio else "")
+            text = f"{value:g}{TIMES} {label}" + (f" ({gain:.2f}{TIMES})" if gain else "")
         else:
             text = f"{value:g}{TIMES}"
         texts.append(f"{text}: {VERDICTS[row.meets(kind, value, against)]}")
     return "; ".join(texts)
 
 
-def gain(row):
-    ratio = row.gain()
-    return f"{ratio:.{2 if ratio < 3 else 1}f}{TIMES}" if ratio else ""
+def ratio(gain, bold=True):
+    """A loss is in bold."""
+    text = f"{gain:.{2 if gain < 3 else 1}f}{TIMES}" if gain else ""
+    return f"**{text}**" if bold and gain and round(gain, 2) < 1 else text
 
 
 def cost(row, name):

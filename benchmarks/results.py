@@ -8,20 +8,24 @@ from dataclasses import dataclass, field
 class Row:
     info: dict  # what test_works.py records about the work
     costs: dict = field(default_factory=dict)  # contender -> median seconds, or bytes a step
-    roles: dict = field(default_factory=dict)  # contender -> "peer", "buffer" or "reference"
+    roles: dict = field(default_factory=dict)  # contender -> "library", "by hand" or "other"
 
     @property
     def in_bytes(self):
         return self.info["bytes_per_step"] is not None
 
+    def best(self, *roles):
+        return min(
+            (name for name, role in self.roles.items() if role in roles), key=self.costs.get, default=None
+        )
+
     @property
     def best_peer(self):
-        peers = [name for name, role in self.roles.items() if role == "peer"]
-        return min(peers, key=self.costs.get, default=None)
+        return self.best("library", "by hand")
 
     def gain(self, against=None):
         """How many times fastbuf's cost `against` (by default the best peer) has, if both were measured."""
-        against = against or self.best_peer
+        against = self.best("library") if against == "the best library" else against or self.best_peer
         if "fastbuf" not in self.costs or against not in self.costs:
             return None
         return self.costs[against] / self.costs["fastbuf"]

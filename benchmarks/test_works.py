@@ -6,7 +6,7 @@ measures all of them, and each test then plays its own rounds back on the clock 
 
 import pytest
 
-from .contenders import CONTENDERS, PEERS, Unavailable
+from .contenders import BY_HAND, LIBRARIES, Unavailable
 from .timing import CLOCK
 from .works import SECTIONS
 
@@ -65,7 +65,7 @@ def test_work(benchmark, measure, record_property, work, contender):
         headline=work.headline,
         curve=work.curve,
         absent={name: str(other) for name, other in results.items() if isinstance(other, Unavailable)},
-        role="peer" if contender in PEERS else "buffer" if contender in CONTENDERS else "reference",
+        role="library" if contender in LIBRARIES else "by hand" if contender in BY_HAND else "other",
         bytes_per_step=result.bytes_per_step,
     )
     CLOCK.play(benchmark, result.seconds)

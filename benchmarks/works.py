@@ -3,12 +3,16 @@
 from functools import partial
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
-from . import episodes, fresh, jobs, loops
+from fastbuf.samplers import Distinct, Recent
+
+from . import agents, episodes, fresh, jobs, loops
 from .contenders import CONTENDERS, full_buffer
+from .contenders.fastbuf import five_fields
 from .data import Setup
-from .measure import Target, Work
+from .measure import LIBRARY, Target, Work
 
 
 def floats(count):
@@ -23,6 +27,13 @@ CARTPOLE = Setup(floats(4), Discrete(2), 100_000, episode_length=200)
 ATARI = Setup(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6), 100_000, 8, frame_stack=4, save_memory=True)
 SEQUENCES = SMALL.but(sampling="sequences")
 HINDSIGHT = GOALS.but(sampling="hindsight", episode_length=50)  # Fetch
+
+WIDE = Setup(floats(48), floats(12), 1_000_000, episode_length=100)  # a legged robot
+PIXELS = Setup(
+    Box(0, 255, (9, 84, 84), np.uint8), floats(6), 20_000, episode_length=500, frame_stack=3
+)  # DMC
+IMAGES = Setup(Box(0, 255, (96, 96, 3), np.uint8), floats(2), 20_000, episode_length=200)  # Push-T
+SHORT = SMALL.but(episode_length=100)
 
 ONLY_FASTBUF = ("fastbuf",)
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -49,7 +60,7 @@ def sample(name, title, setup, size, targets=Work.targets, reuse=False, **option
 def prioritized(size, ratio):
     title = f"prioritized sample + update {size}, 17 + 6 floats"
     job = partial(jobs.sample_prioritized, size=size)
-    return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio), headline=True)
+    return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio, LIBRARY), headline=True)
 
 
 def large(name, title, size, **options):
@@ -64,10 +75,59 @@ def atari(size, ratio):
     )
 
 
-def add_envs(count):
-    # Short episodes keep the prepared steps of thousands of envs small.
-    setup = SMALL.but(num_envs=count, episode_length=1000 if count <= 64 else 100)
-    return Work(f"add_{count}_envs", f"add, {count} envs", setup, jobs.add)
+def add_envs(count, **options):
+    title = f"add, {count} envs, 48 + 12 floats"
+    return Work(f"add_{count}_envs", title, WIDE.but(num_envs=count), jobs.add, faster(0.85), **options)
+
+
+def agent(name, title, setup, ratio, ours, headline=False, **others):
+    return Work(name, title, setup, None, faster(ratio), (), {"fastbuf": ours, **others}, headline=headline)
+
+
+def mixed(output):
+    return agent(
+        f"mix_{output}",
+        f"`Mix.sample(256)`, {output}",
+        SMALL,
+        1.5,
+        partial(agents.mix, output=output),
+        NumPy=partial(agents.mix_by_hand, output=output),
+        joined=partial(agents.mix_of_two_batches, output=output),
+    )
+
+
+def reading(**options):
+    """From a buffer to a function that samples it with these options."""
+    shape = options.pop("shape", 256)
+    read = (lambda batch: [batch.reward]) if "fields" in options else five_fields
+    return lambda buffer: lambda: jobs.touch(read(buffer.sample(shape, **options)))
+
+
+def option(name, title, setup, make, target, plain, plain_setup=None):
+    """One way of reading, against a plainer one."""
+
+    def reference(own):
+        other = plain_setup.but(capacity=own.capacity) if plain_setup else own
+        return agents.job(plain(full_buffer("fastbuf", other).buffer))
+
+    def job(buffer):
+        return agents.job(make(buffer.buffer))
+
+    return Work(name, title, setup, job, (Target(*target, "plain"),), ONLY_FASTBUF, {"plain": reference})
+
+
+def twenty_calls(buffer):
+    draw = reading()(buffer)
+    return lambda: [draw() for _ in range(20)]
+
+
+def minibatches(buffer):
+    draw = reading(shape=(20, 256))(buffer)
+    return lambda: list(zip(*[tensor.unbind() for tensor in draw()], strict=True))
+
+
+def rewards(buffer):
+    return lambda: buffer.column("reward")
 
 
 def record(name, title, setup):
@@ -130,28 +190,31 @@ def start_up(cache, seconds):
     )
 
 
+RECENT, DISTINCT = reading(sampler=Recent(100_000)), reading(sampler=Distinct())
+REWARD = reading(fields=["reward"])
+
 # Neighbours with the same set-up share their buffers, which saves filling them again.
 SECTIONS = {
     "Adding and sampling": [
-        Work("small_add", "add one step, 17 + 6 floats", SMALL, jobs.add, faster(2.5), headline=True),
-        sample("small_sample_256", "sample 256, 17 + 6 floats", SMALL, 256, faster(7), headline=True),
-        sample("small_sample_4096", "sample 4096, 17 + 6 floats", SMALL, 4096, faster(4), headline=True),
+        Work("small_add", "add one step, 17 + 6 floats", SMALL, jobs.add, faster(0.9), headline=True),
+        sample("small_sample_256", "sample 256, 17 + 6 floats", SMALL, 256, faster(3.5), headline=True),
+        sample("small_sample_4096", "sample 4096, 17 + 6 floats", SMALL, 4096, faster(3.5), headline=True),
         sample(
             "three_step",
             "3-step sample 256, 17 + 6 floats",
             SMALL.but(n_step=3),
             256,
-            faster(10, "SB3"),
+            faster(15, "SB3"),
             contenders=("fastbuf", "SB3"),  # the others do not sum rewards when they sample
             headline=True,
         ),
-        prioritized(256, 7),
-        prioritized(32, 4),
-        large("large_sample_256", "sample 256", 256, targets=faster(2.5), headline=True),
+        prioritized(256, 9),
+        prioritized(32, 6),
+        large("large_sample_256", "sample 256", 256, targets=faster(2), headline=True),
         large("large_sample_4096", "sample 4096", 4096),
         large("large_out_4096", "sample 4096 with `out=`", 4096, reuse=True),
-        atari(32, 1.2),
-        atari(256, 1.4),
+        atari(32, 1.4),
+        atari(256, 2),
     ],
     "Sequences and hindsight": [
         sequences("sequences_16x64", f"sequences 16 {TIMES} 64", windows(16, 64), headline=True),
@@ -181,7 +244,7 @@ SECTIONS = {
     "What users pass": [
         Work("add_float64", "add, float64 observations", SMALL, partial(jobs.add, form=jobs.as_float64)),
         Work("add_tensors", "add, torch tensors", SMALL, jobs.add_tensors),
-        Work("extend_1000", "extend by 1000 steps", SMALL, jobs.extend),
+        Work("extend_1000", "extend by 1000 steps", SMALL, jobs.extend, faster(0.8), headline=True),
         sample("small_out_256", "sample 256 with `out=`", SMALL, 256, reuse=True),
         Work("add_scalars", "add, Python scalars", CARTPOLE, partial(jobs.add, form=jobs.as_python)),
         Work("dict_add", "add, dict of 25 + 3 + 3 floats", GOALS, jobs.add),
@@ -192,12 +255,88 @@ SECTIONS = {
             ATARI.but(num_envs=1, capacity=20_000),
             jobs.add,
         ),
-        add_envs(8),
-        add_envs(64),
+        Work("add_8_envs", "add, 8 envs", SMALL.but(num_envs=8), jobs.add),
         Work("tensors_64_envs", "add, 64 envs, torch tensors", SMALL.but(num_envs=64), jobs.add_tensors),
         sample("sample_64_envs", "sample 256, 64 envs", SMALL.but(num_envs=64), 256),
-        add_envs(512),
-        add_envs(4096),
+        add_envs(128),
+        add_envs(4096, headline=True),
+    ],
+    "Agents' batches": [
+        mixed("torch"),
+        mixed("jax"),
+        agent(
+            "rlpd",
+            f"RLPD: 20 {TIMES} 256 from two buffers",
+            SMALL,
+            2,
+            partial(agents.mix, shape=(agents.UTD, 256)),
+            NumPy=partial(agents.mix_by_hand, calls=(agents.UTD,)),
+        ),
+        agent(
+            "fast_td3",
+            "FastTD3: 32,768 from 1024 envs, 3-step, 48 + 12 floats",
+            WIDE.but(num_envs=1024, n_step=3),
+            2,
+            partial(agents.fast_td3, size=32_768),
+            NumPy=partial(agents.n_step_by_hand, size=32_768, library=np),
+            torch=partial(agents.n_step_by_hand, size=32_768, library=torch),
+        ),
+        agent(
+            "drq",
+            f"DrQ-v2: 256 of 9 {TIMES} 84 {TIMES} 84, 3-step",
+            PIXELS.but(n_step=3),
+            2,
+            partial(agents.drq, size=256),
+            NumPy=partial(agents.n_step_by_hand, size=256, library=np),
+        ),
+        agent(
+            "td_mpc",
+            f"TD-MPC2: 256 {TIMES} 3 of 9 {TIMES} 84 {TIMES} 84 with `last_obs`",
+            PIXELS,
+            3,
+            agents.td_mpc,
+            TorchRL=agents.td_mpc_in_torchrl,
+        ),
+        agent(
+            "diffusion",
+            f"Diffusion Policy: 64 {TIMES} (2 images, 16 actions)",
+            IMAGES,
+            1.2,
+            agents.diffusion,
+            NumPy=agents.diffusion_by_hand,
+        ),
+        agent("qmix", "QMIX: 32 episodes of 100 steps", SHORT, 1, agents.qmix, NumPy=agents.qmix_by_hand),
+        agent("ogbench", "OGBench: 1024 with goals", SMALL, 2, agents.ogbench, NumPy=agents.ogbench_by_hand),
+    ],
+    "Ways of reading, against the plain way": [
+        option("recent_256", "`Recent(100_000)`; `sample(256)`", SMALL, RECENT, ("within", 2), reading()),
+        option("distinct_256", "`Distinct()`; `sample(256)`", SMALL, DISTINCT, ("within", 2), reading()),
+        option(
+            "shaped",
+            "`sample((20, 256))`, unbound; 20 calls",
+            SMALL,
+            minibatches,
+            ("faster", 1.5),
+            twenty_calls,
+        ),
+        option(
+            "one_field",
+            '`sample(256, fields=["reward"])` of Atari; of small rows',
+            ATARI,
+            REWARD,
+            ("within", 2),
+            REWARD,
+            SMALL,
+        ),
+        option(
+            "column",
+            '`column("reward")` of Atari; of small rows',
+            ATARI,
+            rewards,
+            ("within", 2),
+            rewards,
+            SMALL,
+        ),
     ],
     "With an env": [
         record("record_8_envs", "step and record, 8 CartPoles", CARTPOLE.but(num_envs=8)),
@@ -213,6 +352,17 @@ SECTIONS = {
         growth("long_windows", f"sequences 16 {TIMES} 64", SEQUENCES, windows(16, 64)),
         growth("short_windows", f"sequences 256 {TIMES} 8", SEQUENCES, windows(256, 8)),
         growth("hindsight", "hindsight sample 256", HINDSIGHT, relabel),
+        *[
+            growth(name, f"add + {title}", SHORT, agents.with_adds(make))
+            for name, title, make in [
+                ("recent", "`Recent` 256", RECENT),
+                ("distinct", "`Distinct` 256", DISTINCT),
+                ("horizon", f"256 {TIMES} 3 with `last_obs`", agents.horizon),
+                ("history", "64 windows with history", agents.chunks),
+                ("episodes", "32 episodes", agents.whole_episodes),
+                ("goals", "1024 with goals", agents.with_goals),
+            ]
+        ],
     ],
     "Resident memory": [
         memory(

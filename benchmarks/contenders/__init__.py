@@ -2,8 +2,10 @@
 
 from importlib import import_module
 
-PEERS = ("SB3", "cpprb", "Tianshou", "TorchRL")  # ratios are to the fastest of these
-CONTENDERS = ("fastbuf", *PEERS, "Flashbax", "NumPy")
+LIBRARIES = ("SB3", "cpprb", "Tianshou", "TorchRL")
+BY_HAND = ("NumPy", "torch")
+PEERS = (*LIBRARIES, *BY_HAND)  # ratios are to the fastest of these
+CONTENDERS = ("fastbuf", *LIBRARIES, "Flashbax", "NumPy")
 ADAPTERS = {"transitions": "Adapter", "sequences": "SequenceAdapter", "hindsight": "HindsightAdapter"}
 
 
@@ -11,12 +13,12 @@ class Unavailable(Exception):
     """A contender cannot take part in a work. The report prints the reason."""
 
 
-def full_buffer(name, setup):
+def full_buffer(name, setup, **options):
     try:
         module = import_module(f".{name.lower()}", __name__)
     except ModuleNotFoundError as error:
         raise Unavailable(f"{error.name} is not installed") from error
     adapter = ADAPTERS[setup.sampling]
-    buffer = getattr(module, adapter)(setup)
+    buffer = getattr(module, adapter)(setup, **options)
     buffer.fill()
     return buffer

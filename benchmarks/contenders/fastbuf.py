@@ -9,7 +9,7 @@ from .base import Contender
 class Adapter(Contender):
     takes_tensors = True
 
-    def __init__(self, setup):
+    def __init__(self, setup, **options):
         super().__init__(setup)
         self.previous = None
         self.buffer = fastbuf.ReplayBuffer(
@@ -22,6 +22,7 @@ class Adapter(Contender):
             gamma=GAMMA,
             priority=fastbuf.Prioritized(ALPHA, BETA) if setup.prioritized else None,
             seed=0,
+            **options,
         )
 
     def fill(self):
@@ -49,15 +50,15 @@ class Adapter(Contender):
         return fastbuf.record(env, self.buffer)
 
     def sample(self, size):
-        return _fields(self.buffer.sample(size))
+        return five_fields(self.buffer.sample(size))
 
     def sample_again(self, size):
         self.previous = self.buffer.sample(size, out=self.previous)
-        return _fields(self.previous)
+        return five_fields(self.previous)
 
     def sample_prioritized(self, size):
         batch = self.buffer.sample(size)
-        return _fields(batch), batch.weight, batch.ids
+        return five_fields(batch), batch.weight, batch.ids
 
     def update_priorities(self, ids, error):
         self.buffer.update_priorities(ids, error)
@@ -65,7 +66,7 @@ class Adapter(Contender):
 
 class SequenceAdapter(Adapter):
     def sequence_sampler(self, size, length, static):
-        return lambda: _fields(self.buffer.sample_sequences(size, length))
+        return lambda: five_fields(self.buffer.sample_sequences(size, length))
 
 
 class HindsightAdapter(Adapter):
@@ -74,8 +75,8 @@ class HindsightAdapter(Adapter):
         self.hindsight = fastbuf.Hindsight(self.buffer, goal_reward, strategy="future", ratio=0.8)
 
     def sample_hindsight(self, size):
-        return _fields(self.hindsight.sample(size))
+        return five_fields(self.hindsight.sample(size))
 
 
-def _fields(batch):
+def five_fields(batch):
     return batch.obs, batch.action, batch.reward, batch.next_obs, batch.discount
