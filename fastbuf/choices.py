@@ -58,7 +58,7 @@ class Choices:
         shape, core = requests.read_shape(shape, "shape"), self._core
         if (newest is not None) + (env_ids is not None) + options.flag("distinct", distinct) > 1:
             raise ValueError("draw takes only one of newest, env_ids and distinct. Leave the others out.")
-        check_fits(f"A draw of shape {shape}", 80 * math.prod(shape), "Ask for fewer at a time.")
+        check_fits("A draw of so many ids", 80 * math.prod(shape), "Ask for fewer at a time.")
         if env_ids is not None:
             if not core.layout.envs:
                 raise ValueError("This Buffer has no envs to draw from. Make it with num_envs=...")

@@ -90,6 +90,7 @@ class Core(Generic[S]):
             name for name in {**schema.names, **dict.fromkeys(derived)} if name not in ("ids", "weight")
         ]
         self._kinds: dict[Any, Any] = {}
+        self._checked: dict[Any, Any] = {}
 
     # Writing
 
@@ -148,6 +149,17 @@ class Core(Generic[S]):
         """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `bare`."""
         if fields is None and not (window or adds or pad or bare):
             return self.store.reader.plain
+        # Checking names takes as long as a small gather, so those that have passed are remembered.
+        given = tuple(fields) if type(fields) is list and len(fields) <= len(self._known) else None
+        if given and set(map(type, given)) == {str}:
+            if (kind := self._checked.get(key := (given, window, adds, pad, bare))) is None:
+                if len(self._checked) >= _KEPT_KINDS:
+                    self._checked.clear()
+                kind = self._checked[key] = self._kind(fields, window, adds, pad, bare)
+            return kind
+        return self._kind(fields, window, adds, pad, bare)
+
+    def _kind(self, fields: Any, window: Window | None, adds: tuple[str, ...], pad: bool, bare: bool) -> Any:
         if fields is not None:
             always = ("ids", "weight", *adds, *(("valid", "is_first") if window else ()))
             fields = requests.read_fields(fields, self._known, always, window)
@@ -168,6 +180,7 @@ class Core(Generic[S]):
                 kind = self.store.reader.kind(batch, bare)
                 if len(self._kinds) >= _KEPT_KINDS:
                     del self._kinds[next(iter(self._kinds))]
+                    self._checked.clear()
             self._kinds[key] = kind
         return kind
 

@@ -11,6 +11,7 @@ from fastbuf._delivery.handoff import is_host
 from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
 from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import PART
+from fastbuf._storage.protocol import OWN_BETA
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
 from fastbuf.batch import Batch, BatchMaker
@@ -30,7 +31,8 @@ class Part(NamedTuple):
 class _Plan:
     """How to make one kind of mixed batch.
 
-    If all parts are on the CPU, a kernel joins their bare batches. Otherwise the output's library does.
+    If all parts are on the CPU, they gather `direct`ly into it, or else a kernel joins their bare batches.
+    Otherwise the output's library does.
     """
 
     def __init__(self, parts: list[Part], kind: Any) -> None:
@@ -42,6 +44,11 @@ class _Plan:
             part.core.kind(batch.wanted, window, ("relabeled",) * bool(part.relabeling), bare=self.in_kernel)
             for part in parts
         ]
+        self.direct: list[Any] = []  # each part's kind for that
+        if self.in_kernel and not window and not any(part.relabeling or part.sampler for part in parts):
+            kinds = [part.core.kind(batch.wanted, adds=("source",), bare=True) for part in parts]
+            self.direct = kinds if all(own.fits_into(batch) for own in kinds) else []
+        self.row_bytes = _SHUFFLE_BYTES + 2 * batch.draw_size * is_host(kind.handoff.device)
         self.names = list(batch.names)
         self.columns = np.full((len(batch.fields), len(parts)), -2)  # see `joining.join`
         for number, own in enumerate(self.kinds):
@@ -90,11 +97,13 @@ class Mixer:
             if len(self._plans) == _KEPT_PLANS:
                 self._plans.clear()
             plan = self._plans[kind] = _Plan(self.parts, kind)
-        rows, row_bytes = math.prod(shape), 2 * kind.batch.draw_size * is_host(kind.handoff.device)
-        check_fits("A mix of so many rows", rows * (row_bytes + _SHUFFLE_BYTES), "Ask for fewer at a time.")
+        rows = math.prod(shape)
+        check_fits("A mix of so many rows", rows * plan.row_bytes, "Ask for fewer at a time.")
         if out is not None:
             self._check_out(kind, plan, shape, out)
         self._follow_parts()
+        if plan.direct and (batch := self._gather(kind, plan, shape, counts, beta, n_step, out)) is not None:
+            return batch
         batches = self._draw(plan, shape[:-1], counts, beta, n_step)
         keys, self._used = self._random.random_raw(rows), self._used + rows
         if plan.in_kernel:
@@ -108,6 +117,27 @@ class Mixer:
             return batch
         plan.maker.reset(out)
         return copy_into(out, batch)
+
+    def _gather(
+        self, kind: Any, plan: _Plan, shape: Shape, counts: list[int], beta: Any, n_step: Any, out: Any
+    ) -> Batch | None:
+        """Let each part draw into its places. None if one has nothing to draw, for `_draw` to say so."""
+        readers: list[Any] = [part.core.store.reader for part in self.parts]
+        for part, reader, count in zip(self.parts, readers, counts, strict=True):
+            if count and not reader.can_draw():
+                return None
+            n_step = None if n_step is None else part.core.read_n_step(n_step)
+        room, rows, first = kind.handoff.take(shape, out), math.prod(shape), 0
+        keys, self._used = self._random.random_raw(rows), self._used + rows
+        places, beta = readers[0].shuffled(keys, shape[-1]), OWN_BETA if beta is None else beta
+        for number, count in enumerate(counts):
+            if count:
+                core, share = self.parts[number].core, (shape[-1], first, count, number, len(counts))
+                readers[number].fill_part(
+                    plan.direct[number], room[0], places, share, n_step or core.n_step, core.gamma, beta
+                )
+                first += count
+        return kind.handoff.deliver(room, shape, out)  # type: ignore[no-any-return]
 
     def _check_out(self, kind: Any, plan: _Plan, shape: Shape, out: Any) -> None:
         if plan.in_kernel or plan.merger is JaxMerger:  # which is always refused

@@ -22,7 +22,9 @@ Wanted = tuple[tuple[str, int | None], ...] | None
 
 
 def read_shape(batch_size: Any, name: str = "batch_size") -> Shape:
-    if not isinstance(batch_size, tuple | list):
+    if type(batch_size) is tuple and len(batch_size) == 1:
+        batch_size = batch_size[0] if type(batch_size[0]) is int else batch_size
+    if type(batch_size) is int or not isinstance(batch_size, (tuple, list)):
         return (options.whole(name, batch_size, 1),)
     if not 0 < len(batch_size) <= arrays.MAX_AXES:
         raise ValueError(
@@ -94,6 +96,8 @@ def cut_to(fields: Any, length: int) -> Any:
 
 def read_sampled(result: Any, shape: Shape) -> tuple[Any, Array | None]:
     """The ids and weights that a sampler has returned. The backend checks the ids' values."""
+    if type(result) is np.ndarray and result.shape == shape:
+        return result, None
     ids, weights = result if _is_pair(result, shape) else (result, None)
     usage = "A sampler returns ids in the shape that it is given, or a pair of such ids and weights."
     if ids is None:

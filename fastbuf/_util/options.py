@@ -80,6 +80,8 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 
 def flag(name: str, value: Any) -> bool:
     """Return `value` as a bool. Strings such as "False" are refused, not taken for True."""
+    if value is True or value is False:
+        return value
     is_whole = isinstance(value, int | np.bool_ | np.integer) and not isinstance(value, np.timedelta64)
     if not is_whole or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, but got {brief(value)}")

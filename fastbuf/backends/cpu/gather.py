@@ -65,7 +65,7 @@ def fill(
         size = bytes_of(out)
         if size < LONG_CALL_BYTES or job_address == 0:
             token = release_gil(size >= LONG_CALL_BYTES)
-            _gather(s, out.columns, ids, 0, len(ids), n_step, gamma)
+            _gather(s, out, ids, 0, len(ids), n_step, gamma)
             restore_gil(token)
             return True
         open_job(job, len(ids), size)
@@ -73,7 +73,7 @@ def fill(
     token = release_gil(True)
     first, stop = claim(job, 0)
     while first < stop:
-        _gather(s, out.columns, copied_ids(out), first, stop, n_step, gamma)
+        _gather(s, out, copied_ids(out), first, stop, n_step, gamma)
         first, stop = claim(job, stop - first)
     if task != HELP:
         wait_for(job)
@@ -90,9 +90,7 @@ def bytes_of(out: Outputs) -> int:
 
 
 @kernel
-def _gather(
-    s: State, outputs: Span[Bytes], ids: Span[int], first: int, stop: int, n_step: int, gamma: float
-) -> None:
+def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_step: int, gamma: float) -> None:
     """Copy draws `first` to `stop`, a block at a time and in it a leaf at a time, so that loops are short.
 
     Memory is what a gather waits for. So with each draw the row of a later one is asked for, and for some in
@@ -100,10 +98,11 @@ def _gather(
     """
     # Kept in locals, since the compiler must assume that any store changes a struct.
     ring, row_size, capacity, origin, linked = s.rows, s.row_size, s.capacity, s.origin, len(s.obs) > 0
+    outputs, places = out.columns, out.places
     rewards, discounts = as_float32s(outputs[REWARD]), as_float32s(outputs[DISCOUNT])
     ends, limits = outputs[TERMINATED * linked], outputs[TRUNCATED * linked]
     steps = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
-    starts, next_starts, lasts = block_of_ints(), block_of_ints(), block_of_ints()
+    entries, starts, next_starts, lasts = block_of_ints(), block_of_ints(), block_of_ints(), block_of_ints()
     own_end, obs_end = _wanted_ends(s, outputs)
     size, lead = (1, 1) if max(own_end, obs_end) > _LARGE_ROW_BYTES else (BLOCK, _LEAD)
     hops = min(n_step, _MAX_HOPS) if linked else 0
@@ -122,30 +121,32 @@ def _gather(
                 for hop in range(1, min(beside + 1, capacity - row)):
                     prefetch_bytes(ring, (row + hop) * row_size, obs_end if hop == beside else HEADER_SIZE)
                 if hops:
-                    steps[ahead] = row
+                    steps[places[ahead] if len(places) else ahead] = row
             for hop in range(1, hops + 1):
                 ahead -= lead
                 if first <= ahead < stop:
-                    row = steps[ahead] + header_at(ring, steps[ahead] * row_size).next
-                    steps[ahead] = row = row - capacity * (row >= capacity)
+                    at = places[ahead] if len(places) else ahead
+                    row = steps[at] + header_at(ring, steps[at] * row_size).next
+                    steps[at] = row = row - capacity * (row >= capacity)
                     prefetch_bytes(ring, row * row_size, obs_end if hop == hops else HEADER_SIZE)
             if i < first:
                 continue
             row = ids[i] - origin
             row -= capacity * (row >= capacity)
+            at = entries[i - start] = places[i] if len(places) else i
             starts[i - start] = row * row_size
             if linked:
-                row, rewards[i], discounts[i], steps[i] = n_step_return(
+                row, rewards[at], discounts[at], steps[at] = n_step_return(
                     ring, row_size, capacity, row, n_step, gamma
                 )
                 header = header_at(ring, row * row_size)
-                ends[i], limits[i], after = header.terminated, header.truncated, row + header.next
+                ends[at], limits[at], after = header.terminated, header.truncated, row + header.next
                 after -= capacity * (after >= capacity)
                 lasts[i - start], next_starts[i - start] = row, after * row_size
                 irregular |= (after == row) | header_at(ring, after * row_size).broke
         if start >= first:
             _copy_block(
-                s, outputs, start, part(starts, 0, count), part(next_starts, 0, count), lasts, irregular
+                s, outputs, entries, part(starts, 0, count), part(next_starts, 0, count), lasts, irregular
             )
 
 
@@ -166,31 +167,31 @@ def _wanted_ends(s: State, outputs: Span[Bytes]) -> tuple[int, int]:
 def _copy_block(
     s: State,
     outputs: Span[Bytes],
-    first: int,
+    entries: Span[int],
     starts: Span[int],
     next_starts: Span[int],
     lasts: Span[int],
     irregular: bool,
 ) -> None:
     for k in range(len(s.plain)):
-        _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], first, starts)
+        _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], entries, starts)
     for k in range(len(s.obs)):
         leaf = s.obs[k]
         for after in (False, True):
             output = outputs[leaf.next_column if after else leaf.column]
             if not (s.stacked or (irregular and after)):
-                _copy_leaf(s, leaf, output, first, next_starts if after else starts)
+                _copy_leaf(s, leaf, output, entries, next_starts if after else starts)
             elif len(output):
                 for j in range(len(starts)):
                     row = lasts[j] if after else starts[j] // s.row_size
-                    copy_obs(s, leaf, row, after, part(output, (first + j) * leaf.size, leaf.size))
+                    copy_obs(s, leaf, row, after, part(output, entries[j] * leaf.size, leaf.size))
 
 
 @kernel
-def _copy_leaf(s: State, leaf: Leaf, output: Bytes, first: int, starts: Span[int]) -> None:
+def _copy_leaf(s: State, leaf: Leaf, output: Bytes, entries: Span[int], starts: Span[int]) -> None:
     if len(output):  # or the caller does not want it
         source = part(s.rows, leaf.offset, len(s.rows) - leaf.offset)
-        copy_each(part(output, first * leaf.size, len(starts) * leaf.size), source, starts, leaf.size)
+        copy_each(output, entries, source, starts, leaf.size)
 
 
 @kernel

@@ -1,10 +1,14 @@
-"""Shuffle the batches of a mix's parts into one."""
+"""Shuffle the rows of a mix's parts into one batch.
 
-from fastbuf._storage.layout import IDS, PART
+Plain transitions are gathered straight into their places. Other batches are joined afterwards.
+"""
+
+from fastbuf._storage.layout import IDS, PART, WEIGHT
 from fastbuf._storage.structs import Span
-from fastbuf.backends.cpu.intake import array_address, array_bytes, tuple_items
+from fastbuf.backends.cpu.intake import array_address, array_bytes, intake_at, tuple_items
 from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
+    as_float32s,
     as_ints,
     block_of_ints,
     bytes_at,
@@ -18,11 +22,58 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
+from fastbuf.backends.cpu.rows import state_at
+from fastbuf.backends.cpu.sampling import count_draws, draw
 
 # The arrays in the tuple of a plan. ROOM has three integers for each row of one call.
 COUNTS, COLUMNS, ROOM = range(3)
 _ALL_MEMORY = 2**63 - 1
 _BASE = 64  # all memory is counted from here, since LLVM takes nothing to lie beyond a null pointer
+
+
+def shuffle(random: int, room: int, group: int) -> bool:
+    """Give each row its place, so that each call's rows are in the order of their `random` numbers.
+
+    `room` has four integers for each row, the first of which become the places.
+    """
+    keys, words = as_ints(array_bytes(random, 8)), as_ints(array_bytes(room, 8))
+    order, ends = part(words, len(keys), group), part(words, 2 * len(keys), group)
+    for first in range(0, len(keys), group):
+        _sort(part(keys, first, group), order, ends)
+        for i in range(group):
+            words[first + order[i]] = first + i
+    return True
+
+
+def draw_part(
+    state: int,
+    intake: int,
+    outputs: int,
+    arrays: int,
+    room: int,
+    group: int,
+    first: int,
+    count: int,
+    source: int,
+    parts: int,
+    beta: float,
+) -> bool:
+    """Draw and count the rows of part `source`, which are `count` from `first` on in each call."""
+    s, out, words = state_at(state), outputs_at(outputs), as_ints(array_bytes(room, 8))
+    aim(out, arrays)
+    rows = len(words) // 4
+    draws = rows // group * count
+    out.places, out.drawn = part(words, rows, draws), part(words, 2 * rows, draws)
+    weights = part(as_float32s(part(words, 3 * rows, draws)), 0, draws)
+    draw(s, intake_at(intake), s.tree, out.drawn, weights, count, 1, beta)
+    count_draws(s, draws, count, 1)
+    places, drawn, ids, sources = out.places, out.drawn, as_ints(out.columns[IDS]), as_ints(extra(out, PART))
+    for call in range(rows // group):
+        for i in range(call * count, (call + 1) * count):
+            at = places[i] = words[call * (group - count) + first + i]
+            ids[at], sources[at] = drawn[i] * parts + source, source
+            as_float32s(out.columns[WEIGHT])[at] = weights[i]
+    return True
 
 
 def join(outputs: int, arrays: int, parts: int, plan: int, random: int) -> bool:
@@ -95,13 +146,14 @@ def _copy_column(
                 if columns[sources[i]] >= 0:
                     target[i] = bytes_at(_address(parts, sources[i], columns), rows[i] + 1)[rows[i]]
             return
-    starts, memory = block_of_ints(), bytes_at(_BASE, _ALL_MEMORY)
+    entries, starts, memory = block_of_ints(), block_of_ints(), bytes_at(_BASE, _ALL_MEMORY)
     token = release_gil(len(target) > LONG_CALL_BYTES)
     for first in range(0, len(rows), BLOCK):
         some = part(starts, 0, min(BLOCK, len(rows) - first))
         for i in range(len(some)):
+            entries[i] = first + i
             some[i] = _address(parts, sources[first + i], columns) + rows[first + i] * size - _BASE
-        copy_each(part(target, first * size, len(some) * size), memory, some, size)
+        copy_each(target, entries, memory, some, size)
     restore_gil(token)
 
 

@@ -20,6 +20,9 @@ class Outputs(Struct):
     item_sizes: Span[Int]
     columns: Span[Bytes]
     inner: Int  # how many windows lie side by side at each position: 1, unless time comes first
+    # For a part of a mix: the ids that it has drawn, and their entries in the mix's batch. Otherwise empty.
+    drawn: Span[Int]
+    places: Span[Int]
 
 
 def new_outputs(batch: BatchLayout, memory: Memory) -> Outputs:
@@ -51,8 +54,18 @@ def extra(out: Outputs, column: int) -> Bytes:
 @kernel
 def copied_ids(out: Outputs) -> Span[int]:
     """For each entry of `ids`, the id whose values it gets. Padding has that of the nearest step."""
+    if len(out.places):
+        return out.drawn
     ids: Span[int] = as_ints(extra(out, COPIED) if out.grid.windows or out.grid.padded else out.columns[IDS])
     return ids
+
+
+@kernel
+def first_entry(out: Outputs, window: int, positions: int) -> int:
+    """Where a window starts in a column with so many positions. Each next one is `inner` further on."""
+    if out.inner == 1:
+        return window * positions
+    return window // out.inner * positions * out.inner + window % out.inner
 
 
 @kernel

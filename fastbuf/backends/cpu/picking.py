@@ -3,15 +3,16 @@
 from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
-from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part
+from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part, prefetch
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.rows import id_of, row_of, state_at
 from fastbuf.backends.cpu.sampling import split_mix
-from fastbuf.backends.cpu.tracks import row_at
+from fastbuf.backends.cpu.tracks import hop, likely_row, row_at
 from fastbuf.backends.cpu.tree import descend
 
 # In place of the draw that found nothing.
 PICKED = -1
+_LEAD = 32
 
 
 def pick(state: int, array: int, starts: int, tracks: int, envs: int, newest: int, seed: int) -> int:
@@ -27,6 +28,8 @@ def pick(state: int, array: int, starts: int, tracks: int, envs: int, newest: in
             ids[i] = first + multiply_high(split_mix(seed, i), count)
         return PICKED
     index = index_at(tracks)
+    if envs and not starts:
+        return _pick_from_envs(s, index, ids, as_ints(array_bytes(envs, 8)), seed)
     for i in range(len(ids)):
         if envs:
             env = as_ints(array_bytes(envs, 8))[i]
@@ -49,6 +52,22 @@ def pick(state: int, array: int, starts: int, tracks: int, envs: int, newest: in
         if row < 0:
             return i
         ids[i] = id_of(s, row)
+    return PICKED
+
+
+@kernel
+def _pick_from_envs(s: State, index: Index, ids: Span[int], envs: Span[int], seed: int) -> int:
+    """Ask for where each step lies if the envs have kept pace, and look there some draws later."""
+    for i in range(len(ids) + _LEAD):
+        if i < len(ids):
+            count = index.seen[envs[i]] - index.gone[envs[i]]
+            if count == 0:
+                return i
+            ids[i] = multiply_high(split_mix(seed, i), count) + 1 - count  # steps from its newest
+            prefetch(index.tracks, likely_row(s, index, row_of(s, s.heads[envs[i]].newest), ids[i]))
+        if i >= _LEAD:
+            newest = row_of(s, s.heads[envs[i - _LEAD]].newest)
+            ids[i - _LEAD] = id_of(s, hop(s, index, newest, ids[i - _LEAD]))
     return PICKED
 
 

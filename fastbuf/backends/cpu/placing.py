@@ -4,16 +4,25 @@ from fastbuf._storage.layout import IDS, IS_FIRST, LENGTHS, VALID, WEIGHT
 from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import array_bytes
-from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_ints, copy, part, prefetch
+from fastbuf.backends.cpu.lowering.intrinsics import (
+    BLOCK,
+    as_flags,
+    as_float32s,
+    as_ints,
+    block_of_ints,
+    copy,
+    part,
+    prefetch,
+)
 from fastbuf.backends.cpu.lowering.jit import kernel
-from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, outputs_at
-from fastbuf.backends.cpu.rows import following, header_of, id_of, row_of, state_at
+from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
+from fastbuf.backends.cpu.rows import following, header_at, header_of, id_of, row_of, state_at
 from fastbuf.backends.cpu.tracks import hop, steps_before
 
 # In place of the draw whose id cannot be read.
 ACCEPTED = -1
 # This many windows take a step before any takes the next, so that their cache misses overlap.
-_ABREAST = 32
+_ABREAST = BLOCK
 
 
 def check(state: int, outputs: int, array: int) -> int:
@@ -29,6 +38,19 @@ def check(state: int, outputs: int, array: int) -> int:
             if row < 0:
                 return i
     return ACCEPTED
+
+
+def place_rows(state: int, outputs: int, arrays: int, chosen: int) -> bool:
+    """`check` and `place` for plain rows with weights of 1. False if an id is not held."""
+    s, out, given = state_at(state), outputs_at(outputs), as_ints(array_bytes(chosen, 8))
+    for i in range(len(given)):
+        if not s.oldest <= given[i] < s.count:
+            return False
+    aim(out, arrays)
+    ids, weights = as_ints(out.columns[IDS]), as_float32s(out.columns[WEIGHT])
+    for i in range(len(given)):
+        ids[i], weights[i] = given[i], 1.0
+    return True
 
 
 def place(state: int, outputs: int, arrays: int, chosen: int, weights: int, tracks: int, inner: int) -> bool:
@@ -60,38 +82,38 @@ def place(state: int, outputs: int, arrays: int, chosen: int, weights: int, trac
 @kernel
 def _start_of(out: Outputs, window: int) -> int:
     """The entry of a window's drawn step."""
-    if out.inner == 1:
-        return window * out.grid.width + out.grid.before
-    return (window // out.inner * out.grid.width + out.grid.before) * out.inner + window % out.inner
+    return first_entry(out, window, out.grid.width) + out.grid.before * out.inner
 
 
 @kernel
 def _walk_on(s: State, out: Outputs, starts: Span[int], first: int) -> None:
+    ring, row_size, capacity, origin = s.rows, s.row_size, s.capacity, s.origin
     ids, copied, inner = as_ints(out.columns[IDS]), copied_ids(out), out.inner
     is_first, valid = as_flags(extra(out, IS_FIRST)), as_flags(extra(out, VALID))
-    lengths, length, across = as_ints(extra(out, LENGTHS)), out.grid.width - out.grid.before, out.grid.across
+    length, across = out.grid.width - out.grid.before, out.grid.across
+    entries, coming, counts = block_of_ints(), block_of_ints(), block_of_ints()
     for w in range(len(starts)):
-        ids[_start_of(out, first + w)] = starts[w]
-        prefetch(s.rows, row_of(s, starts[w]) * s.row_size)
+        entries[w], coming[w], counts[w] = _start_of(out, first + w), starts[w], 0
+        prefetch(ring, row_of(s, starts[w]) * row_size)
     for t in range(length):
-        for w in range(first, first + len(starts)):
-            at = _start_of(out, w) + t * inner
-            id_, ahead, begins = ids[at], -1, False
+        for w in range(len(starts)):
+            at, id_, begins = entries[w] + t * inner, coming[w], False
             if id_ >= 0:
-                header = header_of(s, row_of(s, id_))
-                if header.step == 0 and t and not across:
-                    ids[at] = id_ = -1
-                else:
-                    begins = header.step == 0
-                    if header.next:
-                        ahead = id_ + header.next
-                        prefetch(s.rows, row_of(s, ahead) * s.row_size)
-                    if len(lengths):
-                        lengths[w] = t + 1
-            valid[at], is_first[at] = id_ >= 0, begins
+                row = id_ - origin
+                row -= capacity * (row >= capacity)
+                header = header_at(ring, row * row_size)
+                begins, distance = header.step == 0, header.next
+                if begins and t and not across:
+                    id_, begins, distance = -1, False, 0
+                coming[w] = id_ + distance if distance else -1
+                if t + 1 < length and row + distance < capacity:
+                    prefetch(ring, (row + distance) * row_size)
+            ids[at], valid[at], is_first[at] = id_, id_ >= 0, begins
             copied[at] = id_ if id_ >= 0 else copied[at - inner]
-            if t + 1 < length:
-                ids[at + inner] = ahead
+            counts[w] += id_ >= 0
+    lengths = as_ints(extra(out, LENGTHS))
+    for w in range(len(starts) if len(lengths) else 0):
+        lengths[first + w] = counts[w]
 
 
 @kernel

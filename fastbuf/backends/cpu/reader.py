@@ -66,6 +66,11 @@ class Kind:
         self.derives, self.sums = bool(filled[ENV_ID] or filled[TIMESTEP]), bool(filled[RETURN_TO_GO])
         self.copied = batch.extra + COPIED if filled[COPIED] else IDS
 
+    def fits_into(self, other: BatchLayout) -> bool:
+        """Whether `Reader.fill_part` can gather these draws into such a batch."""
+        alike = (self.batch.names, self.batch.fields) == (other.names, other.fields)
+        return alike and self.fill is compiled(gather.fill) and not (self.derives or self.sums)
+
 
 class Reader:
     """See `fastbuf._storage.protocol.Reader`. `owners` are what keeps the store's memory alive."""
@@ -142,6 +147,12 @@ class Reader:
     ) -> Any:
         shape, beta, ids, weights = choice
         group, window = shape[-1] if shape else 0, kind.batch.window
+        if type(ids) is np.ndarray and not kind.batch.extra and weights is None and 0 < ids.size < 4096:
+            ids = inputs.read_integers("ids", ids)  # the usual case, in one call
+            room = kind.handoff.take(ids.shape, out)
+            if compiled(placing.place_rows)(self._state, kind.outputs, id(room[0]), id(ids)):
+                self._fill(kind, room[0], ids.size, gather.PLACED, group, n_step, gamma, beta)
+                return kind.handoff.deliver(room, ids.shape, out)
         if shape is None or ids is not None:
             ids = self._accepted(kind, ids)
             shape = ids.shape
@@ -207,16 +218,31 @@ class Reader:
         gamma: float,
         beta: float,
     ) -> bool:
-        where, job = (self._state, self._intake, kind.outputs), 0
-        if draws >= kind.shared_draws:
-            words = _Job()
-            job = ctypes.addressof(words)
+        job = self._offer(kind, n_step, gamma) if draws >= kind.shared_draws else None
+        address = 0 if job is None else ctypes.addressof(job)
+        return kind.fill(
+            self._state, self._intake, kind.outputs, id(arrays), task, group, n_step, gamma, beta, address
+        )
 
-            def assist(_kept: Any = (self, words)) -> None:  # with what it needs, however late it runs
-                kind.fill(*where, 0, gather.HELP, 0, n_step, gamma, beta, job)
+    def _offer(self, kind: Kind, n_step: int, gamma: float) -> Any:
+        job = _Job()
 
-            helpers.offer(assist, self._helpers)
-        return kind.fill(*where, id(arrays), task, group, n_step, gamma, beta, job)
+        def assist() -> None:  # keeps the job and the memory alive, however late it runs
+            kind.fill(
+                self._state,
+                self._intake,
+                kind.outputs,
+                0,
+                gather.HELP,
+                0,
+                n_step,
+                gamma,
+                0.0,
+                ctypes.addressof(job),
+            )
+
+        helpers.offer(assist, self._helpers)
+        return job
 
     def _finish(self, kind: Kind, arrays: Columns) -> None:
         if kind.blanks:
@@ -246,6 +272,35 @@ class Reader:
         if endings is None:
             return (*chosen, None, None, rewards, np.empty(0, bool))
         return (*chosen, None, None, rewards, inputs.convert_one(inputs.NEW_ENDINGS, endings, (steps,)))
+
+    def can_draw(self) -> bool:
+        s = self._s
+        return (
+            ctypes.c_double.from_address(s.tree.sums.address).value > 0
+            if s.prioritized
+            else s.count > s.oldest
+        )
+
+    def shuffled(self, keys: Array, group: int) -> Array:
+        """The room for the `fill_part`s of one mixed batch. See `joining.shuffle`."""
+        room = np.empty(4 * len(keys), np.int64)
+        compiled(joining.shuffle)(id(keys), id(room), group)
+        return room
+
+    def fill_part(
+        self,
+        kind: Kind,
+        arrays: Columns,
+        room: Array,
+        share: tuple[int, int, int, int, int],
+        n_step: int,
+        gamma: float,
+        beta: float,
+    ) -> None:
+        """Draw into a mix's batch, with a `kind` for that alone. For `share`, see `joining.draw_part`."""
+        where = (self._state, self._intake, kind.outputs, id(arrays))
+        compiled(joining.draw_part)(*where, id(room), *share, beta)
+        self._fill(kind, arrays, len(room) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta)
 
     def join(self, kind: Kind, shape: Shape, parts: Columns, plan: Columns, keys: Array, out: Any) -> Batch:
         """The batch of a mix, from bare batches of this backend. See `joining.join`."""

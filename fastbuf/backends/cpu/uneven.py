@@ -1,7 +1,12 @@
-"""Gather an entry at a time: for windows whose columns differ in length, and for large rows with padding."""
+"""Gather a window at a time: for columns that differ in length, and for large rows with padding.
+
+A window's rows are mostly evenly spaced, so each column is copied in runs.
+"""
+
+from typing import Any
 
 from fastbuf._storage.layout import DISCOUNT, REWARD, STEPS, TERMINATED, TRUNCATED, VALID, WEIGHT
-from fastbuf._storage.structs import Bytes, Leaf, State
+from fastbuf._storage.structs import Bytes, Header, Span, State, offset_of
 from fastbuf.backends.cpu.gather import HELP, bytes_of, copy_obs, n_step_return
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
 from fastbuf.backends.cpu.lowering.intrinsics import (
@@ -9,7 +14,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     as_float32s,
     as_ints,
     block_of_ints,
-    copy,
+    copy_rows,
     ints_at,
     part,
     release_gil,
@@ -17,12 +22,13 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     zero,
 )
 from fastbuf.backends.cpu.lowering.jit import kernel
-from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, entry_in, extra, outputs_at
+from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
-from fastbuf.backends.cpu.rows import header_of, prefetch_row, row_bytes, row_of, state_at
+from fastbuf.backends.cpu.rows import header_of, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import count_draws
 
-_AHEAD = 8
+_REWARD, _TERMINATED, _TRUNCATED = (offset_of(Header, name) for name in ("reward", "terminated", "truncated"))
+_PREFETCHED_STEPS = 8
 
 
 def fill(
@@ -41,21 +47,22 @@ def fill(
     s, out, job, size = state_at(state), outputs_at(outputs), ints_at(job_address, JOB_WORDS), LONG_CALL_BYTES
     if task != HELP:
         aim(out, arrays)
+        draws, size = len(as_float32s(out.columns[WEIGHT])), bytes_of(out)
         if group:
-            count_draws(s, len(as_float32s(out.columns[WEIGHT])), group, out.grid.numbers)
+            count_draws(s, draws, group, out.grid.numbers)
         if job_address == 0:
             job = part(block_of_ints(), 0, JOB_WORDS)
             for word in range(JOB_WORDS):
                 job[word] = 0
-        size = bytes_of(out)
-        open_job(job, len(copied_ids(out)), size)
+        open_job(job, draws, size)
     token = release_gil(size >= LONG_CALL_BYTES)
     first, stop = claim(job, 0)
     while first < stop:
-        ids = copied_ids(out)
-        for entry in range(first, stop):
-            prefetch_row(s, row_of(s, ids[min(entry + _AHEAD, stop - 1)]), s.row_size)
-            _copy_entry(s, out, entry, row_of(s, ids[entry]), n_step, gamma)
+        for window in range(first, stop):
+            later = first_entry(out, min(window + 2, stop - 1), out.grid.width)
+            for t in range(min(out.grid.width, _PREFETCHED_STEPS)):
+                prefetch_row(s, row_of(s, copied_ids(out)[later + t * out.inner]), s.row_size)
+            _copy_window(s, out, window, n_step, gamma)
         first, stop = claim(job, stop - first)
     if task != HELP:
         wait_for(job)
@@ -64,69 +71,130 @@ def fill(
 
 
 @kernel
-def _target(out: Outputs, column: int, entry: int, size: int) -> Bytes:
-    """An entry's bytes in a column. Empty if it has none there."""
-    at = entry_in(out, column, entry) if out.grid.positions[column] else -1
-    return part(out.columns[column], max(at, 0) * size, size if at >= 0 else 0)
+def _slots(out: Outputs, column: int, window: int, size: int, t: int, count: int) -> tuple[Bytes, int]:
+    """A column's bytes from a window's position t on, and how many of `count` positions it has there."""
+    positions, data = out.grid.positions[column], out.columns[column]
+    if t >= positions:
+        return part(data, 0, 0), 0
+    at = (first_entry(out, window, positions) + t * out.inner) * size
+    return part(data, at, len(data) - at), min(count, positions - t)
 
 
 @kernel
-def _copy_entry(s: State, out: Outputs, entry: int, row: int, n_step: int, gamma: float) -> None:
-    shown = out.grid.edge or as_flags(extra(out, VALID))[entry]
-    for k in range(len(s.plain)):
-        target = _target(out, s.plain[k].column, entry, s.plain[k].size)
-        if shown:
-            copy(target, part(row_bytes(s, row), s.plain[k].offset, len(target)))
-        else:
-            zero(target)
-    if len(s.obs) == 0:
-        return
-    last, reward, discount, steps = n_step_return(s.rows, s.row_size, s.capacity, row, n_step, gamma)
-    _put_float(_target(out, REWARD, entry, 4), reward if shown else 0.0)
-    _put_float(_target(out, DISCOUNT, entry, 4), discount if shown else 0.0)
-    _put_flag(_target(out, TERMINATED, entry, 1), shown and header_of(s, last).terminated)
-    _put_flag(_target(out, TRUNCATED, entry, 1), shown and header_of(s, last).truncated)
-    counts = as_ints(_target(out, STEPS, entry, 8))
-    if len(counts):
-        counts[0] = steps if shown else 0
+def _copy_window(s: State, out: Outputs, window: int, n_step: int, gamma: float) -> None:
+    grid, inner, entry = out.grid, out.inner, first_entry(out, window, out.grid.width)
+    ids, valid = copied_ids(out), as_flags(extra(out, VALID))
+    first, stop = 0, grid.width  # the valid positions
+    while stop and not valid[entry + (stop - 1) * inner]:
+        stop -= 1
+    while first < stop and not valid[entry + first * inner]:
+        first += 1
+    t, end = (0, grid.width) if grid.edge else (first, stop)
+    if t > 0 or end < grid.width:
+        _blank(out, window, t, end)
+    while t < end:
+        at, count = entry + t * inner, 1
+        row, distance = row_of(s, ids[at]), ids[at + inner] - ids[at] if t + 1 < end else 0
+        most = min(end - t, (s.capacity - 1 - row) // distance + 1) if distance else end - t
+        while count < most and ids[at + count * inner] == ids[at] + count * distance:
+            count += 1
+        for k in range(len(s.plain)):
+            _copy_run(
+                s, out, s.plain[k].column, s.plain[k].offset, s.plain[k].size, window, t, count, row, distance
+            )
+        if len(s.obs):
+            _copy_steps(s, out, window, t, count, row, distance, n_step, gamma)
+        t += count
+    for k in range(len(s.obs) if grid.last_obs else 0):
+        leaf, last = s.obs[k], row_of(s, ids[entry + (stop - 1) * inner])
+        target, count = _slots(out, leaf.column, window, leaf.size, stop, grid.width + 1 if grid.edge else 1)
+        for j in range(count):
+            copy_obs(s, leaf, last, True, part(target, j * inner * leaf.size, leaf.size))
+
+
+@kernel
+def _blank(out: Outputs, window: int, first: int, stop: int) -> None:
+    """Zeros for the positions outside this range."""
+    windows = len(out.columns[WEIGHT]) // 4
+    for column in range(WEIGHT + 1, out.grid.extra):
+        positions = out.grid.positions[column]
+        size = len(out.columns[column]) // max(windows * positions, 1)
+        for t, most in ((0, first), (stop, positions)):
+            target, count = _slots(out, column, window, size, t, most)
+            for j in range(count if out.inner > 1 else min(count, 1)):
+                zero(part(target, j * out.inner * size, size if out.inner > 1 else count * size))
+
+
+@kernel
+def _copy_run(
+    s: State,
+    out: Outputs,
+    column: int,
+    offset: int,
+    size: int,
+    window: int,
+    t: int,
+    count: int,
+    row: int,
+    distance: int,
+) -> None:
+    """Copy the bytes at `offset` in `count` rows that are `distance` apart."""
+    target, count = _slots(out, column, window, size, t, count)
+    start = row * s.row_size + offset
+    copy_rows(
+        target, out.inner * size, part(s.rows, start, len(s.rows) - start), distance * s.row_size, size, count
+    )
+
+
+@kernel
+def _copy_steps(
+    s: State,
+    out: Outputs,
+    window: int,
+    t: int,
+    count: int,
+    row: int,
+    distance: int,
+    n_step: int,
+    gamma: float,
+) -> None:
+    """What transitions have beyond records."""
+    positions, inner = out.grid.positions, out.inner
+    wanted = max(positions[DISCOUNT], positions[STEPS])
     for k in range(len(s.obs)):
         leaf = s.obs[k]
-        if out.grid.last_obs:
-            _copy_with_last_obs(s, out, leaf, entry, row)
+        wanted = max(wanted, positions[leaf.next_column])
+        if leaf.frame == leaf.size:
+            _copy_run(s, out, leaf.column, leaf.offset, leaf.size, window, t, count, row, distance)
         else:
-            _put_obs(s, leaf, row, False, shown, _target(out, leaf.column, entry, leaf.size))
-            _put_obs(s, leaf, last, True, shown, _target(out, leaf.next_column, entry, leaf.size))
-
-
-@kernel
-def _put_float(target: Bytes, number: float) -> None:
-    if len(target):
-        as_float32s(target)[0] = number
-
-
-@kernel
-def _put_flag(target: Bytes, flag: bool) -> None:
-    if len(target):
-        as_flags(target)[0] = flag
-
-
-@kernel
-def _copy_with_last_obs(s: State, out: Outputs, leaf: Leaf, entry: int, row: int) -> None:
-    """Past a window's last step comes that step's next_obs: once, or for good with edge padding."""
-    grid, valid = out.grid, as_flags(extra(out, VALID))
-    t = entry // out.inner % grid.width
-    past = t > grid.before and not valid[entry]
-    shown = grid.edge or valid[entry - out.inner if past else entry]
-    _put_obs(s, leaf, row, past, shown, _target(out, leaf.column, entry, leaf.size))
-    if t == grid.width - 1 and grid.positions[leaf.column] > grid.width:
-        at = entry_in(out, leaf.column, entry) + out.inner
-        target = part(out.columns[leaf.column], at * leaf.size, leaf.size)
-        _put_obs(s, leaf, row, True, grid.edge or valid[entry], target)
-
-
-@kernel
-def _put_obs(s: State, leaf: Leaf, row: int, after: bool, shown: bool, target: Bytes) -> None:
-    if shown and len(target):
-        copy_obs(s, leaf, row, after, target)
+            target, some = _slots(out, leaf.column, window, leaf.size, t, count)
+            for j in range(some):
+                copy_obs(s, leaf, row + j * distance, False, part(target, j * inner * leaf.size, leaf.size))
+    if n_step == 1:
+        for column, offset, size in (
+            (REWARD, _REWARD, 4),
+            (TERMINATED, _TERMINATED, 1),
+            (TRUNCATED, _TRUNCATED, 1),
+        ):
+            _copy_run(s, out, column, offset, size, window, t, count, row, distance)
     else:
-        zero(target)
+        wanted = max(wanted, positions[REWARD], positions[TERMINATED], positions[TRUNCATED])
+    for j in range(min(count, wanted - t)):
+        last, reward, discount, steps = n_step_return(
+            s.rows, s.row_size, s.capacity, row + j * distance, n_step, gamma
+        )
+        _put(as_float32s(_slots(out, REWARD, window, 4, t + j, 1)[0]), reward)
+        _put(as_float32s(_slots(out, DISCOUNT, window, 4, t + j, 1)[0]), discount)
+        _put(as_ints(_slots(out, STEPS, window, 8, t + j, 1)[0]), steps)
+        _put(as_flags(_slots(out, TERMINATED, window, 1, t + j, 1)[0]), header_of(s, last).terminated)
+        _put(as_flags(_slots(out, TRUNCATED, window, 1, t + j, 1)[0]), header_of(s, last).truncated)
+        for k in range(len(s.obs)):
+            target, some = _slots(out, s.obs[k].next_column, window, s.obs[k].size, t + j, 1)
+            if some:
+                copy_obs(s, s.obs[k], last, True, part(target, 0, s.obs[k].size))
+
+
+@kernel
+def _put(target: Span[Any], value: Any) -> None:
+    if len(target):
+        target[0] = value

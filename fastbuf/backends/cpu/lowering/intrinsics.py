@@ -52,6 +52,7 @@ def _operation(typer: Callable[..., Any]) -> Callable[[Emit], Any]:
             2: lambda context, a, b: (typer(a, b), emit),
             3: lambda context, a, b, c: (typer(a, b, c), emit),
             4: lambda context, a, b, c, d: (typer(a, b, c, d), emit),
+            5: lambda context, a, b, c, d, e: (typer(a, b, c, d, e), emit),
             6: lambda context, a, b, c, d, e, f: (typer(a, b, c, d, e, f), emit),
         }
         return intrinsic(by_arity[typer.__code__.co_argcount])
@@ -131,27 +132,28 @@ def _copy(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 copy = cast(Callable[[Bytes, Bytes], None], _copy)
 
 
-@_operation(lambda target, source, starts, size: types.none(target, source, starts, types.int64))
+@_operation(
+    lambda target, entries, source, starts, size: types.none(target, entries, source, starts, types.int64)
+)
 def _copy_each(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    size, count = args[3], builder.extract_value(args[2], 1)
+    size, count = args[4], builder.extract_value(args[3], 1)
 
-    def each_value(move: Callable[[Any, Any], None]) -> None:
+    def at(number: int, index: Any, count: Any) -> Any:
+        return pointer_into(context, builder, signature.args[number], args[number], index, count)
+
+    def each_value(cover: Cover) -> None:
         with cgutils.for_range(builder, count) as loop:
-            place = pointer_into(context, builder, signature.args[2], args[2], loop.index, I64(1))
-            start = builder.load(builder.bitcast(place, I64.as_pointer()))
-            target = pointer_into(
-                context, builder, signature.args[0], args[0], builder.mul(loop.index, size), size
+            entry, start = (
+                builder.load(builder.bitcast(at(k, loop.index, I64(1)), I64.as_pointer())) for k in (1, 3)
             )
-            move(target, pointer_into(context, builder, signature.args[1], args[1], start, size))
+            _move(builder, at(0, builder.mul(entry, size), size), at(2, start, size), size, cover)
 
-    _by_size(
-        builder, size, lambda cover: each_value(lambda to, start: _move(builder, to, start, size, cover))
-    )
+    _by_size(builder, size, each_value)
     return context.get_dummy_value()
 
 
-# copy_each(target, source, starts, size): fill target with `size` bytes of source from each of the starts.
-copy_each = cast(Callable[[Bytes, Bytes, Span[int], int], None], _copy_each)
+# copy_each(target, entries, source, starts, size): give each entry `size` bytes of source from its start.
+copy_each = cast(Callable[[Bytes, Span[int], Bytes, Span[int], int], None], _copy_each)
 
 
 @_operation(lambda target: types.none(target))
