@@ -58,7 +58,7 @@ class Feed:
         layout, fields, slots = copy.copy(self._core.layout), self._buffer.fields, self._ring.slots
         layout.envs = len(self.env_ids)  # the writer checks env ids against its own
         ticket = Ticket(layout, fields, self.env_ids, shape, slots, timeout, self._segment, learner, underway)
-        writer = StepWriter(ticket) if self.env_ids else RecordWriter(ticket)
+        writer = StepWriter(ticket) if isinstance(self._buffer, ReplayBuffer) else RecordWriter(ticket)
         self._writer, self._underway = weakref.ref(writer), weakref.ref(underway)
         return writer
 

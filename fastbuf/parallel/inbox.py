@@ -75,11 +75,6 @@ class Inbox(Generic[B]):
             if not self._ratio:
                 raise ValueError("samples_per_insert must be above 0. For no limit, pass None.")
             warmup = max(warmup, 1)
-        if isinstance(buffer, Buffer) and core_of(buffer).num_envs:
-            raise ValueError(
-                "An inbox's writers of records have no env axis, so it cannot feed a Buffer with num_envs. "
-                "Use a ReplayBuffer with the fields as extras, or add in the learner's process."
-            )
         segment.check_room(offsets(core_of(buffer).layout, self._slots(1), 1)[-1])
         stats = buffer.stats()
         self._sampled_before: int = stats["sampled"]
@@ -99,14 +94,14 @@ class Inbox(Generic[B]):
     def writer(self: "Inbox[ReplayBuffer]", env_ids: Any = None) -> StepWriter: ...
 
     @overload
-    def writer(self: "Inbox[Buffer]") -> RecordWriter: ...
+    def writer(self: "Inbox[Buffer]", env_ids: Any = None) -> RecordWriter: ...
 
     def writer(self, env_ids: Any = None) -> StepWriter | RecordWriter:
         """A writer to pass to one actor. The first step of each of its envs starts a new episode.
 
         Args:
-            env_ids: For a `ReplayBuffer`, the envs that the writer feeds: a list, or one id for a writer
-                whose arguments have no env axis. By default, all.
+            env_ids: Unless this is a `Buffer` without `num_envs`, the envs that the writer feeds: a list, or
+                one id for a writer whose arguments have no env axis. By default, all.
 
         Raises:
             ValueError: One of these envs has a writer that is neither closed nor dead.
@@ -140,10 +135,12 @@ class Inbox(Generic[B]):
             self._retire(feed)
 
     def _read_envs(self, env_ids: Any) -> tuple[tuple[int, ...], Shape]:
-        buffer = self.buffer
-        if not isinstance(buffer, ReplayBuffer):
+        buffer = core_of(self.buffer)
+        if not buffer.layout.envs:
             if env_ids is not None:
-                raise ValueError("A Buffer has no envs. Call inbox.writer() with no env_ids.")
+                raise ValueError(
+                    "A Buffer has no envs without num_envs. Call inbox.writer() with no env_ids."
+                )
             return (), ()
         if env_ids is None:
             return tuple(range(buffer.num_envs or 1)), () if buffer.num_envs is None else (buffer.num_envs,)

@@ -21,35 +21,12 @@ _REVIEWED_CALLS = 8
 _NO_COUNTS = Counters(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
 
 
-class RecordWriter(Sender):
-    """Sends records to a `Buffer`. Ids are given out on arrival, so its calls return nothing."""
+class _Writer(Sender):
+    """It acts as a buffer with just its own envs, if it has any."""
 
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
-        self._schema = Records(ticket.fields)
-
-    def add(self, *, priority: Any = None, **fields: Any) -> None:
-        """Send one record, as `Buffer.add` takes it. Raises what `StepWriter.add` raises."""
-        self._send(None, priority, self._schema.values(fields)[FIRST_FIELD:])
-
-    def extend(self, *, priority: Any = None, **fields: Any) -> None:
-        """Send many records, given along a leading axis."""
-        values = self._schema.values(fields, priority)
-        rows = inputs.leading_length(self._layout, values, FIRST_FIELD)
-        self._send_run(0, inputs.convert(self._layout, values, (rows,)), rows)
-
-
-class StepWriter(Sender):
-    """Sends the steps of some envs to a `ReplayBuffer`. Its calls return no ids: those come on arrival.
-
-    It acts as a buffer with just those envs, so its methods count them from 0.
-    """
-
-    def __init__(self, ticket: Ticket) -> None:
-        super().__init__(ticket)
-        self._schema, self._env_ids, self._shape = Steps.of(ticket.fields), ticket.env_ids, ticket.shape
-        self._adviser, self._reviews = Adviser(ticket.layout), _REVIEWED_CALLS
-        self.end_episode()
+        self._env_ids, self._shape = ticket.env_ids, ticket.shape
 
     @property
     def env_ids(self) -> list[int]:
@@ -60,6 +37,71 @@ class StepWriter(Sender):
     def num_envs(self) -> int | None:
         """The length of the env axis, or None if there is none."""
         return self._shape[0] if self._shape else None
+
+    def _add_some(self, values: Columns) -> None:
+        if not self._shape:
+            raise ValueError(
+                "env_ids needs an env axis. Ask inbox.writer for a list of envs, or leave env_ids out."
+            )
+        envs = inputs.read_integers("env_ids", values[ENV_IDS])
+        arrays.check_shape("env_ids", envs.shape, (envs.size,))
+        with self._counted_from_zero(envs):
+            converted = inputs.convert(self._layout, values, (envs.size,))
+        rows = np.arange(envs.size) if converted[WHERE] is None else np.flatnonzero(converted[WHERE])
+        self._send_some(converted[ENV_IDS][rows], converted, rows)
+
+    @contextmanager
+    def _counted_from_zero(self, envs: Array) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if (envs >= len(self._env_ids)).any():
+                error.add_note("A writer counts its envs from 0: its env i is writer.env_ids[i].")
+            raise
+
+
+class RecordWriter(_Writer):
+    """Sends records to a `Buffer`. Ids are given out on arrival, so its calls return nothing.
+
+    If the buffer has `num_envs`, its methods count this writer's envs from 0.
+    """
+
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__(ticket)
+        self._schema = Records(ticket.fields, linked=bool(ticket.env_ids))
+
+    def add(self, *, priority: Any = None, **fields: Any) -> None:
+        """Send what `Buffer.add` takes. Raises what `StepWriter.add` raises."""
+        env_ids = where = None
+        if self._env_ids:
+            env_ids, where = fields.pop("env_ids", None), fields.pop("where", None)
+        values = self._schema.values(fields, priority, env_ids, where)
+        if env_ids is None:
+            self._send(where, priority, values[FIRST_FIELD:])
+        else:
+            self._add_some(values)
+
+    def extend(self, *, priority: Any = None, **fields: Any) -> None:
+        """Send many records, given along a leading axis, as `Buffer.extend` takes them."""
+        lane = 0
+        if self._env_ids:
+            lane = options.whole("env_id", fields.pop("env_id", 0), 0, len(self._env_ids) - 1)
+        values = self._schema.values(fields, priority)
+        rows = inputs.leading_length(self._layout, values, self._schema.first_given)
+        self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
+
+
+class StepWriter(_Writer):
+    """Sends the steps of some envs to a `ReplayBuffer`. Its calls return no ids: those come on arrival.
+
+    It acts as a buffer with just those envs, so its methods count them from 0.
+    """
+
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__(ticket)
+        self._schema = Steps.of(ticket.fields)
+        self._adviser, self._reviews = Adviser(ticket.layout), _REVIEWED_CALLS
+        self.end_episode()
 
     def add(
         self,
@@ -100,18 +142,6 @@ class StepWriter(Sender):
         if self._reviews:
             self._review((None, env_ids, where, priority, *values))
 
-    def _add_some(self, values: Columns) -> None:
-        if not self._shape:
-            raise ValueError(
-                "env_ids needs an env axis. Ask inbox.writer for a list of envs, or leave env_ids out."
-            )
-        envs = inputs.read_integers("env_ids", values[ENV_IDS])
-        arrays.check_shape("env_ids", envs.shape, (envs.size,))
-        with self._counted_from_zero(envs):
-            converted = inputs.convert(self._layout, values, (envs.size,))
-        rows = np.arange(envs.size) if converted[WHERE] is None else np.flatnonzero(converted[WHERE])
-        self._send_some(converted[ENV_IDS][rows], converted, rows)
-
     def extend(
         self,
         obs: Any,
@@ -146,15 +176,6 @@ class StepWriter(Sender):
             starts[envs] = True
         with self._lock:
             self._starts = starts if self._starts is None else starts | self._starts
-
-    @contextmanager
-    def _counted_from_zero(self, envs: Array) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            if (envs >= len(self._env_ids)).any():
-                error.add_note("A writer counts its envs from 0: its env i is writer.env_ids[i].")
-            raise
 
     def _review(self, values: Columns) -> None:
         self._reviews -= 1

@@ -272,3 +272,29 @@ def test_when_more_arrives_than_the_buffer_holds_the_newest_steps_of_every_env_s
             writer.add([t, t], [0, 1], [0, 0], [t + 1, t + 1], False)
         assert inbox.drain() == 40
     assert sorted(held(buffer)["obs"]) == [17, 17, 18, 18, 19, 19]
+
+
+@pytest.mark.parametrize("steps", [1, 6])  # which `drain` moves slot by slot, and env by env
+def test_records_with_an_env_axis_arrive_as_their_envs_sequences(backend, steps):
+    fields = {"x": Field((), "int64"), "is_first": Field((), "bool", default=False)}
+    buffer = fastbuf.Buffer(99, fields, num_envs=4, priority=proportional(), backend=backend, output="numpy")
+    with Inbox(buffer) as inbox, inbox.writer([3, 1]) as pair, inbox.writer(2) as single:
+        assert (pair.env_ids, pair.num_envs, single.num_envs) == ([3, 1], 2, None)
+        for t in range(steps):
+            pair.add(x=[300 + t, 100 + t], is_first=[t == 0] * 2, priority=[3, 1])
+            single.add(x=200 + t, priority=2)
+        assert inbox.drain() == 3 * steps
+        pair.add(x=[100 + steps], env_ids=[1], priority=1)
+        pair.add(x=[300 + steps, 0], where=[True, False], priority=3)
+        pair.extend(x=[101 + steps, 102 + steps], env_id=1, priority=1)
+        with pytest.raises(ValueError, match="env_id"):
+            pair.extend(x=[0], env_id=2)
+        with pytest.raises(ValueError, match="already has a writer"):
+            inbox.writer(3)
+        assert inbox.drain() == 4
+    x, envs = listed(buffer.column("x")), listed(buffer.column("env_id"))
+    assert [value // 100 for value in x] == envs == listed(buffer.priorities(buffer.ids()))
+    for env, count in ((1, steps + 3), (2, steps), (3, steps + 1)):
+        window = buffer.get_sequences(x.index(100 * env), count, boundary="inside")
+        assert window.x.tolist() == list(range(100 * env, 100 * env + count))
+        assert window.is_first.tolist() == [env != 2] + [False] * (count - 1)
