@@ -118,7 +118,17 @@ class ReplayMem(Adapter[Buffer]):
         obs, act = sized("obs_dim", obs_dim, "float64"), sized("act_dim", act_dim, "float64")
         fields = {"obs": obs, "act": act, "rwd": Field((), "float64"), "end": Field((), "uint8")}
         super().__init__(Buffer(memory_size, fields, backend=backend, output="numpy", seed=seed))
-        self._random = np.random.default_rng(core_of(self.buffer).random_words())
+        self._start_generator()
+
+    def _start_generator(self) -> None:
+        core = core_of(self.buffer)
+        self._random = np.random.default_rng(core.random_words())
+        self._random_key = core.store.generator()[0]  # the buffer's key, which `_random` follows from
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_random_key" not in state:  # from version 0.1
+            self._random_key = core_of(self.buffer).store.generator()[0]
 
     @property
     def memory_size(self) -> int:
@@ -148,6 +158,9 @@ class ReplayMem(Adapter[Buffer]):
                 raise EmptyBufferError(
                     f"A batch of {batch_size} needs {needed} steps, but {len(held)} are held. Add more first."
                 )
+            key, draws, _ = core_of(self.buffer).generator()
+            if key != self._random_key or not draws:  # in another process, or after `buffer.seed`
+                self._start_generator()
             ids = self._random.integers(held.start, held.stop - 1, batch_size)
             steps, successors = self.buffer.get(ids), self.buffer.get(ids + 1)
         return steps.obs, steps.act, steps.rwd, steps.end, successors.obs

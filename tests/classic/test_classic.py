@@ -256,3 +256,36 @@ def test_errors_name_the_arguments_of_the_adapter(torch):
         memory.add_transition([1, 2], 0, [1, 2, 3], 0, False)
     with pytest.raises(ValueError, match=r"^done .* 0\.5"):
         memory.add_transition([1, 2], 0, [1, 2], 0, 0.5)
+
+
+def counting_mem(seed):
+    memory = classic.ReplayMem(1, 1, 1000, seed=seed)
+    for t in range(1000):
+        memory.add_sample([t], [0], t, 0)
+    return memory
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:.*DataLoader will create.*")
+def test_replay_mem_draws_anew_in_each_dataloader_worker_and_epoch(torch, seed):
+    memory = counting_mem(seed)
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (str(memory.get_batch(8)[2]) for _ in range(2))
+
+    def epoch(torch_seed):
+        options = {"multiprocessing_context": "fork", "generator": torch.Generator().manual_seed(torch_seed)}
+        return list(torch.utils.data.DataLoader(Batches(), None, num_workers=2, **options))
+
+    first = epoch(0)
+    assert len({*first, *epoch(100)}) == 8
+    assert seed is None or epoch(0) == first
+
+
+def test_replay_mem_follows_the_seed_of_its_buffer():
+    memory, first = counting_mem(3), counting_mem(3).get_batch(8)[2].tolist()
+    for _ in range(2):
+        assert memory.get_batch(8)[2].tolist() == first
+        assert memory.get_batch(8)[2].tolist() != first
+        memory.buffer.seed(3)
