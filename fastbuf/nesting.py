@@ -93,9 +93,9 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
 
 
 def leaves_of(nested: Any) -> Iterator[Any]:
-    """What is not a dict or tuple, in order."""
-    if isinstance(nested, dict | tuple):
-        for _, part in parts(nested):
+    """What is not a mapping or tuple, in order."""
+    if isinstance(nested, tuple | Mapping):
+        for part in nested if isinstance(nested, tuple) else nested.values():
             yield from leaves_of(part)
     else:
         yield nested

@@ -12,7 +12,7 @@ from fastbuf.checkpoint.files import opened
 from fastbuf.checkpoint.links import Links, by_env
 from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.manifest import HEADER_ARRAYS, Chunk, Manifest
-from fastbuf.checkpoint.specs import stored_leaves
+from fastbuf.nesting import leaves_of
 
 
 def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
@@ -43,7 +43,7 @@ def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
 
 def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
     sizes = {n: t.length * item.nbytes for t in m.tables().values() for n, item in t.arrays.items()}
-    fields = [(leaf.name, leaf.field, leaf.frames) for leaf in stored_leaves(m.fields)]
+    fields = [(leaf.name, leaf.field, leaf.frames) for leaf in leaves_of(m.fields)]
     if m.transitions:
         fields += [(name, HEADER_ARRAYS[f"rows/{name}"], 1) for name in ("reward", "terminated", "truncated")]
     yield "field", "dtype", "shape", "size"

@@ -11,9 +11,10 @@ from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Records
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import specs
-from fastbuf.checkpoint.specs import Stored, stored_leaves
+from fastbuf.checkpoint.specs import Stored
 from fastbuf.errors import CheckpointError
 from fastbuf.fields import Field, read_named_specs, read_spec
+from fastbuf.nesting import leaves_of
 from fastbuf.priority import Prioritized
 
 MANIFEST = "manifest.json"
@@ -124,11 +125,11 @@ class Manifest:
 
     @property
     def obs(self) -> list[Stored]:
-        return stored_leaves(self.fields["obs"]) if self.transitions else []
+        return list(leaves_of(self.fields["obs"])) if self.transitions else []
 
     def tables(self) -> dict[str, Table]:
         """Every array of the checkpoint, in the order of the file."""
-        leaves, size = stored_leaves(self.fields), len(self.held)
+        leaves, size = list(leaves_of(self.fields)), len(self.held)
         rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves}
         tables = {
             "defaults": Table(1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}),
@@ -269,7 +270,7 @@ def _check_fields(m: Manifest) -> None:
         read_named_specs("extras", fields, RESERVED_EXTRAS)
     else:
         read_named_specs("fields", fields)
-    leaves = stored_leaves(m.fields)
+    leaves = list(leaves_of(m.fields))
     if any(leaf.frames > 1 for leaf in leaves[len(m.obs) :]):
         raise ValueError("a field other than obs has frames")
     names = {f"rows/{leaf.name}" for leaf in leaves}

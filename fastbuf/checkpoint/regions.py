@@ -12,7 +12,7 @@ from fastbuf._storage.protocol import Store
 from fastbuf._storage.structs import Head, Header, offset_of
 from fastbuf.arrays import Array
 from fastbuf.checkpoint.manifest import HEAD_ARRAYS, HEADER_ARRAYS, PRIORITY_ARRAY, Manifest
-from fastbuf.checkpoint.specs import stored_leaves
+from fastbuf.nesting import leaves_of
 
 # Derived when a checkpoint is loaded, and so not part of the file.
 POOL_POSITIONS = "rows/_pool"
@@ -72,7 +72,7 @@ def regions(table: str, m: Manifest, layout: Layout, store: Store) -> list[Regio
     if table == "priorities":
         return [Region(store, [s.tree.priorities.address], s.capacity, 8, {PRIORITY_ARRAY: (0, 8)})]
     if table == "rows":
-        leaves = zip(stored_leaves(m.fields), layout.obs + layout.plain, strict=True)
+        leaves = zip(leaves_of(m.fields), layout.obs + layout.plain, strict=True)
         places = {f"rows/{stored.name}": (leaf.offset, leaf.frame) for stored, leaf in leaves}
         if m.transitions:
             places |= _members(Header, [*HEADER_ARRAYS, POOL_POSITIONS])

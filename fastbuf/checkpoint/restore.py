@@ -10,8 +10,8 @@ from fastbuf._storage.schema import Records, Steps
 from fastbuf.checkpoint.links import Links, require
 from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, Manifest, Source
 from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, regions
-from fastbuf.checkpoint.specs import stored_leaves
 from fastbuf.fields import parts
+from fastbuf.nesting import leaves_of
 
 
 def new_core(m: Manifest, capacity: float, place: Place) -> Core[Any]:
@@ -31,7 +31,7 @@ def new_core(m: Manifest, capacity: float, place: Place) -> Core[Any]:
 
 def _frame_stack(obs: Any) -> Any:
     """The shortest option that gives each leaf its frames."""
-    depths = {leaf.frames for leaf in stored_leaves(obs)}
+    depths = {leaf.frames for leaf in leaves_of(obs)}
     if len(depths) == 1:
         return None if depths == {1} else depths.pop()
     return {key: stack for key, part in parts(obs) if (stack := _frame_stack(part))}

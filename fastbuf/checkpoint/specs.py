@@ -34,12 +34,6 @@ class Stored:
         return Field((shape[0] // self.frames, *shape[1:]) if shape else (), self.field.dtype)
 
 
-def stored_leaves(nested: Any) -> list[Stored]:
-    if isinstance(nested, Stored):
-        return [nested]
-    return [leaf for _, part in parts(nested) for leaf in stored_leaves(part)]
-
-
 def named(specs: dict[str, Spec], depths: Iterator[int]) -> dict[str, Any]:
     """`specs` with a `Stored` for each field. The first fields take their frames from `depths`."""
     taken: dict[str, int] = {}

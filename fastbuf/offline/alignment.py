@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf.arrays import Array
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries
-from fastbuf.offline.columns import Column, each, has_rows
+from fastbuf.offline.columns import Column, has_rows
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import plain
 from fastbuf.offline.report import NO_STEP, NO_SUCCESSOR, DatasetReport, count_dropped
@@ -42,13 +43,13 @@ def choose(
     table: Table, columns: Mapping[str, Any], ends: Endings, request: Request, inferred: list[str]
 ) -> str | None:
     """The alignment of data with these columns, by role."""
-    obs: Column = next(each(columns["obs"]))
+    obs: Column = next(leaves_of(columns["obs"]))
     rows, episodes = len(ends.last), len(ends.ends)
     lengths = {"next_row": (rows, rows + 1), "extra_obs": (rows + episodes,)}
     counts = f"{obs.name!r} has {obs.rows:,} rows for {rows:,} actions in {episodes:,} episodes"
     if "next_obs" in columns:
         if request.alignment:
-            name = next(each(columns["next_obs"])).name
+            name = next(leaves_of(columns["next_obs"])).name
             raise ValueError(
                 f"alignment= is for data without next observations, but {name!r} holds them. "
                 "Leave it out, or ignore that column with keys={'next_obs': None}."

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.fields import parts
-from fastbuf.offline.columns import Column, each, ranges
+from fastbuf.nesting import leaves_of
+from fastbuf.offline.columns import Column, ranges
 
 _PROBES = 8
 
@@ -93,7 +94,7 @@ def some_continue(columns: Mapping[str, Any], before: Array, after: Array) -> bo
 
 def _pairs(obs: Any, next_obs: Any) -> Iterator[tuple[Column, Column]]:
     if isinstance(obs, Column):
-        yield obs, next(each(next_obs))
+        yield obs, next(leaves_of(next_obs))
     else:
         for key, part in parts(obs):
             yield from _pairs(part, next_obs[key])
@@ -116,10 +117,10 @@ def nan_starts(columns: Mapping[str, Any], rows: int) -> Array | None:
 
 def blank_rows(columns: Mapping[str, Any]) -> Array | None:
     """The rows with zeros for action and reward, if the very first is one: these may be DrQ's dummies."""
-    actions = list(each(columns["action"]))
+    actions = list(leaves_of(columns["action"]))
     if not actions[0].rows or any(action.dtype.kind != "f" for action in actions):
         return None  # 0 is an ordinary discrete action
-    both = [*actions, *each(columns.get("reward", ()))]
+    both = [*actions, *leaves_of(columns.get("reward", ()))]
     if any(column.rows != actions[0].rows or column.read(0, 1).any() for column in both):
         return None
     blank = np.ones(actions[0].rows, bool)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.nesting import map_leaves
+from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline.alignment import Plan
-from fastbuf.offline.columns import Column, each, ranges
+from fastbuf.offline.columns import Column, ranges
 from fastbuf.offline.names import INFO_GROUPS
 from fastbuf.offline.steps import Chunk
 
@@ -25,9 +25,9 @@ def read_chunks(
     Dropped rows are read too, so that a stream only moves forward and reaches its checksum.
     """
     rows = len(plan.keep)
-    row_bytes = _INDEX_BYTES + sum(column.row_bytes for column in each(columns))
+    row_bytes = _INDEX_BYTES + sum(column.row_bytes for column in leaves_of(columns))
     if plan.alignment:
-        row_bytes += sum(column.row_bytes for column in each(columns["obs"]))
+        row_bytes += sum(column.row_bytes for column in leaves_of(columns["obs"]))
     for start, stop in ranges(rows, row_bytes):
         keep = plan.keep[start:stop]
         steps = _Rows(start, stop, None if keep.all() else np.flatnonzero(keep))

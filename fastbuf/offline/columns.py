@@ -14,7 +14,7 @@ from fastbuf import arrays
 from fastbuf._core.export import TUPLE_PART as TUPLE_PART
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape, squeezed
-from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field, parts
+from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field
 
 CHUNK_BYTES = 1 << 23
 
@@ -201,15 +201,6 @@ def _slicer(value: Any, name: str) -> Callable[[int, int], Array]:
         return np.asarray(rows) if rows.dtype.kind in "OSUT" else arrays.as_array(repr(name), rows)
 
     return read
-
-
-def each(nested: Any) -> Iterator[Any]:
-    """The leaves of nested dicts and tuples."""
-    if isinstance(nested, dict | tuple):
-        for _, part in parts(nested):
-            yield from each(part)
-    else:
-        yield nested
 
 
 class _Group(dict[Any, Any]):

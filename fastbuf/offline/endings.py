@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf.arrays import Array
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries
-from fastbuf.offline.columns import each
 from fastbuf.offline.flags import Flags, read_bools
 from fastbuf.offline.steps import Request
 
@@ -58,7 +58,7 @@ def settle(
 ) -> Endings:
     """`marked` is from `marks`, `own` from `delimited`, and `ends` are those that the source declares."""
     terminated, truncated, flagged = flags
-    spare = next(each(columns["obs"])).rows - len(marked)  # observations beyond one for each step
+    spare = next(leaves_of(columns["obs"])).rows - len(marked)  # observations beyond one for each step
     certain = ends is not None
     if own is None and spare == 1 and _is_one_episode(flagged, request):
         own, certain = marked, True

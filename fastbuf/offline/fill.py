@@ -11,8 +11,7 @@ from fastbuf import arrays
 from fastbuf.arrays import Array
 from fastbuf.errors import BufferWarning
 from fastbuf.fields import Spec
-from fastbuf.nesting import flatten, map_leaves
-from fastbuf.offline.columns import each
+from fastbuf.nesting import flatten, leaves_of, map_leaves
 from fastbuf.offline.steps import Chunk
 from fastbuf.replay import ReplayBuffer
 
@@ -40,7 +39,7 @@ def _hidden_starts(chunk: Chunk, spec: Spec) -> Array:
     values = chunk.values
     rows = np.flatnonzero(chunk.starts[1:] & ~(values["terminated"] | values["truncated"])[:-1]) + 1
     leaves = (flatten(spec, values[name], name) for name in ("obs", "next_obs"))
-    for field, obs, next_obs in zip(each(spec), *leaves, strict=True):
+    for field, obs, next_obs in zip(leaves_of(spec), *leaves, strict=True):
         if obs is None or not len(rows):  # left to its default
             continue
         first, before = (

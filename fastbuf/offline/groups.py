@@ -12,13 +12,13 @@ import numpy as np
 
 from fastbuf.arrays import squeezed
 from fastbuf.fields import MAX_DEPTH
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import names, progress, roles, views
 from fastbuf.offline.columns import (
     Column,
     Deferred,
     children,
     column_of,
-    each,
     find,
     has_rows,
     is_hdf5,
@@ -177,7 +177,7 @@ def _survey(
 def _is_unused(tree: Mapping[Any, Any], request: Request) -> bool:
     """Whether a recorder made this group and then took no step, which leaves at most a first state."""
     named = request.keys.get("action")
-    if any(find(tree, name) is not None for name in each(named or ())):
+    if any(find(tree, name) is not None for name in leaves_of(named or ())):
         return False
     if any(isinstance(name, str) and names.role_of(name) == "action" for name in tree):
         return False
@@ -186,7 +186,7 @@ def _is_unused(tree: Mapping[Any, Any], request: Request) -> bool:
 
 
 def _first_leaf(tree: Mapping[Any, Any], given: Any) -> str:
-    name: str = next(each(given))
+    name: str = next(leaves_of(given))
     return next((path for path, _ in leaves_in(find(tree, name), name)), name)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Array
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries
-from fastbuf.offline.columns import each
 
 
 def order_by_id(
@@ -33,7 +33,7 @@ def order_by_id(
         return None
     if "next_obs" in columns:
         goes_on = boundaries.some_continue(columns, before[is_open], after[is_open])
-    elif next(each(columns["obs"])).rows != len(ids):
+    elif next(leaves_of(columns["obs"])).rows != len(ids):
         goes_on = False
     elif "step" in columns:
         steps = columns["step"].whole()

@@ -8,8 +8,8 @@ from typing import Any
 from fastbuf._core.export import EXTRAS_GROUP as EXTRAS_GROUP
 from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
-from fastbuf.nesting import map_leaves
-from fastbuf.offline.columns import children, each, find, has_rows
+from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.offline.columns import children, find, has_rows
 from fastbuf.offline.report import listing
 from fastbuf.offline.steps import Request
 
@@ -101,13 +101,13 @@ def assign(tree: Mapping[Any, Any], request: Request, known: Collection[str] = (
     """The names of the columns for each role that has any, and for each extra, as "extras/name"."""
     names = {role: given for role, given in request.keys.items() if given is not None}
     for role, given in names.items():
-        for name in each(given):
+        for name in leaves_of(given):
             if find(tree, name) is None:
                 raise ValueError(
                     f"keys gives {name!r} for {role}, but there is no such column. Write each entry as "
                     f"{{role: column}}. {contents(tree)}"
                 )
-    taken = {*known, *(name for given in names.values() for name in each(given))}
+    taken = {*known, *(name for given in names.values() for name in leaves_of(given))}
     free = [
         name for name, node in tree.items() if isinstance(name, str) and name not in taken and has_rows(node)
     ]
@@ -156,14 +156,14 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
         return found + slash + rest if found and find(tree, found + slash + rest) is not None else None
 
     found = map_leaves(successor, obs)
-    if all(each(found)):
+    if all(leaves_of(found)):
         return found
-    if any(each(found)):
+    if any(leaves_of(found)):
         raise ValueError(
             f"Only some parts of the observation have a next observation: {found}. Name them all with "
             "keys={'next_obs': ...}, or use none with keys={'next_obs': None}."
         )
-    others = [name for name in free if role_of(name) == "obs" and name not in each(obs)]
+    others = [name for name in free if role_of(name) == "obs" and name not in leaves_of(obs)]
     return None if others else _only("next_obs", [name for name in free if role_of(name) == "next_obs"])
 
 
@@ -180,7 +180,7 @@ def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
         places = [role, extra, *(f"{group}/{extra}" for group in INFO_GROUPS)]
         if found := next((name for name in places if find(tree, name) is not None), None):
             names[role] = found
-        elif spec is None or any(field.default is None for field in each(spec)):
+        elif spec is None or any(field.default is None for field in leaves_of(spec)):
             raise ValueError(
                 f"The extra {extra!r} is in none of {listing(places)}. Name its column with "
                 f"keys={{{extra!r}: ...}}, or give its Field a default. {contents(tree)}"

@@ -9,8 +9,9 @@ import numpy as np
 
 from fastbuf import arrays
 from fastbuf.arrays import Array, Shape, squeezed
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import columns, views
-from fastbuf.offline.columns import Column, children, each, find, leaves_in, refused
+from fastbuf.offline.columns import Column, children, find, leaves_in, refused
 from fastbuf.offline.names import FLAGS, INFO_GROUPS, role_of
 from fastbuf.offline.scratch import Scratch
 from fastbuf.offline.steps import Request
@@ -57,7 +58,7 @@ def is_transition(item: Any, request: Request) -> bool:
 def _shapes(record: Mapping[Any, Any], role: str, request: Request) -> list[Shape]:
     """Of the values that may play a role."""
     guessed = tuple(name for name in record if isinstance(name, str) and role_of(name) == role)
-    nodes = (find(record, name) for name in each(request.keys.get(role) or guessed))
+    nodes = (find(record, name) for name in leaves_of(request.keys.get(role) or guessed))
     firsts = (next((leaf for _, leaf in leaves_in(node, "")), None) for node in nodes)
     return [shape for node in firsts if (shape := _shape(node)) is not None]
 

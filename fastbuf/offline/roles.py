@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf.arrays import squeezed
-from fastbuf.nesting import map_leaves
+from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import boundaries, names
-from fastbuf.offline.columns import Column, column_of, columns_in, each, find, has_rows, readable
+from fastbuf.offline.columns import Column, column_of, columns_in, find, has_rows, readable
 from fastbuf.offline.names import FLAGS
 from fastbuf.offline.steps import Request, Table
 
@@ -35,7 +35,10 @@ def with_format(request: Request, table: Table) -> Request:
         }
         request = replace(request, keys=local)
     taken = {
-        name for role, given in request.keys.items() if not role.startswith(EXTRA) for name in each(given)
+        name
+        for role, given in request.keys.items()
+        if not role.startswith(EXTRA)
+        for name in leaves_of(given)
     }
     roles = {role: g for role, g in table.roles.items() if not (isinstance(g, str) and g in taken)}
     return replace(request, keys=roles | dict(request.keys)) if roles else request
@@ -76,7 +79,7 @@ def resolve(table: Table, request: Request) -> Roles:
 
 
 def _columns(tree: Mapping[Any, Any], given: Any) -> Iterator[Column]:
-    return (column for name in each(given) for column in each(columns_in(find(tree, name), name)))
+    return (column for name in leaves_of(given) for column in leaves_of(columns_in(find(tree, name), name)))
 
 
 def _check_present(table: Table, found: Mapping[str, Any], request: Request) -> None:
@@ -122,11 +125,11 @@ def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: Re
 
 def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table) -> None:
     """Beside a row for each step there may be one for each observation, or for each episode."""
-    obs: Column = next(each(columns["obs"]))
+    obs: Column = next(leaves_of(columns["obs"]))
     delimited = table.ends is not None or "ends" in columns or "lengths" in columns
     for role, part in columns.items():
         if role in _ONE_NUMBER and (not isinstance(part, Column) or squeezed(part.shape[1:])):
-            column = next(each(part))
+            column = next(leaves_of(part))
             got = f"has shape {column.shape}" if column is part else "is one of a group"
             raise ValueError(
                 f"{role} is one number for each step, but {column.name!r} {got}. Name another column with "
@@ -136,7 +139,7 @@ def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table) -> 
         if role in ("ends", "lengths", "start") or (role in FLAGS and delimited):
             continue  # checked as they are read
         model = obs if role == "obs" and "next_obs" not in columns else actions
-        for column in each(part):
+        for column in leaves_of(part):
             if column.rows != model.rows and not (role.startswith(EXTRA) and column.rows == obs.rows):
                 raise ValueError(
                     f"{column.name!r} has {column.rows:,} rows, but {model.name!r} has {model.rows:,}. Cut "

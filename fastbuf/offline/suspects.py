@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Array
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries, views
-from fastbuf.offline.columns import Column, children, each, has_rows, readable
+from fastbuf.offline.columns import Column, children, has_rows, readable
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import role_of
 from fastbuf.offline.steps import Request, Table
@@ -42,7 +43,7 @@ def suspects(
     table: Table, found: Mapping[str, Any], ends: Endings, order: Array | None, request: Request
 ) -> Iterator[str]:
     """A sentence for each. `found` has the names that are read, and `order` is that of reordered rows."""
-    rows, used = len(ends.last), {name.strip("/") for given in found.values() for name in each(given)}
+    rows, used = len(ends.last), {name.strip("/") for given in found.values() for name in leaves_of(given)}
     for name, node in _unread(table, used) if rows else ():
         words, role = _words(name), role_of(name.rpartition("/")[2])
         # Beside terminal states that are known, a success is a statistic.

@@ -10,10 +10,10 @@ from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits, memory_limit
 from fastbuf.arrays import Array
 from fastbuf.fields import Field, Spec
-from fastbuf.nesting import map_leaves
+from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import alignment, boundaries, endings, flags, interleaving, roles, views
 from fastbuf.offline.chunks import HAS_NEXT, read_chunks
-from fastbuf.offline.columns import Column, each, tree_of
+from fastbuf.offline.columns import Column, tree_of
 from fastbuf.offline.names import FLAGS
 from fastbuf.offline.report import DatasetReport
 from fastbuf.offline.roles import EXTRA
@@ -36,12 +36,12 @@ def read_table(table: Table, description: str, request: Request) -> Steps:
     specs = _specs(columns, request)
     _check_size(options.whole("the number of rows in a source", rows, 0), columns, specs, request)
 
-    used = {name.strip("/") for given in found.values() for name in each(given)}
+    used = {name.strip("/") for given in found.values() for name in leaves_of(given)}
     tops = {name.partition("/")[0] for name in used} | used
     report = DatasetReport(
         description,
         rows,
-        inferred=[*table.notes, *(column.doubt for column in each(columns) if column.doubt)],
+        inferred=[*table.notes, *(column.doubt for column in leaves_of(columns) if column.doubt)],
         keys={role.removeprefix(EXTRA): given for role, given in found.items()},
         ignored=[str(name) for name in table.tree if name not in tops],
         format=table.format,
@@ -63,7 +63,7 @@ def read_table(table: Table, description: str, request: Request) -> Steps:
         table = replace(table, seams=None)  # they counted the rows in their old order
     ends, request = _read_endings(table, columns, rows, declared, request, report.inferred)
     chosen = alignment.choose(table, columns, ends, request, report.inferred)
-    plan = alignment.plan(chosen, ends, next(each(columns["obs"])).rows, request.keep_last, report)
+    plan = alignment.plan(chosen, ends, next(leaves_of(columns["obs"])).rows, request.keep_last, report)
     report.inferred[:0] = suspects(table, found, ends, order, request)
 
     fields = {
@@ -93,7 +93,7 @@ def _check_size(rows: int, columns: Mapping[str, Any], specs: Specs, request: Re
     check_fits(
         f"Finding the episodes in {rows:,} rows", rows * _FLAG_BYTES, "Pass a list of smaller sources."
     )
-    row_bytes = sum(column.row_bytes for column in each(columns))
+    row_bytes = sum(column.row_bytes for column in leaves_of(columns))
     check_fits("One step", row_bytes, "Choose smaller columns with keys=.")
     if rows * row_bytes > memory_limit():
         request.make_buffer(specs, rows)  # only the buffer knows whether its options make that fit
@@ -134,7 +134,7 @@ def _dummies(
     columns: Mapping[str, Any], rows: int, marked: Array, own: Array | None, request: Request
 ) -> Array | None:
     """The rows with a NaN for a reward, if they are the first of every episode."""
-    one_each = "next_obs" not in columns and next(each(columns["obs"])).rows == rows
+    one_each = "next_obs" not in columns and next(leaves_of(columns["obs"])).rows == rows
     if not one_each or request.alignment not in (None, "dummy_row"):
         return None
     nans = boundaries.nan_starts(columns, rows)

@@ -25,11 +25,11 @@ from fastbuf.integrations.gymnasium.values import (
     info_column,
     is_passive,
     layers_of,
-    leaves_of,
     row_of,
     set_row,
     to_numpy,
 )
+from fastbuf.nesting import leaves_of
 
 UNCHANGED_FINAL = (
     "{} changes observations but not info['final_obs'], so a SAME_STEP episode would end on an observation "

@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from fastbuf.arrays import squeezed
-from fastbuf.integrations.gymnasium.values import copy_of, layers_of, leaves_of
+from fastbuf.integrations.gymnasium.values import copy_of, layers_of
 from fastbuf.integrations.recording import Writer
+from fastbuf.nesting import leaves_of
 from fastbuf.replay import RESERVED_EXTRAS
 
 

@@ -80,14 +80,6 @@ def copy_of(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def leaves_of(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves_of(part)
-    else:
-        yield value
-
-
 def is_list(value: Any) -> bool:
     """Whether `value` has an object for each env, as Gymnasium's `final_obs` has."""
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind == "O")

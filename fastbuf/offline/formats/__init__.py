@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastbuf.offline.columns import each, find
+from fastbuf.nesting import leaves_of
+from fastbuf.offline.columns import find
 from fastbuf.offline.formats import (
     d3rlpy,
     diffusion_policy,
@@ -31,7 +32,7 @@ def tables(mapping: Mapping[Any, Any], request: Request) -> list[Table]:
     """The tables of the first format that fits, or else the tree as it is."""
     source = Source(mapping, request.episodes)
     # Keys that lead from the root into one group ask for just that group.
-    given = [name for names in request.keys.values() for name in each(names or ())]
+    given = [name for names in request.keys.values() for name in leaves_of(names or ())]
     from_root = request.episodes is None and any(find(source.tree, name) is not None for name in given)
     for module in (*(() if from_root else _OF_GROUPS), *_OF_COLUMNS):
         if found := module.tables(source, request):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastbuf.fields import Spec, read_spec
-from fastbuf.nesting import map_leaves
+from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import groups
-from fastbuf.offline.columns import Column, each, find
+from fastbuf.offline.columns import Column, find
 from fastbuf.offline.containers import folders, images
 from fastbuf.offline.formats.source import Source
 from fastbuf.offline.steps import Request, Table
@@ -103,7 +103,7 @@ def _table(episode: Any, request: Request) -> Table:
         "terminations": episode.terminations,
         "truncations": episode.truncations,
     }
-    if len(next(each(episode.observations))) != steps:
+    if len(next(leaves_of(episode.observations))) != steps:
         tree["observations"] = map_leaves(lambda obs: obs[:-1], episode.observations)
         tree["next_observations"] = map_leaves(lambda obs: obs[1:], episode.observations)
     elif not request.alignment:

@@ -8,7 +8,8 @@ import numpy as np
 
 from fastbuf.arrays import Array, Shape, as_array
 from fastbuf.fields import Field, read_spec
-from fastbuf.offline.columns import Column, each, ranges
+from fastbuf.nesting import leaves_of
+from fastbuf.offline.columns import Column, ranges
 from fastbuf.offline.report import NO_STEP, OVER_CAPACITY, count_dropped
 from fastbuf.offline.steps import Request, Steps, Table, merged
 from fastbuf.offline.table import read_table
@@ -106,7 +107,7 @@ def _storage_table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
     storage, space = buffer.storage, buffer.observation_space
     ids = storage.stats()["added"] + buffer.n_envs * np.arange(-steps, 0) + env
     fields = storage.fields | {"steps": Field((), "int64")}
-    row_bytes = sum(field.nbytes for field in each(fields))
+    row_bytes = sum(field.nbytes for field in leaves_of(fields))
 
     def column(name: str, shape: Shape = (), key: Any = None, n_step: int = 1) -> Column:
         dtype = (fields[name] if key is None else fields[name][key]).dtype
