@@ -15,6 +15,9 @@ MODULES = [
     "fastbuf.classic",
 ]
 FIRST = ["Buffer", "ReplayBuffer", "Inbox", "ShardedReplayBuffer"]
+# Users get these from a `writer` method, and never call their constructors.
+HANDED_OUT = ["RecordWriter", "ShardWriter", "StepWriter"]
+INTERNAL = ["default_bytes"]
 INTRODUCTION = """# API reference
 
 Made from the docstrings by `./tox.sh -e reference`. Signatures are shown without their type annotations.
@@ -52,7 +55,7 @@ def describe(name, item, shown):
     """`shown` maps the members that were described so far to their class, so that each appears once."""
     yield f"### {name}"
     members = {key: resolved(member) for key, member in item.all_members.items()} if item.is_class else {}
-    call = item if item.is_function else members.get("__init__")
+    call = item if item.is_function else None if name in HANDED_OUT else members.get("__init__")
     if call and call.lineno:  # a dataclass's is generated, and has no source
         yield f"```py\n{name}{signature(call)}\n```"
     elif call:
@@ -63,6 +66,7 @@ def describe(name, item, shown):
     yield from paragraphs(item)
 
     public = {key: member for key, member in members.items() if key[0] != "_" and member.docstring}
+    public = {key: member for key, member in public.items() if key not in INTERNAL}
     shared = {}
     for key, member in sorted(public.items(), key=lambda pair: not pair[1].is_function):
         if (owner := shown.setdefault(member.path, name)) != name:

@@ -42,8 +42,8 @@ class Mix(HasOptions):
     """Samples several buffers with matching fields in exact shares, such as online and offline data.
 
     Args:
-        parts: Pairs of a buffer, or a `Hindsight`, and its share, with a sampler as an optional third item.
-            Shares are normalised, and rounded to whole rows by largest remainder.
+        parts: Pairs of a buffer (sharded or not) or a `Hindsight`, and its share, with a sampler as an
+            optional third item. Shares are normalised, and rounded to whole rows by largest remainder.
 
     Rows are shuffled, and `batch.source` gives each row's part. Weights are those within a part. The id of
     a row is `id * len(parts) + source`.

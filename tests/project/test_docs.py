@@ -96,3 +96,8 @@ def test_links_lead_to_files_and_headings():
 def test_the_readme_lists_every_page():
     index = (ROOT / "README.md").read_text("utf-8")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in index] == []
+
+
+def test_the_reference_lists_no_internals():
+    text = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert re.findall(r"=_[A-Z]\w*|\b(?:ticket|recipe|default_bytes)\b", text) == []
