@@ -14,6 +14,7 @@ _EARLY_STEPS = 128
 _REVIEW_INTERVAL = 256
 _MAX_STRETCH = 16  # with many envs, 256 steps would be every call
 _FEWEST_CALLS = 64  # between reviews, however many envs there are
+_LONGEST_INTERVAL = 1 << 16
 _ENOUGH_STEPS = 32
 # An env may terminate on its last step by chance, but not every time.
 _ENOUGH_TRUNCATIONS = 10
@@ -58,7 +59,13 @@ class Adviser:
                 "limit, leave truncated out.",
             )
         self.early = counters.added < _EARLY_STEPS
-        return 0 if self.early else max(_REVIEW_INTERVAL * min(envs, _MAX_STRETCH), _FEWEST_CALLS * envs)
+        # The counters are totals, so the more steps they hold, the more it takes to change a verdict.
+        settled = min(counters.added // _MAX_STRETCH, _LONGEST_INTERVAL)
+        return (
+            0
+            if self.early
+            else max(_REVIEW_INTERVAL * min(envs, _MAX_STRETCH), _FEWEST_CALLS * envs, settled)
+        )
 
     def _reuses_memory(self, inputs: Columns) -> bool:
         count = len(self._layout.obs)
