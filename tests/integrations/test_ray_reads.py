@@ -402,6 +402,19 @@ def test_shards_are_a_part_of_a_mix(backend, time_major):
         assert set(buffer.ids()[buffer.priorities(buffer.ids()) == 70 + ours]) == set(ids[own, 0] // 2)
 
 
+@pytest.mark.with_torch
+@pytest.mark.parametrize("output", ["torch", "jax"])
+def test_windows_and_mixes_arrive_in_other_libraries(output):
+    pytest.importorskip(output)
+    buffer, big = filled(Prioritized(), output=output)
+    for source in (buffer, Mix([(buffer, 1)]), Mix([(buffer, 1, Distinct())])):
+        batch = source.sample_sequences(6, 3, before=1, time_major=True)
+        assert type(batch.reward).__module__.startswith(output)
+        expected = big.get_sequences(in_big(buffer, big, batch.ids[1]), 3, before=1, time_major=True)
+        assert_same(host(batch.obs), expected.obs)
+        source.update_priorities(batch.ids[1], batch.weight)
+
+
 def test_the_ids_of_a_loaded_buffer_fit_a_mix(tmp_path, monkeypatch):
     numbered_buffer(LocalBuffer, checkpoint_dir=tmp_path).save()
     monkeypatch.setattr(numbering.secrets, "randbelow", lambda bound: bound - 1)
