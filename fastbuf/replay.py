@@ -145,8 +145,9 @@ class ReplayBuffer(BaseBuffer):
         if core.schema.flat and not extras:  # as `values` would, without the call
             values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action)
         else:
-            step = (obs, action, reward, next_obs, terminated, truncated)
-            values = core.schema.values(*step, extras, priority, env_ids, where)
+            values = core.schema.values(
+                obs, action, reward, next_obs, terminated, truncated, extras, priority, env_ids, where
+            )
         return core.add(values, env_ids)
 
     def extend(

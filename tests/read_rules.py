@@ -182,7 +182,7 @@ class StepRules:
         return host(batch.ids).take(options["before"], axis=-2 if options["time_major"] else -1)
 
     @rule(
-        length=st.sampled_from([3, 1, 2, 5]),
+        length=st.sampled_from([3, 1, 2, 5, 17]),
         boundary=st.sampled_from(["inside", "pad", "edge", "cross"]),
         kind=samplers | st.sampled_from([None, "given"]),
     )

@@ -1,6 +1,7 @@
 """`Core`: all the state of one buffer, and the three things that are done with it: write, choose, gather."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -29,6 +30,8 @@ S = TypeVar("S", Records, Steps)
 _KEPT_KINDS = 64
 _CHUNK_BYTES = 1 << 21
 _NEVER = 2**62
+_PLAIN = {int, str, bool}
+_known_window = functools.lru_cache(_KEPT_KINDS, typed=True)(requests.read_window)
 
 
 class Place(NamedTuple):
@@ -151,7 +154,7 @@ class Core(Generic[S]):
             return self.store.reader.plain
         # Checking names takes as long as a small gather, so those that have passed are remembered.
         given = tuple(fields) if type(fields) is list and len(fields) <= len(self._known) else None
-        if given and set(map(type, given)) == {str}:
+        if fields is None or (given and set(map(type, given)) == {str}):
             if (kind := self._checked.get(key := (given, window, adds, pad, bare))) is None:
                 if len(self._checked) >= _KEPT_KINDS:
                     self._checked.clear()
@@ -249,7 +252,10 @@ class Core(Generic[S]):
 
     def read_window(self, *given: Any) -> Window:
         """From a length, a boundary, and the other options of `Window`."""
-        window = requests.read_window(self.layout.capacity, *given)
+        if _PLAIN.issuperset(map(type, given)):
+            window = _known_window(self.layout.capacity, *given)
+        else:
+            window = requests.read_window(self.layout.capacity, *given)
         if not self.layout.envs:
             raise ValueError("Sequences need to know each row's env. Make the Buffer with num_envs=...")
         if window.last_obs and isinstance(self.schema, Records):

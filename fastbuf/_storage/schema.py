@@ -111,7 +111,13 @@ class Steps:
     ) -> Columns:
         """The arguments of an add, as one value for each column."""
         return (
-            *(None, env_ids, where, priority, reward, terminated, truncated),
+            None,
+            env_ids,
+            where,
+            priority,
+            reward,
+            terminated,
+            truncated,
             *self._of_obs(obs),
             *self._of_next_obs(next_obs),
             *self._of_action(action),

@@ -2,6 +2,7 @@
 
 import math
 from typing import Any, TypeAlias
+from weakref import ref
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from fastbuf.batch import Batch
 
 # The arrays to gather a batch into, then what `deliver` needs.
 Room: TypeAlias = tuple[Columns, Any, Any]
+_ndarray = np.ndarray
 
 
 class InPlace(Handoff):
@@ -48,12 +50,13 @@ class InPlace(Handoff):
         if out is not None:
             return self.data_of(out, shape)  # type: ignore[no-any-return]
         layout = self._layout
-        block = self._kept.idle(layout, shape)
-        if block is None:
-            nbytes = math.prod(shape) * layout.draw_size
-            check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
-            block = self._kept.add(layout, shape, aligned_offsets(layout, shape))
-        if block is not None:
+        for idle in self._kept.blocks:  # as `idle` and `lease` would, in two calls fewer
+            if idle.holder() is None and idle.layout is layout and idle.shape == shape:
+                idle.holder = ref(lease := _ndarray((), idle.record, idle.memory))
+                return idle.arrays, lease, idle.addresses
+        nbytes = math.prod(shape) * layout.draw_size
+        check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
+        if block := self._kept.add(layout, shape, aligned_offsets(layout, shape)):
             return block.arrays, block.lease(), block.addresses
         arrays = tuple([self._empty(layout.shape_of(shape, c), f.dtype) for c, f in enumerate(layout.fields)])
         # Views, because kernels trust the shapes of the arrays.

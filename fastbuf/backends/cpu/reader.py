@@ -42,6 +42,8 @@ from fastbuf.batch import Batch
 _Job = ctypes.c_int64 * JOB_WORDS
 # Padding in steps of more bytes is not worth copying before it gets its zeros.
 _LARGE_STEP_BYTES = 1024
+# From this many steps on, copying a window in runs is quicker.
+_LONG_WINDOW = 16
 
 
 class Kind:
@@ -60,6 +62,7 @@ class Kind:
         self.shared_draws = max(2, LONG_CALL_BYTES // batch.draw_size) if threads else 2**63
         zeros = batch.may_pad and not self._struct.grid.edge
         by_entry = batch.uneven or (zeros and batch.draw_size > _LARGE_STEP_BYTES * batch.width)
+        by_entry |= batch.width >= _LONG_WINDOW and not self._struct.grid.across
         self.fill = compiled(uneven.fill if by_entry else gather.fill)
         self.blanks = zeros and not by_entry
         filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL

@@ -1,4 +1,4 @@
-"""Gather a window at a time: for columns that differ in length, and for large rows with padding.
+"""Gather a window at a time: for long ones, uneven columns, and large rows with padding.
 
 A window's rows are mostly evenly spaced, so each column is copied in runs.
 """
@@ -179,7 +179,30 @@ def _copy_steps(
             _copy_run(s, out, column, offset, size, window, t, count, row, distance)
     else:
         wanted = max(wanted, positions[REWARD], positions[TERMINATED], positions[TRUNCATED])
-    for j in range(min(count, wanted - t)):
+    done = 0
+    if n_step == 1 and distance and not (s.stacked or out.grid.across):  # each step goes on in the next row
+        done = count - 1
+        for k in range(len(s.obs)):
+            leaf = s.obs[k]
+            _copy_run(
+                s,
+                out,
+                leaf.next_column,
+                leaf.offset,
+                leaf.size,
+                window,
+                t,
+                done,
+                row + distance * (done > 0),
+                distance,
+            )
+        target, some = _slots(out, DISCOUNT, window, 4, t, done)
+        for j in range(some):
+            as_float32s(target)[j * inner] = gamma
+        target, some = _slots(out, STEPS, window, 8, t, done)
+        for j in range(some):
+            as_ints(target)[j * inner] = 1
+    for j in range(done, min(count, wanted - t)):
         last, reward, discount, steps = n_step_return(
             s.rows, s.row_size, s.capacity, row + j * distance, n_step, gamma
         )
