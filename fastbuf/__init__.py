@@ -14,7 +14,7 @@ from fastbuf.mix import Mix
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
