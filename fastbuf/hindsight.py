@@ -66,6 +66,17 @@ class Hindsight(HasOptions):
         self.ratio = ratio
         columns = core_of(buffer).batch.names["obs"]
         self._leaves = columns["achieved_goal"] - FIRST_OBS, columns["desired_goal"] - FIRST_OBS
+        layout = core_of(buffer).layout
+        if (
+            len(
+                {layout.framings[k] if k in layout.paged or layout.obs[k].run else None for k in self._leaves}
+            )
+            > 1
+        ):
+            raise ValueError(
+                "achieved_goal stands in for desired_goal, so they must be stored alike. Give both the same "
+                "frame_stack, frame_axis and compress."
+            )
 
     @property
     def buffer(self) -> ReplayBuffer:

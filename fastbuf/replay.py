@@ -40,8 +40,11 @@ class ReplayBuffer(BaseBuffer):
         action_space: A spec for one env's action.
         extras: A dict of specs for further values of each step, which `add` takes by name.
         num_envs: The length of the env axis of `add`'s arguments, or None if they have no such axis.
-        frame_stack: How many frames the leading axis of an observation holds, oldest first, so that each
-            is stored once. For some leaves of a dict: `{"pixels": 4}`.
+        frame_stack: How many frames an observation holds, oldest first, so that each is stored once. For some
+            leaves of a dict: `{"pixels": 4}`.
+        frame_axis: The axis that they are stacked on: 0, or -1 for `(H, W, k)` and `(H, W, k * C)`.
+        compress: Hold frames of 1 KiB or more losslessly compressed, with `fastbuf[compress]` on the CPU. For
+            some leaves of a dict: `{"pixels": True}`.
         n_step: The most steps in a return.
         gamma: The discount factor.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
@@ -57,7 +60,7 @@ class ReplayBuffer(BaseBuffer):
 
     _core: Core[Steps]
     _assignable = (*ASSIGNABLE, "n_step", "gamma")
-    _fixed = (*FIXED, "extras", "frame_stack")
+    _fixed = (*FIXED, "extras", "frame_stack", "frame_axis", "compress")
 
     dataset_report: "DatasetReport | None" = None
     """What `fastbuf.load_dataset` inferred and dropped, if that made this buffer."""
@@ -71,6 +74,8 @@ class ReplayBuffer(BaseBuffer):
         extras: Mapping[str, Any] | None = None,
         num_envs: int | None = None,
         frame_stack: Any = None,
+        frame_axis: Any = 0,
+        compress: Any = False,
         n_step: int = 1,
         gamma: float = 0.99,
         priority: Prioritized | None = None,
@@ -80,7 +85,7 @@ class ReplayBuffer(BaseBuffer):
         seed: int | None = None,
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
-        schema = Steps(observation_space, action_space, extras, frame_stack)
+        schema = Steps(observation_space, action_space, extras, frame_stack, frame_axis, compress)
         n_step, gamma = options.whole("n_step", n_step, 1), options.real("gamma", gamma, 0.0, 1.0)
         self._core = Core(
             schema, capacity, num_envs, priority, Place(backend, output, device, storage_dir), seed
@@ -249,6 +254,9 @@ class ReplayBuffer(BaseBuffer):
             parts.append(f"num_envs={core.num_envs}")
         if schema.frame_stack is not None:
             parts.append(f"frame_stack={schema.frame_stack}")
+        parts += [
+            f"{name}={value}" for name in ("frame_axis", "compress") if (value := getattr(schema, name))
+        ]
         return [*parts, f"n_step={core.n_step}", f"gamma={core.gamma}"]
 
 

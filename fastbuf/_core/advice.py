@@ -42,7 +42,8 @@ class Adviser:
                 self._warn(
                     "unshifted",
                     "In most steps next_obs is not obs shifted by one frame, so frame_stack saves no memory. "
-                    "Frames must lie along the leading axis, oldest first (not channels last).",
+                    "Frames must come oldest first, along the leading axis or, with frame_axis=-1, along the "
+                    "last.",
                 )
             if n_step > 1 and 2 * counters.breaks > counters.added:
                 self._warn(

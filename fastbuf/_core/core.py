@@ -69,14 +69,16 @@ class Core(Generic[S]):
         options.check_device(place.device)
         if options.choice("output", place.output, OUTPUTS) == "cupy" and is_host(place.device):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
-        store_class = backends.store_class(place.backend)
         self.schema: S = schema
         self.place = place
-        envs = (self.num_envs or 1) if schema.stacks else 0
+        envs = (self.num_envs or 1) if schema.framings else 0
         capacity = options.whole("capacity", capacity, 1)
-        self.layout = Layout(capacity, schema.columns, priority, schema.stacks, envs)
+        self.layout = Layout(
+            capacity, schema.columns, priority, schema.framings, envs, place.backend == "numba"
+        )
         self.batch = BatchLayout(self.layout, schema.names)
         key = seeds.key_of() if seed is None else seeds.key_of(seed)
+        store_class = backends.store_class(place.backend, bool(self.layout.paged))
         self.store = store_class(self.layout, key, self.batch, *place[1:])
         tell_torch()
         self.lock = new_lock()

@@ -13,7 +13,7 @@ from fastbuf._core.episodes import table_of
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import FIRST_FIELD, IDS, TIMESTEP
-from fastbuf._storage.protocol import Choice
+from fastbuf._storage.protocol import Choice, pages_of
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
 from fastbuf._util import options
@@ -110,7 +110,9 @@ def _resume(new: Core[Steps], env: int, timestep: int, batch: Any, row: int) -> 
     """Make an env's first step continue an episode whose beginning is gone, as it does in the source."""
     s, head = new.store.state(), Head(newest=timestep - 1, steps=timestep, started=True, open=True)
     new.store.write(s.heads.address + env * ctypes.sizeof(Head), np.frombuffer(bytes(head), np.uint8))
-    for leaf in new.layout.obs:
-        obs = np.ascontiguousarray(arrays.as_array("obs", batch[leaf.column][row : row + 1]))
+    for k, (leaf, framing) in enumerate(zip(new.layout.obs, new.layout.framings, strict=True)):
+        obs = np.ascontiguousarray(framing.unwoven(arrays.as_array("obs", batch[leaf.column][row : row + 1])))
+        if k in new.layout.paged:
+            obs = pages_of(new.store).put_heads(k, env, obs.reshape(-1).view(np.uint8))
         new.store.write(s.head_obs.address + env * s.obs_size + leaf.obs_offset, obs)
     new.set_state(episodes=s.episodes + 1)

@@ -83,7 +83,7 @@ class BatchLayout:
         self.window, self.width = window, window.before + window.length if window else 1
         self.may_pad = pad or bool(window and (window.before or window.boundary in ("pad", "edge")))
         self.numbers = _NUMBERS_WITH_GOAL if "relabeled" in adds or "goal" in adds else 1
-        self.wanted = wanted
+        self.wanted, self.adds = wanted, adds
         wanted = dict.fromkeys(names) if wanted is None else wanted
         self.names = {name: names[name] for name in names if name in wanted or name in ("ids", "weight")}
         if window and window.last_obs:

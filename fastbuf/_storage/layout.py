@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fastbuf._storage.structs import Head, Header, Leaf
+from fastbuf._storage.structs import FrameRef, Head, Header, Leaf
 from fastbuf.fields import Field
+from fastbuf.frames import Framing
 from fastbuf.priority import Prioritized
 
 # A call passes its inputs, and receives its outputs, as one tuple with a column for each array.
@@ -54,8 +55,13 @@ class Layout:
         columns: The fields. Transitions have reward, terminated and truncated first, then the leaves of
             obs, those of next_obs, and the rest.
         priority: The options of a prioritized buffer.
-        stacks: Transitions only: the number of frames in each leaf of obs.
+        framings: Transitions only: one for each leaf of obs.
         envs: Transitions only: the number of envs.
+        on_host: Whether the CPU's kernels will use it.
+
+    Attributes:
+        paged: The leaves of obs whose frames lie in pages of their own, each with the size of a frame. To the
+            ring, the pool and the heads, such a leaf is a stack of `FrameRef`s.
     """
 
     def __init__(
@@ -63,9 +69,12 @@ class Layout:
         capacity: int,
         columns: Sequence[Column],
         priority: Prioritized | None,
-        stacks: Sequence[int] = (),
+        framings: Sequence[Framing] = (),
         envs: int = 0,
+        on_host: bool = True,
     ) -> None:
+        self.framings = framings
+        self.stacks = stacks = tuple(framing.frames for framing in framings)
         self.capacity = capacity
         self.priority = priority
         self.envs = envs
@@ -82,6 +91,14 @@ class Layout:
 
         sizes = [column.field.nbytes for column in self.inputs]
         obs = range(FIRST_OBS, FIRST_OBS + len(stacks))
+        runs = [framing.run(self.inputs[c].field) for c, framing in zip(obs, framings, strict=True)]
+        self.paged = {
+            k: sizes[c] // stacks[k]
+            for k, c in enumerate(obs)
+            if framings[k].compressed or (on_host and runs[k])
+        }
+        for k in self.paged:
+            sizes[obs[k]] = stacks[k] * ctypes.sizeof(FrameRef)
         plain = range(obs.stop + len(stacks) if stacks else FIRST_FIELD, len(sizes))
         frames = {c: sizes[c] // k for c, k in zip(obs, stacks, strict=True)}
         # Observations follow the header, so that reading a successor touches the fewest cache lines.
@@ -95,7 +112,10 @@ class Layout:
             self.row_size = _round_up(self.row_size, CACHE_LINE)  # worth up to an eighth more memory
         self.ring_size = capacity * self.row_size
         self.obs_size = _round_up(obs_end, max([1, *(_alignment(sizes[c]) for c in obs)]))
-        self.obs = [Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c]) for c in obs]
+        self.obs = [
+            Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c], run)
+            for c, run in zip(obs, runs, strict=True)
+        ]
         self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c]) for c in plain]
         # Small buffers get small pages, so that their pool is no larger than their ring.
         self.page_entries = max(1, min(_PAGE_BYTES // max(self.obs_size, 1), capacity // 8))
@@ -109,10 +129,11 @@ class Layout:
         self.min_nodes = inner_nodes if priority and priority.normalize == "buffer" else 0
         self.max_nodes = inner_nodes if priority and priority.initial == "held" else 0
 
-    @property
-    def stacks(self) -> tuple[int, ...]:
-        """The frames in each leaf of obs. An empty leaf counts as one."""
-        return tuple(leaf.size // leaf.frame if leaf.frame else 1 for leaf in self.obs)
+    def gathered(self, leaf: int) -> Field:
+        """What kernels give for a leaf of obs."""
+        return (
+            Field((self.obs[leaf].size,), "uint8") if leaf in self.paged else self.outputs[FIRST_OBS + leaf]
+        )
 
     @property
     def nbytes(self) -> int:

@@ -109,6 +109,19 @@ class Reader(Protocol):
         """For `Store.read`: the masses of the starts of a `whole` window, which are 1 unless `weighted`."""
 
 
+class Pages(Protocol):
+    """Raw access to the frames of paged leaves, as `store.pages`. References are rows of (address, size)."""
+
+    def read(self, refs: Array) -> Array:
+        """The bytes of these frames as they are held, one after the other."""
+
+    def append(self, pooled: bool, owners: Array, sizes: Array, data: Array) -> Array:
+        """Fill a new store: hold frames of the rows or the pool, with these ids or positions in order."""
+
+    def put_heads(self, leaf: int, env: int, data: Array) -> Array:
+        """Replace the plain frames of some heads, and return the references that those heads must have."""
+
+
 class Store(Protocol):
     """The data of one buffer. The buffer holds a lock around every call, and has checked the scalar options.
 
@@ -203,3 +216,8 @@ class Store(Protocol):
 
     def restore(self, s: State) -> None:
         """Replace the state with a changed copy of it."""
+
+
+def pages_of(store: Store) -> Pages:
+    """Only a store whose layout has paged leaves has them."""
+    return store.pages  # type: ignore[attr-defined, no-any-return]

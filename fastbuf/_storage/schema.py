@@ -9,7 +9,7 @@ from fastbuf import nesting
 from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, IDS, STEPS, WEIGHT, Column
 from fastbuf._storage.protocol import Columns
 from fastbuf.fields import RESERVED, Field, Spec, leaves, read_named_specs, read_spec
-from fastbuf.frames import stack_depths
+from fastbuf.frames import Framing, read_framings
 
 MAX_ENVS = 2**24
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -37,7 +37,7 @@ class Records:
         fields: Each name's spec, in the order of the columns.
         columns: Those of a call, from `FIRST_FIELD` on.
         names: The column, or nested columns, behind each name in a batch.
-        stacks: The frames in each leaf of obs. Empty if rows are not linked.
+        framings: One for each leaf of obs. Empty if rows are not linked.
     """
 
     def __init__(self, fields: Mapping[str, Any], linked: bool = False) -> None:
@@ -47,7 +47,7 @@ class Records:
         hidden = _NO_STEP if linked else {}
         self.columns = _columns(hidden | self.fields)
         self.names = _numbered(self.fields, FIRST_FIELD + len(hidden)) | {"ids": IDS, "weight": WEIGHT}
-        self.stacks: tuple[int, ...] = (1,) if linked else ()
+        self.framings = [Framing()] if linked else []
         self._hidden = (None,) * len(hidden)
         self._flatten = nesting.flattener(self.fields, "")
         self.first_given = FIRST_FIELD + len(hidden)
@@ -66,10 +66,19 @@ class Steps:
 
     first_given = FIRST_OBS
 
-    def __init__(self, obs: Any, action: Any, extras: Any = None, frame_stack: Any = None) -> None:
+    def __init__(
+        self,
+        obs: Any,
+        action: Any,
+        extras: Any = None,
+        frame_stack: Any = None,
+        frame_axis: Any = 0,
+        compress: Any = False,
+    ) -> None:
         obs, action = read_spec(obs, "obs"), read_spec(action, "action")
         self.extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
-        self.frame_stack, self.stacks = frame_stack, tuple(stack_depths(obs, frame_stack))
+        self.frame_stack, self.frame_axis, self.compress = frame_stack, frame_axis, compress
+        self.framings = read_framings(obs, frame_stack, frame_axis, compress)
         self.fields: dict[str, Spec] = {
             "reward": Field(),
             "terminated": Field((), "bool"),
@@ -91,10 +100,12 @@ class Steps:
         self._of_extras = nesting.flattener(self.extras, "")
 
     @classmethod
-    def of(cls, fields: dict[str, Any], frame_stack: Any = None) -> "Steps":
+    def of(
+        cls, fields: dict[str, Any], frame_stack: Any = None, frame_axis: Any = 0, compress: Any = False
+    ) -> "Steps":
         """From the `fields` of a buffer."""
         extras = {name: spec for name, spec in fields.items() if name not in STEP_FIELDS}
-        return cls(fields["obs"], fields["action"], extras, frame_stack)
+        return cls(fields["obs"], fields["action"], extras, frame_stack, frame_axis, compress)
 
     def values(
         self,

@@ -93,6 +93,15 @@ class Leaf(Struct):
     frame: Int  # the bytes that a row stores: `size`, or the oldest frame of a stack
     next_column: Int  # observations only: the column of next_obs
     obs_offset: Int  # observations only: within a whole observation, in a head or in the pool
+    run: Int  # observations only: see `Framing.run`. Heads and the pool hold one frame after the other.
+
+
+@struct
+class FrameRef(Struct):
+    """Where a frame lies that is not in its row. It is compressed if it is smaller than a frame."""
+
+    address: Int
+    size: Int
 
 
 @struct

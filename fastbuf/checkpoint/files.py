@@ -26,6 +26,7 @@ def load(
     output: str | None = None,
     device: Any = None,
     capacity: float | None = None,
+    compress: Any = None,
     storage_dir: "str | PathLike[str] | None" = None,
     progress: bool = False,
 ) -> Any:
@@ -37,6 +38,7 @@ def load(
         output: What batches hold. By default as saved, but `"numpy"` for `"cupy"` where there is no GPU.
         device: Where batches arrive. By default, where the data lives.
         capacity: By default as saved. A smaller one keeps the newest rows.
+        compress: The option of a `ReplayBuffer`, to convert its frames either way. By default as saved.
         storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.
         progress: Show a progress bar.
 
@@ -51,7 +53,7 @@ def load(
             output = "numpy" if m.output == "cupy" and (is_host(device) or not _has_gpu()) else m.output
         place = Place(backend, output, device, storage_dir)
         with shown(reader, "Loading", progress) as source:
-            core = restore.new_core(m, m.capacity if capacity is None else capacity, place)
+            core = restore.new_core(m, m.capacity if capacity is None else capacity, place, compress)
             restore.fill(core, source)
     return attach(object.__new__(ReplayBuffer if m.has_steps else Buffer), core)
 

@@ -12,7 +12,10 @@ from fastbuf.checkpoint.files import opened
 from fastbuf.checkpoint.links import Links, by_env
 from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.manifest import HEADER_ARRAYS, Chunk, Manifest
+from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of
+
+_TABLES = ("defaults", "rows", "pool", "heads", "rows/_lz4", "rows/_sizes", "pool/_lz4", "pool/_sizes")
 
 
 def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
@@ -42,17 +45,22 @@ def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
 
 
 def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
-    sizes = {n: t.length * item.nbytes for t in m.tables().values() for n, item in t.arrays.items()}
-    fields = [(leaf.name, leaf.field, leaf.frames) for leaf in leaves_of(m.fields)]
+    sizes = {name: n * item.nbytes for t in m.tables().values() for name, (n, item) in t.members().items()}
+    fields = [(leaf.name, leaf.field, leaf.framing) for leaf in leaves_of(m.fields)]
     if m.transitions:
-        fields += [(name, HEADER_ARRAYS[f"rows/{name}"], 1) for name in ("reward", "terminated", "truncated")]
+        fields += [
+            (name, HEADER_ARRAYS[f"rows/{name}"], Framing()) for name in ("reward", "terminated", "truncated")
+        ]
     yield "field", "dtype", "shape", "size"
-    for name, field, frames in fields:
-        size = sum(sizes.pop(f"{table}/{name}", 0) for table in ("defaults", "rows", "pool", "heads"))
+    for name, field, (frames, last, compressed) in fields:
+        size = sum(sizes.pop(f"{table}/{name}", 0) for table in _TABLES)
         yield (
             name,
             field.dtype.name,
-            f"{field.shape}" + f" in {frames} frames" * (frames > 1),
+            f"{field.shape}"
+            + f" in {frames} frames" * (frames > 1)
+            + " on the last axis" * last
+            + ", LZ4" * compressed,
             size_text(size),
         )
     if sizes:

@@ -52,8 +52,8 @@ class Reader:
         self.manifest = decode(self._read(MANIFEST, size), objects or [])
         self._tables = self.manifest.tables()
         for table in self._tables.values():
-            for name, item in table.arrays.items():
-                self._open_array(name, table.length, item)
+            for name, (length, item) in table.members().items():
+                self._open_array(name, length, item)
         if len(self._zip.infolist()) != len(self._members):
             raise damaged("it has members that its manifest does not list")
         self.compressed = any(info.compress_type != zipfile.ZIP_STORED for info in self._zip.infolist())
@@ -113,11 +113,22 @@ class Reader:
 
     def chunks(self, table: str, only: Collection[str] | None = None) -> Iterator[Chunk]:
         fields = {n: f for n, f in self._tables[table].arrays.items() if only is None or n in only}
+        streams = [stream for stream in self._tables[table].streams if stream.sizes in fields]
+        left = {stream.name: stream.nbytes for stream in streams}
         for rows in self._tables[table].spans():
-            yield Chunk(
-                rows,
-                {n: np.frombuffer(self._read(n, len(rows) * f.nbytes), f.dtype) for n, f in fields.items()},
-            )
+            arrays = {
+                n: np.frombuffer(self._read(n, len(rows) * f.nbytes), f.dtype) for n, f in fields.items()
+            }
+            for name, sizes, _, frame in streams:
+                if not 0 <= arrays[sizes].min() <= arrays[sizes].max() <= frame:
+                    raise damaged(f"{sizes} has a size that no frame can have")
+                arrays[name] = np.frombuffer(
+                    self._read(name, int(arrays[sizes].sum(dtype=np.int64))), np.uint8
+                )
+                left[name] -= len(arrays[name])
+            yield Chunk(rows, arrays)
+        for name in filter(left.get, left):
+            raise damaged(f"{name} has more bytes than its frames")
 
 
 def _check_start(file: IO[bytes]) -> None:

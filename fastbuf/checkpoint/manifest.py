@@ -14,12 +14,13 @@ from fastbuf.checkpoint import specs
 from fastbuf.checkpoint.specs import Stored
 from fastbuf.errors import CheckpointError
 from fastbuf.fields import Field, read_named_specs, read_spec
+from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of
 from fastbuf.priority import Prioritized
 
 MANIFEST = "manifest.json"
 FORMAT = "fastbuf"
-VERSION = 1
+VERSION = 2
 MAX_MANIFEST_BYTES = 1 << 24
 
 # Large enough to spread the cost of a call, and small enough to stay in the processor's cache.
@@ -34,6 +35,7 @@ COUNTERS = {"added": "count"} | {
 
 # The arrays that hold members of `Header` and of `Head`, with those members' names.
 _FLAG, _INT32, _INT64 = Field((), "bool"), Field((), "int32"), Field((), "int64")
+_BYTE = Field((), "uint8")
 HEADER_ARRAYS = {
     "rows/reward": Field(),
     "rows/terminated": _FLAG,
@@ -48,19 +50,40 @@ HEAD_ARRAYS = {"heads/_newest": _INT64, "heads/_steps": _INT64, "heads/_started"
 PRIORITY_ARRAY = "rows/_priority"
 
 
+class Stream(NamedTuple):
+    """The compressed frames of one leaf in one table, back to back."""
+
+    name: str
+    sizes: str  # the table's array that has the size of each
+    nbytes: int
+    frame: int  # the size of one that is decoded
+
+
+def stream_of(table: str, leaf: Stored) -> Stream:
+    names = (f"{table}/_{kind}/{leaf.name}" for kind in ("lz4", "sizes"))
+    return Stream(next(names), next(names), leaf.packed[table == "pool"], leaf.frame.nbytes)
+
+
 class Table(NamedTuple):
     """Arrays of one length, which are streamed side by side."""
 
     length: int
     arrays: dict[str, Field]
+    streams: tuple["Stream", ...] = ()
 
     @property
     def row_size(self) -> int:
         return sum(field.nbytes for field in self.arrays.values())
 
+    def members(self) -> dict[str, tuple[int, Field]]:
+        """The length and the item of each array in the file."""
+        streams = {stream.name: (stream.nbytes, _BYTE) for stream in self.streams}
+        return {name: (self.length, item) for name, item in self.arrays.items()} | streams
+
     def spans(self) -> Iterator[range]:
         """The rows of each chunk."""
-        rows = max(1, min(CHUNK_BYTES // max(self.row_size, 1), _MAX_CHUNK_ROWS))
+        size = self.row_size + sum(s.frame * self.arrays[s.sizes].nbytes // 4 for s in self.streams)
+        rows = max(1, min(CHUNK_BYTES // max(size, 1), _MAX_CHUNK_ROWS))
         return (
             range(i, min(i + rows, self.length)) for i in range(0, self.length if self.arrays else 0, rows)
         )
@@ -130,22 +153,37 @@ class Manifest:
     def tables(self) -> dict[str, Table]:
         """Every array of the checkpoint, in the order of the file."""
         leaves, size = list(leaves_of(self.fields)), len(self.held)
-        rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves}
+        packed = [leaf for leaf in self.obs if leaf.framing.compressed]
+        rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves if not leaf.framing.compressed}
+        rows |= {stream_of("rows", leaf).sizes: _INT32 for leaf in packed}
         tables = {
             "defaults": Table(1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}),
-            "rows": Table(size, rows | HEADER_ARRAYS if self.transitions else rows),
+            "rows": Table(
+                size,
+                rows | HEADER_ARRAYS if self.transitions else rows,
+                tuple(stream_of("rows", leaf) for leaf in packed),
+            ),
         }
         if self.priorities:
             tables["priorities"] = Table(size, {PRIORITY_ARRAY: Field((), "float64")})
         if self.transitions:
-            tables["pool"] = Table(self.transitions.pooled, {f"pool/{o.name}": o.field for o in self.obs})
-            tables["heads"] = Table(self.envs, {f"heads/{o.name}": o.field for o in self.obs} | HEAD_ARRAYS)
+            pool = {f"pool/{o.name}": o.whole for o in self.obs if not o.framing.compressed}
+            pool |= {stream_of("pool", o).sizes: Field((o.frames,), "int32") for o in packed}
+            tables["pool"] = Table(self.transitions.pooled, pool, tuple(stream_of("pool", o) for o in packed))
+            tables["heads"] = Table(self.envs, {f"heads/{o.name}": o.whole for o in self.obs} | HEAD_ARRAYS)
         return tables
 
     @property
     def nbytes(self) -> int:
         """The size of all arrays."""
-        return sum(table.length * table.row_size for table in self.tables().values())
+        return sum(
+            n * item.nbytes for table in self.tables().values() for n, item in table.members().values()
+        )
+
+    @property
+    def version(self) -> int:
+        """The oldest format that can hold it, so that older releases read what they can."""
+        return 2 if any(leaf.framing.last or leaf.framing.compressed for leaf in self.obs) else 1
 
 
 class Source(Protocol):
@@ -164,7 +202,7 @@ def encode(m: Manifest, objects: list[Any] | None) -> bytes:
     """See `specs.to_json` for `objects`."""
     content = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": m.version,
         "capacity": m.capacity,
         "output": m.output,
         "key": f"{m.key:016x}",  # many JSON readers round large numbers
@@ -271,7 +309,7 @@ def _check_fields(m: Manifest) -> None:
     else:
         read_named_specs("fields", fields)
     leaves = list(leaves_of(m.fields))
-    if any(leaf.frames > 1 for leaf in leaves[len(m.obs) :]):
+    if any(leaf.framing != Framing() for leaf in leaves[len(m.obs) * m.has_steps :]):
         raise ValueError("a field other than obs has frames")
     names = {f"rows/{leaf.name}" for leaf in leaves}
     if len(names) < len(leaves) or (m.transitions and names & HEADER_ARRAYS.keys()):

@@ -1,5 +1,6 @@
 """Make a buffer from a checkpoint. No kernel runs on it before everything that kernels trust is checked."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,28 @@ import numpy as np
 from fastbuf import nesting
 from fastbuf._core.core import Core, Place
 from fastbuf._storage.schema import Records, Steps
+from fastbuf.checkpoint import frames
 from fastbuf.checkpoint.links import Links, require
 from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, Manifest, Source
 from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, regions
+from fastbuf.checkpoint.specs import Stored
 from fastbuf.fields import parts
-from fastbuf.nesting import leaves_of
 
 
-def new_core(m: Manifest, capacity: float, place: Place) -> Core[Any]:
-    """An empty one with the manifest's fields and options."""
+def new_core(m: Manifest, capacity: float, place: Place, compress: Any = None) -> Core[Any]:
+    """An empty one with the manifest's fields and options, unless `compress` is given."""
     fields, t = nesting.map_leaves(lambda leaf: leaf.field, m.fields), m.transitions
     schema: Any
     if m.has_steps:
-        schema = Steps.of(fields, _frame_stack(m.fields["obs"]))
+        obs = m.fields["obs"]
+        frame_stack = _option(obs, lambda leaf: leaf.frames if leaf.frames > 1 else None)
+        frame_axis = _option(obs, lambda leaf: -int(leaf.framing.last))
+        compress = _option(obs, lambda leaf: leaf.framing.compressed) if compress is None else compress
+        schema = Steps.of(fields, frame_stack, frame_axis, compress)
+    elif compress is not None and compress is not False:
+        raise ValueError(
+            "compress is for the observations of a ReplayBuffer, and this is a Buffer. Leave it out."
+        )
     else:
         schema = Records(fields["action"], linked=True) if t else Records(fields)
     priority = m.priorities.options if m.priorities else None
@@ -29,12 +39,12 @@ def new_core(m: Manifest, capacity: float, place: Place) -> Core[Any]:
     return core
 
 
-def _frame_stack(obs: Any) -> Any:
-    """The shortest option that gives each leaf its frames."""
-    depths = {leaf.frames for leaf in leaves_of(obs)}
-    if len(depths) == 1:
-        return None if depths == {1} else depths.pop()
-    return {key: stack for key, part in parts(obs) if (stack := _frame_stack(part))}
+def _option(obs: Any, value_of: Callable[[Stored], Any]) -> Any:
+    """The shortest option that gives each leaf its value. Those that are false are the default."""
+    values = set(map(value_of, nesting.leaves_of(obs)))
+    if len(values) == 1:
+        return values.pop()
+    return {key: value for key, part in parts(obs) if (value := _option(part, value_of))}
 
 
 def fill(core: Core[Any], source: Source) -> None:
@@ -56,6 +66,9 @@ def fill(core: Core[Any], source: Source) -> None:
             arrays[POOL_POSITIONS] = links.check_rows(chunk)
             if dropped in rows:
                 pool = pool[arrays[POOL_POSITIONS][dropped - rows.start] :]
+            frames.to_store(
+                "rows", m, core.layout, store, chunk, m.held.start + rows.start, max(dropped - rows.start, 0)
+            )
         ring.write(m.held.start + rows.start, len(rows), arrays, max(dropped - rows.start, 0))
 
     if links:
@@ -64,11 +77,14 @@ def fill(core: Core[Any], source: Source) -> None:
             entries = core.layout.page_entries
             store.reserve_pages(pool[-1] // entries - pool[0] // entries + 1)
         (pages,) = memory("pool")
-        for rows, arrays in source.chunks("pool"):
+        for chunk in source.chunks("pool"):
+            rows, arrays = chunk
+            frames.to_store("pool", m, core.layout, store, chunk, rows.start, max(pool.start - rows.start, 0))
             pages.write(rows.start, len(rows), arrays, max(pool.start - rows.start, 0))
         heads = memory("heads")
         for chunk in source.chunks("heads"):
             links.check_heads(chunk)
+            frames.to_store("heads", m, core.layout, store, chunk, chunk.rows.start, 0)
             for region in heads:
                 region.write(chunk.rows.start, len(chunk.rows), chunk.arrays)
 

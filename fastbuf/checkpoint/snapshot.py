@@ -1,14 +1,17 @@
 """A buffer, seen as a checkpoint."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fastbuf import nesting
 from fastbuf._core import Core
 from fastbuf._storage.schema import Records
-from fastbuf.checkpoint import specs
+from fastbuf.arrays import Array
+from fastbuf.checkpoint import frames, specs
 from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, Transitions
 from fastbuf.checkpoint.regions import regions
 from fastbuf.fields import Field
@@ -35,9 +38,29 @@ class Snapshot:
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
             Priorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
-            specs.named(fields, iter(self._layout.stacks)),
+            specs.named(fields, iter(self._layout.framings)),
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
+        if packed := {
+            leaf.name: self._measured(leaf) for leaf in self.manifest.obs if leaf.framing.compressed
+        }:
+            fields = nesting.map_leaves(lambda leaf: packed.get(leaf.name, leaf), self.manifest.fields)
+            self.manifest = replace(self.manifest, fields=fields)
+
+    def _measured(self, leaf: specs.Stored) -> specs.Stored:
+        """With the bytes that its compressed frames take."""
+        in_rows, in_pool = (
+            sum(int(read[name].view(np.int64)[1::2].sum()) for _, read in self._read(table, {name}))
+            for table, name in (("rows", f"rows/{leaf.name}"), ("pool", f"pool/{leaf.name}"))
+        )
+        return replace(leaf, packed=(in_rows, in_pool))
+
+    def _read(self, table: str, names: Collection[str]) -> Iterator[tuple[range, dict[str, Array]]]:
+        """The bytes in the store, for each chunk."""
+        memory = regions(table, self.manifest, self._layout, self._store)
+        for rows in self.manifest.tables()[table].spans():
+            read = (region.read(self._starts[table] + rows.start, len(rows), names) for region in memory)
+            yield rows, {name: data for arrays in read for name, data in arrays.items()}
 
     def chunks(self, table: str) -> Iterator[Chunk]:
         layout = self.manifest.tables()[table]
@@ -45,14 +68,11 @@ class Snapshot:
         if table == "defaults":
             yield Chunk(range(1), {n: np.frombuffer(f.default_bytes(), f.dtype) for n, f in fields.items()})
             return
-        memory = regions(table, self.manifest, self._layout, self._store)
-        for rows in layout.spans():
-            arrays = {
-                name: data.view(fields[name].dtype)
-                for region in memory
-                for name, data in region.read(self._starts[table] + rows.start, len(rows), fields).items()
-            }
-            yield Chunk(rows, arrays)
+        members, paged = layout.members(), table != "priorities" and self._layout.paged
+        for rows, read in self._read(table, {*fields, *(f"{table}/{o.name}" for o in self.manifest.obs)}):
+            if paged:
+                frames.to_file(table, self.manifest, self._layout, self._store, read)
+            yield Chunk(rows, {name: data.view(members[name][1].dtype) for name, data in read.items()})
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._util import options
-from fastbuf.fields import MAX_DEPTH, Field, Spec, parts
-from fastbuf.frames import stack_depths
+from fastbuf._util import lz4, options
+from fastbuf.fields import MAX_DEPTH, Field, Spec, parts, repeated
+from fastbuf.frames import Framing, read_framing
 
 _NAME = re.compile(r"[A-Za-z0-9-][\w/~-]*", re.ASCII)  # names that start with "_" are the format's own
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -25,24 +25,35 @@ class Stored:
     name: str  # of its arrays
     field: Field
     default: str | None  # "scalar" or "array", if the field has one
-    frames: int
+    framing: Framing
+    packed: tuple[int, int] = (0, 0)  # if it is compressed: the bytes of its frames in the rows and the pool
+
+    @property
+    def frames(self) -> int:
+        return self.framing.frames
+
+    @property
+    def whole(self) -> Field:
+        """What the pool and the heads hold: one frame after the other."""
+        return repeated(self.frame, self.frames) if self.framing.last else self.field
 
     @property
     def frame(self) -> Field:
         """What a row holds: the whole value, or the oldest frame of a stack."""
-        shape = self.field.shape
-        return Field((shape[0] // self.frames, *shape[1:]) if shape else (), self.field.dtype)
+        return Field(self.framing.frame_shape(self.field.shape), self.field.dtype)
 
 
-def named(specs: dict[str, Spec], depths: Iterator[int]) -> dict[str, Any]:
-    """`specs` with a `Stored` for each field. The first fields take their frames from `depths`."""
+def named(specs: dict[str, Spec], framings: Iterator[Framing]) -> dict[str, Any]:
+    """`specs` with a `Stored` for each field. The first fields take theirs from `framings`."""
     taken: dict[str, int] = {}
 
     def walk(spec: Spec, path: str) -> Any:
         if isinstance(spec, Field):
             taken[path] = taken.get(path, 0) + 1
             default = None if spec.default is None else "array" if spec.default.ndim else "scalar"
-            return Stored(path + f"~{taken[path]}" * (taken[path] > 1), spec, default, next(depths, 1))
+            return Stored(
+                path + f"~{taken[path]}" * (taken[path] > 1), spec, default, next(framings, Framing())
+            )
         inner = {key: walk(part, f"{path}/{_word(key)}") for key, part in parts(spec)}
         return inner if isinstance(spec, dict) else tuple(inner.values())
 
@@ -68,6 +79,8 @@ def to_json(nested: Any, objects: list[Any] | None) -> dict[str, Any]:
         "dtype": nested.field.dtype.name,
         "default": nested.default,
         "frames": nested.frames,
+        **({"frame_axis": -1} if nested.framing.last else {}),
+        **({"lz4_bytes": nested.packed} if nested.framing.compressed else {}),
     }
 
 
@@ -109,7 +122,12 @@ def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
         raise ValueError(f"the shape {field.shape} is too large")
     if node["default"] is not None:
         options.choice("default", node["default"], ("scalar", "array"))
-    return Stored(node["name"], field, node["default"], *stack_depths(field, node["frames"], node["name"]))
+    framing = read_framing(field, node["name"], node["frames"], node.get("frame_axis"))
+    if "lz4_bytes" not in node:
+        return Stored(node["name"], field, node["default"], framing)
+    options.whole("the bytes of a compressed frame", field.nbytes // framing.frames, 1, lz4.MAX_BYTES)
+    in_rows, in_pool = (options.whole("lz4_bytes", size, 0, 2**62) for size in node["lz4_bytes"])
+    return Stored(node["name"], field, node["default"], framing._replace(compressed=True), (in_rows, in_pool))
 
 
 def _key_from_json(key: Any, objects: list[Any]) -> Any:

@@ -68,9 +68,9 @@ def write(
     starts = {MANIFEST: encode(source.manifest, objects)}
     members = {MANIFEST: _Member(MANIFEST.encode(), len(starts[MANIFEST]))}
     for table in source.manifest.tables().values():
-        for name, item in table.arrays.items():
-            starts[name] = npy_header(table.length, item)
-            size = len(starts[name]) + table.length * item.nbytes
+        for name, (length, item) in table.members().items():
+            starts[name] = npy_header(length, item)
+            size = len(starts[name]) + length * item.nbytes
             members[name] = _Member(f"{name}.npy".encode(), size, ZIP_DEFLATED if spool else ZIP_STORED)
 
     end = 0

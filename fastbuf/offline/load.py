@@ -69,7 +69,7 @@ def load_dataset(
         keep_last: Keep the rows without a next observation. They are stored as terminated, their `next_obs`
             repeats `obs`, and the further field `has_next` is False.
         progress: Whether to show a bar. By default one appears after two seconds, if tqdm is installed.
-        **buffer_options: For `ReplayBuffer`, such as `n_step`, `frame_stack`, `priority` or `backend`.
+        **buffer_options: For `ReplayBuffer`, such as `n_step`, `frame_stack`, `compress` or `backend`.
 
     Raises:
         ValueError: The data is damaged or ambiguous. The message names the option that settles it.

@@ -5,11 +5,15 @@ many times faster than drawing each value. Set HYPOTHESIS_PROFILE=thorough for a
 """
 
 import contextlib
+import copy
 import importlib
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -23,7 +27,7 @@ from model import Model, ReplayModel, map_leaves
 from read_rules import RowRules, StepRules
 from support import assert_same, held, host, listed, make_buffer, make_replay
 
-from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized
+from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized, load
 from fastbuf.backends.cuda.graphs import CupyGraphs
 
 # The data is odd on purpose.
@@ -58,6 +62,21 @@ OBSERVATIONS = [
         {"pixels": 4, "depth": 2},
     ),
 ]
+# Their stacks fit either axis.
+FRAMES = [
+    (Field((4, 9, 4), "uint8"), 4),
+    (Field((3, 7, 9), "uint8"), 3),
+    (Field((2, 5, 2), "float16"), 2),
+    (Field((2, 12), "float64"), 2),
+    (Field((6, 8), "int16"), None),
+    (GOALS, 2),
+    (GOALS, {"frames": 2}),
+    (
+        {"left": Field((2, 9, 6), "uint8"), "state": (Field(), Field((), "bool")), "depth": Field((3, 5, 3))},
+        {"left": 2, "depth": 3},
+    ),
+]
+FEWER = settings(max_examples=settings().max_examples // 3)
 ACTIONS = [
     Field((), "int64"),
     Field((2, 2)),
@@ -421,6 +440,8 @@ class BufferMachine(CommonRules):
 
 
 class ReplayMachine(StepRules, CommonRules):
+    frame_axis, compress = 0, False
+
     @initialize(
         capacity=capacities,
         observation=st.sampled_from(OBSERVATIONS),
@@ -440,6 +461,7 @@ class ReplayMachine(StepRules, CommonRules):
         self.upset = upset  # the chance of each kind of irregular step
         options = {"extras": extras, "n_step": n_step, "gamma": gamma, "priority": priority}
         storage = {"num_envs": num_envs, "frame_stack": frame_stack, "output": self.output}
+        storage |= {"frame_axis": self.frame_axis, "compress": self.compress}
         self.buffer = make_replay(self.backend, capacity, self.obs, action, **storage, **options)
         self.model = ReplayModel(capacity, self.obs, action, **options)
         self.updatable = {"action": action, "reward": Field(), **extras}
@@ -458,8 +480,8 @@ class ReplayMachine(StepRules, CommonRules):
     def shifted(self, stack, fresh, depth):
         if depth == 1 or self.rarely():
             return fresh
-        frame = len(stack) // depth
-        return np.concatenate([stack[frame:], fresh[:frame]])
+        axis = self.frame_axis
+        return np.concatenate([*np.split(stack, depth, axis)[1:], np.split(fresh, depth, axis)[0]], axis)
 
     def nudged(self, array):
         """Change at most one element, which a partial comparison would miss."""
@@ -617,7 +639,9 @@ class ReplayMachine(StepRules, CommonRules):
         kept = {name: expected[name] for name in [*names, "ids", "valid", "is_first"]}
         assert_same(map_leaves(lambda column: column[:12], batch), kept)
 
-    @precondition(lambda self: self.obs is GOALS and self.model.masses())
+    @precondition(
+        lambda self: isinstance(self.obs, dict) and "desired_goal" in self.obs and self.model.masses()
+    )
     @rule(strategy=st.sampled_from(["future", "final"]), judged=st.booleans())
     def hindsight(self, strategy, judged):
         def reward_fn(achieved, desired):
@@ -656,6 +680,57 @@ class ReplayMachine(StepRules, CommonRules):
     def get_with_another_n_step(self, n_step):
         ids = np.array(self.model.ids(), np.int64)
         assert_same(self.buffer.get(ids, n_step=n_step), self.model.get(ids, n_step=n_step))
+
+
+class FramesMachine(ReplayMachine):
+    """Frames that are stacked last, compressed or both. Copies take the buffer's place now and then."""
+
+    compressions = (False,)
+
+    @initialize(
+        capacity=capacities,
+        observation=st.sampled_from(FRAMES),
+        num_envs=st.sampled_from([None, 1, 2, 5]),
+        n_step=n_steps,
+        priority=prioritized | st.none(),
+        upset=st.sampled_from([0.1, 0.02, 0.3]),
+        seed=seeds,
+    )
+    def build(self, capacity, observation, num_envs, n_step, priority, upset, seed):
+        self.compress = pick(np.random.default_rng(seed), self.compressions)
+        self.frame_axis = pick(np.random.default_rng(seed + 1), [0, -1]) if self.compress else -1
+        super().build(capacity, observation, ACTIONS[0], {}, num_envs, n_step, 0.5, priority, upset, seed)
+
+    def shifted(self, stack, fresh, depth):
+        if self.rng.random() < 0.7:  # or hardly a frame would shrink
+            fresh = np.where(self.rng.random(fresh.shape) < 0.05, fresh, fresh.flat[0])
+        return super().shifted(stack, np.asarray(fresh), depth)
+
+    @precondition(lambda self: not self.graphs)
+    @rule(through_file=st.booleans())
+    def go_on_with_a_copy(self, through_file):
+        if not through_file:
+            self.buffer = copy.deepcopy(self.buffer)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            self.buffer.save(path := Path(folder, "buffer.npz"))
+            self.buffer = load(
+                path, backend=self.backend, compress=pick(self.rng, [None, *self.compressions])
+            )
+
+
+class CompressedMachine(FramesMachine):
+    compressions = (True, True, True, False)
+
+
+def test_random_programs_with_channels_last_match_the_model(backend):
+    run_state_machine_as_test(lambda: FramesMachine(backend), settings=FEWER)
+
+
+def test_random_programs_with_compressed_frames_match_the_model(monkeypatch):
+    pytest.importorskip("lz4")
+    monkeypatch.setattr("fastbuf.frames.LEAST_COMPRESSED_BYTES", 4)
+    run_state_machine_as_test(lambda: CompressedMachine("numba"), settings=FEWER)
 
 
 @pytest.mark.parametrize("machine", [BufferMachine, ReplayMachine])

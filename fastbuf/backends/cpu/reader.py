@@ -65,6 +65,7 @@ class Kind:
         by_entry |= batch.width >= _LONG_WINDOW and not self._struct.grid.across
         self.fill = compiled(uneven.fill if by_entry else gather.fill)
         self.blanks = zeros and not by_entry
+        self.staged = False  # whether more is done to the gathered columns before they go out
         filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
         self.derives, self.sums = bool(filled[ENV_ID] or filled[TIMESTEP]), bool(filled[RETURN_TO_GO])
         self.copied = batch.extra + COPIED if filled[COPIED] else IDS
@@ -72,7 +73,7 @@ class Kind:
     def fits_into(self, other: BatchLayout) -> bool:
         """Whether `Reader.fill_part` can gather these draws into such a batch."""
         alike = (self.batch.names, self.batch.fields) == (other.names, other.fields)
-        return alike and self.fill is compiled(gather.fill) and not (self.derives or self.sums)
+        return alike and self.fill is compiled(gather.fill) and not (self.derives or self.sums or self.staged)
 
 
 class Reader:
@@ -261,7 +262,7 @@ class Reader:
 
     def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:
         """The arrays of a relabeling: see `hindsight`."""
-        steps, field = ids.size * n_step, self._layout.outputs[self._layout.obs[how.achieved].column]
+        steps, field = ids.size * n_step, self._layout.gathered(how.achieved)
         check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
         achieved, desired = (np.empty((steps, *field.shape), field.dtype) for _ in range(2))
         chosen = (ids, np.empty(ids.size, bool), np.empty(ids.size, np.int64))

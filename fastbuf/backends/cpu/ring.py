@@ -64,17 +64,17 @@ class Plan(Struct):
     padding: Flag
 
 
-_as_plans = viewer(Plan)
+as_plans = viewer(Plan)
 
 
 def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: int, described: bool) -> int:
     """Add `rows` input rows, write their ids to the array, and return the first of them."""
     s, sources = state_at(state), intake_at(intake).sources
     ids = as_ints(array_bytes(ids_array, 8))
-    plans = _as_plans(ids)
+    plans = as_plans(ids)
     if not read_inputs(intake_at(intake), inputs, rows, False, described):
         return DECLINED
-    added = _check(s, sources, plans, env)
+    added = check_rows(s, sources, plans, env)
     if added < 0:
         return DECLINED
     token = release_gil(added * s.row_size > LONG_CALL_BYTES)
@@ -84,8 +84,8 @@ def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: in
         s.oldest = oldest
         s.origin = oldest - oldest % s.capacity
         if s.prioritized:
-            _write_priorities(s, sources[PRIORITY], plans)
-        _write(s, sources, plans, ids, env != EACH_ENV)
+            write_priorities(s, sources[PRIORITY], plans)
+        write_rows(s, sources, plans, ids, env != EACH_ENV)
     restore_gil(token)
     if not fits:
         return NEEDS_PAGES
@@ -93,7 +93,7 @@ def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: in
 
 
 @kernel
-def _check(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
+def check_rows(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
     """Note each row's env, and return how many rows are added, or -1 if an env or a priority is bad."""
     where, env_ids, priority = sources[WHERE], sources[ENV_IDS], sources[PRIORITY]
     if priority.given and not s.prioritized:
@@ -189,7 +189,7 @@ def _plan(s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_e
 
 
 @kernel
-def _write_priorities(s: State, source: Source, plans: Span[Plan]) -> None:
+def write_priorities(s: State, source: Source, plans: Span[Plan]) -> None:
     priority = initial_priority(s)
     mass = 0.0 if source.given else mass_of(s, priority)
     id_ = s.count
@@ -213,7 +213,7 @@ def _write_priorities(s: State, source: Source, plans: Span[Plan]) -> None:
 
 
 @kernel
-def _write(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int], one_env: bool) -> None:
+def write_rows(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int], one_env: bool) -> None:
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
     id_, i, size = s.count, 0, s.row_size
     while i < len(plans):

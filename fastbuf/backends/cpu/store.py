@@ -48,7 +48,7 @@ class Store:
         self._open = np.frombuffer(_items(self._s.heads, Head), Head)["open"]
         self._one_id = np.empty(1, np.int64)
         self._one_id_address = id(self._one_id)
-        self.reader = Reader(
+        self.reader = self._reader_class(layout)(
             layout,
             self._s,
             self._intake,
@@ -58,7 +58,13 @@ class Store:
             device,
         )
         self._describe: Callable[[Columns], bool] | None = None
-        self._add = compiled(ring.add)
+        self._add = self._adder()
+
+    def _reader_class(self, layout: Layout) -> Callable[..., Reader]:
+        return Reader
+
+    def _adder(self) -> Callable[..., int]:
+        return compiled(ring.add)
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,20 @@
 // Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames.
 
+// Put `size` bytes of whole frames into a channels-last stack, in which `done` bytes of frames come before them.
+__device__ __noinline__ void weave(u8* target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
+    widest(u64(target) | u64(source) | u64(leaf.run), [&](auto zero) {
+        using Word = decltype(zero);
+        each_word(size, sizeof(Word), lane, [&](i64 at) {
+            *(Word*)(target + woven_offset(leaf, done + at)) = *(const Word*)(source + at);
+        });
+    });
+}
+
+__device__ void put_frames(u8* target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
+    if (leaf.run) weave(target, leaf, done, source, size, lane);
+    else copy(target + done, source, size, lane);
+}
+
 // Copy a leaf of a row's obs, or of the observation `after` it.
 //
 // A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame from
@@ -29,9 +44,9 @@ __device__ __noinline__ void copy_obs(
             whole = pool_entry(s, header->pool + header->broke);
             break;
         }
-        copy(target + done, row_bytes(s, row) + leaf.offset, leaf.frame, lane);
+        put_frames(target, leaf, done, row_bytes(s, row) + leaf.offset, leaf.frame, lane);
     }
-    if (whole) copy(target + done, whole + leaf.obs_offset, leaf.size - done, lane);
+    if (whole) put_frames(target, leaf, done, whole + leaf.obs_offset, leaf.size - done, lane);
 }
 
 // What some steps that continue each other sum up to.

@@ -3,6 +3,42 @@
 // The bits of Plan::found.
 constexpr u32 INVALID = 1, DIFFERS = 2, UNSHIFTED = 4;
 
+// A leaf of an observation: an input, which is `woven` if its frames are stacked last, or a head's.
+struct Stack {
+    Value value;
+    bool woven;
+
+    // The element `at` so many bytes into its frames, counted one frame after the other.
+    __device__ u64 bits(const Leaf& leaf, i64 at) const {
+        return value.element((woven ? woven_offset(leaf, at) : at) / size_of(value.target)).bits;
+    }
+};
+
+__device__ __noinline__ void unweave(u8* target, const Leaf& leaf, Stack stack, i64 size, Lane lane) {
+    i64 width = size_of(stack.value.target);
+    each_word(size, width, lane, [&](i64 at) { store_bits(target + at, width, stack.bits(leaf, at)); });
+}
+
+__device__ __noinline__ bool same_woven(const Leaf& leaf, Stack first, i64 skip, Stack second, Lane lane) {
+    bool equal = true;
+    each_word(leaf.size - skip, size_of(first.value.target), lane, [&](i64 at) {
+        equal &= first.bits(leaf, skip + at) == second.bits(leaf, at);
+    });
+    return equal;
+}
+
+// Copy the first `size` bytes of its frames.
+__device__ void copy_frames(u8* target, const Leaf& leaf, Stack stack, i64 size, Lane lane) {
+    if (stack.woven) unweave(target, leaf, stack, size, lane);
+    else copy(target, stack.value, size, lane);
+}
+
+// Whether the second starts with the frames that the first has after `skip` bytes.
+__device__ bool same_frames(const Leaf& leaf, Stack first, i64 skip, Stack second, Lane lane) {
+    if (leaf.run) return same_woven(leaf, first, skip, second, lane);
+    return same(first.value.after(skip), second.value, leaf.size - skip, lane);
+}
+
 // An add as its kernels see it. `env` is that of all rows, which then follow each other, or EACH_ENV.
 struct Add {
     Shared& shared;
@@ -30,11 +66,16 @@ struct Add {
         return id.kept && id.bits < u64(shared.s.heads.count) ? i64(id.bits) : -1;
     }
 
+    __device__ Stack obs(const Leaf& leaf, i64 i) const { return {value_of(in, leaf.column, i), leaf.run > 0}; }
+    __device__ Stack next_obs(const Leaf& leaf, i64 i) const {
+        return {value_of(in, leaf.next_column, i), leaf.run > 0};
+    }
+
     // One leaf of the next_obs of the step before row i.
-    __device__ Value previous_next_obs(const Leaf& leaf, i64 i, i64 row_env) const {
-        if (chained(i)) return value_of(in, leaf.next_column, i - 1);
+    __device__ Stack previous_next_obs(const Leaf& leaf, i64 i, i64 row_env) const {
+        if (chained(i)) return next_obs(leaf, i - 1);
         int kind = input_of(in, leaf.column).target;
-        return {head_obs(shared.s, row_env) + leaf.obs_offset, kind, kind};
+        return {{head_obs(shared.s, row_env) + leaf.obs_offset, kind, kind}, false};
     }
 };
 
@@ -53,12 +94,9 @@ extern "C" __global__ void inspect_rows(
                 atomicMax(&s.heads[row_env].mark, shared->next_stamp + i);
             for (i64 k = 0; k < s.obs.count; k++) {
                 const Leaf leaf = s.obs[k];
-                Value obs = value_of(in, leaf.column, i);
-                if (!same(obs, add.previous_next_obs(leaf, i, row_env), leaf.size, lane)) found |= DIFFERS;
-                if (!same(
-                        obs.after(leaf.frame), value_of(in, leaf.next_column, i), leaf.size - leaf.frame, lane
-                    ))
-                    found |= UNSHIFTED;
+                Stack obs = add.obs(leaf, i);
+                if (!same_frames(leaf, obs, 0, add.previous_next_obs(leaf, i, row_env), lane)) found |= DIFFERS;
+                if (!same_frames(leaf, obs, leaf.frame, add.next_obs(leaf, i), lane)) found |= UNSHIFTED;
             }
         }
         if (found) atomicOr((u32*)&plans[i].found, found);
@@ -279,19 +317,19 @@ extern "C" __global__ void write_rows(
         }
         for (i64 k = 0; k < s.obs.count; k++) {
             const Leaf leaf = s.obs[k];
-            Value obs = value_of(in, leaf.column, i);
-            if (row) copy(row + leaf.offset, obs, leaf.frame, lane);
+            Stack obs = add.obs(leaf, i);
+            if (row) copy_frames(row + leaf.offset, leaf, obs, leaf.frame, lane);
             if (plan.broke)
-                copy(
-                    pool_entry(s, plan.pool) + leaf.obs_offset, add.previous_next_obs(leaf, i, plan.env),
+                copy_frames(
+                    pool_entry(s, plan.pool) + leaf.obs_offset, leaf, add.previous_next_obs(leaf, i, plan.env),
                     leaf.size, lane
                 );
             if (row && plan.unshifted)
-                copy(pool_entry(s, plan.pool + plan.broke) + leaf.obs_offset, obs, leaf.size, lane);
+                copy_frames(pool_entry(s, plan.pool + plan.broke) + leaf.obs_offset, leaf, obs, leaf.size, lane);
             // The lanes that read a head also replace it, for consecutive steps with the last one's next_obs.
             if (!add.chained(i)) {
-                Value newest = value_of(in, leaf.next_column, add.one_env() ? rows - 1 : i);
-                copy(head_obs(s, plan.env) + leaf.obs_offset, newest, leaf.size, lane);
+                Stack newest = add.next_obs(leaf, add.one_env() ? rows - 1 : i);
+                copy_frames(head_obs(s, plan.env) + leaf.obs_offset, leaf, newest, leaf.size, lane);
             }
         }
         if (add.linked() && lane.index == 0) write_header(add, plan, i);

@@ -28,6 +28,12 @@ __device__ u8* pool_entry(const State& s, i64 position) {
     return page + position % s.pool.page_entries * s.obs_size;
 }
 
+// Where a byte of a leaf's frames, counted one frame after the other, lies in a channels-last stack.
+__device__ i64 woven_offset(const Leaf& leaf, i64 at) {
+    i64 frame = at / leaf.frame, within = at % leaf.frame;
+    return (within / leaf.run * (leaf.size / leaf.frame) + frame) * leaf.run + within % leaf.run;
+}
+
 __device__ void set_oldest(State& s, i64 oldest) {
     s.oldest = oldest;
     s.origin = oldest - oldest % s.capacity;

@@ -39,6 +39,11 @@ class Store:
     ) -> None:
         if storage_dir is not None:
             raise ValueError("storage_dir needs backend='numba'. Add device='cuda' for batches on the GPU.")
+        if layout.paged:
+            raise ValueError(
+                "compress needs backend='numba', because LZ4 runs on the CPU. Add device='cuda' for batches "
+                "on the GPU, or pass compress=False."
+            )
         cupy = import_cupy()
         index = device_index(cupy, device)
         to_host = output == "numpy" or is_host(device)

@@ -17,7 +17,7 @@ from fastbuf._util import options
 from fastbuf.arrays import check_shape
 from fastbuf.batch import Batch
 from fastbuf.fields import Field, Spec
-from fastbuf.frames import stack_depths
+from fastbuf.frames import read_framings
 from fastbuf.integrations.sb3 import algorithm
 from fastbuf.integrations.sb3.images import Images
 from fastbuf.integrations.sb3.samples import to_column, to_samples
@@ -55,6 +55,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         gamma: The discount factor of returns. By default the algorithm's, or 0.99 without one.
         frame_stack: The `n_stack` of a `VecFrameStack`, so that each frame is stored once. For some keys of
             a Dict: `{"pixels": 4}`.
+        frame_axis: -1 if the algorithm sees the frames on the last axis, without a `VecTransposeImage`.
+        compress: Hold frames losslessly compressed. See `fastbuf.ReplayBuffer`.
         priority: `Prioritized(...)`, for a `train()` that calls `sample_weighted` and `update_priorities`.
         backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
         seed: Fixes the draws. By default it comes from NumPy's global generator, which SB3 seeds.
@@ -78,6 +80,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         n_steps: int = 1,
         gamma: float | None = None,
         frame_stack: Any = None,
+        frame_axis: Any = 0,
+        compress: Any = False,
         priority: Prioritized | None = None,
         backend: str = "numba",
         seed: int | None = None,
@@ -100,9 +104,12 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.handle_timeout_termination = options.flag(
             "handle_timeout_termination", handle_timeout_termination
         )
-        stack_depths(_obs_spec(observation_space), frame_stack)  # refuses now, not at the first step
+        # It refuses now, not at the first step.
+        read_framings(_obs_spec(observation_space), frame_stack, frame_axis, compress)
         self._options: dict[str, Any] = {
             "frame_stack": frame_stack,
+            "frame_axis": frame_axis,
+            "compress": compress,
             "priority": priority,
             "backend": options.choice("backend", backend, BACKENDS),
             "seed": options.seed(seed),

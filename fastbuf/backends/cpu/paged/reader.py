@@ -1,0 +1,102 @@
+"""The `Reader` of a buffer with paged leaves."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from fastbuf._storage.batches import BatchLayout
+from fastbuf._storage.layout import FIRST_GOAL
+from fastbuf._storage.protocol import Columns, Relabeling
+from fastbuf._util.host_memory import check_fits
+from fastbuf.arrays import Array, Shape
+from fastbuf.backends.cpu import helpers, reader
+from fastbuf.backends.cpu.jobs import JOB_WORDS
+from fastbuf.backends.cpu.lowering.jit import compiled
+from fastbuf.backends.cpu.paged import expanding
+from fastbuf.backends.cpu.paged.pages import Pages
+from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
+from fastbuf.batch import Batch
+
+_Job = ctypes.c_int64 * JOB_WORDS
+
+
+class Expander:
+    def __init__(self, pages: Pages, owners: Any) -> None:
+        self.pages, self._owners, self._helpers = pages, owners, helpers.helper_count()
+        self._expand = compiled(expanding.expand)
+        self._scratch = [expanding.scratch_bytes(leaf) for leaf in pages.leaves]
+
+    def expand(self, number: int, columns: Columns, draws: int, inner: int) -> None:
+        """See `expanding.expand`."""
+        job = _Job()
+
+        def work(helps: bool = True) -> None:  # it keeps all that it needs, however late it runs
+            scratch = np.empty(self._scratch[number], np.uint8)
+            args = (id(columns), draws, inner, id(scratch), ctypes.addressof(job), helps)
+            self._expand(self.pages.address, number, *args)
+
+        if self._helpers and columns[1].nbytes * len(columns) >= 2 * LONG_CALL_BYTES:
+            helpers.offer(work, self._helpers)
+        work(False)
+
+
+class Expanding:
+    """A handoff that gives the kernels room for references, and expands them before the batch goes out."""
+
+    def __init__(self, inner: Any, batch: BatchLayout, expander: Expander) -> None:
+        self.inner, self.device, self.data_of, self._expander = inner, inner.device, inner.data_of, expander
+        self._time_major = bool(batch.window and batch.window.time_major)
+        # For each leaf that is wanted: its number, and its columns, each with the bytes of a draw's
+        # references.
+        self._leaves = []
+        for k, number in expander.pages.numbers.items():
+            place = expander.pages.leaves[number].place
+            goal = batch.extra + FIRST_GOAL + k if batch.extra else len(batch.fields)
+            columns = [c for c in (place.column, place.next_column, goal) if c < len(batch.fields)]
+            if sizes := [(c, batch.positions[c] * place.size) for c in columns if batch.positions[c]]:
+                self._leaves.append((number, sizes))
+
+    def take(self, shape: Shape, out: Batch | None) -> Any:
+        room, draws = self.inner.take(shape, out), math.prod(shape)
+        arrays, work = list(room[0]), []
+        for number, sizes in self._leaves if draws else ():
+            pairs: list[Array] = []
+            for column, size in sizes:
+                pairs += np.empty(draws * size, np.uint8), arrays[column]
+                arrays[column] = pairs[-2].view(pairs[-1].dtype)  # since kernels count in its items
+            work.append((number, tuple(pairs), draws, shape[-1] if self._time_major and shape else 1))
+        return tuple(arrays), room, work
+
+    def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Any:
+        for task in room[2]:
+            self._expander.expand(*task)
+        return self.inner.deliver(room[1], shape, out)
+
+
+class Reader(reader.Reader):
+    def __init__(self, pages: Pages, layout: Any, s: Any, intake: int, owners: Any, *more: Any) -> None:
+        self._expander = Expander(pages, owners)
+        super().__init__(layout, s, intake, owners, *more)
+
+    def kind(self, batch: BatchLayout, bare: bool = False) -> reader.Kind:
+        kind = super().kind(batch, bare)
+        kind.staged = True
+        if "source" not in batch.adds:  # a mix joins batches that are expanded already
+            kind.handoff = Expanding(kind.handoff, batch, self._expander)  # type: ignore[assignment]
+            kind.shared_draws = max(kind.shared_draws, LONG_CALL_BYTES // (self._s.row_size * batch.width))
+        return kind
+
+    def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:
+        if (number := self._expander.pages.numbers.get(how.achieved)) is None:
+            return super()._judged(how, ids, group, n_step)
+        steps, field = ids.size * n_step, self._layout.outputs[self._layout.obs[how.achieved].column]
+        check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
+
+        def judge(achieved: Array, desired: Array) -> tuple[Any, Any]:
+            goals = [np.empty((steps, *field.shape), field.dtype) for _ in range(2)]
+            self._expander.expand(number, (achieved, goals[0], desired, goals[1]), steps, 1)
+            return how.judge(*goals)
+
+        return super()._judged(how._replace(judge=judge), ids, group, n_step)

@@ -1,0 +1,77 @@
+"""Machine code that weaves frames into a channels-last stack, and that takes such a stack apart.
+
+A loop whose sizes are variables moves a byte at a time. With the sizes fixed, each block of pixels is one
+vector shuffle, which LLVM maps to what the processor has.
+"""
+
+import functools
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+
+from fastbuf.backends.cpu.lowering.pointers import BYTE_POINTER, I64
+
+_BLOCK_PIXELS = 16
+# Wider pixels would take LLVM long, and they are quick enough to copy a run at a time.
+_WIDEST_PIXEL = 32
+_I8, _I32 = ir.IntType(8), ir.IntType(32)
+_engines: list[Any] = []  # which own the code
+
+
+@functools.cache
+def shuffles(frames: int, run: int, pixels: int) -> tuple[int, int]:
+    """The addresses of `weave` and `unweave`, or zeros. Each takes the frames' addresses, and the stack's."""
+    if not 0 < frames * run <= _WIDEST_PIXEL:
+        return 0, 0
+    module = ir.Module()
+    for name in ("weave", "unweave"):
+        function = ir.Function(module, ir.FunctionType(I64, [I64.as_pointer(), BYTE_POINTER]), name)
+        _define(function, frames, run, pixels)
+    with global_compiler_lock:
+        target = binding.Target.from_triple(binding.get_process_triple())
+        machine = target.create_target_machine(binding.get_host_cpu_name(), get_host_cpu_features(), jit=True)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+        engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address("weave"), engine.get_function_address("unweave")
+
+
+def _define(function: Any, frames: int, run: int, pixels: int) -> None:
+    builder, (table, stack) = ir.IRBuilder(function.append_basic_block()), function.args
+    planes = [
+        builder.inttoptr(builder.load(builder.gep(table, [I64(j)])), BYTE_POINTER) for j in range(frames)
+    ]
+    block = min(_BLOCK_PIXELS, pixels)
+    size = block * run  # of a frame's part of a block
+    # For each byte of a woven block, its place among the frames' parts, one after the other.
+    places = [j * size + p * run + b for p in range(block) for j in range(frames) for b in range(run)]
+
+    def vector(start: Any, offset: Any, length: int) -> Any:
+        return builder.bitcast(builder.gep(start, [offset]), ir.VectorType(_I8, length).as_pointer())
+
+    def picked(first: Any, second: Any, order: Any) -> Any:
+        return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(order))(list(order)))
+
+    blocks = -(-pixels // block)
+    with cgutils.for_range(builder, I64(blocks)) as loop:
+        is_last = builder.icmp_signed("==", loop.index, I64(blocks - 1))  # which overlaps the one before
+        at = builder.select(is_last, I64((pixels - block) * run), builder.mul(loop.index, I64(size)))
+        woven = vector(stack, builder.mul(at, I64(frames)), frames * size)
+        if function.name == "weave":
+            parts = [builder.load(vector(plane, at, size), align=1) for plane in planes]
+            while len(parts) > 1:
+                parts += [ir.Constant(parts[0].type, ir.Undefined)] * (len(parts) % 2)
+                parts = [
+                    picked(a, b, range(2 * a.type.count))
+                    for a, b in zip(parts[::2], parts[1::2], strict=True)
+                ]
+            builder.store(picked(parts[0], parts[0], places), woven, align=1)
+        else:
+            whole, origins = builder.load(woven, align=1), sorted(range(len(places)), key=places.__getitem__)
+            for j, plane in enumerate(planes):
+                own = picked(whole, whole, origins[j * size : (j + 1) * size])
+                builder.store(own, vector(plane, at, size), align=1)
+    builder.ret(I64(0))

@@ -1,0 +1,112 @@
+"""Move frames between a checkpoint's arrays and a store, either of which may hold them compressed."""
+
+from typing import Any
+
+import numpy as np
+
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.protocol import Store, pages_of
+from fastbuf._util import lz4
+from fastbuf.arrays import Array
+from fastbuf.checkpoint.links import require
+from fastbuf.checkpoint.manifest import Chunk, Manifest, damaged, stream_of
+
+_UNSHIFTED = "rows/_unshifted"
+
+
+def to_file(table: str, m: Manifest, layout: Layout, store: Store, arrays: dict[str, Array]) -> None:
+    """Replace the references among the bytes that were read from a store with their frames."""
+    for k in layout.paged:
+        leaf, name = m.obs[k], f"{table}/{m.obs[k].name}"
+        refs = arrays.pop(name).view(np.int64).reshape(-1, 2)
+        data = pages_of(store).read(refs)
+        if leaf.framing.compressed and table != "heads":
+            stream = stream_of(table, leaf)
+            arrays[stream.sizes], arrays[stream.name] = refs[:, 1].astype(np.int32), data
+        else:
+            arrays[name] = _spread(data, refs[:, 1] > 0, leaf.frame.nbytes)
+
+
+def to_store(
+    table: str, m: Manifest, layout: Layout, store: Store, chunk: Chunk, first: int, skip: int
+) -> None:
+    """Give a chunk, under each leaf's name, what the store holds there: frames, or references to them.
+
+    `first` is the id or the position of its first row. Frames of the first `skip` rows are not kept.
+    """
+    count, arrays, pieces = len(chunk.rows), chunk.arrays, []
+    for k, leaf in enumerate(m.obs):
+        name, frame = f"{table}/{leaf.name}", leaf.frame.nbytes
+        if table == "heads":
+            if k in layout.paged:
+                arrays[name] = pages_of(store).put_heads(k, first, arrays[name].view(np.uint8))
+            continue
+        if not (leaf.framing.compressed or k in layout.paged):
+            continue
+        # An unshifted row has all its frames in the pool.
+        held = ~arrays[_UNSHIFTED] if table == "rows" else np.ones(count * leaf.frames, bool)
+        if leaf.framing.compressed:
+            stream = stream_of(table, leaf)
+            sizes, data = arrays[stream.sizes], arrays[stream.name]
+            require((sizes > 0) == held, f"{stream.sizes} lacks a frame, or has one too many")
+            plain = decoded(stream.name, sizes, data, frame)  # kernels trust that every frame decodes
+        else:
+            plain = arrays[name].view(np.uint8).reshape(-1, frame)[held].reshape(-1)
+        if k not in layout.paged:
+            arrays[name] = _spread(plain, held, frame)
+            continue
+        if not layout.framings[k].compressed:
+            sizes, data = held * frame, plain
+        elif not leaf.framing.compressed:
+            sizes, data = _encoded(plain, held, frame)
+        pieces.append((name, sizes.reshape(count, -1), data))
+    if pieces:
+        arrays |= _append(store, table == "pool", pieces, first, min(skip, count))
+
+
+def _append(store: Store, pooled: bool, pieces: list[tuple[str, Array, Array]], first: int, skip: int) -> Any:
+    """Pages must get frames in the order of their rows, so the leaves take turns."""
+    sizes = np.concatenate([own for _, own, _ in pieces], axis=1, dtype=np.int64)
+    rows = [np.split(data, own.sum(axis=1).cumsum()[:-1]) for _, own, data in pieces] if pieces[1:] else None
+    data = (
+        pieces[0][2] if rows is None else np.concatenate([p for row in zip(*rows, strict=True) for p in row])
+    )
+    owners = np.repeat(first + np.arange(skip, len(sizes), dtype=np.int64), sizes.shape[1])
+    refs = np.zeros((*sizes.shape, 2), np.int64)
+    kept = pages_of(store).append(pooled, owners, sizes[skip:].reshape(-1), data[sizes[:skip].sum() :])
+    refs[skip:] = kept.reshape(refs[skip:].shape)
+    by_leaf = np.split(refs, np.cumsum([own.shape[1] for _, own, _ in pieces])[:-1], axis=1)
+    return {name: np.ascontiguousarray(own) for (name, _, _), own in zip(pieces, by_leaf, strict=True)}
+
+
+def _spread(frames: Array, held: Array, size: int) -> Array:
+    """The frames, with zeros in place of those that are not held."""
+    if held.all():
+        return frames
+    spread = np.zeros((len(held), size), np.uint8)
+    spread[held] = frames.reshape(-1, size)
+    return spread.reshape(-1)
+
+
+def decoded(name: str, sizes: Array, data: Array, frame: int) -> Array:
+    """The frames that have a size, one after the other."""
+    codec, source, start, frames = lz4.library(), data.data, 0, []
+    require((sizes == 0) | (sizes >= frame // lz4.MAX_RATIO), f"{name} has a frame that is too short")
+    for size in sizes[sizes > 0].tolist():
+        piece, start = source[start : start + size], start + size
+        try:
+            frames.append(piece if size == frame else codec.decompress(piece, frame))
+        except codec.LZ4BlockError as error:
+            raise damaged(f"{name} has a frame that cannot be decoded") from error
+        if len(frames[-1]) != frame:
+            raise damaged(f"{name} has a frame that is too short")
+    return np.frombuffer(b"".join(frames), np.uint8)
+
+
+def _encoded(plain: Array, held: Array, frame: int) -> tuple[Array, Array]:
+    codec, sizes = lz4.library(), np.zeros(len(held), np.int64)
+    frames = [
+        min(row.data, codec.compress(row, store_size=False), key=len) for row in plain.reshape(-1, frame)
+    ]
+    sizes[held] = [len(piece) for piece in frames]
+    return sizes, np.frombuffer(b"".join(frames), np.uint8)
