@@ -45,14 +45,17 @@ class Batch(_Attributes):
 
     # All batches are of this one class, because compilers and pytrees match by class. One from a buffer has
     # a `_source`: its maker, data and shape, and the arrays wrapped so far. `BatchMaker` says why.
-    __slots__ = ("_names", "_source")
+    # `_time_major` is kept because shapes cannot tell when there are as many draws as steps.
+    __slots__ = ("_names", "_source", "_time_major")
     _names: tuple[str, ...]
+    _time_major: bool
     _source: Any
 
     def __init__(self, /, **values: Any) -> None:
         _pytrees.register()
         object.__setattr__(self, "_names", tuple(values))
         object.__setattr__(self, "_source", None)
+        object.__setattr__(self, "_time_major", False)
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
@@ -134,7 +137,7 @@ class Batch(_Attributes):
 
         Other fields keep their names. Rewards, flags, `steps` and `is_first` get a last axis of length 1.
         """
-        return to_tensordict(self)
+        return to_tensordict(self, self._time_major)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         if isinstance(key, slice):
@@ -163,7 +166,8 @@ class Batch(_Attributes):
 
     def _sliced(self, given: slice) -> "Batch":
         size = len(self)
-        if "valid" in self and getattr(getattr(self, "weight", None), "shape", (size,))[:1] != (size,):
+        draws = getattr(getattr(self, "weight", None), "shape", (size,))
+        if ("valid" in self and draws[:1] != (size,)) or (len(draws) < 2 and self._time_major):
             raise ValueError(
                 "Only batches whose first axis is that of the draws can be sliced. Use batch.map."
             )
@@ -203,10 +207,11 @@ class Batch(_Attributes):
         return tuple(getattr(getattr(self, "ids", None), "shape", ()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (), dict(self.items())
+        return Batch, (), dict(self.items()) | ({"_time_major": True} if self._time_major else {})
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        Batch.__init__(self, **values)
+        Batch.__init__(self, **{name: value for name, value in values.items() if name != "_time_major"})
+        _set_time_major(self, "_time_major" in values)
 
     def __repr__(self) -> str:
         return f"Batch({', '.join(f'{name}={describe(value)}' for name, value in self.items())})"
@@ -217,6 +222,7 @@ _attributes_of = vars(_Attributes)["__dict__"].__get__
 _set_attributes = vars(_Attributes)["__dict__"].__set__
 _set_names = vars(Batch)["_names"].__set__
 _set_source = vars(Batch)["_source"].__set__
+_set_time_major = vars(Batch)["_time_major"].__set__
 _new = object.__new__
 
 _pytrees = pytrees.Registry(Batch)
@@ -225,7 +231,9 @@ _unregistered = _pytrees.waiting
 
 
 def _mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
-    return Batch(**{name: map_leaves(function, value) for name, value in batch.items()})
+    mapped = Batch(**{name: map_leaves(function, value) for name, value in batch.items()})
+    object.__setattr__(mapped, "_time_major", batch._time_major)
+    return mapped
 
 
 def _first_read(batch: Batch, name: str) -> Any:
@@ -255,11 +263,19 @@ class BatchMaker:
         wrap: Makes a column's array. Its result must not depend on when or where it is called.
         form: Batches of equal form can stand in for each other as `out`. None if they cannot be refilled.
         early: Whether to wrap fields in advance. Not if `wrap` may refuse one.
+        time_major: Whether steps come before draws.
     """
 
-    def __init__(self, names: dict[str, Any], wrap: Wrap, form: Any = None, early: bool = True) -> None:
+    def __init__(
+        self,
+        names: dict[str, Any],
+        wrap: Wrap,
+        form: Any = None,
+        early: bool = True,
+        time_major: bool = False,
+    ) -> None:
         self.columns, self._names = names, tuple(names)
-        self._wrap, self._form, self._early = wrap, form, early
+        self._wrap, self._form, self._early, self._time_major = wrap, form, early, time_major
         self._hiding = [name for name in names if hasattr(Batch, name)]  # `__getattr__` never gets these
         self._relearn()
 
@@ -280,6 +296,7 @@ class BatchMaker:
         _set_attributes(batch, attributes)
         _set_names(batch, self._names)
         _set_source(batch, (self, data, shape, wrapped))
+        _set_time_major(batch, self._time_major)
         self._until_relearning -= 1
         if self._until_relearning <= 0:
             self._relearn()

@@ -137,18 +137,20 @@ def read_spec(spec: Any, path: str) -> Spec:
             raise ValueError(f"{path} nests deeper than {MAX_DEPTH} levels. Flatten it.")
         is_choice = any(cls.__name__ == "OneOf" for cls in type(node).__mro__)  # has `spaces`, like Tuple
         parts = node if is_choice else getattr(node, "spaces", node)
-        if isinstance(parts, Mapping | tuple | list) and not parts:
-            raise ValueError(f"{where} is empty. Give it at least one field, or leave it out.")
+        # An empty part, as ManiSkill's obs["extra"] may be, counts too.
+        count += not (isinstance(parts, Mapping | tuple | list) and parts)
+        if count > MAX_LEAVES:
+            raise ValueError(f"{path} has more than {MAX_LEAVES} arrays. Concatenate some of them.")
         if isinstance(parts, Mapping):
             return {key: read(part, f"{where}[{key!r}]", depth + 1) for key, part in parts.items()}
         if isinstance(parts, tuple) or (isinstance(parts, list) and parts is not node):
             return tuple(read(part, f"{where}[{i}]", depth + 1) for i, part in enumerate(parts))
-        count += 1
-        if count > MAX_LEAVES:
-            raise ValueError(f"{path} has more than {MAX_LEAVES} arrays. Concatenate some of them.")
         return node if isinstance(node, Field) else _read_space(node, where)
 
-    return read(spec, path, 0)
+    whole = read(spec, path, 0)
+    if not any(leaves(whole, path)):
+        raise ValueError(f"{path} is empty. Give it at least one field, or leave it out.")
+    return whole
 
 
 def _read_space(space: Any, path: str) -> Field:

@@ -1,7 +1,7 @@
 """`Mix`: batches with exact shares from several buffers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache, partial
 from importlib import import_module
@@ -75,10 +75,11 @@ class Mix(HasOptions):
 
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
-        given = list(islice(shares, MAX_PARTS + 1)) if options.is_iterable(shares) else []
+        listed = options.is_iterable(shares) and not isinstance(shares, set | frozenset | Mapping)
+        given = list(islice(shares, MAX_PARTS + 1)) if listed else []
         if len(given) != len(self._given):
             raise ValueError(
-                f"shares must have a number for each of {len(self._given)} parts, but got "
+                f"shares must list a number for each of {len(self._given)} parts, but got "
                 f"{options.brief(shares)}"
             )
         # As the decimals that were written, so that 0.1 of 30 rows is exactly 3.

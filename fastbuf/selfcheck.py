@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 import fastbuf
-from fastbuf import Field, Prioritized, ReplayBuffer
+from fastbuf import Batch, Field, Goals, Mix, Prioritized, ReplayBuffer
 from fastbuf._delivery.handoff import is_host
 from fastbuf.arrays import Array, as_array
 from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
 from fastbuf.nesting import map_leaves
+from fastbuf.samplers import Distinct, PerEnv, Recent
 
 Results = Iterator[tuple[str, Any]]
 
@@ -120,6 +121,8 @@ def _agree(name: str, expected: Array, actual: Array) -> bool:
         return False
     if name.startswith("weight"):
         return bool(np.allclose(expected, actual, rtol=1e-6, atol=0))
+    if name.startswith("return_to_go"):  # which may be summed in any order
+        return bool(np.allclose(expected, actual, rtol=1e-6, atol=1e-9))
     return expected.tobytes() == actual.tobytes()
 
 
@@ -153,8 +156,37 @@ def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Results:
             boundary = _BOUNDARIES[step // 3 % 3]
             for name, values in buffer.sample_sequences(16, 2, boundary=boundary).items():
                 yield f"{name} in {boundary} sequences {step}", values
+        if step % 13 == 12:
+            yield from _other_reads(buffer, step)
         if step % 8 == 0:
             buffer.update(batch.ids, reward=move(rng.normal(size=64)))
+
+
+def _other_reads(buffer: ReplayBuffer, step: int) -> Results:
+    """Every other way to choose and to gather. They need a few steps of each env."""
+    batches = _queued_reads(buffer) | {
+        "Recent": buffer.sample(16, sampler=Recent(20), fields=["action"]),
+        "Distinct": buffer.sample((2, 16), sampler=Distinct(), fields=["action"]),
+        "distinct starts": buffer.sample_sequences(4, 2, sampler=Distinct(), fields=["action"]),
+        "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=PerEnv(), fields=["env_id"]),
+        "episodes": buffer.sample_episodes(2, replace=True),
+        "a mix": Mix([(buffer, 1), (buffer, 2, Recent(9))]).sample((2, 6)),
+    }
+    for what, batch in batches.items():
+        yield from ((f"{name} in {what} {step}", values) for name, values in batch.items())
+    yield f"the starts after step {step}", buffer.starts(3)
+    yield f"the timesteps after step {step}", buffer.column("timestep")
+
+
+def _queued_reads(buffer: ReplayBuffer) -> dict[str, Batch]:
+    """Those that a graph can capture."""
+    rows = buffer.sample((2, 8), fields=["reward", "timestep", "return_to_go"], n_step=2)
+    options: dict[str, Any] = {"boundary": "edge", "before": 2, "last_obs": True, "time_major": True}
+    return {
+        "minibatches": rows,
+        "history": buffer.get_sequences(rows.ids, 3, fields={"obs": 2, "action": None}, **options),
+        "goals": Goals(buffer, current=0.2, future=0.5, random=0.3).sample(16, fields=[]),
+    }
 
 
 def _replayed(buffer: ReplayBuffer, graphs: CupyGraphs | TorchGraphs | None) -> Results:
@@ -166,7 +198,8 @@ def _replayed(buffer: ReplayBuffer, graphs: CupyGraphs | TorchGraphs | None) -> 
         batch = buffer.sample(len(errors))
         if buffer.priority:
             buffer.update_priorities(batch.ids, errors)
-        for what, drawn in (("batch", batch), ("sequences", buffer.sample_sequences(16, 2))):
+        batches = {"batch": batch, "sequences": buffer.sample_sequences(16, 2), **_queued_reads(buffer)}
+        for what, drawn in batches.items():
             results |= {f"{name} in the {what}": values for name, values in drawn.items()}
         return results
 

@@ -8,7 +8,7 @@ import numpy as np
 from support import held, host, make_buffer, make_replay, proportional
 
 import fastbuf
-from fastbuf import Field, classic
+from fastbuf import Field, classic, samplers
 
 GOALS = {"achieved_goal": Field((2,)), "desired_goal": Field((2,)), "more": (Field((2,), "uint8"),)}
 BOX, CHOICE = gymnasium.spaces.Box(0, 1, (2,)), gymnasium.spaces.Discrete(3)
@@ -52,6 +52,14 @@ class World:
     @cached_property
     def replay(self):
         return self.filled(self.replay_like())
+
+    @cached_property
+    def ended(self):
+        buffer = self.filled(self.replay_like())
+        buffer.end_episode()
+        self.advance(buffer)
+        buffer.end_episode()
+        return buffer
 
     @cached_property
     def records(self):
@@ -154,6 +162,32 @@ CALLS = {
         list(w.replay.epoch(batch_size, shuffle=shuffle, drop_last=drop_last)),
     "sample_sequences": lambda w, batch_size=2, length=2, boundary="cross", fields=None, beta=None:
         w.replay.sample_sequences(batch_size, length, boundary=boundary, fields=fields, beta=beta),
+    "sample's options": lambda w, batch_size=(2, 2), fields=("obs",), n_step=2, sampler=None:
+        w.replay.sample(batch_size, fields=fields, n_step=n_step, sampler=sampler),
+    "a sampler's results": lambda w, ids=IDS, weights=TWO:
+        w.replay.sample(2, sampler=lambda *_: (ids, weights)),
+    "Recent": lambda w, newest=3: w.replay.sample(2, sampler=samplers.Recent(newest)),
+    "Choices.draw": lambda w, shape=(2,), random=None, env_ids=None, distinct=False: w.replay.choices().draw(
+        shape, np.random.default_rng(0) if random is None else random, env_ids=env_ids, distinct=distinct),
+    "get's options": lambda w, ids=(4, -1), fields=None, pad=True, out=None:
+        w.replay.get(ids, fields=fields, pad=pad, out=out),
+    "column": lambda w, name="timestep": w.replay.column(name),
+    "get_sequences": lambda w, ids=IDS, before=1, last_obs=True, time_major=False, steps=2, n_step=1:
+        w.replay.get_sequences(ids, 2, before=before, last_obs=last_obs, time_major=time_major,
+        fields={"obs": steps}, n_step=n_step),
+    "starts": lambda w, length=2, boundary="cross": w.replay.starts(length, boundary=boundary),
+    "sample_episodes": lambda w, n=1, max_length=None, replace=True, fields=None, out=None:
+        w.ended.sample_episodes(n, max_length=max_length, replace=replace, fields=fields, out=out),
+    "subset": lambda w, first_ids=(), capacity=None: w.ended.subset(first_ids, capacity=capacity),
+    "split": lambda w, fraction=0.5, seed=None: w.ended.split(fraction, seed),
+    "Goals": lambda w, buffer=None, current=0, future=1, discount=0.5: fastbuf.Goals(
+        w.replay if buffer is None else buffer, current=current, future=future, discount=discount).sample(2),
+    "seed": lambda w, n=0: w.replay.seed(0 if n is None else n),
+    "set alpha": lambda w, value=1: setattr(w.replay, "alpha", value),
+    "set max_priority": lambda w, value=1: setattr(w.replay, "max_priority", value),
+    "Mix.shares": lambda w, value=(1, 1): setattr(w.mix, "shares", value),
+    "Mix.sample's options": lambda w, fields=None, n_step=None, out=None:
+        w.mix.sample((2, 3), fields=fields, n_step=n_step, out=out),
     "set n_step": lambda w, value=1: setattr(w.replay, "n_step", value),
     "set gamma": lambda w, value=1: setattr(w.replay, "gamma", value),
     "set beta": lambda w, value=1: setattr(w.replay, "beta", value),

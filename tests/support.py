@@ -75,3 +75,20 @@ def add_step(buffer, obs, next_obs, reward=0.0, *, terminated=False, truncated=F
 def held(buffer, **options):
     """Return everything that a buffer holds, oldest first, as a dict of NumPy arrays."""
     return host(buffer.get(buffer.ids(), **options))
+
+
+def played(backend, capacity=120, rounds=60, pace=(1, 0.7, 0.4), **options):
+    """Return a ReplayBuffer of envs that step at these rates, with episodes of 1 to 9 steps.
+
+    An observation is `[env, the env's episode, timestep]`, and a step's action and reward are its id.
+    """
+    envs, rng = len(pace), np.random.default_rng(5)
+    buffer = make_replay(backend, capacity, Field((3,), "int32"), num_envs=envs, **options)
+    obs, ends, count = np.arange(envs)[:, None] * [1, 0, 0], rng.integers(1, 10, envs), 0
+    for _ in range(rounds):
+        where, next_obs = rng.random(envs) < pace, obs + np.array([0, 0, 1])
+        ids, over = count + where.cumsum() - 1, where & (next_obs[:, 2] == ends)
+        buffer.add(obs, ids, ids, next_obs, over, where=where)
+        obs, count = np.where(where[:, None], next_obs, obs), count + where.sum()
+        obs[over], ends[over] = obs[over] * [1, 1, 0] + [0, 1, 0], rng.integers(1, 10, over.sum())
+    return buffer

@@ -180,6 +180,8 @@ class Core(Generic[S]):
         key = (fields, window, adds, pad, bare)
         with self.lock:
             if (kind := self._kinds.pop(key, None)) is None:
+                if bare:  # no call before the capture would help
+                    self.store.refuse_capture("Reading whole columns or episodes")
                 wanted = None if fields is None else dict(fields)
                 batch = BatchLayout(self.layout, self.schema.names, wanted, window, adds, pad)
                 kind = self.store.reader.kind(batch, bare)
@@ -213,10 +215,10 @@ class Core(Generic[S]):
             self.settle_seed()
         if sampler is None:
             return Choice(shape, OWN_BETA if beta is None else self.read_beta(beta))
-        if not callable(sampler):
+        if not callable(sampler) or isinstance(sampler, type):
             raise TypeError(
                 f"sampler must be a function of (buffer, shape, random), but got {options.brief(sampler)}. "
-                "Pass one of fastbuf.samplers, such as Recent(1000), or your own."
+                "Pass one of fastbuf.samplers, such as Distinct() or Recent(1000), or your own."
             )
         if beta is not None:
             raise ValueError(

@@ -1,6 +1,7 @@
 """A table of a buffer's episodes. It lives on the host, and catches up with new rows when it is used."""
 
 import ctypes
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from fastbuf._core.core import Core
 from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TERMINATED, TIMESTEP, TRUNCATED
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array
 from fastbuf.errors import EmptyBufferError
 
@@ -112,6 +114,7 @@ class Table:
                 f"fewer, or pass replace=True."
             )
         random = core.seeding.generator(*core.generator()[:2])
+        check_fits("A draw of so many episodes", 32 * math.prod(shape), "Ask for fewer at a time.")
         rows = np.empty(shape, np.int64)
         for one_call in rows.reshape(-1, group):
             one_call[:] = random.choice(count, group, replace)

@@ -60,7 +60,7 @@ class _Plan:
         self.library, self.merger = import_module(output), JaxMerger if output == "jax" else Merger
         form = (output, kind.handoff.device, batch.names, batch.fields, self.time_major, "mixed")
         columns = {name: column for column, name in enumerate(self.names)}
-        self.maker = BatchMaker(columns, self.merger.field, form, early=output != "jax")
+        self.maker = BatchMaker(columns, self.merger.field, form, output != "jax", self.time_major)
 
 
 def _in_order_of(model: Any, nested: Any) -> Any:
@@ -105,7 +105,7 @@ class Mixer:
         if plan.direct and (batch := self._gather(kind, plan, shape, counts, beta, n_step, out)) is not None:
             return batch
         batches = self._draw(plan, shape[:-1], counts, beta, n_step)
-        keys, self._used = self._random.random_raw(rows), self._used + rows
+        keys = self._numbers(rows)
         if plan.in_kernel:
             tables = (np.array(counts), plan.columns, np.empty(3 * shape[-1], np.int64))
             parts = tuple([batches.get(number) for number in range(len(counts))])
@@ -128,7 +128,7 @@ class Mixer:
                 return None
             n_step = None if n_step is None else part.core.read_n_step(n_step)
         room, rows, first = kind.handoff.take(shape, out), math.prod(shape), 0
-        keys, self._used = self._random.random_raw(rows), self._used + rows
+        keys = self._numbers(rows)
         places, beta = readers[0].shuffled(keys, shape[-1]), OWN_BETA if beta is None else beta
         for number, count in enumerate(counts):
             if count:
@@ -138,6 +138,12 @@ class Mixer:
                 )
                 first += count
         return kind.handoff.deliver(room, shape, out)  # type: ignore[no-any-return]
+
+    def _numbers(self, rows: int) -> Any:
+        """The next random numbers of the shuffle."""
+        keys, self._keys = self._keys, []  # in case of Ctrl-C
+        numbers, self._used, self._keys = self._random.random_raw(rows), self._used + rows, keys
+        return numbers
 
     def _check_out(self, kind: Any, plan: _Plan, shape: Shape, out: Any) -> None:
         if plan.in_kernel or plan.merger is JaxMerger:  # which is always refused

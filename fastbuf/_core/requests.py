@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from itertools import islice
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from fastbuf import arrays
 from fastbuf._storage.batches import Window
 from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
-from fastbuf.fields import MAX_LEAVES
+from fastbuf.fields import MAX_LEAVES, read_spec
 
 BOUNDARIES = ("inside", "pad", "cross", "edge")
 _MAX_NAMES = 2 * MAX_LEAVES  # more than any batch has
@@ -77,14 +77,24 @@ def read_fields(
             )
     if window and window.last_obs and "next_obs" in names:
         raise ValueError("last_obs=True puts next_obs into obs. Leave 'next_obs' out of fields.")
-    # A dict of specs, such as `buffer.fields`, is only a list of names.
     lengths: dict[str, Any]
-    lengths = {n: v for n, v in fields.items() if isinstance(v, Real)} if isinstance(fields, Mapping) else {}
+    lengths = {n: v for n, v in fields.items() if _is_length(v)} if isinstance(fields, Mapping) else {}
     if lengths and not window:
         raise ValueError(f"Only sequences have a length for each field. Here {usage}.")
     width = window.before + window.length if window else 1
     lengths = {n: options.whole(f"fields[{n!r}]", length, 1, width) for n, length in lengths.items()}
     return tuple([(name, lengths.get(name)) for name in known if name in names])
+
+
+def _is_length(value: Any) -> bool:
+    """Whether it is meant as one. A dict of specs, such as `buffer.fields`, is only a list of names."""
+    if value is None or type(value) is int:
+        return value is not None
+    try:
+        read_spec(value, "")
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def cut_to(fields: Any, length: int) -> Any:

@@ -75,7 +75,7 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
             last = ids[run.stop - 1]
             if last == lasts[episode] and not (heads["open"][env] and heads["newest"][env] == last):
                 new.store.end_episodes([env])
-    new.max_assigned = core.max_assigned
+    new.max_assigned, new.seeding.forked = core.max_assigned, core.seeding.forked
     key = seeds.key_of(s.key % 2**64, len(firsts), int(firsts.sum()) % 2**64)
     new.set_state(key=key, beta=s.beta, max_priority=s.max_priority)
     return new

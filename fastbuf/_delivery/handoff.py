@@ -27,7 +27,7 @@ class Handoff:
         wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
         time_major = layout.window and layout.window.time_major
         form = (type(self), output, self.device, names, layout.fields, time_major)
-        self._maker = BatchMaker(names, wrap, form, early=output != "jax")
+        self._maker = BatchMaker(names, wrap, form, output != "jax", bool(time_major))
         self.batch: Callable[[Any, Shape], Any] = self._maker.make
 
     def _wrapper(self) -> Wrap:

@@ -27,20 +27,20 @@ _FOR_EACH_DRAW = ("weight", "lengths", "source")
 _OBSERVATIONS: dict[str, Key] = {"obs": (), "next_obs": ("next",)}
 
 
-def to_tensordict(batch: Any) -> Any:
+def to_tensordict(batch: Any, time_major: bool) -> Any:
     """See `Batch.to_tensordict`."""
     tensordict = require("tensordict", "to_tensordict", "tensordict")
     shape, entries = tuple(batch.ids.shape), dict[Key, Any]()
     for name, value in batch.items():
         if any(tuple(getattr(leaf, "shape", ()))[: len(shape)] != shape for leaf in leaves_of(value)):
-            _check_for_each_draw(name, value, shape)
+            _check_for_each_draw(name, value, shape, time_major)
     for name, value in batch.items():
         key = _RENAMED.get(name, (name,))
         if name in _OBSERVATIONS:
             key = _OBSERVATIONS[name] + (() if isinstance(value, dict) else ("observation",))
         for leaf_key, tensor in _leaves(key, value):
             if name in _FOR_EACH_DRAW and tensor.ndim < len(shape):
-                tensor = tensor[..., None].expand(shape)
+                tensor = tensor.unsqueeze(-2 if time_major and tensor.ndim else -1).expand(shape)
             if name in _WITH_LAST_AXIS and tensor.shape == shape:
                 tensor = tensor[..., None]
             _put(entries, leaf_key, tensor, name)
@@ -56,12 +56,13 @@ def to_tensordict(batch: Any) -> Any:
     return tensordict.TensorDict(entries, batch_size=shape, device=device)
 
 
-def _check_for_each_draw(name: str, value: Any, shape: tuple[int, ...]) -> None:
-    """A sequence's one weight, length or source is repeated along its last axis."""
-    if name not in _FOR_EACH_DRAW or tuple(value.shape) != shape[:-1]:
+def _check_for_each_draw(name: str, value: Any, shape: tuple[int, ...], time_major: bool) -> None:
+    """A sequence's one weight, length or source is repeated along its steps."""
+    draws = shape[:-2] + shape[-1:] if time_major and len(shape) > 1 else shape[:-1]
+    if name not in _FOR_EACH_DRAW or tuple(value.shape) != draws:
         raise ValueError(
             f"A TensorDict has one batch size, {shape} here, which {name} does not start with. Sample "
-            f"without time_major, last_obs and lengths for fields, and delete what was added in another "
+            f"without last_obs and lengths for fields, and delete what was added in another "
             f"shape."
         )
 

@@ -26,7 +26,10 @@ class HasOptions:
 def _advice(name: str, assignable: tuple[str, ...], fixed: tuple[str, ...]) -> str | None:
     if name in assignable or name[-1:].isdigit():  # beta1 is no slip
         return None
-    known = {option.replace("_", ""): option for option in assignable + fixed}
+    # A slip keeps the first letter, and `step` is no slip for `n_step`.
+    known = {
+        option.replace("_", ""): option for option in assignable + fixed if option[0] == name[:1].lower()
+    }
     near = difflib.get_close_matches(name.lower().replace("_", ""), known, 1, 0.85)
     if not near:
         return None

@@ -59,7 +59,8 @@ def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if type(value) is float and low <= value <= high and value != math.inf:
         return value
     number = value
-    if getattr(value, "ndim", None) == 0:  # schedules often yield 0-d arrays and tensors
+    # Schedules often yield 0-d arrays and tensors.
+    if getattr(value, "ndim", None) == 0 and not getattr(value, "mask", False):
         with contextlib.suppress(AttributeError, TypeError, RuntimeError):
             number = value.item()
     is_number = isinstance(number, Real) and not isinstance(number, bool)

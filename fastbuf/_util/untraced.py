@@ -26,6 +26,14 @@ C = TypeVar("C", bound=type)
 _waiting: list[Any] = []
 
 
+class _Disabled:
+    """True. The compiler asks before it lets a call run, which is in time even if torch was imported late."""
+
+    def __bool__(self) -> bool:
+        tell_torch()
+        return True
+
+
 def eager(cls: C) -> C:
     """Make each call on a class a graph break that runs eagerly, with all below it, at no cost to others.
 
@@ -34,7 +42,7 @@ def eager(cls: C) -> C:
     for member in vars(cls).values():
         for function in (member, *(getattr(member, name, None) for name in ("fget", "fset"))):
             if isinstance(function, FunctionType):
-                vars(function)["_torchdynamo_disable"] = True  # so that it is not inlined
+                vars(function)["_torchdynamo_disable"] = _Disabled()  # so that it is not inlined
                 _waiting.append(function.__code__)
     tell_torch()
     return cls

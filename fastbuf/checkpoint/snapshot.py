@@ -80,6 +80,7 @@ def frozen(core: Core[Any]) -> Iterator[Snapshot]:
     """Keep other threads out of a buffer while it is read."""
     with core.lock:
         core.store.check()
+        core.generator()  # which settles the key that this process draws with
         snapshot = Snapshot(core)
         yield snapshot
         if core.store.held() != snapshot.manifest.held:  # the lock lets this thread's signal handlers in

@@ -3,6 +3,7 @@
 from typing import Any, Generic, TypeVar
 
 from fastbuf._core import core_of
+from fastbuf._util.untraced import eager
 from fastbuf.base import BaseBuffer
 from fastbuf.fields import Field
 
@@ -19,6 +20,7 @@ def sized(name: str, dim: Any, dtype: str = "float32") -> Field:
         raise type(error)(f"{name}: {error}") from None
 
 
+@eager
 class Adapter(Generic[B]):
     """Forwards to a fastbuf buffer.
 

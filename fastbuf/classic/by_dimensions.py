@@ -6,6 +6,7 @@ import numpy as np
 
 from fastbuf._core import core_of
 from fastbuf._util import options
+from fastbuf._util.untraced import eager
 from fastbuf.arrays import Array
 from fastbuf.buffer import Buffer
 from fastbuf.classic.adapter import SCALAR, Adapter, sized
@@ -13,6 +14,7 @@ from fastbuf.errors import EmptyBufferError
 from fastbuf.fields import Field
 
 
+@eager
 class _Memory(Adapter[Buffer]):
     def __init__(
         self, fields: dict[str, Field], capacity: float, device: Any, backend: str, seed: int | None
@@ -42,6 +44,7 @@ class _Memory(Adapter[Buffer]):
         return torch.device(self.buffer.device)
 
 
+@eager
 class ReplayMemory(_Memory):
     """Transitions with a float `mask`, such as `gamma * (1 - done)`."""
 
@@ -70,6 +73,7 @@ class ReplayMemory(_Memory):
         return batch.state, batch.action, batch.reward, batch.next_state, batch.mask
 
 
+@eager
 class DiffusionMemory(_Memory):
     """States, each with the best action found for it so far."""
 
@@ -103,6 +107,7 @@ class DiffusionMemory(_Memory):
         self.buffer.update(idxs, action=best_actions)
 
 
+@eager
 class ReplayMem(Adapter[Buffer]):
     """Float64 steps whose `next_obs` is the next `obs` added, even after an `end`."""
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastbuf._util.untraced import eager
 from fastbuf.arrays import as_array
 from fastbuf.buffer import Buffer
 from fastbuf.classic.adapter import SCALAR, Adapter
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     weights: Any
 
 
+@eager
 class _BySpaces(Adapter[Buffer]):
     def __init__(self, state_space: Any, action_space: Any, size: float, **options: Any) -> None:
         state, action = _one_field(state_space, "state_space"), _one_field(action_space, "action_space")
@@ -66,6 +68,7 @@ class _BySpaces(Adapter[Buffer]):
         return Batch(state, batch.action, batch.reward, 1 - batch.done, next_state, batch.ids, weights)
 
 
+@eager
 class ReplayBuffer(_BySpaces):
     """Transitions, drawn uniformly. `weights` are ones, of shape `(B,)`. Discrete actions are int64."""
 
@@ -88,6 +91,7 @@ class ReplayBuffer(_BySpaces):
         return self
 
 
+@eager
 class PrioritizedReplayBuffer(_BySpaces):
     """Transitions, drawn in proportion to `priority ** alpha`, with no eps.
 

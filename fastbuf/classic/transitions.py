@@ -14,6 +14,7 @@ from fastbuf._core import core_of
 from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
+from fastbuf._util.untraced import eager
 from fastbuf.arrays import Array
 from fastbuf.buffer import Buffer
 from fastbuf.classic.adapter import SCALAR, Adapter, B, sized
@@ -62,6 +63,7 @@ def _name(key: Any) -> str:
         raise TypeError(f"Transitions takes a name or a position, but got {options.brief(key)}") from None
 
 
+@eager
 class _Memory(Adapter[B]):
     @property
     def maxlen(self) -> int:
@@ -73,6 +75,7 @@ class _Memory(Adapter[B]):
         self.buffer.clear()
 
 
+@eager
 class _Records(_Memory[Buffer]):
     _output = "torch"
 
@@ -98,6 +101,7 @@ class _Records(_Memory[Buffer]):
             self._add((None, None, None, None, state, action, next_state, reward, done))
 
 
+@eager
 class TransitionMemory(_Records):
     """Transitions, drawn uniformly."""
 
@@ -107,6 +111,7 @@ class TransitionMemory(_Records):
         return Transitions(batch.state, batch.action, batch.next_state, batch.reward, batch.done)
 
 
+@eager
 class JaxReplayMemory(_Records):
     """Transitions, drawn uniformly by a JAX key."""
 
@@ -146,6 +151,7 @@ def _jax() -> Any:
     return jax
 
 
+@eager
 class SequentialMemory(_Memory[ReplayBuffer]):
     """Runs of transitions. An episode ends at `done`, or where `state` is not the last `next_state`."""
 

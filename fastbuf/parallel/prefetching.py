@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from fastbuf._core import requests
 from fastbuf._util import options
+from fastbuf._util.untraced import eager
 from fastbuf.parallel.handover import Handover
 
 T = TypeVar("T")
@@ -107,6 +108,7 @@ class _Worker(Generic[T]):
             self.thread.join(patience)
 
 
+@eager
 class Prefetcher(Generic[T]):
     """The iterator that `prefetch` returns. Its thread ends when it is closed or dropped, or at exit."""
 

@@ -12,6 +12,7 @@ from support import assert_same, held, host, listed, make_buffer, make_replay, p
 import fastbuf
 from fastbuf import EmptyBufferError, Field
 from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
+from fastbuf.samplers import Recent
 
 pytestmark = [
     pytest.mark.capture,
@@ -324,6 +325,17 @@ REFUSED = {
     "get of host ids": (lambda b, *_: b.get([0]), "ids is not a torch"),
     "a new length": (lambda b, *_: b.sample_sequences(4, 3), "once before the capture"),
     "a new boundary": (lambda b, *_: b.sample_sequences(4, 2, boundary="cross"), "once before the capture"),
+    "new fields": (lambda b, *_: b.sample(4, fields=["obs"]), "once before the capture"),
+    "a sampler": (lambda b, *_: b.sample(4, sampler=Recent(3)), "before or after"),
+    "a mix": (lambda b, *_: fastbuf.Mix([(b, 1)]).sample(4), "before or after"),
+    "starts": (lambda b, *_: b.starts(2), "before or after"),
+    "column": (lambda b, *_: b.column("reward"), "before or after"),
+    "episodes": (lambda b, *_: b.episodes(), "before or after"),
+    "sample_episodes": (lambda b, *_: b.sample_episodes(1), "before or after"),
+    "split": (lambda b, *_: b.split(0.5), "before or after"),
+    "seed": (lambda b, *_: b.seed(1), "before or after"),
+    "alpha": (lambda b, *_: setattr(b, "alpha", 0.5), "before or after"),
+    "max_priority": (lambda b, *_: setattr(b, "max_priority", 0.5), "before or after"),
     "len": (lambda b, *_: len(b), "before or after"),
     "beta": (lambda b, *_: b.beta, "before or after"),
     "stats": (lambda b, *_: b.stats(), "before or after"),
@@ -412,3 +424,44 @@ def test_only_a_buffer_whose_batches_stay_on_the_gpu_can_be_prepared(cupy, torch
         make_buffer("cupy", **options).prepare_capture()
     with pytest.raises(ValueError, match="cupy"):
         make_buffer("numba", **options).prepare_capture()
+
+
+def test_shapes_fields_windows_and_goals_replay_as_their_calls(graphs):
+    (buffer, twin), source = twins(graphs, frame_stack=2), steps()
+
+    def reads(each):
+        batch = each.sample((2, 5), fields=["obs", "env_id", "timestep", "return_to_go"], n_step=2)
+        options = {"boundary": "edge", "before": 2, "last_obs": True, "time_major": True, "n_step": 2}
+        windows = each.sample_sequences((2, 3), 3, fields={"obs": 2, "reward": None}, **options)
+        padded = each.get_sequences(batch.ids, 4, before=1)
+        goals = fastbuf.Goals(each, current=0.2, future=0.5, random=0.3).sample(9)
+        return batch, windows, padded, goals, each.get(padded.ids, pad=True, fields=["action"])
+
+    for step in [next(source) for _ in range(3)]:
+        buffer.add(*step), twin.add(*step)
+    reads(buffer), reads(twin)
+    buffer.prepare_capture()
+    add = captured_add(graphs, buffer, step)
+    replay, batches = graphs.capture(lambda: reads(buffer))
+    for step in [next(source) for _ in range(16)]:
+        add(*step), twin.add(*step), replay()
+        for pair in zip(batches, reads(twin), strict=True):
+            assert_same_batch(*pair)
+    assert_same(*(each.sample(8, sampler=Recent(9)) for each in (buffer, twin)))
+    buffer.end_episode(), twin.end_episode(), add(*step), twin.add(*step), add(*step), twin.add(*step)
+    assert_same(*(each.sample_episodes(2) for each in (buffer, twin)))
+    assert_same_state(buffer, twin)
+
+
+def test_a_sampler_is_refused_in_a_capture_even_as_the_first_draw(graphs):
+    buffer, _ = twins(graphs)
+    buffer.add(*next(steps()))
+    buffer.prepare_capture()
+
+    def calls():
+        with refusal("sampler.*cannot be captured"):
+            buffer.sample(2, sampler=lambda *_: [0, 0])
+        return buffer.sample(2)
+
+    graphs.capture(calls)[0]()
+    assert buffer.stats()["sampled"] == 2

@@ -28,6 +28,13 @@ BEFORE_A_BACKEND = (
     "record",
     "load",
     "data",
+    "Recent",
+    "column",
+    "Goals",
+    "split",
+    "seed",
+    "starts",
+    "Mix.shares",
 )
 CUPY_CALLS = [name for name in CALLS if THOROUGH or not name.startswith(BEFORE_A_BACKEND)]
 

@@ -1,9 +1,11 @@
 """Ctrl-C in mid-call leaves a buffer as before the call or as after it. So does `fork`, in the child."""
 
 import contextlib
+import copy
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,6 +16,8 @@ from support import assert_same, held, host, listed, make_replay, proportional
 
 import fastbuf
 from fastbuf import Field
+from fastbuf._core import core_of
+from fastbuf.samplers import PerEnv
 
 PACKAGE = str(Path(fastbuf.__file__).parent)
 
@@ -144,3 +148,58 @@ def test_a_forked_child_goes_on_with_a_copy_of_its_own():
     assert os.waitpid(child, 0)[1] == 0
     assert listed(batch.obs) == obs
     assert_same(future(buffer), expected)
+
+
+READS = {
+    "episodes": lambda buffer: buffer.sample_episodes(2),
+    "goals": lambda buffer: fastbuf.Goals(buffer).sample(4),
+    "a sampler": lambda buffer: buffer.sample_sequences(4, 2, sampler=PerEnv(), boundary="cross"),
+    "alpha": lambda buffer: setattr(buffer, "alpha", 0.5),
+    "seed": lambda buffer: buffer.seed(1),
+}
+SOME_OR_EVERY = pytest.mark.parametrize(
+    "every", [False, pytest.param(True, marks=pytest.mark.soak)], ids=["some", "every"]
+)
+
+
+@pytest.mark.filterwarnings(
+    "ignore::fastbuf.BufferWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+@SOME_OR_EVERY
+@pytest.mark.parametrize("name", READS)
+def test_an_interrupted_call_leaves_no_table_or_index_half_done(backend, name, every):
+    def behind():
+        buffer = used(backend)
+        buffer.episodes(), fastbuf.Goals(buffer).sample(1), add(buffer, 3)
+        return buffer
+
+    def outcome(buffer):
+        batches = [host(READS[name](buffer)) for name in ("episodes", "goals", "a sampler")]
+        return repr([batches, buffer.alpha, future(buffer)])
+
+    READS[name](done := behind())
+    outcomes, moment = [outcome(behind()), outcome(done)], 0
+    assert outcomes[0] != outcomes[1]
+    while interrupted(partial(READS[name], buffer := behind()), moment):
+        assert outcome(buffer) in outcomes, f"at moment {moment}"
+        moment += 1 if every else 1 + moment // (3 if backend == "numba" else 1)
+    assert moment > 2
+
+
+@pytest.mark.filterwarnings(
+    "ignore::fastbuf.BufferWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+def test_an_interrupted_mix_holds_no_lock_and_goes_on_as_its_parts_say(backend):
+    def is_free(lock):
+        return lock.acquire(blocking=False) and not lock.release()
+
+    parts = [used(backend), used("numba")]
+    mix, moment = fastbuf.Mix([(buffer, 1) for buffer in parts]), 0
+    mix.sample(8)
+    with ThreadPoolExecutor(1) as other_thread:
+        while interrupted(partial(mix.sample, 8), moment):
+            assert all(other_thread.map(is_free, [core_of(buffer).lock for buffer in parts])), moment
+            twin = fastbuf.Mix([(copy.deepcopy(buffer), 1) for buffer in parts])
+            assert listed(mix.sample(8).ids) == listed(twin.sample(8).ids), f"at moment {moment}"
+            moment += 1 if backend == "numba" else 1 + moment // 4
+    assert moment > 50

@@ -4,10 +4,11 @@ import copy
 
 import numpy as np
 import pytest
-from support import assert_same, host, listed, make_buffer, make_replay, proportional
+from support import assert_same, host, listed, make_buffer, make_replay, played, proportional
 from test_hindsight import GOALS, reached, walk
 
 from fastbuf import EmptyBufferError, Field, Hindsight, Mix
+from fastbuf.samplers import Recent
 
 
 def part(backend, first, **options):
@@ -122,3 +123,73 @@ def test_a_priority_that_only_one_part_refuses_changes_none(backend):
     with pytest.raises(ValueError, match="priority must be finite"):
         Mix([(buffer, 1) for buffer in parts]).update_priorities([0, 1], 1e6)
     assert [listed(buffer.priorities([0])) for buffer in parts] == [[1], [1]]
+
+
+PATHS = pytest.mark.parametrize("time_major", [False, True])
+
+
+@PATHS
+@pytest.mark.parametrize("boundary", ["pad", "edge"])
+def test_windows_come_whole_and_in_exact_shares(backend, time_major, boundary):
+    parts = [played(backend, 50, priority=proportional()), played("numba", 90)]
+    mix = Mix([(parts[0], 1), (parts[1], 3, Recent(20))])
+    options = {"boundary": boundary, "before": 1, "last_obs": True, "fields": {"obs": 2, "reward": None}}
+    batch = mix.sample_sequences((3, 8), 3, time_major=time_major, n_step=2, **options)
+    assert batch.obs.flags.c_contiguous
+    rows = host(batch.map(lambda x: x.swapaxes(1, 2) if time_major and x.ndim > 2 else x))
+    sources, ids = rows.pop("source"), rows["ids"]
+    assert (listed(sources.sum(1)), (ids == -1).any()) == ([6] * 3, True)
+    assert ids[sources == 1, 1].min() // 2 >= listed(parts[1].ids())[-20]
+    for number, buffer in enumerate(parts):
+        own = {name: column[sources == number] for name, column in rows.items()}
+        expected = host(buffer.get_sequences(own["ids"][:, 1] // 2, 3, n_step=2, **options))
+        assert_same(own, expected | {"ids": np.where(expected["valid"], 2 * expected["ids"] + number, -1)})
+    mix.update_priorities(ids, 7)
+    assert set(listed(parts[0].priorities(ids[(ids >= 0) & (ids % 2 == 0)] // 2))) == {7}
+
+
+@PATHS
+def test_out_must_fit_and_is_refilled(backend, time_major):
+    mix, twin = (Mix([(played(backend), 1), (played(backend, seed=1), 1)]) for _ in range(2))
+    out, _ = (each.sample_sequences(4, 2, time_major=time_major) for each in (mix, twin))
+    for size, length, turned in [(5, 2, time_major), (4, 3, time_major), (4, 2, not time_major)]:
+        with pytest.raises(ValueError, match="out"):
+            mix.sample_sequences(size, length, time_major=turned, out=out)
+    obs, out.note = out.obs, "dropped"
+    assert mix.sample_sequences(4, 2, time_major=time_major, out=out).obs is obs
+    assert_same(out, twin.sample_sequences(4, 2, time_major=time_major))
+
+
+def test_shares_can_be_assigned(backend):
+    mix = Mix([(part(backend, 0), 1), (part(backend, 100), 1), (part(backend, 0), 0)])
+    mix.shares = np.array([3, 0, 1])
+    for bad in ([1, 1], [0, 0, 0], [1, -1, 1], [1, 1, np.nan]):
+        with pytest.raises(ValueError, match="share"):
+            mix.shares = bad
+    for each in (mix, copy.deepcopy(mix)):
+        assert (each.shares, listed(np.bincount(each.sample(8).source))) == ((0.75, 0, 0.25), [6, 0, 2])
+
+
+def test_a_copy_shuffles_alike_after_a_part_was_sampled_directly(backend):
+    buffer = part(backend, 0)
+    mix = Mix([(buffer, 1, Recent(2)), (part(backend, 100), 1)])
+    mix.sample(9), buffer.sample(3), list(buffer.epoch(2))
+    twin = copy.deepcopy(mix)
+    for _ in range(2):
+        assert_same(twin.sample(20), mix.sample(20))
+
+
+def test_seeding_the_parts_repeats_the_batches(backend):
+    parts = [part(backend, 100 * seed, seed=seed) for seed in range(2)]
+    mix = Mix([(parts[0], 1, Recent(3)), (parts[1], 1)])
+    first = mix.sample(20), mix.sample(20)
+    for seed, buffer in enumerate(parts):
+        buffer.seed(seed)
+    assert_same((mix.sample(20), mix.sample(20)), first)
+
+
+def test_writing_to_one_field_changes_no_other(backend):
+    mix = Mix([(part(backend, 0), 1), (part(backend, 100), 1)])
+    expected, batch = copy.deepcopy(mix).sample(9), mix.sample(9)
+    batch.source *= 2
+    assert_same((batch.ids, batch.x), (expected.ids, expected.x))

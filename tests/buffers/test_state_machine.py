@@ -439,6 +439,79 @@ class BufferMachine(CommonRules):
         self.buffer.add(**{**self.values(self.model.fields, ()), **wrong})
 
 
+class LinkedMachine(CommonRules):
+    """`Buffer(num_envs=...)`. An env's records are simply those of the model that have its number."""
+
+    @initialize(
+        capacity=capacities,
+        fields=st.sampled_from(RECORDS),
+        envs=st.sampled_from([3, 1, 2, 14]),
+        priority=prioritized | st.none(),
+        seed=seeds,
+    )
+    def build(self, capacity, fields, envs, priority, seed):
+        self.rng, self.envs = np.random.default_rng(seed), envs
+        self.updatable = fields = fields | {"is_first": Field((), "bool")}
+        self.buffer = make_buffer(self.backend, capacity, fields, num_envs=envs, priority=priority, seed=seed)
+        self.model = Model(capacity, fields, priority)
+
+    def added(self, envs, rows, priorities):
+        ids = self.model.extend(rows, priorities)
+        for index, env in zip(ids, envs, strict=True):
+            self.model.records[index].env = env
+        return np.array(ids, np.int64)
+
+    @rule()
+    def write(self):
+        envs, options = np.arange(self.envs), {}
+        if self.rng.random() < 0.4:
+            envs = self.rng.permutation(envs)[: self.rng.integers(self.envs) + 1]
+            options["env_ids"] = self.as_ids(envs)
+        where = self.rng.random(envs.shape) < pick(self.rng, [1, 0.6])
+        columns, expected = self.values(self.supplied(self.model.fields), envs.shape), np.full(envs.shape, -1)
+        options["where"] = None if where.all() else self.disguised(where)
+        rows = [row for row, kept in zip(rows_of(columns, envs.shape), where, strict=True) if kept]
+        expected[where] = self.added(envs[where], rows, None)
+        assert_same(self.buffer.add(**self.disguised(columns), **options), expected)
+
+    @rule(count=st.sampled_from([3, 1, 7, 30]))
+    def extend(self, count):
+        columns, env = self.values(self.model.fields, (count,)), int(self.rng.integers(self.envs))
+        argument, priorities = self.maybe_priorities((count,))
+        ids = self.buffer.extend(priority=argument, env_id=env, **self.disguised(columns))
+        assert_same(ids, self.added([env] * count, rows_of(columns, (count,)), priorities))
+
+    def spoiled_write(self, wrong):
+        self.buffer.add(**{**self.values(self.model.fields, (self.envs,)), **wrong})
+
+    @rule(
+        length=st.sampled_from([2, 1, 4]),
+        boundary=st.sampled_from(["inside", "cross", "pad"]),
+        before=st.integers(0, 1),
+    )
+    def sample_sequences(self, length, boundary, before):
+        length, records, windows = min(length, self.model.capacity), self.model.records, {}
+        for start in self.model.ids():
+            own = [-1] * before + [i for i in self.model.ids() if records[i].env == records[start].env]
+            ids = own[own.index(start) - before :][: before + length]
+            if boundary == "pad" or len(ids) == before + length:
+                windows[start] = ids + [-1] * (before + length - len(ids))
+        assert listed(self.buffer.starts(length, boundary=boundary)) == list(windows)
+        assert listed(self.buffer.column("env_id")) == [records[i].env for i in self.model.ids()]
+
+        def draw():
+            return host(self.buffer.sample_sequences(6, length, boundary=boundary, before=before))
+
+        if not (masses := {i: mass for i, mass in self.model.masses().items() if i in windows}):
+            self.assert_finds_nothing(draw)
+            return
+        batch = draw()
+        starts = batch["ids"][:, before].tolist()
+        np.testing.assert_allclose(batch["weight"], self.model.drawn(starts, masses=masses), rtol=1e-6)
+        ids = np.array([windows[start] for start in starts])
+        assert_same(batch, self.model.get(ids) | {"valid": ids >= 0, "weight": batch["weight"]})
+
+
 class ReplayMachine(StepRules, CommonRules):
     frame_axis, compress = 0, False
 
@@ -736,6 +809,11 @@ def test_random_programs_with_compressed_frames_match_the_model(monkeypatch):
 @pytest.mark.parametrize("machine", [BufferMachine, ReplayMachine])
 def test_random_programs_match_the_model(backend, machine):
     run_state_machine_as_test(lambda: machine(backend))
+
+
+def test_random_programs_on_records_with_an_env_axis_match_the_model(backend):
+    fewer = settings(max_examples=settings().max_examples // 3)
+    run_state_machine_as_test(lambda: LinkedMachine(backend), settings=fewer)
 
 
 @pytest.mark.capture

@@ -114,6 +114,17 @@ def test_a_later_import_recompiles_nothing(compile_once, monkeypatch):
     assert_same(compiled(batch), batch)
 
 
+@pytest.mark.parametrize("time_major", [False, True])
+def test_a_compiled_function_loops_over_minibatches(compile_once, time_major):
+    def loss(batch):
+        return sum(total(batch[i]) * i for i in range(len(batch)))
+
+    compiled, buffer = compile_once(loss), walked()
+    for _ in range(3):
+        batch = buffer.sample_sequences((3, 4), 2, time_major=time_major)
+        assert compiled(batch) == loss(batch)
+
+
 def test_a_batch_with_another_field_gets_another_graph(torch):
     doubled, buffer = torch.compile(lambda batch: batch.map(lambda x: x * 2), backend="eager"), walked()
     doubled(buffer.sample(8))
@@ -238,3 +249,86 @@ def test_a_data_loader_passes_batches_on(torch, monkeypatch):
         assert_same(batch, expected)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor + 1)  # the real one needs a GPU
     assert listed(pin_memory(buffer.get([10])).obs["more"][0]) == [11]
+
+
+def filled(cls, method, *values):
+    memory = cls(1, 1, 8, seed=0)
+    for t in range(8):
+        getattr(memory, method)(t, *values)
+    return memory
+
+
+def newest_but_one(buffer, shape, random):
+    return buffer.choices().draw(shape, random, newest=5) - 1
+
+
+def added(buffer, x):
+    buffer.add(x, 1, x, x + 1, False)
+    buffer.update_priorities(buffer.ids()[-1:], x)
+    buffer.beta = 0.5
+    return buffer.sample(4).weight * len(buffer) * buffer.beta
+
+
+# How to make something, and a call on it that gives a tensor.
+CALLED = {
+    "sample": (walked, lambda buffer, _: buffer.sample(4).obs["more"][0]),
+    "add": (lambda: walked(None, priority=fastbuf.Prioritized()), added),
+    "sampler": (walked, lambda buffer, _: buffer.sample((2, 2), sampler=newest_but_one)[1].reward),
+    "choices": (
+        lambda: (buffer := walked(), buffer.choices(), np.random.default_rng(0)),
+        lambda made, _: made[0].get(made[1].draw((4,), made[2], distinct=True)).reward,
+    ),
+    "sequences": (walked, lambda buffer, _: buffer.sample_sequences(4, 2, before=1).reward),
+    "episodes": (walked, lambda buffer, _: buffer.sample_episodes(2).lengths),
+    "epoch": (walked, lambda buffer, _: sum(batch.reward[0] for batch in buffer.epoch(16))),
+    "mix": (lambda: fastbuf.Mix([(walked(), 1), (walked(), 1)]), lambda mix, _: mix.sample(4).reward),
+    "hindsight": (lambda: hindsight(walked()), lambda source, _: source.sample(4).reward),
+    "goals": (lambda: fastbuf.Goals(walked()), lambda goals, _: goals.sample(4).goal_ids),
+    "dataset": (lambda: iter(fastbuf.torch_dataset(walked(), 4)), lambda batches, _: next(batches).reward),
+    "prefetch": (lambda: fastbuf.parallel.prefetch(walked(), 4), lambda batches, _: next(batches).reward),
+    "classic": (
+        lambda: filled(fastbuf.classic.ReplayMemory, "append", 0, 0, 0, 1),
+        lambda memory, x: (memory.append(x, x, x, x, 1), memory.sample(4)[0])[1],
+    ),
+    "classic transitions": (
+        lambda: filled(fastbuf.classic.TransitionMemory, "add_transition", 0, 0, 0, 0),
+        lambda memory, x: (
+            (memory.add_transition(x, x, x, x, 0), memory.sample(4)[0][0])[1][0] * 0 + len(memory)
+        ),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::fastbuf.BufferWarning")
+@pytest.mark.parametrize("name", CALLED)
+def test_a_call_inside_a_compiled_function_is_a_graph_break(torch, name):
+    torch.compiler.reset()
+    (make, call), graphs = CALLED[name], []
+
+    def step(source, x):
+        return call(source, x + 1).sum() * x
+
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+    ours, theirs = make(), make()
+    for x in torch.arange(1.0, 5.0):
+        assert compiled(ours, x) == step(theirs, x)
+    assert 0 < len(graphs) <= 6  # the caller's, and none of the buffer's own code
+
+
+@pytest.mark.with_torch
+def test_torch_may_be_imported_after_the_buffer_is_made():
+    program = """
+import fastbuf
+from fastbuf.samplers import Recent
+buffer = fastbuf.Buffer(4, {"x": fastbuf.Field()}, output="numpy")
+import torch
+graphs = []
+def step(x):
+    buffer.add(x=x + 1)
+    return torch.from_numpy(buffer.sample(2, sampler=Recent(1)).x) * x
+step = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+assert [step(x).tolist() for x in torch.arange(3.0)] == [[0, 0], [2, 2], [6, 6]]
+assert len(graphs) == 2, graphs
+"""
+    pytest.importorskip("torch")
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True, timeout=300)

@@ -115,6 +115,16 @@ class ndarray:
             raise Fault("emulated arrays have only basic indexing")
         return self._like(self._view[parts if ... in parts else (*parts, ...)])
 
+    @call
+    def __setitem__(self, index, source):
+        if not isinstance(source, ndarray):
+            raise Fault("emulated arrays are assigned only other arrays")
+        counts.launches += 1
+        queue_for_work().submit(_assign, self[index]._view, getDevice(), source._view, getDevice())
+
+    def swapaxes(self, axis1, axis2):
+        return self._like(self._view.swapaxes(axis1, axis2))
+
     def transpose(self, *axes):
         return self._like(self._view.transpose(*axes))
 

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 from support import add_step, assert_same, held, host, make_buffer, make_replay
 
+import fastbuf
 from fastbuf import Field
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -133,3 +134,24 @@ def test_a_space_without_a_fixed_size_is_refused_by_its_path(backend, space):
     with pytest.raises((TypeError, ValueError), match=r"outer.*mission") as error:
         make_replay(backend, obs=spaces.Dict(outer=spaces.Dict(fine=spaces.Discrete(2), mission=space)))
     assert type(space).__name__ in str(error.value)
+
+
+def test_a_space_may_have_empty_parts(backend, tmp_path):
+    """As ManiSkill's do. A whole spec may not be empty."""
+    space = spaces.Dict(
+        agent=spaces.Dict(qpos=spaces.Box(0, 1, (2,))), extra=spaces.Dict(), more=spaces.Tuple([])
+    )
+    buffer, obs = (
+        make_replay(backend, obs=space),
+        {"agent": {"qpos": np.ones(2, "f4")}, "extra": {}, "more": ()},
+    )
+    buffer.add(obs, 0, 0, dict(obs), True)
+    buffer.save(tmp_path / "file")
+    copies = (
+        fastbuf.load(tmp_path / "file"),
+        fastbuf.load_dataset(buffer.to_dict(), observation_space=space, output="numpy"),
+    )
+    for source in (buffer, *copies, buffer.subset([0]), fastbuf.Mix([(buffer, 1)]), fastbuf.Goals(buffer)):
+        assert_same(source.sample(1).next_obs, obs | {"agent": {"qpos": np.ones((1, 2), "f4")}})
+    with pytest.raises(ValueError, match="obs is empty"):
+        make_replay(backend, obs={"extra": {}})

@@ -1,0 +1,291 @@
+"""`sampler=`: the built-in ones, one's own, and bad ones."""
+
+import copy
+import importlib
+import pickle
+from operator import itemgetter
+
+import numpy as np
+import pytest
+from model import map_leaves
+from support import assert_same, held, host, listed, make_buffer, make_replay, played, proportional
+from test_frequencies import fits
+from test_hindsight import GOALS, reached, walk
+
+import fastbuf
+from fastbuf import EmptyBufferError, Field, Goals, Hindsight
+from fastbuf.parallel import prefetch
+from fastbuf.samplers import Distinct, Fresh, PerEnv, Recent
+
+BUILT_IN = pytest.mark.parametrize("sampler", [Recent(30), Distinct(), PerEnv()], ids=repr)
+LENGTHS = pytest.mark.parametrize("length", [None, 3], ids=["rows", "sequences"])
+
+
+def drawn(buffer, shape, sampler, length=None):
+    if length is None:
+        return host(buffer.sample(shape, sampler=sampler, fields=[]).ids)
+    return host(buffer.sample_sequences(shape, length, sampler=sampler, fields=[]).ids)[..., 0]
+
+
+def is_uniform(ids, among):
+    return set(ids.flat) == set(among) and fits(np.searchsorted(among, ids.ravel()), np.ones(len(among)))
+
+
+@LENGTHS
+def test_draws_are_uniform_whatever_the_priorities(backend, length):
+    buffer = played(backend, 60, priority=proportional())
+    buffer.update_priorities(buffer.ids(), np.arange(60))
+    ids, choices = host(buffer.ids()), host(buffer.starts(length or 1))
+    recent = Recent(25)
+    assert is_uniform(drawn(buffer, 3000, recent, length), choices[choices >= ids[-25]])
+    recent.newest = 10**12
+    assert is_uniform(drawn(buffer, 3000, recent, length), choices)
+    blocks, envs = drawn(buffer, 3000, PerEnv(), length).reshape(3, -1), host(buffer.get(choices).obs)[:, 0]
+    for env, block in enumerate(blocks):
+        assert is_uniform(block, choices[envs == env])
+    calls = drawn(buffer, (1000, 8), Distinct(), length)
+    assert {len(set(call)) for call in calls} == {8}
+    assert [is_uniform(calls[:, place], choices) for place in (0, 7)] == [True, True]
+    assert sorted(drawn(buffer, len(choices), Distinct(), length)) == listed(choices)
+
+
+def test_distinct_draws_every_order_equally_often(backend):
+    buffer = make_buffer(backend)
+    buffer.extend(x=np.zeros(5))
+    orders, found = np.unique(drawn(buffer, (3000, 3), Distinct()), axis=0, return_inverse=True)
+    assert len(orders) == 5 * 4 * 3
+    assert fits(found.ravel(), np.ones(60))
+
+
+@BUILT_IN
+@LENGTHS
+def test_both_backends_draw_the_same_ids(cupy, sampler, length):
+    ours, theirs = played("cupy"), played("numba")
+    for shape in (12, (3, 6), 30):
+        assert_same(drawn(ours, shape, sampler, length), drawn(theirs, shape, sampler, length))
+
+
+@BUILT_IN
+@LENGTHS
+def test_built_in_samplers_do_not_wait_for_the_gpu(request, cupy, sampler, length):
+    if request.config.getoption("--gpu"):
+        pytest.skip("only the emulator counts")
+    buffer = played("cupy", output="cupy", priority=proportional(beta_increment=0.01))
+    buffer.prepare_capture()  # so that adds have all the room they need
+    step = [cupy.asarray(np.ones(shape, np.int32)) for shape in [(3, 3), 3, 3, (3, 3)]]
+    where = cupy.asarray(np.array([True, False, True]))
+
+    def train():
+        buffer.add(*step, False, where=where)  # only the device now knows how many rows there are
+        if length:
+            return buffer.sample_sequences(6, length, sampler=sampler)
+        return buffer.sample(6, sampler=sampler)
+
+    train(), train()
+    with importlib.import_module("emulator.counting").counts.during() as counts:
+        train(), train()
+    assert counts.syncs == 0 < counts.launches
+
+
+def by_reward(buffer, shape, random):
+    rewards = host(buffer.column("reward"))
+    places = random.choice(len(rewards), shape, p=rewards / rewards.sum())
+    return host(buffer.ids())[places], 1 / rewards[places]
+
+
+@pytest.mark.parametrize("sampler", [Recent(30), Distinct(), PerEnv(), by_reward], ids=["r", "d", "p", "own"])
+def test_draws_follow_the_seed_and_go_on_after_a_checkpoint(backend, sampler, tmp_path):
+    buffer, before = played(backend), played(backend)
+    first = drawn(buffer, 12, sampler)
+    assert_same(drawn(before, 12, sampler), first)
+    assert listed(drawn(played(backend, seed=1), 12, sampler)) != listed(first)
+    buffer.save(tmp_path / "file")
+    second = drawn(buffer, 12, sampler)
+    assert listed(second) != listed(first)
+    assert_same(drawn(fastbuf.load(tmp_path / "file", backend=backend), 12, sampler), second)
+    assert buffer.stats()["sampled"] == 24
+
+
+def test_a_sampler_may_weigh_and_may_use_the_buffers_own_rule(backend):
+    buffer = played(backend, priority=proportional())
+    batch = host(buffer.sample((2, 5), sampler=by_reward, n_step=1))
+    assert_same(batch["weight"], 1 / batch["reward"])
+    buffer.update_priorities(buffer.ids(), host(buffer.ids()) == 77)
+    assert listed(drawn(buffer, 3, lambda b, shape, _: b.sample(shape, fields=[]).ids)) == [77] * 3
+
+
+def test_a_sampler_may_return_tensors(backend, torch):
+    def sampler(buffer, shape, random):
+        return torch.full(shape, 77, dtype=torch.int32), torch.ones(shape, requires_grad=True).double() / 4
+
+    batch = played(backend).sample(2, sampler=sampler)
+    assert (listed(batch.action), listed(batch.weight)) == ([77, 77], [0.25, 0.25])
+
+
+def raising(*_):
+    raise ZeroDivisionError("its own words")
+
+
+def returning(value):
+    return lambda *_: value
+
+
+GOOD = [100, 101]
+BAD = {
+    "short": (returning([100]), ValueError, r"shape \(1,\), but \(2,\)"),
+    "a column": (returning(np.array([GOOD]).T), ValueError, r"shape \(2, 1\)"),
+    "a number": (returning(100), ValueError, r"shape \(\)"),
+    "nothing": (returning(None), TypeError, "returned None"),
+    "floats": (returning(np.array([100.5, 1])), TypeError, "integers"),
+    "a mask": (returning(np.ones(2, bool)), TypeError, "integers"),
+    "evicted": (returning([100, 0]), IndexError, "id 0 "),
+    "not yet added": (returning([100, 999]), IndexError, "id 999 "),
+    "padding": (returning([100, -1]), IndexError, "-1"),
+    "NaN": (returning((GOOD, [1, np.nan])), ValueError, "finite"),
+    "too large": (returning((GOOD, [1, 1e300])), ValueError, "finite"),
+    "negative": (returning((GOOD, [1, -1])), ValueError, "negative"),
+    "one weight": (returning((GOOD, [1])), ValueError, "weights have shape"),
+    "three items": (returning((GOOD, GOOD, GOOD)), ValueError, "shape"),
+    "raises": (raising, ZeroDivisionError, "its own words"),
+    "a class": (Distinct, TypeError, r"Distinct\(\)"),
+    "a name": ("recent", TypeError, "fastbuf.samplers"),
+}
+
+
+@pytest.mark.parametrize("read", ["rows", "windows", "goals"])
+def test_a_bad_sampler_gets_a_clear_error_and_changes_nothing(backend, read):
+    buffer, twin = (played(backend, 60, priority=proportional(beta_increment=0.1)) for _ in range(2))
+    draw = {
+        "rows": lambda source, **options: source.sample(2, **options),
+        "windows": lambda source, **options: source.sample_sequences(2, 3, boundary="pad", **options),
+        "goals": lambda source, **options: Goals(source).sample(2, **options),
+    }[read]
+    out, expected = draw(buffer), draw(twin)
+    for sampler, error, words in BAD.values():
+        with pytest.raises(error, match=words):
+            draw(buffer, sampler=sampler, out=out)
+    with pytest.raises(ValueError, match="Leave beta out"):
+        draw(buffer, sampler=Distinct(), beta=0.5)
+    assert_same(out, expected)
+    assert buffer.stats() == twin.stats()
+    assert_same(draw(buffer), draw(twin))
+
+
+def test_a_start_that_does_not_count_is_refused(backend):
+    buffer, twin = played(backend), played(backend)
+    out, expected = buffer.sample_sequences(2, 3), twin.sample_sequences(2, 3)
+    ids = [listed(buffer.starts(3))[0], listed(buffer.ids())[-1]]
+    with pytest.raises(ValueError, match="start"):
+        buffer.sample_sequences(2, 3, sampler=returning(ids), out=out)
+    assert_same(out, expected)
+    assert_same(buffer.sample_sequences(9, 3), twin.sample_sequences(9, 3))
+
+
+@pytest.mark.parametrize("sampler", [Recent(3), Distinct(), PerEnv(), by_reward], ids=["r", "d", "p", "own"])
+def test_an_empty_buffer_says_so_whatever_the_sampler(backend, sampler):
+    with pytest.raises(EmptyBufferError):
+        played(backend, rounds=0).sample(3, sampler=sampler)
+
+
+def test_what_a_built_in_sampler_cannot_do_is_refused_with_a_fix(backend):
+    buffer = played(backend, pace=(1, 0))
+    for size, sampler, error, words in [
+        (61, Distinct(), EmptyBufferError, "fewer than 61"),
+        (3, PerEnv(), ValueError, "multiple of num_envs"),
+        (4, PerEnv(), EmptyBufferError, "(?i)env"),
+        (4, Fresh(), ValueError, "sample_sequences"),
+    ]:
+        with pytest.raises(error, match=words):
+            buffer.sample(size, sampler=sampler)
+    assert buffer.stats()["sampled"] == 0
+
+
+def test_hindsight_takes_the_options_of_sample(backend):
+    buffer = walk(make_replay(backend, 32, GOALS), 0, 20)
+    hindsight = Hindsight(buffer, reached, ratio=1, strategy="final")
+    whole = host(hindsight.sample(20, sampler=returning(np.arange(20)), n_step=3))
+    assert (whole["relabeled"].all(), whole["steps"].max(), buffer.n_step) == (True, 3, 1)
+    for fields in (["obs"], ["reward", "next_obs"], ["discount", "timestep"], []):
+        batch = None
+        for _ in range(2):
+            batch = hindsight.sample((2, 4), sampler=Recent(9), fields=fields, n_step=3, out=batch)
+            assert (set(batch), batch.ids.min() >= 11) == ({*fields, "ids", "weight", "relabeled"}, True)
+            expected = map_leaves(itemgetter(batch.ids), whole | {"timestep": np.arange(20)})
+            assert_same(batch, {name: expected[name] for name in batch})
+    with pytest.raises(ValueError, match="new goal"):
+        hindsight.sample(2, fields=["return_to_go"])
+
+
+def test_prefetch_takes_shapes_samplers_and_lengths(backend):
+    buffer, twin = played(backend), played(backend)
+    with prefetch(buffer, (2, 6), sampler=PerEnv(), fields=["obs"]) as batches:
+        for _ in range(3):
+            assert_same(next(batches), twin.sample((2, 6), sampler=PerEnv(), fields=["obs"]))
+    buffer, twin, options = played(backend), played(backend), {"length": 3, "time_major": True}
+    with prefetch(buffer, 4, sampler=Recent(50), **options) as batches:
+        for _ in range(3):
+            assert_same(next(batches), twin.sample_sequences(4, sampler=Recent(50), **options))
+
+
+def records(backend, capacity=100):
+    return make_buffer(
+        backend, capacity, {"t": Field((), "int64"), "is_first": Field((), "bool")}, num_envs=2
+    )
+
+
+def advance(buffer, steps):
+    for _ in range(steps):
+        t = buffer.stats()["added"] // 2
+        buffer.add(t=[t, t], is_first=[t % 5 == 0] * 2)
+
+
+def test_fresh_gives_each_new_window_once_and_then_any(backend):
+    buffer, fresh = records(backend), Fresh()
+    advance(buffer, 7)
+    assert listed(drawn(buffer, 3, fresh, 3)) == [0, 1, 6]
+    advance(buffer, 2)
+    twin, copied = pickle.loads(pickle.dumps((buffer, fresh)))
+    ids = drawn(buffer, (2, 1000), fresh, 3)
+    assert_same(drawn(twin, (2, 1000), copied, 3), ids)
+    assert listed(ids[0, :3]) == [7, 12, 13]
+    assert is_uniform(ids.ravel()[3:], np.arange(14))
+    with pytest.raises(ValueError, match="Make a new one"):
+        drawn(buffer, 1, fresh, 4)
+
+
+def test_fresh_forgets_what_was_evicted_or_cleared(backend):
+    buffer, fresh = records(backend, 12), Fresh()
+    advance(buffer, 6)
+    assert listed(drawn(buffer, 1, fresh, 3)) == [0]
+    advance(buffer, 4)
+    assert listed(drawn(buffer, 2, fresh, 3)) == [12, 13]
+    buffer.clear()
+    advance(buffer, 3)
+    assert listed(drawn(buffer, 2, fresh, 3)) == [20, 21]
+    advance(buffer, 50)
+    assert listed(drawn(buffer, 4, fresh, 3)) == [114, 115, 120, 121]
+
+
+@pytest.mark.parametrize("boundary", ["inside", "pad", "cross"])
+def test_fresh_windows_tile_each_env_or_episode(backend, boundary):
+    buffer = played(backend, 200)
+    rows, expected = held(buffer), []
+    for env in range(3):
+        own = rows["obs"][:, 0] == env
+        cuts = [] if boundary == "cross" else np.flatnonzero(rows["obs"][own, 2] == 0)[1:]
+        runs = np.split(rows["ids"][own], cuts)
+        for run in runs:
+            expected += listed(run[::3] if boundary == "pad" and run is not runs[-1] else run[:-2:3])
+    batch = buffer.sample_sequences(len(expected), 3, boundary=boundary, sampler=Fresh())
+    assert sorted(batch.ids[:, 0]) == sorted(expected)
+
+
+def test_a_refused_call_takes_nothing_from_fresh(backend):
+    buffer, fresh = records(backend), Fresh()
+    advance(buffer, 2)
+    with pytest.raises(EmptyBufferError):
+        drawn(buffer, 2, fresh, 3)
+    advance(buffer, 1)
+    with pytest.raises(ValueError, match="out"):
+        buffer.sample_sequences(2, 3, sampler=fresh, out=copy.copy(buffer.get([0])))
+    assert listed(drawn(buffer, 2, fresh, 3)) == [0, 1]
