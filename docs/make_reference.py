@@ -9,14 +9,15 @@ import griffe
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = [
     "fastbuf",
+    "fastbuf.samplers",
     "fastbuf.parallel",
     "fastbuf.integrations.sb3",
     "fastbuf.integrations.ray",
     "fastbuf.classic",
 ]
 FIRST = ["Buffer", "ReplayBuffer", "Inbox", "ShardedReplayBuffer"]
-# Users get these from a `writer` method, and never call their constructors.
-HANDED_OUT = ["RecordWriter", "ShardWriter", "StepWriter"]
+# Users get these from a method, and never call their constructors.
+HANDED_OUT = ["Choices", "Episodes", "RecordWriter", "ShardWriter", "StepWriter"]
 INTERNAL = ["default_bytes"]
 INTRODUCTION = """# API reference
 
@@ -51,6 +52,11 @@ def resolved(item):
     return item.final_target if item.is_alias else item
 
 
+def is_method(member):
+    """Not a property, also not one that programs may assign over."""
+    return member.is_function and "Overridable" not in [str(each.value) for each in member.decorators]
+
+
 def describe(name, item, shown):
     """`shown` maps the members that were described so far to their class, so that each appears once."""
     yield f"### {name}"
@@ -68,12 +74,12 @@ def describe(name, item, shown):
     public = {key: member for key, member in members.items() if key[0] != "_" and member.docstring}
     public = {key: member for key, member in public.items() if key not in INTERNAL}
     shared = {}
-    for key, member in sorted(public.items(), key=lambda pair: not pair[1].is_function):
+    for key, member in sorted(public.items(), key=lambda pair: not is_method(pair[1])):
         if (owner := shown.setdefault(member.path, name)) != name:
             shared.setdefault(owner, []).append(f"`{key}`")
             continue
         first, *rest = paragraphs(member)
-        yield f"**`{key}{signature(member) if member.is_function else ''}`** {first}"
+        yield f"**`{key}{signature(member) if is_method(member) else ''}`** {first}"
         yield from rest
     for owner, keys in shared.items():
         yield f"As in `{owner}`: {', '.join(keys)}."

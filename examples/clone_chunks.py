@@ -45,7 +45,7 @@ class Pucks:
 
 
 def write_demos(path, rng, count=300):
-    """As robomimic has them: no next observations, `dones` on every success step, and two splits."""
+    """As robomimic has them: no next observations, and `dones` on every success step."""
     pucks, rows = Pucks(rng, count), []
     for _ in range(EPISODE):
         obs = {f"obs/{key}": value for key, value in pucks.observe().items()}
@@ -56,34 +56,28 @@ def write_demos(path, rng, count=300):
         for name in rows[0]:
             for number, column in enumerate(np.stack([row[name] for row in rows], 1)):
                 file[f"data/demo_{number}/{name}"] = column
-        names = np.array([f"demo_{number}" for number in range(count)], "S")
-        file["mask/valid"], file["mask/train"] = np.split(names, [count // 10])
 
 
-def load(path, split, seed):
+def load(path, seed):
     with warnings.catch_warnings(action="ignore", category=fastbuf.DatasetWarning):  # it is printed instead
         # flags="last" keeps a demo whole after its first success, and keep_last keeps its last action.
-        buffer = fastbuf.load_dataset(path, split=split, flags="last", keep_last=True, seed=seed)
+        buffer = fastbuf.load_dataset(path, flags="last", keep_last=True, seed=seed)
     print(buffer.dataset_report)
     return buffer
 
 
-def features(history):
-    """From observations, oldest first: the way to the goal, and the moves between them."""
-    positions = torch.stack([torch.as_tensor(obs["position"]) for obs in history], 1)
-    way = torch.as_tensor(history[-1]["goal"]) - positions[:, -1]
-    return torch.cat([way, 10 * positions.diff(dim=1).flatten(1)], 1)
+def features(obs):
+    """From observations of shape (B, history, 2): the way to the goal, and the moves between them."""
+    positions, goals = torch.as_tensor(obs["position"]), torch.as_tensor(obs["goal"])
+    return torch.cat([goals[:, -1] - positions[:, -1], 10 * positions.diff(dim=1).flatten(1)], 1)
 
 
 def loss_on(buffer, policy, history, batch_size):
-    batch = buffer.sample_sequences(batch_size, CHUNK, boundary="pad", fields=["action"])
-    # Steps were loaded in order, so the id before is the step before. A demo's first step repeats.
-    ids = [batch.ids[:, 0]]
-    for _ in range(history - 1):
-        before = (ids[0] - 1).clamp(min=0)
-        ids.insert(0, torch.where(buffer.get(before).has_next, before, ids[0]))
-    chunk = policy(features([buffer.get(step).obs for step in ids])).view(-1, CHUNK, 2)
-    return (chunk - batch.action)[batch.valid].square().mean()  # a chunk may run past its demo's end
+    # The drawn step comes after its history. Before a demo's first step, that one repeats.
+    now, fields = history - 1, {"obs": history, "action": None}
+    batch = buffer.sample_sequences(batch_size, CHUNK, before=now, boundary="edge", fields=fields)
+    errors = policy(features(batch.obs)).view(-1, CHUNK, 2) - batch.action[:, now:]
+    return errors[batch.valid[:, now:]].square().mean()  # a chunk may run past its demo's end
 
 
 @torch.no_grad()
@@ -91,7 +85,8 @@ def success_rate(policy, history, seed, count=500):
     pucks = Pucks(np.random.default_rng(seed), count)
     seen = [pucks.observe()] * history
     for _ in range(EPISODE // EXECUTED):
-        chunk = policy(features(seen[-history:])).view(-1, CHUNK, 2).numpy()
+        latest = {key: np.stack([obs[key] for obs in seen[-history:]], 1) for key in seen[0]}
+        chunk = policy(features(latest)).view(-1, CHUNK, 2).numpy()
         for step in range(EXECUTED):
             success = pucks.step(chunk[:, step])
             seen.append(pucks.observe())
@@ -142,7 +137,8 @@ def main(argv=None):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "demos.hdf5"
         write_demos(path, np.random.default_rng(args.seed))
-        demos, held_out = (load(path, split, args.seed) for split in ("train", "valid"))
+        demos, held_out = load(path, args.seed).split(0.1)
+    print(f"held out: {len(held_out.episodes())} demos of {len(held_out):,} steps")
     policy, curve = train(demos, held_out, args.history, args.updates, args.seed)
     plot(curve, args.plot)
     print(f"learning curves: {args.plot}")

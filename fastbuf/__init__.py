@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fastbuf._core.episodes import Episodes
 from fastbuf.batch import Batch
 from fastbuf.buffer import Buffer
+from fastbuf.choices import Choices
 from fastbuf.errors import BufferWarning, CheckpointError, EmptyBufferError
 from fastbuf.fields import Field
 from fastbuf.goals import Goals
@@ -21,8 +23,10 @@ __all__ = [
     "Buffer",
     "BufferWarning",
     "CheckpointError",
+    "Choices",
     "DatasetWarning",
     "EmptyBufferError",
+    "Episodes",
     "Field",
     "Goals",
     "Hindsight",

@@ -18,7 +18,8 @@ def test_the_puck_stops_only_with_history(torch, tmp_path, capsys, request):
     def rates(*arguments):
         runpy.run_path(str(EXAMPLE))["main"]([*arguments, "--plot", str(tmp_path / "curves.png")])
         output = capsys.readouterr().out
-        assert "Loaded 1,440 of 1,440 rows" in output  # all of the 30 demos that are held out
+        assert "Loaded 14,400 of 14,400 rows" in output
+        assert "held out: 30 demos of 1,440 steps" in output
         return [int(rate) for rate in re.findall(r"(\d+)% at rest", output)]
 
     first, *_, last = rates()
