@@ -34,6 +34,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--nvrtc", default="", help="fail unless the kernels are compiled by this version")
     parser.addoption("--soak", action="store_true", help="also run the long tests")
+    parser.addoption("--minutes", type=float, default=60, help="the length of the longest of those")
     parser.addoption("--cases", type=Path, help="write what was collected and run to this file, for cases.py")
 
 

@@ -131,5 +131,9 @@ def _new_leaf(layout: Layout, k: int, memory: HostMemory) -> PagedLeaf:
     return PagedLeaf(place, frames, frame, compressed, Span(memory.zeros(size), size), *code)
 
 
+# One type for all sizes: np.ctypeslib would make one for each, which ctypes keeps for good.
+_Memory = ctypes.c_uint8 * 2**48
+
+
 def _view(address: int, size: int) -> Array:
-    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+    return np.frombuffer(_Memory.from_address(address), np.uint8, size)
