@@ -59,7 +59,7 @@ class Mix(HasOptions):
         self._mixer = Mixer([_part(*pair) for pair in zip(self._given, samplers, strict=True)])
         self._cores = [part.core for part in self._mixer.parts]
         self._locks = in_order(core.lock for core in self._cores)
-        self.shares = shares
+        self._set_shares(shares)
         for number, core in enumerate(self._cores):
             _check_match(self._cores[0], core, number)
             if (most := 2**63 // core.id_bound()) < len(self._cores):
@@ -71,10 +71,18 @@ class Mix(HasOptions):
     @property
     def shares(self) -> tuple[float, ...]:
         """Each part's fraction of a batch. They can be assigned at any time, and are normalised."""
+        if "shares" in vars(self):
+            return vars(self)["shares"]  # type: ignore[no-any-return]
         return tuple(share / sum(self._shares) for share in self._shares)
 
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
+        if "shares" in vars(self) or not hasattr(self, "_given"):  # a subclass has the name for its own use
+            vars(self)["shares"] = shares
+        else:
+            self._set_shares(shares)
+
+    def _set_shares(self, shares: Iterable[float]) -> None:
         listed = options.is_iterable(shares) and not isinstance(shares, set | frozenset | Mapping)
         given = list(islice(shares, MAX_PARTS + 1)) if listed else []
         if len(given) != len(self._given):
@@ -184,8 +192,8 @@ class Mix(HasOptions):
 
     def __repr__(self) -> str:
         parts = [
-            f"({given!r}, {share:g}{f', {part.sampler!r}' if part.sampler else ''})"
-            for given, share, part in zip(self._given, self.shares, self._mixer.parts, strict=True)
+            f"({given!r}, {share / sum(self._shares):g}{f', {part.sampler!r}' if part.sampler else ''})"
+            for given, share, part in zip(self._given, self._shares, self._mixer.parts, strict=True)
         ]
         return f"Mix([{', '.join(parts)}])"
 

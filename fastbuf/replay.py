@@ -213,7 +213,8 @@ class ReplayBuffer(BaseBuffer):
         """
         core, shape, replace = self._core, requests.read_shape(n, "n"), options.flag("replace", replace)
         most = core.layout.capacity if max_length is None else options.whole("max_length", max_length, 1)
-        window, n_step = core.read_window(1, "pad", 0, last_obs, time_major), core.read_n_step(n_step)
+        window = core.read_window(1, "pad", 0, last_obs, time_major)
+        n_step = 1 if n_step is None else core.read_n_step(n_step)
         with core.lock:
             ids, longest = episodes.table_of(core).draw(core, shape, replace)
             length = min(longest, most)

@@ -86,6 +86,22 @@ def test_a_subclass_keeps_attributes_of_its_own():
         assert listed(each.sample(2).x) == listed(next(each.epoch(1)).x) * 2 == [5, 5]
 
 
+class Labelled(Mix):
+    def __init__(self, parts):
+        self.shares = {"demos": 1}
+        super().__init__(parts)
+
+
+class Described(Mix):
+    shares = property(lambda self: "all demos")
+
+
+def test_a_subclass_of_mix_keeps_shares_of_its_own():
+    for cls, shares in [(Labelled, {"demos": 1}), (Described, "all demos")]:
+        mix = cls([(played("numba"), 3), (played("numba"), 1)])
+        assert (mix.shares, mix.sample(8).source.sum(), ", 0.25)" in repr(mix)) == (shares, 2, True)
+
+
 def test_alpha_and_max_priority_take_effect_and_are_saved(backend, tmp_path):
     buffer = played(backend, 4, priority=proportional())
     buffer.update_priorities(buffer.ids(), [1, 4, 9, 16])

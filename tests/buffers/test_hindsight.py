@@ -141,3 +141,17 @@ def test_bad_construction(backend):
 def test_both_backends_relabel_alike(cupy):
     buffers = [walk(make_replay(backend, 64, GOALS, n_step=2), 0, 99) for backend in ("numba", "cupy")]
     assert_same(*(Hindsight(buffer, reached, terminated_fn=reached).sample(200) for buffer in buffers))
+
+
+def test_terminated_fn_sees_the_true_goals_whatever_reward_fn_does_to_them():
+    def destructive(achieved, desired):
+        achieved -= desired
+        desired[:] = 99
+        return achieved
+
+    batches = [
+        Hindsight(walk(make_replay("numba", obs=GOALS), 0, 5), function, terminated_fn=np.equal).sample(40)
+        for function in (destructive, np.subtract)
+    ]
+    assert_same(*batches)
+    assert 0 < batches[0].terminated.sum() < 40

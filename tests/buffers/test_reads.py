@@ -189,3 +189,20 @@ def test_records_with_an_env_axis_carry_their_own_flags(backend, tmp_path):
         assert (listed(each.get([18]).state), each.num_envs) == ([18], 2)
     with pytest.raises(ValueError, match="num_envs"):
         make_buffer(backend).sample_sequences(1, 2)
+
+
+def test_a_field_wins_over_a_derived_one_and_misleads_no_read(backend):
+    names = ("timestep", "return_to_go", "goal", "goal_ids", "goal_steps", "lengths")
+    buffer, twin = played(backend, extras=dict.fromkeys(names, Field(default=7))), played(backend)
+    assert_same(vars(buffer.episodes()), vars(twin.episodes()))
+    for read in (
+        lambda each: each.sample_episodes(3),
+        lambda each: Goals(each).sample(5),
+        lambda each: each.split(0.5)[0].sample(4),
+        lambda each: each.sample_sequences(4, 2, sampler=Fresh()),
+        lambda each: Mix([(each, 1)]).sample_sequences(3, 2),
+    ):
+        batch = read(buffer)
+        assert_same(batch.obs, read(twin).obs)
+        assert {value for name in names for value in batch[name][batch.ids >= 0]} == {7}
+    assert set(listed(buffer.column("timestep"))) == {7}

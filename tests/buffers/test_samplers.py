@@ -289,3 +289,15 @@ def test_a_refused_call_takes_nothing_from_fresh(backend):
     with pytest.raises(ValueError, match="out"):
         buffer.sample_sequences(2, 3, sampler=fresh, out=copy.copy(buffer.get([0])))
     assert listed(drawn(buffer, 2, fresh, 3)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("last", "error"), [(999, IndexError), (120, ValueError)], ids=["not held", "no start"]
+)
+def test_bad_ids_on_the_gpu_give_zeros_and_a_late_error(cupy, last, error):
+    buffer, twin = (played("cupy", output="cupy") for _ in range(2))
+    batch = host(buffer.sample_sequences(2, 3, sampler=returning(cupy.asarray(np.array([100, last])))))
+    assert (batch["ids"][0, 0], listed(batch["ids"][1]), batch["obs"][1].any()) == (100, [-1] * 3, False)
+    with pytest.raises(error, match="zeros"):
+        buffer.check()
+    assert_same(buffer.sample(9), twin.sample(9))

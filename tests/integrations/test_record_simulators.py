@@ -482,3 +482,18 @@ def test_nothing_waits_for_the_gpu(request, to_cuda, make, mode):
         env.reset()
     assert added.syncs == 0
     assert added.launches > 15
+
+
+def test_observations_may_have_an_empty_part(on):
+    class Sparse(Isaac):
+        single_observation_space = gym.spaces.Dict(
+            {**Isaac.single_observation_space, "extra": gym.spaces.Dict()}
+        )
+
+        def observe(self, reuse=True):
+            return super().observe(reuse) | {"extra": {}}
+
+    env = on.record(Sparse(on.send))
+    on.play(env, 8)
+    assert_holds(env)
+    assert env.buffer.sample(1).obs["extra"] == {}

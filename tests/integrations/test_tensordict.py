@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from support import listed, make_replay, proportional
+from support import listed, make_replay, played, proportional
 
+import fastbuf
 from fastbuf import Field
 
 pytest.importorskip("tensordict")
@@ -61,3 +62,15 @@ def test_two_fields_under_one_key_are_refused(torch):
     batch = walked("numba", {"action": Field((2,))}).sample(1)
     with pytest.raises(ValueError, match="both go under the key"):
         batch.to_tensordict()
+
+
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_done_follows_the_flags_when_a_batch_is_refilled(backend, torch, output, mixed):
+    buffer = played(backend, output=output, device="cpu")
+    source = fastbuf.Mix([(buffer, 1), (buffer, 1)]) if mixed else buffer
+    batch = source.sample((2, 30))
+    views, before = [batch.to_tensordict(), batch[1].to_tensordict()], listed(batch.terminated)
+    source.sample((2, 30), out=batch)
+    assert listed(views[0]["next", "done"][..., 0]) == listed(batch.terminated) != before
+    assert listed(views[1]["next", "done"][..., 0]) == listed(batch.terminated[1])
