@@ -42,13 +42,18 @@ class Region:
 
     def write(self, first: int, count: int, arrays: dict[str, Array], skip: int = 0) -> None:
         """Write `count` items from position `first` on, but for the first `skip`. Other bytes are zero."""
-        if skip >= count:
-            return
-        block = np.zeros((count - skip, self.item_size), np.uint8)
-        for name, (offset, size) in self.places.items():
+        self.put(first + skip, self.packed(count, arrays, skip))
+
+    def packed(self, count: int, arrays: dict[str, Array], skip: int) -> Array:
+        """The first half of `write`, which touches no store."""
+        block = np.zeros((max(count - skip, 0), self.item_size), np.uint8)
+        for name, (offset, size) in self.places.items() if len(block) else ():
             source = arrays[name].view(np.uint8).reshape(count, size)[skip:]
             _column(block, offset, size)[...] = _column(source, 0, size)
-        for address, piece in self._pieces(first + skip, block):
+        return block
+
+    def put(self, first: int, block: Array) -> None:
+        for address, piece in self._pieces(first, block):
             self.store.write(address, piece)
 
     def _pieces(self, position: int, block: Array) -> Iterator[tuple[int, Array]]:

@@ -11,6 +11,7 @@ from fastbuf._storage.schema import Records, Steps
 from fastbuf.checkpoint import frames
 from fastbuf.checkpoint.links import Links, require
 from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, Manifest, Source
+from fastbuf.checkpoint.overlap import behind
 from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, regions
 from fastbuf.checkpoint.specs import Stored
 from fastbuf.fields import parts
@@ -60,16 +61,18 @@ def fill(core: Core[Any], source: Source) -> None:
     links = Links(m) if m.transitions else None
     pool = range(m.transitions.pooled if m.transitions else 0)
     (ring,) = memory("rows")
-    for chunk in source.chunks("rows"):
-        rows, arrays = chunk
-        if links:
-            arrays[POOL_POSITIONS] = links.check_rows(chunk)
-            if dropped in rows:
-                pool = pool[arrays[POOL_POSITIONS][dropped - rows.start] :]
-            frames.to_store(
-                "rows", m, core.layout, store, chunk, m.held.start + rows.start, max(dropped - rows.start, 0)
-            )
-        ring.write(m.held.start + rows.start, len(rows), arrays, max(dropped - rows.start, 0))
+    with behind() as start:
+        for chunk in source.chunks("rows"):
+            rows, arrays = chunk
+            first, skip = m.held.start + rows.start, max(dropped - rows.start, 0)
+            if links:
+                arrays[POOL_POSITIONS] = links.check_rows(chunk)
+                if dropped in rows:
+                    pool = pool[arrays[POOL_POSITIONS][dropped - rows.start] :]
+                frames.to_store("rows", m, core.layout, store, chunk, first, skip)
+            block = ring.packed(len(rows), arrays, skip)
+            # Half of a load is the system's supply of fresh pages, which the other thread waits for.
+            start(block.nbytes if core.place.backend == "numba" else 0, ring.put, first + skip, block)
 
     if links:
         links.check_end_of_rows()
