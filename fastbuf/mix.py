@@ -24,6 +24,7 @@ from fastbuf.base import Boundary, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
 from fastbuf.errors import EmptyBufferError
+from fastbuf.goals import Goals
 from fastbuf.hindsight import Hindsight, relabeling
 from fastbuf.nesting import map_leaves
 
@@ -202,6 +203,11 @@ def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
     """Their buffers, shares and samplers."""
     given = list(islice(given, MAX_PARTS + 1)) if options.is_iterable(given) else [given]
     for part in given:
+        if isinstance(part, tuple | list) and part and isinstance(part[0], Goals):
+            raise TypeError(
+                "Goals cannot be a part of a mix, whose ids would not name its goals' steps. Sample each "
+                "Goals, and join the batches with tree_map."
+            )
         if not (
             isinstance(part, tuple | list)
             and len(part) in (2, 3)

@@ -7,7 +7,7 @@ import pytest
 from support import assert_same, host, listed, make_buffer, make_replay, played, proportional
 from test_hindsight import GOALS, reached, walk
 
-from fastbuf import EmptyBufferError, Field, Hindsight, Mix
+from fastbuf import EmptyBufferError, Field, Goals, Hindsight, Mix
 from fastbuf.samplers import Recent
 
 
@@ -193,3 +193,8 @@ def test_writing_to_one_field_changes_no_other(backend):
     expected, batch = copy.deepcopy(mix).sample(9), mix.sample(9)
     batch.source *= 2
     assert_same((batch.ids, batch.x), (expected.ids, expected.x))
+
+
+def test_goals_are_refused_as_a_part():
+    with pytest.raises(TypeError, match=r"Goals cannot be a part.*join the batches"):
+        Mix([(Goals(make_replay("numba")), 1)])
