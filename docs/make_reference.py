@@ -1,6 +1,7 @@
 """Write docs/reference.md from the docstrings. With --check, fail if that page is out of date."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
@@ -16,12 +17,32 @@ MODULES = [
     "fastbuf.classic",
 ]
 FIRST = ["Buffer", "ReplayBuffer", "Inbox", "ShardedReplayBuffer"]
-# Users get these from a method, and never call their constructors.
-HANDED_OUT = ["Choices", "Episodes", "RecordWriter", "ShardWriter", "StepWriter"]
+# Users get these from a call, and never use their constructors.
+HANDED_OUT = ["Choices", "Episodes", "Prefetcher", "RecordWriter", "ShardWriter", "StepWriter"]
 INTERNAL = ["default_bytes"]
+# The page that explains a module, class or call. What that page names is not described a second time here.
+GUIDES = {
+    "fastbuf.Buffer.prepare_capture": "gpu.md#cuda-graphs",
+    "fastbuf.Buffer.sample_sequences": "sequences.md",
+    "fastbuf.Episodes": "sequences.md#episodes",
+    "fastbuf.Goals": "goals.md#observations-as-goals",
+    "fastbuf.Hindsight": "goals.md#hindsight",
+    "fastbuf.Mix": "sampling.md#mixing-buffers",
+    "fastbuf.Prioritized": "priorities.md",
+    "fastbuf.load": "checkpoints.md#loading",
+    "fastbuf.load_dataset": "offline.md#options",
+    "fastbuf.record": "gymnasium.md",
+    "fastbuf.torch_dataset": "torch.md#dataloader-and-lightning",
+    "fastbuf.samplers": "sampling.md#samplers",
+    "fastbuf.parallel": "scaling.md",
+    "fastbuf.integrations.sb3": "sb3.md",
+    "fastbuf.integrations.ray": "ray.md",
+    "fastbuf.classic": "migrating.md#from-a-hand-written-buffer",
+}
 INTRODUCTION = """# API reference
 
-Made from the docstrings by `./tox.sh -e reference`. Signatures are shown without their type annotations.
+Every public name, made from the docstrings by `./tox.sh -e reference`. Where an entry links a guide, that has
+the rest of its description, as does `help()`. Signatures are shown without their type annotations.
 """
 
 
@@ -35,17 +56,42 @@ def signature(function):
     return f"({ast.unparse(arguments)})"
 
 
-def paragraphs(item):
-    for section in item.docstring.parsed if item.docstring else ():
+def code_words(guide):
+    """The names that a guide has in backticks, outside its examples."""
+    text = PAGE.with_name(guide.partition("#")[0]).read_text("utf-8") if guide else ""
+    spans = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+def paragraphs(item, guide=None, said=None):
+    """With a guide, only the summary and what the guide leaves out. `said` collects the options so far."""
+    named, said = code_words(guide), set() if said is None else said
+    for place, section in enumerate(item.docstring.parsed if item.docstring else ()):
         if section.kind == "text":
-            yield section.value
-        else:
+            if not guide or place == 0:
+                yield section.value.partition("\n\n")[0] if guide else section.value
+            continue
+        lines, repeated = [], []
+        for entry in section.value:
             raises = section.kind == "raises"
-            names = [
-                f"Raises `{entry.annotation}`" if raises else f"`{entry.name}`" for entry in section.value
-            ]
-            texts = [" ".join(entry.description.split()) for entry in section.value]
-            yield "\n".join(f"- {name}: {text}" for name, text in zip(names, texts, strict=True))
+            name = str(entry.annotation if raises else entry.name)
+            text = " ".join(entry.description.split())
+            if named.issuperset(re.findall(r"\w+", name)):
+                continue
+            if not raises and (name, text) in said:
+                repeated.append(f"`{name}`")
+            else:
+                lines.append(f"- {'Raises ' * raises}`{name}`: {text}")
+            said.add((name, text))
+        if repeated:
+            lines.append(f"- {', '.join(repeated)}: As above.")
+        if lines:
+            yield "\n".join(lines)
+
+
+def linked(texts, guide):
+    first, *rest = texts
+    return [f"{first} See [the guide]({guide})." if guide else first, *rest]
 
 
 def resolved(item):
@@ -57,10 +103,8 @@ def is_method(member):
     return member.is_function and "Overridable" not in [str(each.value) for each in member.decorators]
 
 
-def describe(name, item, shown):
-    """`shown` maps the members that were described so far to their class, so that each appears once."""
+def heading(name, item, members):
     yield f"### {name}"
-    members = {key: resolved(member) for key, member in item.all_members.items()} if item.is_class else {}
     call = item if item.is_function else None if name in HANDED_OUT else members.get("__init__")
     if call and call.lineno:  # a dataclass's is generated, and has no source
         yield f"```py\n{name}{signature(call)}\n```"
@@ -69,32 +113,53 @@ def describe(name, item, shown):
             f"{p.name}={p.default}" if p.default else p.name for p in call.parameters if p.name != "self"
         ]
         yield f"```py\n{name}({', '.join(defaults)})\n```"
-    yield from paragraphs(item)
 
-    public = {key: member for key, member in members.items() if key[0] != "_" and member.docstring}
-    public = {key: member for key, member in public.items() if key not in INTERNAL}
-    shared = {}
-    for key, member in sorted(public.items(), key=lambda pair: not is_method(pair[1])):
+
+def calls(item):
+    """Each public member of a class under its name and signature, with methods first."""
+    members = {key: resolved(member) for key, member in item.all_members.items()} if item.is_class else {}
+    return {
+        key + (signature(member) if is_method(member) else ""): member
+        for key, member in sorted(members.items(), key=lambda pair: not is_method(pair[1]))
+        if key[0] != "_" and member.docstring and key not in INTERNAL
+    }
+
+
+def describe(module, name, shown, said, usual):
+    """`shown` maps the members described so far to their class, and `usual` has `ReplayBuffer`'s calls."""
+    item, path = resolved(module[name]), f"{module.path}.{name}"
+    guide = GUIDES.get(path, GUIDES.get(module.path))
+    members = {key: resolved(member) for key, member in item.all_members.items()} if item.is_class else {}
+    yield from heading(name, item, members)
+    yield from linked(paragraphs(item, guide, said), GUIDES.get(path))
+
+    named, lists = code_words(guide), {}
+    for call, member in calls(item).items():
         if (owner := shown.setdefault(member.path, name)) != name:
-            shared.setdefault(owner, []).append(f"`{key}`")
-            continue
-        first, *rest = paragraphs(member)
-        yield f"**`{key}{signature(member) if is_method(member) else ''}`** {first}"
-        yield from rest
-    for owner, keys in shared.items():
-        yield f"As in `{owner}`: {', '.join(keys)}."
+            lists.setdefault(f"As in `{owner}`", []).append(member.name)
+        elif guide and is_method(member) and call in usual:
+            lists.setdefault("With the arguments of `fastbuf.ReplayBuffer`'s", []).append(member.name)
+        elif member.name in named:
+            lists.setdefault("In the guide", []).append(call)
+        else:
+            own = GUIDES.get(f"{path}.{member.name}")
+            first, *rest = linked(paragraphs(member, own or guide, said), own)
+            yield f"**`{call}`** {first}"
+            yield from rest
+    for label, keys in lists.items():
+        yield f"{label}: {', '.join(f'`{key}`' for key in keys)}."
 
 
 def page():
     package = griffe.load(
         "fastbuf", search_paths=[PAGE.parents[1]], docstring_parser="google", allow_inspection=False
     )
-    parts, shown = [INTRODUCTION.strip()], {}
+    parts, shown, said, usual = [INTRODUCTION.strip()], {}, set(), calls(resolved(package["ReplayBuffer"]))
     for path in MODULES:
         module = package.modules_collection[path]
-        parts += [f"## {path}", *paragraphs(module)]
+        parts += [f"## {path}", *linked(paragraphs(module, GUIDES.get(path)), GUIDES.get(path))]
         for name in sorted(module.exports, key=lambda name: name not in FIRST):
-            parts += describe(name, resolved(module[name]), shown)
+            parts += describe(module, name, shown, said, usual)
     return "\n\n".join(parts) + "\n"
 
 

@@ -264,7 +264,7 @@ class BaseBuffer(HasOptions):
         sampler: Sampler | None = None,
         out: Batch | None = None,
     ) -> Batch:
-        """Draw windows of `length` consecutive steps of one env, as arrays of shape `(B, T, ...)`.
+        """Draw sequences of `length` consecutive steps of one env, as arrays of shape `(B, T, ...)`.
 
         The batch also has `ids`, `valid` and `is_first` as `(B, T)`, and `weight` as `(B,)`. A start is
         drawn uniformly or by its own priority, so update the priorities of `ids[:, before]`. Padding has
@@ -301,7 +301,7 @@ class BaseBuffer(HasOptions):
         n_step: int = 1,
         out: Batch | None = None,
     ) -> Batch:
-        """The windows of `sample_sequences` that start at these ids.
+        """The sequences of `sample_sequences` that start at these ids.
 
         Raises:
             IndexError: An id is not held.
@@ -312,7 +312,7 @@ class BaseBuffer(HasOptions):
         return core.get(kind, ids, 1 if n_step is None else n_step, out)  # type: ignore[no-any-return]
 
     def starts(self, length: int, *, boundary: Boundary = "inside") -> Any:
-        """The ids that count as starts of such windows, oldest first, as an int64 array of the backend."""
+        """The ids that count as starts of such sequences, oldest first, as an int64 array of the backend."""
         core = self._core
         window = core.read_window(length, boundary)
         with core.lock:

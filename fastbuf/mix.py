@@ -135,7 +135,7 @@ class Mix(HasOptions):
         beta: float | None = None,
         out: Batch | None = None,
     ) -> Batch:
-        """Draw as `buffer.sample_sequences` does, with exact shares of windows. Padding keeps the id -1."""
+        """Draw as `buffer.sample_sequences` does, with exact shares. Padding keeps the id -1."""
         if any(isinstance(part, Hindsight) for part in self._given):
             raise ValueError("Hindsight relabels transitions, not sequences. Mix its buffer instead.")
         shape, n_step = requests.read_shape(batch_size), 1 if n_step is None else n_step

@@ -199,14 +199,14 @@ class ReplayBuffer(BaseBuffer):
         n_step: int = 1,
         out: Batch | None = None,
     ) -> Batch:
-        """Draw `n` complete episodes uniformly, as `"pad"` windows as long as the longest, with `lengths`.
+        """Draw `n` complete episodes uniformly, as `"pad"` sequences as long as the longest, with `lengths`.
 
         Options that are not listed are those of `sample_sequences`. It waits for a GPU.
 
         Args:
             max_length: Cut longer episodes after so many steps.
             replace: Whether an episode may come twice in a minibatch.
-            out: An earlier batch, whose windows keep their length. They must have room for these episodes.
+            out: An earlier batch, whose sequences keep their length. They must have room for these episodes.
 
         Raises:
             EmptyBufferError: Too few complete episodes are held.

@@ -41,17 +41,17 @@ def given(page, torch):
         q = torch.nn.Linear(4, 1)
         return names | {"q": lambda obs, action: q(obs)[:, 0], "target": lambda obs: obs[:, 0]}
     if page == "torch":
-        return names | {"torch": torch, "q": torch.nn.Linear(4, 1)}
+        return names | {"torch": torch, "q": torch.nn.Linear(4, 1), "buffer": played(envs, n_step=3)}
     if page == "sequences":
         buffer = played(envs, extras={"state": fastbuf.Field((64,), default=0)})
         return names | {"buffer": buffer, "fresh_states": torch.ones(32, 20, 64), "errors": torch.ones(32)}
-    if page == "hindsight":
+    if page == "goals":
         goals = dict.fromkeys(["achieved_goal", "desired_goal"], env.observation_space)
         env = gym.wrappers.TransformObservation(
             env, lambda obs: dict.fromkeys(goals, obs), gym.spaces.Dict(goals)
         )
         return names | {"buffer": played(gym.wrappers.Autoreset(env))}
-    if page == "mixing":
+    if page == "sampling":
         return {"online": played(envs), "offline": played(envs), **names}
     if page == "offline":
         columns = names["buffer"].to_dict()
@@ -62,7 +62,7 @@ def given(page, torch):
         with pytest.importorskip("h5py").File("lift.hdf5", "w") as file:
             file.update({"data/demo_0/obs": obs, "data/demo_0/actions": obs, "mask/train": ["demo_0"]})
         np.savez("robot.npz", **robot, actions=columns["actions"], rewards=columns["rewards"])
-    return names if page in ("checkpoints", "offline", "reading", "goals") else {}
+    return names if page in ("checkpoints", "offline") else {}
 
 
 @pytest.mark.filterwarnings("ignore::fastbuf.DatasetWarning")

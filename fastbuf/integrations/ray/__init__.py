@@ -1,4 +1,4 @@
-"""A replay buffer spread over Ray actors. docs/ray.md is its manual.
+"""A replay buffer spread over Ray actors.
 
 Importing it does not import Ray: making the first buffer does.
 """
