@@ -12,6 +12,7 @@ import gymnasium as gym
 import lz4.block
 import numpy as np
 import torch
+from matplotlib import cbook
 from PIL import Image
 from tensordict import TensorDict
 from torchrl.data import CompressedListStorage, TensorDictReplayBuffer
@@ -38,6 +39,14 @@ def play(game, count):
         if terminated or truncated:
             env.reset()
     return np.array(gray), np.array(screens), statistics.median(seconds)
+
+
+def photograph(count=500):
+    """Bytes a step for 84 x 84 x 3 crops of the photograph that comes with Matplotlib."""
+    photo = np.asarray(Image.open(cbook.get_sample_data("grace_hopper.jpg")))
+    corners = np.random.default_rng(0).integers(400, size=(count, 2))
+    buffer = filled(np.array([photo[y : y + 84, x : x + 84] for y, x in corners]), 4, compress=True)
+    return buffer.nbytes / len(buffer)
 
 
 def stacks_of(frames, axis):
@@ -136,3 +145,4 @@ if __name__ == "__main__":
     for name in rows[0]:
         values = [row[name] for row in rows]
         print(f"| {name} | {statistics.mean(values):,.0f} | {min(values):,.0f} | {max(values):,.0f} |")
+    print(f"| bytes a step: photograph, compress | {photograph():,.0f} | | |")

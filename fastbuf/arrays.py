@@ -275,15 +275,14 @@ def check_shape(name: str, shape: Shape, expected: Shape) -> None:
 
 
 def _reward_advice(name: str, shape: Shape, expected: Shape) -> str:
-    """The reward is a step's first value to be checked, and the only one whose shape cannot be declared."""
+    """The reward is a step's first value to be checked, and its shape is seldom declared."""
     if name != "reward" or len(expected) > 1 or not shape or squeezed(shape[:-1]) != squeezed(expected):
         return ""
     envs = (
         "" if expected else f" If they belong to {shape[-1]} envs, pass num_envs={shape[-1]} to the buffer."
     )
     return (
-        f" For {shape[-1]} rewards in a step, pass their sum, and keep them all in an extra: "
-        f"extras={{'rewards': Field(({shape[-1]},))}}.{envs}"
+        f" For {shape[-1]} rewards in a step, make the buffer with reward_space=Field(({shape[-1]},)).{envs}"
     )
 
 

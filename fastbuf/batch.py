@@ -12,6 +12,7 @@ from fastbuf._util import pytrees
 from fastbuf._util.options import brief
 from fastbuf._util.untraced import untraced
 from fastbuf.arrays import Shape, is_tensor
+from fastbuf.fields import Field, dtype_name
 from fastbuf.nesting import map_leaves
 
 # From a batch's data and shape, and a column, to that column's array for the caller.
@@ -249,7 +250,8 @@ def describe(value: Any) -> str:
         return "(" + ", ".join(map(describe, value)) + ")"
     if not hasattr(value, "dtype"):
         return brief(value)
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    dtype = dtype_name(value) if isinstance(value, Field) else str(value.dtype).removeprefix("torch.")
+    return f"{dtype}{list(value.shape)}"
 
 
 class BatchMaker:

@@ -69,6 +69,7 @@ class Buffer(BaseBuffer):
         """Add many records, given along a leading axis, as if one by one. Returns their ids.
 
         With `num_envs` they are consecutive records of one env, which `env_id=` names. By default it is 0.
+        With `env_id=None` they are a `(T, num_envs, ...)` block, which is added as by T calls of `add`.
         """
         core = self._core
         env = 0 if core.num_envs is None else fields.pop("env_id", 0)

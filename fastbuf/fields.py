@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._util import options
+from fastbuf._util import bfloat16, options
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import brief
 from fastbuf.arrays import Array, Shape
@@ -42,7 +42,8 @@ class Field:
 
     Args:
         shape: The shape of one record's value; `()` for a scalar.
-        dtype: bool, an integer of any width, float16, float32 or float64.
+        dtype: bool, an integer of any width, float16, float32, float64 or "bfloat16". NumPy lacks the last,
+            so such a field has the `dtype` float32, and `bfloat16` set.
         default: Stored when a call leaves the field out: a scalar, or a value of the field's shape.
             Without one the field is required.
     """
@@ -50,10 +51,13 @@ class Field:
     shape: Shape
     dtype: np.dtype[Any]
     default: Array | None
+    bfloat16: bool = False
 
     def __init__(self, shape: Any = (), dtype: Any = "float32", default: Any = None) -> None:
         object.__setattr__(self, "shape", _read_shape(shape))
-        object.__setattr__(self, "dtype", _read_dtype(dtype))
+        if _is_bfloat16(dtype):
+            object.__setattr__(self, "bfloat16", True)
+        object.__setattr__(self, "dtype", _read_dtype("float32" if self.bfloat16 else dtype))
         if default is not None:
             if given := arrays.shape_of("default", default):
                 arrays.check_shape("default", given, self.shape)
@@ -66,12 +70,14 @@ class Field:
                 None,
                 lambda: warn(arrays.overflow_text("default", self.dtype)),
             ).copy()
+            if self.bfloat16:
+                default = bfloat16.widened(bfloat16.narrowed(default))
             default.flags.writeable = False
         object.__setattr__(self, "default", default)
 
     @property
     def nbytes(self) -> int:
-        """The size of one record's value."""
+        """The size of one record's value in NumPy. A buffer holds bfloat16 in half of that."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def default_bytes(self) -> bytes:
@@ -79,7 +85,7 @@ class Field:
         return b"" if self.default is None else np.broadcast_to(self.default, self.shape).tobytes()
 
     def _key(self) -> tuple[Shape, str, bytes | None]:
-        return self.shape, self.dtype.name, None if self.default is None else self.default.tobytes()
+        return self.shape, dtype_name(self), None if self.default is None else self.default.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and self._key() == other._key()
@@ -89,17 +95,38 @@ class Field:
 
     def __repr__(self) -> str:
         default = "" if self.default is None else f", default={self.default.tolist()!r}"
-        return f"Field({self.shape}, {self.dtype.name!r}{default})"
+        return f"Field({self.shape}, {dtype_name(self)!r}{default})"
 
 
 Spec: TypeAlias = "Field | dict[Any, Spec] | tuple[Spec, ...]"
 
 
+def dtype_name(field: Field) -> str:
+    return "bfloat16" if field.bfloat16 else field.dtype.name
+
+
+def like(field: Field, shape: Shape, dtype: Any = None) -> Field:
+    """With no default, and with a shape that is not checked."""
+    other = Field((), dtype or field.dtype)
+    vars(other).update(shape=shape, bfloat16=field.bfloat16)
+    return other
+
+
 def repeated(field: Field, count: int) -> Field:
     """`count` values along a new leading axis, which does not count towards the limit on axes."""
-    longer = Field((), field.dtype)
-    object.__setattr__(longer, "shape", (count, *field.shape))
-    return longer
+    return like(field, (count, *field.shape))
+
+
+def as_held(field: Field) -> Field:
+    """For bfloat16, the field of its bits."""
+    return like(field, field.shape, "int16") if field.bfloat16 else field
+
+
+def _is_bfloat16(dtype: Any) -> bool:
+    """By name, or as torch, JAX and ml_dtypes have it."""
+    if isinstance(dtype, str | np.dtype) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.") == "bfloat16"
+    return isinstance(dtype, type) and dtype.__name__ == "bfloat16"
 
 
 def _read_shape(shape: Any) -> Shape:
@@ -112,7 +139,9 @@ def _read_shape(shape: Any) -> Shape:
 
 
 def _read_dtype(dtype: Any) -> np.dtype[Any]:
-    problem = f"dtype must be bool, an integer type, float16, float32 or float64, but got {brief(dtype)}"
+    problem = (
+        f"dtype must be bool, an integer type, bfloat16, float16, float32 or float64, but got {brief(dtype)}"
+    )
     if isinstance(dtype, list | tuple | Mapping):  # NumPy would read these as records, at any depth
         raise TypeError(problem)
     if type(dtype).__module__ == "torch":
@@ -274,7 +303,7 @@ def _layer_with(env: Any, name: str) -> Any:
 def _one_of(spec: Spec) -> Spec:
     """`spec` without the leading axis of its fields."""
     if isinstance(spec, Field):
-        return Field(spec.shape[1:], spec.dtype)
+        return like(spec, spec.shape[1:])
     if isinstance(spec, dict):
         return {key: _one_of(part) for key, part in spec.items()}
     return tuple(map(_one_of, spec))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
-from fastbuf.fields import Field, Spec, parts
+from fastbuf.fields import Field, Spec, as_held, parts
 
 # Smaller frames gain little, and finding one takes 16 bytes.
 LEAST_COMPRESSED_BYTES = 1024
@@ -27,7 +27,7 @@ class Framing(NamedTuple):
     def run(self, field: Field) -> int:
         """The bytes that a frame has side by side, if it is woven in with the others. Otherwise 0."""
         woven = self.last and math.prod(field.shape[:-1]) > 1
-        return field.shape[-1] // self.frames * field.dtype.itemsize if woven else 0
+        return field.shape[-1] // self.frames * as_held(field).dtype.itemsize if woven else 0
 
     def unwoven(self, obs: Array) -> Array:
         """A view of one value, in which one frame comes after the other."""
@@ -66,7 +66,7 @@ def read_framing(field: Field, path: str, frames: Any, axis: Any, compress: Any 
             f"frame_stack={{'pixels': {frames}}}."
         )
     last = axis == -1 and frames > 1 and len(field.shape) > 1
-    return Framing(frames, last, compress and field.nbytes // frames >= LEAST_COMPRESSED_BYTES)
+    return Framing(frames, last, compress and as_held(field).nbytes // frames >= LEAST_COMPRESSED_BYTES)
 
 
 def _by_leaf(spec: Spec, option: str, value: Any, path: str = "obs") -> Iterator[tuple[Field, str, Any]]:

@@ -67,6 +67,11 @@ class Hindsight(HasOptions):
         columns = core_of(buffer).batch.names["obs"]
         self._leaves = columns["achieved_goal"] - FIRST_OBS, columns["desired_goal"] - FIRST_OBS
         layout = core_of(buffer).layout
+        if layout.vector_reward:
+            raise ValueError(
+                "Hindsight gives a step one reward for its new goal, but this buffer has a reward_space. "
+                "Leave that out, and keep the vector as an extra."
+            )
         if (
             len(
                 {layout.framings[k] if k in layout.paged or layout.obs[k].run else None for k in self._leaves}
@@ -158,6 +163,10 @@ def _check_goals(obs: Any) -> None:
         raise ValueError(
             "Hindsight needs observations that are dicts with the arrays 'achieved_goal' and "
             f"'desired_goal', but obs is {describe(obs)}. Put the goals under those keys."
+        )
+    if achieved.bfloat16 or desired.bfloat16:
+        raise ValueError(
+            "reward_fn would judge rounded goals, since they are bfloat16. Declare them as float32."
         )
     if (achieved.shape, achieved.dtype) != (desired.shape, desired.dtype):
         raise ValueError(

@@ -38,6 +38,7 @@ class ReplayBuffer(BaseBuffer):
         capacity: The number of transitions over all envs, below 2**31.
         observation_space: A spec for one env's observation. A float64 space is stored as float32.
         action_space: A spec for one env's action.
+        reward_space: A float32 spec for a vector of rewards, each of which is summed over n steps.
         extras: A dict of specs for further values of each step, which `add` takes by name.
         num_envs: The length of the env axis of `add`'s arguments, or None if they have no such axis.
         frame_stack: How many frames an observation holds, oldest first, so that each is stored once. For some
@@ -60,7 +61,7 @@ class ReplayBuffer(BaseBuffer):
 
     _core: Core[Steps]
     _assignable = (*ASSIGNABLE, "n_step", "gamma")
-    _fixed = (*FIXED, "extras", "frame_stack", "frame_axis", "compress")
+    _fixed = (*FIXED, "extras", "frame_stack", "frame_axis", "compress", "reward_space")
 
     dataset_report: "DatasetReport | None" = None
     """What `fastbuf.load_dataset` inferred and dropped, if that made this buffer."""
@@ -71,6 +72,7 @@ class ReplayBuffer(BaseBuffer):
         observation_space: Any,
         action_space: Any,
         *,
+        reward_space: Any = None,
         extras: Mapping[str, Any] | None = None,
         num_envs: int | None = None,
         frame_stack: Any = None,
@@ -85,7 +87,9 @@ class ReplayBuffer(BaseBuffer):
         seed: int | None = None,
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
-        schema = Steps(observation_space, action_space, extras, frame_stack, frame_axis, compress)
+        schema = Steps(
+            observation_space, action_space, extras, frame_stack, frame_axis, compress, reward_space
+        )
         n_step, gamma = options.whole("n_step", n_step, 1), options.real("gamma", gamma, 0.0, 1.0)
         self._core = Core(
             schema, capacity, num_envs, priority, Place(backend, output, device, storage_dir), seed
@@ -164,11 +168,14 @@ class ReplayBuffer(BaseBuffer):
         terminated: Any,
         truncated: Any = None,
         *,
-        env_id: int = 0,
+        env_id: int | None = 0,
         priority: Any = None,
         **extras: Any,
     ) -> Any:
-        """Add consecutive steps of one env, along a leading axis, as if one by one. Returns their ids."""
+        """Add consecutive steps of one env, along a leading axis, as if one by one. Returns their ids.
+
+        With `env_id=None` they are a `(T, num_envs, ...)` block, which is added as by T calls of `add`.
+        """
         core = self._core
         if obs is next_obs:
             core.until_review = 0
@@ -250,7 +257,10 @@ class ReplayBuffer(BaseBuffer):
 
     def _described(self) -> list[str]:
         core, schema = self._core, self._core.schema
-        parts = [f"{name}={describe(schema.fields[name])}" for name in ("obs", "action", *schema.extras)]
+        parts = [
+            f"{name}={describe(schema.fields[name])}"
+            for name in ("obs", "action", *["reward"] * core.layout.vector_reward, *schema.extras)
+        ]
         if core.num_envs is not None:
             parts.append(f"num_envs={core.num_envs}")
         if schema.frame_stack is not None:

@@ -4,6 +4,7 @@ Every record is stored whole and nothing is ever deleted, so an id is an index i
 valid and already of their field's shape and dtype.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,19 @@ def overwritten(old, new):
 
 def same_bytes(first, second):
     return map_leaves(np.ndarray.tobytes, first) == map_leaves(np.ndarray.tobytes, second)
+
+
+def to_bfloat16(values):
+    """The nearest number with 8 significant bits and float32's exponents. `round` breaks ties to even."""
+
+    def nearest(value):
+        unit = 2.0 ** (max(math.frexp(value)[1], -125) - 8)
+        return math.copysign(round(value / unit) * unit, value) if math.isfinite(value) else value
+
+    with np.errstate(over="ignore"):
+        return np.array([nearest(value) for value in values.ravel().tolist()], np.float32).reshape(
+            values.shape
+        )
 
 
 def default_of(field):
@@ -81,15 +95,22 @@ class Model:
         first = len(self.records)
         for values, priority in zip(rows, priorities, strict=True):
             defaults = map_leaves(default_of, self.fields)
-            self.records.append(Record(overwritten(defaults, values), abs(priority), len(self.records)))
+            self.records.append(
+                Record(self.rounded(overwritten(defaults, values)), abs(priority), len(self.records))
+            )
         return list(range(first, len(self.records)))
+
+    def rounded(self, values):
+        return map_leaves(
+            lambda field, value: to_bfloat16(value) if field.bfloat16 else value, self.fields, values
+        )
 
     def clear(self):
         self.first_after_clear = len(self.records)
 
     def update(self, ids, rows):
         for index, values in self.last_writes(ids, rows).items():
-            self.records[index].values = overwritten(self.records[index].values, values)
+            self.records[index].values = self.rounded(overwritten(self.records[index].values, values))
 
     def update_priorities(self, ids, priorities):
         for index, priority in self.last_writes(ids, priorities).items():
@@ -169,9 +190,9 @@ class Model:
 class ReplayModel(Model):
     """What `ReplayBuffer` does. Frame stacks do not appear, because they must not change any result."""
 
-    def __init__(self, capacity, obs, action, extras, n_step, gamma, priority=None):
+    def __init__(self, capacity, obs, action, extras, n_step, gamma, priority=None, reward_space=None):
         flag = Field((), "bool")
-        step = {"obs": obs, "action": action, "reward": Field(), "next_obs": obs}
+        step = {"obs": obs, "action": action, "reward": reward_space or Field(), "next_obs": obs}
         super().__init__(capacity, {**step, "terminated": flag, "truncated": flag, **extras}, priority)
         self.batch_fields = {**self.fields, "discount": Field(), "steps": Field((), "int64")}
         self.n_step = n_step
@@ -221,7 +242,7 @@ class ReplayModel(Model):
         last = steps[-1]
         return {
             **steps[0],
-            "reward": sum(self.gamma**i * float(step["reward"]) for i, step in enumerate(steps)),
+            "reward": sum(self.gamma**i * step["reward"].astype(float) for i, step in enumerate(steps)),
             "next_obs": last["next_obs"],
             "terminated": last["terminated"],
             "truncated": last["truncated"],
@@ -248,17 +269,17 @@ class ReplayModel(Model):
     def derived(self, ids):
         """Return the derived fields. The id -1 gives zeros."""
 
-        def column(dtype, function):
-            values = [function(self.records[index]) if index >= 0 else 0 for index in np.ravel(ids)]
-            return np.array(values, dtype).reshape(np.shape(ids))
+        def column(dtype, function, shape=()):
+            values = [function(self.records[i]) if i >= 0 else np.zeros(shape) for i in np.ravel(ids)]
+            return np.array(values, dtype).reshape(np.shape(ids) + shape)
 
         def return_to_go(step):
-            return sum(float(values["reward"]) for values in self.window(step.id, len(self.records)))
+            return sum(values["reward"].astype(float) for values in self.window(step.id, len(self.records)))
 
         return {
             "env_id": column(np.int64, lambda step: step.env),
             "timestep": column(np.int64, lambda step: step.timestep),
-            "return_to_go": column(np.float32, return_to_go),
+            "return_to_go": column(np.float32, return_to_go, self.fields["reward"].shape),
         }
 
     def history(self, index, length, boundary):
@@ -305,7 +326,7 @@ class ReplayModel(Model):
                     "first_id": index,
                     "env_id": first.env,
                     "length": len(steps),
-                    "reward": pytest.approx(float(self.derived(index)["return_to_go"])),
+                    "reward": pytest.approx(self.derived(index)["return_to_go"].tolist()),
                     "terminated": bool(steps[-1].values["terminated"]),
                     "truncated": bool(steps[-1].values["truncated"]),
                     "complete": first.timestep == 0 and self.open_steps.get(first.env) is not steps[-1],

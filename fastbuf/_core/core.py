@@ -12,7 +12,7 @@ from fastbuf import arrays, backends, nesting
 from fastbuf._core import requests, seeds, totals
 from fastbuf._core.advice import Adviser
 from fastbuf._delivery.handoff import OUTPUTS, is_host
-from fastbuf._storage import inputs
+from fastbuf._storage import blocks, inputs
 from fastbuf._storage.batches import DERIVED, BatchLayout, Window
 from fastbuf._storage.layout import ENV_ID, Layout
 from fastbuf._storage.protocol import EACH_ENV, OWN_BETA, Choice, Columns, GoalRule, Relabeling
@@ -26,6 +26,9 @@ from fastbuf.fields import Field
 from fastbuf.priority import Prioritized, check_priority
 
 S = TypeVar("S", Records, Steps)
+
+# As `bare`: arrays that go into a batch, and so have its dtypes, even where NumPy has none like them.
+AS_DELIVERED = "as delivered"
 
 _KEPT_KINDS = 64
 _CHUNK_BYTES = 1 << 21
@@ -69,14 +72,14 @@ class Core(Generic[S]):
         options.check_device(place.device)
         if options.choice("output", place.output, OUTPUTS) == "cupy" and is_host(place.device):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
+        on_host = options.choice("backend", place.backend, backends.BACKENDS) == "numba"
         self.schema: S = schema
         self.place = place
         envs = (self.num_envs or 1) if schema.framings else 0
         capacity = options.whole("capacity", capacity, 1)
-        self.layout = Layout(
-            capacity, schema.columns, priority, schema.framings, envs, place.backend == "numba"
-        )
-        self.batch = BatchLayout(self.layout, schema.names)
+        self.layout = Layout(capacity, schema.columns, priority, schema.framings, envs, on_host)
+        self._narrow = place.output in ("torch", "jax")
+        self.batch = BatchLayout(self.layout, schema.names, narrow=self._narrow)
         key = seeds.key_of() if seed is None else seeds.key_of(seed)
         store_class = backends.store_class(place.backend, bool(self.layout.paged))
         self.store = store_class(self.layout, key, self.batch, *place[1:])
@@ -110,7 +113,9 @@ class Core(Generic[S]):
         return ids
 
     def extend(self, values: Columns, env_id: Any = 0) -> Any:
-        """Add consecutive rows of one env, and return their ids."""
+        """Add consecutive rows of one env, or for None a block of all envs, and return their ids."""
+        if env_id is None:
+            return self._extend_block(values)
         env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
         rows = inputs.leading_length(self.layout, values, self.schema.first_given)
         with self.lock:
@@ -119,6 +124,19 @@ class Core(Generic[S]):
         if self.until_review <= 0:
             self.review(values, 1)
         return ids
+
+    def _extend_block(self, values: Columns) -> Any:
+        self.store.refuse_capture("extend with env_id=None")
+        first, on_gpu = self.schema.first_given, self.place.backend == "cupy"
+        (count, envs), calls = blocks.as_adds(self.layout, values, first, self.num_envs, on_gpu)
+        with self.lock:
+            ids = self.store.empty((count * envs,), np.dtype(np.int64))
+            for t, call in enumerate(calls):
+                self.store.put(ids, t * envs, self.store.add(call, envs, EACH_ENV))
+        self.until_review -= count * envs
+        if self.until_review <= 0:
+            self.review(values, envs)
+        return ids.reshape(count, envs)
 
     def _count_envs(self, env_ids: Any) -> int:
         if self.num_envs is None:
@@ -149,7 +167,7 @@ class Core(Generic[S]):
         window: Window | None = None,
         adds: tuple[str, ...] = (),
         pad: bool = False,
-        bare: bool = False,
+        bare: bool | str = False,
     ) -> Any:
         """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `bare`."""
         if fields is None and not (window or adds or pad or bare):
@@ -164,7 +182,9 @@ class Core(Generic[S]):
             return kind
         return self._kind(fields, window, adds, pad, bare)
 
-    def _kind(self, fields: Any, window: Window | None, adds: tuple[str, ...], pad: bool, bare: bool) -> Any:
+    def _kind(
+        self, fields: Any, window: Window | None, adds: tuple[str, ...], pad: bool, bare: bool | str
+    ) -> Any:
         if fields is not None:
             always = ("ids", "weight", *adds, *(("valid", "is_first") if window else ()))
             fields = requests.read_fields(fields, self._known, always, window)
@@ -183,8 +203,16 @@ class Core(Generic[S]):
                 if bare:  # no call before the capture would help
                     self.store.refuse_capture("Reading whole columns or episodes")
                 wanted = None if fields is None else dict(fields)
-                batch = BatchLayout(self.layout, self.schema.names, wanted, window, adds, pad)
-                kind = self.store.reader.kind(batch, bare)
+                batch = BatchLayout(
+                    self.layout,
+                    self.schema.names,
+                    wanted,
+                    window,
+                    adds,
+                    pad,
+                    self._narrow and bare is not True,
+                )
+                kind = self.store.reader.kind(batch, bool(bare))
                 if len(self._kinds) >= _KEPT_KINDS:
                     del self._kinds[next(iter(self._kinds))]
                     self._checked.clear()
@@ -301,7 +329,7 @@ class Core(Generic[S]):
         """Needs the lock. Some of the further columns, such as `TIMESTEP`, whatever the fields are named."""
         kind = self.kind([], adds=tuple([DERIVED[column - ENV_ID] for column in columns]), bare=True)
         numbers = [kind.batch.extra + column for column in columns]
-        results = [np.empty(len(ids), kind.batch.fields[number].dtype) for number in numbers]
+        results = [_empty_column(kind.batch.fields[number], len(ids)) for number in numbers]
         for place, batch in self.chunks(kind, ids):
             for number, result in zip(numbers, results, strict=True):
                 result[place] = arrays.as_array("a column", batch[number])
@@ -432,3 +460,7 @@ class Core(Generic[S]):
             )
             self.max_assigned = True
             self.set_state(max_priority=priority)
+
+
+def _empty_column(field: Field, rows: int) -> Array:
+    return np.empty((rows, *field.shape), field.dtype)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbuf._core.core import Core
+from fastbuf._core.core import AS_DELIVERED, Core
 from fastbuf._delivery.handoff import is_host
 from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
 from fastbuf._storage.batches import Window
@@ -41,12 +41,17 @@ class _Plan:
         self.in_kernel = not self.time_major and all(part.core.place.backend == "numba" for part in parts)
         window = window and window._replace(time_major=False)
         self.kinds = [
-            part.core.kind(batch.wanted, window, ("relabeled",) * bool(part.relabeling), bare=self.in_kernel)
+            part.core.kind(
+                batch.wanted,
+                window,
+                ("relabeled",) * bool(part.relabeling),
+                bare=self.in_kernel and AS_DELIVERED,
+            )
             for part in parts
         ]
         self.direct: list[Any] = []  # each part's kind for that
         if self.in_kernel and not window and not any(part.relabeling or part.sampler for part in parts):
-            kinds = [part.core.kind(batch.wanted, adds=("source",), bare=True) for part in parts]
+            kinds = [part.core.kind(batch.wanted, adds=("source",), bare=AS_DELIVERED) for part in parts]
             self.direct = kinds if all(own.fits_into(batch) for own in kinds) else []
         self.row_bytes = _SHUFFLE_BYTES + 2 * batch.draw_size * is_host(kind.handoff.device)
         self.names = list(batch.names)

@@ -16,7 +16,7 @@ from fastbuf._storage.layout import FIRST_FIELD, IDS, TIMESTEP
 from fastbuf._storage.protocol import Choice, pages_of
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
-from fastbuf._util import options
+from fastbuf._util import bfloat16, options
 from fastbuf.arrays import Array
 
 _CHUNK_BYTES = 1 << 22
@@ -112,6 +112,7 @@ def _resume(new: Core[Steps], env: int, timestep: int, batch: Any, row: int) -> 
     new.store.write(s.heads.address + env * ctypes.sizeof(Head), np.frombuffer(bytes(head), np.uint8))
     for k, (leaf, framing) in enumerate(zip(new.layout.obs, new.layout.framings, strict=True)):
         obs = np.ascontiguousarray(framing.unwoven(arrays.as_array("obs", batch[leaf.column][row : row + 1])))
+        obs = bfloat16.narrowed(obs) if leaf.bfloat16 else obs
         if k in new.layout.paged:
             obs = pages_of(new.store).put_heads(k, env, obs.reshape(-1).view(np.uint8))
         new.store.write(s.head_obs.address + env * s.obs_size + leaf.obs_offset, obs)

@@ -25,6 +25,9 @@ class Handoff:
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
         wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
+        self._halves = {c for c, field in enumerate(layout.fields) if field.bfloat16 and layout.narrow}
+        if self._halves and output in ("torch", "jax"):
+            wrap = _bfloat16_wrapper(wrap, self._halves, output)
         time_major = layout.window and layout.window.time_major
         form = (type(self), output, self.device, names, layout.fields, time_major)
         self._maker = BatchMaker(names, wrap, form, output != "jax", bool(time_major))
@@ -75,6 +78,20 @@ def _jax_wrapper(wrap: Wrap, device: Any) -> Wrap:
         return as_array("ids", array) if column == IDS else convert(array)
 
     return wrap_for_jax
+
+
+def _bfloat16_wrapper(wrap: Wrap, columns: set[int], output: str) -> Wrap:
+    """These columns hold the bits of bfloat16."""
+    library = import_output(output)
+
+    def wrap_halves(data: Any, shape: Shape, column: int) -> Any:
+        array = wrap(data, shape, column)
+        if column not in columns:
+            return array
+        with library.inference_mode(False) if output == "torch" else library.ensure_compile_time_eval():
+            return array.view(library.bfloat16 if output == "torch" else library.numpy.bfloat16)
+
+    return wrap_halves
 
 
 def is_host(device: Any) -> bool:

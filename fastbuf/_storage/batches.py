@@ -10,7 +10,7 @@ import numpy as np
 from fastbuf._storage import layout as at
 from fastbuf._storage.layout import ACROSS, FIRST_OBS, IDS, INSIDE, WEIGHT, Layout
 from fastbuf.arrays import Array, Shape
-from fastbuf.fields import Field, repeated
+from fastbuf.fields import Field, as_held, like, repeated
 from fastbuf.nesting import leaves_of, map_leaves
 
 # Room for a multiple of this many rows keeps every column of a block aligned for the widest moves.
@@ -61,6 +61,7 @@ class BatchLayout:
         wanted: The names to copy, each with its positions or None for all. By default, all that is stored.
         adds: The further names that come whatever is wanted, such as `"relabeled"`.
         pad: Whether the id -1 may be asked for.
+        narrow: Whether bfloat16 comes as its bits, for a library that has the dtype, and not as float32.
 
     Attributes:
         names: The column, or nested columns, behind each name that the caller sees.
@@ -79,17 +80,19 @@ class BatchLayout:
         window: Window | None = None,
         adds: Collection[str] = (),
         pad: bool = False,
+        narrow: bool = False,
     ) -> None:
+        self.narrow = narrow
         self.window, self.width = window, window.before + window.length if window else 1
         self.may_pad = pad or bool(window and (window.before or window.boundary in ("pad", "edge")))
         self.numbers = _NUMBERS_WITH_GOAL if "relabeled" in adds or "goal" in adds else 1
-        self.wanted, self.adds = wanted, adds
+        self.wanted = wanted
         wanted = dict.fromkeys(names) if wanted is None else wanted
         self.names = {name: names[name] for name in names if name in wanted or name in ("ids", "weight")}
         if window and window.last_obs:
             self.names.pop("next_obs", None)
         more = [*(name for name in wanted if name not in names), *(("valid", "is_first") if window else ())]
-        steps, needed = list(layout.outputs), {IDS}
+        steps, needed = [as_held(field) if narrow else field for field in layout.outputs], {IDS}
         self.extra = len(steps) if more or adds or pad else 0
         if self.extra:
             needed |= self._add_extras(steps, names, [*more, *adds], hidden=bool(window or pad))
@@ -105,7 +108,9 @@ class BatchLayout:
             {WEIGHT, self.extra + at.LENGTHS, self.extra + at.PART} if self.extra else {WEIGHT}
         )
         self.positions = [positions.get(column, 0) for column in range(len(steps))]
-        self.fields = tuple(self._field(column, field) for column, field in enumerate(steps))
+        self.fields: tuple[Field, ...] = tuple(
+            self._field(column, field) for column, field in enumerate(steps)
+        )
         self.offsets = [0, *accumulate(field.nbytes for field in self.fields)]
         self.draw_size = self.offsets[-1]
 
@@ -113,6 +118,8 @@ class BatchLayout:
         """Append the further columns. Returns those that kernels fill, even if a field has taken the name."""
         columns: dict[str, Any] = {name: self.extra + column for name, (column, _) in _EXTRAS.items()}
         steps += [field for _, field in _EXTRAS.values()]
+        if "steps" in own:
+            steps[self.extra + at.RETURN_TO_GO] = steps[at.REWARD]
         if "goal" in more:
             numbers = count(len(steps))
             columns["goal"] = map_leaves(lambda _: next(numbers), own["obs"])
@@ -124,7 +131,7 @@ class BatchLayout:
 
     def _field(self, column: int, step: Field) -> Field:
         if not self.positions[column]:
-            return Field((0,), step.dtype)
+            return like(step, (0,))
         return repeated(step, self.positions[column]) if self._has_positions(column) else step
 
     def _has_positions(self, column: int) -> bool:

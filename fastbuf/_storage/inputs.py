@@ -149,14 +149,14 @@ def _refuse_block(layout: Layout, column: Column, shape: Shape) -> None:
     steps, envs, inner = shape[0], shape[1], column.field.shape
     if envs < 2 or arrays.squeezed(shape[2:]) != arrays.squeezed(inner):
         return
-    loop = "for e in range({}): buffer.extend(obs[{index}], action[{index}], ..., env_id=e)".format
     if not layout.envs:
         fix = f"Merge its first two axes, with reshape{(-1, *inner)}"
     elif layout.envs == steps != envs and steps > 1:
-        fix = f"Add one env at a time: {loop(steps, index='e')}"
+        fix = "For steps of all envs, put time first with swapaxes(0, 1), and pass env_id=None"
+    elif layout.envs == envs:
+        fix = "For steps of all envs, pass env_id=None"
     else:
-        start = "Add" if layout.envs == envs else f"Make the buffer with num_envs={envs}, and add"
-        fix = f"{start} one env at a time: {loop(envs, index=':, e')}"
+        fix = f"For steps of all envs, make the buffer with num_envs={envs}, and pass env_id=None"
     raise ValueError(
         f"{column.name} has shape {shape}, but {(steps, *inner)} is expected: extend takes rows along one "
         f"axis. {fix}."

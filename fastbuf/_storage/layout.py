@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fastbuf._storage.structs import FrameRef, Head, Header, Leaf
-from fastbuf.fields import Field
+from fastbuf._storage.structs import FrameRef, Head, Header, Leaf, offset_of
+from fastbuf.fields import Field, as_held, like
 from fastbuf.frames import Framing
 from fastbuf.priority import Prioritized
 
@@ -86,10 +86,10 @@ class Layout:
             Field((), "float32"),
             Field(per_step, "int64"),
             Field(per_step, "float32"),
-            *(Field(column.field.shape, column.field.dtype) for column in columns),
+            *(like(column.field, column.field.shape) for column in columns),
         )
 
-        sizes = [column.field.nbytes for column in self.inputs]
+        sizes = [as_held(column.field).nbytes for column in self.inputs]
         obs = range(FIRST_OBS, FIRST_OBS + len(stacks))
         runs = [framing.run(self.inputs[c].field) for c, framing in zip(obs, framings, strict=True)]
         self.paged = {
@@ -99,7 +99,10 @@ class Layout:
         }
         for k in self.paged:
             sizes[obs[k]] = stacks[k] * ctypes.sizeof(FrameRef)
-        plain = range(obs.stop + len(stacks) if stacks else FIRST_FIELD, len(sizes))
+        plain = list(range(obs.stop + len(stacks) if stacks else FIRST_FIELD, len(sizes)))
+        # The header has room for one reward. A vector of them is one more field, which reads then sum up.
+        self.vector_reward = bool(stacks and self.inputs[REWARD].field.shape)
+        plain += [REWARD] * self.vector_reward
         frames = {c: sizes[c] // k for c, k in zip(obs, stacks, strict=True)}
         # Observations follow the header, so that reading a successor touches the fewest cache lines.
         offsets, end = _pack(frames, ctypes.sizeof(Header) if stacks else 0)
@@ -117,6 +120,10 @@ class Layout:
             for c, run in zip(obs, runs, strict=True)
         ]
         self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c]) for c in plain]
+        for leaf in self.obs + self.plain:
+            leaf.bfloat16 = self.inputs[leaf.column].field.bfloat16
+        self.has_bfloat16 = any(column.field.bfloat16 for column in columns)
+        self.rewards = self.plain[-1] if self.vector_reward else Leaf(REWARD, 4, offset_of(Header, "reward"))
         # Small buffers get small pages, so that their pool is no larger than their ring.
         self.page_entries = max(1, min(_PAGE_BYTES // max(self.obs_size, 1), capacity // 8))
         self.page_size = self.page_entries * self.obs_size

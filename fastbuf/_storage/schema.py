@@ -8,7 +8,8 @@ from typing import Any
 from fastbuf import nesting
 from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, IDS, STEPS, WEIGHT, Column
 from fastbuf._storage.protocol import Columns
-from fastbuf.fields import RESERVED, Field, Spec, leaves, read_named_specs, read_spec
+from fastbuf._util import options
+from fastbuf.fields import RESERVED, Field, Spec, dtype_name, leaves, read_named_specs, read_spec
 from fastbuf.frames import Framing, read_framings
 
 MAX_ENVS = 2**24
@@ -74,13 +75,14 @@ class Steps:
         frame_stack: Any = None,
         frame_axis: Any = 0,
         compress: Any = False,
+        reward: Any = None,
     ) -> None:
         obs, action = read_spec(obs, "obs"), read_spec(action, "action")
         self.extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
         self.frame_stack, self.frame_axis, self.compress = frame_stack, frame_axis, compress
         self.framings = read_framings(obs, frame_stack, frame_axis, compress)
         self.fields: dict[str, Spec] = {
-            "reward": Field(),
+            "reward": Field() if reward is None else read_reward(reward),
             "terminated": Field((), "bool"),
             "truncated": Field((), "bool", default=False),
             "obs": obs,
@@ -105,7 +107,9 @@ class Steps:
     ) -> "Steps":
         """From the `fields` of a buffer."""
         extras = {name: spec for name, spec in fields.items() if name not in STEP_FIELDS}
-        return cls(fields["obs"], fields["action"], extras, frame_stack, frame_axis, compress)
+        return cls(
+            fields["obs"], fields["action"], extras, frame_stack, frame_axis, compress, fields.get("reward")
+        )
 
     def values(
         self,
@@ -144,6 +148,16 @@ class Steps:
                     "reward or an extra, or add the changed transition as a new one."
                 )
         return _changes(self.fields, fields)
+
+
+def read_reward(space: Any) -> Field:
+    spec = read_spec(space, "reward_space")
+    if not isinstance(spec, Field) or dtype_name(spec) != "float32" or not spec.nbytes:
+        raise ValueError(
+            f"reward_space must be one float32 array that is not empty, but got {options.brief(spec)}. Pass "
+            "a Box, or a Field such as Field((3,))."
+        )
+    return Field(spec.shape)
 
 
 def _columns(specs: dict[str, Spec]) -> list[Column]:

@@ -31,6 +31,7 @@ def new_state(layout: Layout, key: int, memory: Memory, rows: int) -> State:
     s.plain = table(memory, layout.plain)
     s.obs = table(memory, layout.obs)
     s.obs_size = layout.obs_size
+    s.rewards = layout.rewards
     s.stacked = layout.stacked
     s.heads = zeros(memory, layout.envs, Head)
     s.head_obs = zeros(memory, layout.envs * layout.obs_size, ctypes.c_uint8)
@@ -72,6 +73,7 @@ def new_grid(batch: BatchLayout, memory: Memory) -> Grid:
         time_major=window.time_major,
         padded=batch.may_pad,
         uneven=batch.uneven,
+        widens=not batch.narrow,
     )
 
 

@@ -94,6 +94,7 @@ class Leaf(Struct):
     next_column: Int  # observations only: the column of next_obs
     obs_offset: Int  # observations only: within a whole observation, in a head or in the pool
     run: Int  # observations only: see `Framing.run`. Heads and the pool hold one frame after the other.
+    bfloat16: Flag
 
 
 @struct
@@ -174,6 +175,7 @@ class Grid(Struct):
     time_major: Flag
     padded: Flag
     uneven: Flag
+    widens: Flag  # whether bfloat16 comes as float32
 
 
 @struct
@@ -190,6 +192,7 @@ class State(Struct):
 
     obs: Span[Leaf]  # empty in a `Buffer`, like the rest of this group
     obs_size: Int
+    rewards: Leaf  # in the header, unless they are a vector
     stacked: Flag
     heads: Span[Head]
     head_obs: Bytes

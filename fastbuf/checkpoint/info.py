@@ -12,6 +12,7 @@ from fastbuf.checkpoint.files import opened
 from fastbuf.checkpoint.links import Links, by_env
 from fastbuf.checkpoint.loading import Reader
 from fastbuf.checkpoint.manifest import HEADER_ARRAYS, Chunk, Manifest
+from fastbuf.fields import dtype_name
 from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of
 
@@ -56,7 +57,7 @@ def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
         size = sum(sizes.pop(f"{table}/{name}", 0) for table in _TABLES)
         yield (
             name,
-            field.dtype.name,
+            dtype_name(field),
             f"{field.shape}"
             + f" in {frames} frames" * (frames > 1)
             + " on the last axis" * last
@@ -84,7 +85,10 @@ def _episode_facts(reader: Reader) -> dict[str, str]:
         f"{episodes.truncated:,} truncated, {episodes.lengths.count:,} held from start to end"
     }
     if episodes.lengths.count:
-        facts |= {"length": str(episodes.lengths), "return": str(episodes.returns)}
+        facts |= {
+            "length": str(episodes.lengths),
+            "return[0]" if reader.manifest.vector_reward else "return": str(episodes.returns),
+        }
     return facts
 
 

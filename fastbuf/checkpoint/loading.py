@@ -17,7 +17,7 @@ from fastbuf.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Chunk, dam
 from fastbuf.checkpoint.specs import Stored
 from fastbuf.checkpoint.writer import LOCAL_HEADER, LOCAL_SIGNATURE, npy_header
 from fastbuf.errors import CheckpointError
-from fastbuf.fields import Field
+from fastbuf.fields import Field, dtype_name
 
 # The most that each allowed method can shrink data by.
 _MAX_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -107,7 +107,7 @@ class Reader:
                 return leaf
             shape, values = leaf.field.shape, arrays[f"defaults/{leaf.name}"]
             default = values.reshape(shape) if leaf.default == "array" else values[0] if values.size else 0
-            return replace(leaf, field=Field(shape, leaf.field.dtype, default))
+            return replace(leaf, field=Field(shape, dtype_name(leaf.field), default))
 
         self.manifest = replace(self.manifest, fields=nesting.map_leaves(with_default, self.manifest.fields))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fastbuf import nesting
 from fastbuf._delivery.handoff import OUTPUTS
-from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Records
+from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Records, read_reward
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import specs
@@ -123,7 +123,7 @@ class Priorities:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`fields` is nested `Stored`. For transitions it has obs, action and the extras, in that order."""
+    """`fields` is nested `Stored`. Transitions have obs, action, the extras, then any vector reward."""
 
     capacity: int
     output: str
@@ -141,6 +141,10 @@ class Manifest:
     def has_steps(self) -> bool:
         """Whether it is of a `ReplayBuffer`."""
         return self.transitions is not None and not self.transitions.records
+
+    @property
+    def vector_reward(self) -> bool:
+        return self.has_steps and "reward" in self.fields
 
     @property
     def envs(self) -> int:
@@ -183,7 +187,8 @@ class Manifest:
     @property
     def version(self) -> int:
         """The oldest format that can hold it, so that older releases read what they can."""
-        return 2 if any(leaf.framing.last or leaf.framing.compressed for leaf in self.obs) else 1
+        newer = (x.framing.last or x.framing.compressed or x.field.bfloat16 for x in leaves_of(self.fields))
+        return 2 if self.vector_reward or any(newer) else 1
 
 
 class Source(Protocol):
@@ -303,6 +308,8 @@ def _check_fields(m: Manifest) -> None:
     elif m.transitions:
         if list(fields)[:2] != ["obs", "action"]:
             raise ValueError("its fields do not start with obs and action")
+        if m.vector_reward and (list(fields)[-1] != "reward" or not read_reward(fields.pop("reward")).shape):
+            raise ValueError("its reward is not a vector that comes last")
         for name in ("obs", "action"):
             read_spec(fields.pop(name), name)
         read_named_specs("extras", fields, RESERVED_EXTRAS)

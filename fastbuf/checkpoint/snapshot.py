@@ -27,7 +27,10 @@ class Snapshot:
             if records := isinstance(schema, Records):
                 fields = {"obs": Field((0,)), "action": fields}
             else:
-                fields = {name: fields[name] for name in ("obs", "action", *schema.extras)}
+                fields = {
+                    name: fields[name]
+                    for name in ("obs", "action", *schema.extras, *["reward"] * self._layout.vector_reward)
+                }
             pooled = s.pool.end - s.pool.start
             transitions = Transitions(core.num_envs, core.n_step, core.gamma, pooled, records)
         priority = self._layout.priority
@@ -38,7 +41,7 @@ class Snapshot:
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
             Priorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
-            specs.named(fields, iter(self._layout.framings)),
+            specs.named(fields, iter(self._layout.framings), self._layout.vector_reward),
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
         if packed := {

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fastbuf._util import lz4, options
-from fastbuf.fields import MAX_DEPTH, Field, Spec, parts, repeated
+from fastbuf.fields import MAX_DEPTH, Field, Spec, as_held, dtype_name, like, parts, repeated
 from fastbuf.frames import Framing, read_framing
 
 _NAME = re.compile(r"[A-Za-z0-9-][\w/~-]*", re.ASCII)  # names that start with "_" are the format's own
-_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
+_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16")
 _MAX_KEY_LENGTH = 48
 _MAX_ITEMS = 2**48
 
@@ -35,15 +35,15 @@ class Stored:
     @property
     def whole(self) -> Field:
         """What the pool and the heads hold: one frame after the other."""
-        return repeated(self.frame, self.frames) if self.framing.last else self.field
+        return repeated(self.frame, self.frames) if self.framing.last else as_held(self.field)
 
     @property
     def frame(self) -> Field:
         """What a row holds: the whole value, or the oldest frame of a stack."""
-        return Field(self.framing.frame_shape(self.field.shape), self.field.dtype)
+        return like(as_held(self.field), self.framing.frame_shape(self.field.shape))
 
 
-def named(specs: dict[str, Spec], framings: Iterator[Framing]) -> dict[str, Any]:
+def named(specs: dict[str, Spec], framings: Iterator[Framing], steps: bool = False) -> dict[str, Any]:
     """`specs` with a `Stored` for each field. The first fields take theirs from `framings`."""
     taken: dict[str, int] = {}
 
@@ -57,7 +57,11 @@ def named(specs: dict[str, Spec], framings: Iterator[Framing]) -> dict[str, Any]
         inner = {key: walk(part, f"{path}/{_word(key)}") for key, part in parts(spec)}
         return inner if isinstance(spec, dict) else tuple(inner.values())
 
-    return {name: walk(spec, _word(name)) for name, spec in specs.items()}
+    # The header's array has the name reward.
+    return {
+        name: walk(spec, "reward-vector" if steps and name == "reward" else _word(name))
+        for name, spec in specs.items()
+    }
 
 
 def _word(key: Any) -> str:
@@ -76,7 +80,7 @@ def to_json(nested: Any, objects: list[Any] | None) -> dict[str, Any]:
     return {
         "name": nested.name,
         "shape": nested.field.shape,
-        "dtype": nested.field.dtype.name,
+        "dtype": dtype_name(nested.field),
         "default": nested.default,
         "frames": nested.frames,
         **({"frame_axis": -1} if nested.framing.last else {}),
@@ -125,7 +129,9 @@ def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
     framing = read_framing(field, node["name"], node["frames"], node.get("frame_axis"))
     if "lz4_bytes" not in node:
         return Stored(node["name"], field, node["default"], framing)
-    options.whole("the bytes of a compressed frame", field.nbytes // framing.frames, 1, lz4.MAX_BYTES)
+    options.whole(
+        "the bytes of a compressed frame", as_held(field).nbytes // framing.frames, 1, lz4.MAX_BYTES
+    )
     in_rows, in_pool = (options.whole("lz4_bytes", size, 0, 2**62) for size in node["lz4_bytes"])
     return Stored(node["name"], field, node["default"], framing._replace(compressed=True), (in_rows, in_pool))
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fastbuf._storage.schema import read_reward
 from fastbuf._util import options
 from fastbuf.fields import Spec, read_named_specs, read_spec
 from fastbuf.offline import names
@@ -105,6 +106,9 @@ def load_dataset(
         keep_last=options.flag("keep_last", keep_last),
         progress=None if progress is None else options.flag("progress", progress),
         make_buffer=make_buffer,
+        reward_axes=0
+        if (space := buffer_options.get("reward_space")) is None
+        else len(read_reward(space).shape),
     )
     with ExitStack() as stack:
         steps = open_source(source, request, stack)

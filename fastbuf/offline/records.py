@@ -34,6 +34,8 @@ def is_transition(item: Any, request: Request) -> bool:
     if record is None or columns.is_hdf5(item):
         return False
     shapes = {role: _shapes(record, role, request) for role in ("obs", "action", "reward", "next_obs")}
+    if shapes["reward"] and request.reward_axes:
+        return len(max(shapes["reward"], key=len)) <= request.reward_axes
     if shapes["reward"]:
         if squeezed(longest := max(shapes["reward"], key=len)) or not longest:
             return not longest

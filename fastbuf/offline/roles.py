@@ -74,7 +74,7 @@ def resolve(table: Table, request: Request) -> Roles:
         return columns_in(node, name)
 
     columns = {role: map_leaves(partial(column, role), given) for role, given in found.items()}
-    _check_shapes(columns, actions, table)
+    _check_shapes(columns, actions, table, request)
     return Roles(found, columns, actions.rows)
 
 
@@ -123,18 +123,21 @@ def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: Re
             del found[role]
 
 
-def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table) -> None:
+def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, request: Request) -> None:
     """Beside a row for each step there may be one for each observation, or for each episode."""
     obs: Column = next(leaves_of(columns["obs"]))
     delimited = table.ends is not None or "ends" in columns or "lengths" in columns
     for role, part in columns.items():
-        if role in _ONE_NUMBER and (not isinstance(part, Column) or squeezed(part.shape[1:])):
+        is_vector = role == "reward" and request.reward_axes  # whose shape the buffer checks
+        if role in _ONE_NUMBER and (
+            not isinstance(part, Column) or (squeezed(part.shape[1:]) and not is_vector)
+        ):
             column = next(leaves_of(part))
             got = f"has shape {column.shape}" if column is part else "is one of a group"
             raise ValueError(
                 f"{role} is one number for each step, but {column.name!r} {got}. Name another column with "
                 f"keys={{{role!r}: ...}}. If an axis counts envs or episodes, pass a list with a dict for "
-                "each."
+                "each." + " For a vector of rewards, pass reward_space." * (role == "reward")
             )
         if role in ("ends", "lengths", "start") or (role in FLAGS and delimited):
             continue  # checked as they are read

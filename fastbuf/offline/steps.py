@@ -27,6 +27,7 @@ class Request:
     progress: bool | None
     make_buffer: "Callable[[Specs, int], Any]"
     listed: bool = False  # the source is one of several
+    reward_axes: int = 0  # those of reward_space
 
 
 @dataclass(frozen=True)

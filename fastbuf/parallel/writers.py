@@ -8,8 +8,8 @@ import numpy as np
 
 from fastbuf import arrays
 from fastbuf._core.advice import Adviser
-from fastbuf._storage import inputs
-from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, WHERE
+from fastbuf._storage import blocks, inputs
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, PRIORITY, WHERE
 from fastbuf._storage.protocol import Columns, Counters
 from fastbuf._storage.schema import Records, Steps
 from fastbuf._util import options
@@ -50,6 +50,10 @@ class _Writer(Sender):
         rows = np.arange(envs.size) if converted[WHERE] is None else np.flatnonzero(converted[WHERE])
         self._send_some(converted[ENV_IDS][rows], converted, rows)
 
+    def _send_block(self, values: Columns, first: int) -> None:
+        for call in blocks.as_adds(self._layout, values, first, self.num_envs)[1]:
+            self._send(None, call[PRIORITY], call[FIRST_FIELD:])
+
     @contextmanager
     def _counted_from_zero(self, envs: Array) -> Iterator[None]:
         try:
@@ -84,6 +88,9 @@ class RecordWriter(_Writer):
     def extend(self, *, priority: Any = None, **fields: Any) -> None:
         """Send many records, given along a leading axis, as `Buffer.extend` takes them."""
         lane = 0
+        if self._env_ids and fields.get("env_id", 0) is None:
+            del fields["env_id"]
+            return self._send_block(self._schema.values(fields, priority), self._schema.first_given)
         if self._env_ids:
             lane = options.whole("env_id", fields.pop("env_id", 0), 0, len(self._env_ids) - 1)
         values = self._schema.values(fields, priority)
@@ -151,13 +158,15 @@ class StepWriter(_Writer):
         terminated: Any,
         truncated: Any = None,
         *,
-        env_id: int = 0,
+        env_id: int | None = 0,
         priority: Any = None,
         **extras: Any,
     ) -> None:
-        """Send consecutive steps of one env, along a leading axis."""
-        lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)
+        """Send consecutive steps of one env, along a leading axis, or with `env_id=None` a block of all."""
         values = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras, priority)
+        if env_id is None:
+            return self._send_block(values, FIRST_OBS)
+        lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)
         rows = inputs.leading_length(self._layout, values, FIRST_OBS)
         self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
         if self._reviews:

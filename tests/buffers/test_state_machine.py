@@ -38,6 +38,7 @@ RECORDS = [
     {"x": Field()},
     {"x": Field((3,), "uint8"), "y": Field((), "int64"), "z": Field((2,), "float16", default=0.5)},
     {"x": Field((1,), "uint32"), "tree": NESTED, "flag": Field((), "bool", default=True)},
+    {"x": Field((3,), "bfloat16"), "y": Field((), "bfloat16", default=0.1)},
 ]
 GOALS = {
     "frames": Field((2, 2), "uint8"),
@@ -56,6 +57,7 @@ OBSERVATIONS = [
     (Field((4, 1), "float32"), 2),
     (Field((5,), "float16"), 5),
     (Field((1, 2), "int32"), 1),
+    (Field((3,), "bfloat16"), 3),
     ({"left": Field((2, 3), "uint8"), "right": Field((4,), "float64")}, 2),
     (
         {"pixels": Field((4, 3), "uint8"), "state": (Field(), Field((), "bool")), "depth": Field((6,))},
@@ -69,6 +71,7 @@ FRAMES = [
     (Field((2, 5, 2), "float16"), 2),
     (Field((2, 12), "float64"), 2),
     (Field((6, 8), "int16"), None),
+    (Field((2, 9, 2), "bfloat16"), 2),
     (GOALS, 2),
     (GOALS, {"frames": 2}),
     (
@@ -85,6 +88,7 @@ ACTIONS = [
 EXTRAS = [
     {},
     {"log_prob": Field(default=-1.0)},
+    {"value": Field((3,), "bfloat16", default=0.1)},
     {"mask": Field((3,), "bool", default=True), "memory": {"h": Field((2,)), "age": Field((), "uint16")}},
 ]
 PRIORITIES = [0.0, 0.0, 2.0**-20, 0.25, -0.5, 1.0, 3.0, -7.0, 1024.0]
@@ -395,7 +399,7 @@ class CommonRules(RowRules, RuleBasedStateMachine):
     def values(self, fields, shape):
         columns = random_values(self.rng, fields, shape)
         if "reward" in fields:  # finite, because the bits of a sum of NaNs are the platform's
-            columns["reward"] = np.asarray(self.rng.normal(size=shape), np.float32)
+            columns["reward"] = np.asarray(self.rng.normal(size=shape + fields["reward"].shape), np.float32)
         return columns
 
 
@@ -533,11 +537,14 @@ class ReplayMachine(StepRules, CommonRules):
         self.extras, self.num_envs = extras, num_envs
         self.upset = upset  # the chance of each kind of irregular step
         options = {"extras": extras, "n_step": n_step, "gamma": gamma, "priority": priority}
+        # Not with goals, which are for hindsight.
+        vectors = [] if self.has_goals() else [Field((3,)), Field((1,))]
+        options["reward_space"] = pick(self.rng, [None, None, None, *vectors])
         storage = {"num_envs": num_envs, "frame_stack": frame_stack, "output": self.output}
         storage |= {"frame_axis": self.frame_axis, "compress": self.compress}
         self.buffer = make_replay(self.backend, capacity, self.obs, action, **storage, **options)
         self.model = ReplayModel(capacity, self.obs, action, **options)
-        self.updatable = {"action": action, "reward": Field(), **extras}
+        self.updatable = {"action": action, "reward": self.model.fields["reward"], **extras}
         if isinstance(frame_stack, dict):
             self.depths = {
                 name: map_leaves(lambda _, name=name: frame_stack.get(name, 1), spec)
@@ -546,6 +553,9 @@ class ReplayMachine(StepRules, CommonRules):
         else:
             self.depths = map_leaves(lambda _: frame_stack or 1, self.obs)
         self.current = [random_values(self.rng, self.obs) for _ in range(num_envs or 1)]
+
+    def has_goals(self):
+        return isinstance(self.obs, dict) and "desired_goal" in self.obs
 
     def rarely(self):
         return self.rng.random() < self.upset
@@ -670,6 +680,20 @@ class ReplayMachine(StepRules, CommonRules):
         ids = self.buffer.extend(**self.arguments(columns_of(steps)), env_id=env, priority=argument)
         assert_same(ids, np.array(self.model.add_steps([env] * count, steps, priorities), np.int64))
 
+    @precondition(lambda self: self.num_envs)
+    @rule(count=st.sampled_from([3, 1, 6]))
+    def extend_by_a_block(self, count):
+        envs, fields = list(range(self.num_envs)), self.supplied(self.updatable)
+        block = [[self.next_step(env, fields) for env in envs] for _ in range(count)]
+        argument, priorities = self.maybe_priorities((count, len(envs)))
+        columns = columns_of([columns_of(steps) for steps in block])
+        ids = self.buffer.extend(**self.arguments(columns), env_id=None, priority=argument)
+        expected = [
+            self.model.add_steps(envs, steps, priorities and priorities[t * len(envs) :][: len(envs)])
+            for t, steps in enumerate(block)
+        ]
+        assert_same(ids, np.array(expected, np.int64))
+
     @rule(everyone=st.booleans())
     def end_episode(self, everyone):
         envs = None
@@ -712,9 +736,7 @@ class ReplayMachine(StepRules, CommonRules):
         kept = {name: expected[name] for name in [*names, "ids", "valid", "is_first"]}
         assert_same(map_leaves(lambda column: column[:12], batch), kept)
 
-    @precondition(
-        lambda self: isinstance(self.obs, dict) and "desired_goal" in self.obs and self.model.masses()
-    )
+    @precondition(lambda self: self.has_goals() and self.model.masses())
     @rule(strategy=st.sampled_from(["future", "final"]), judged=st.booleans())
     def hindsight(self, strategy, judged):
         def reward_fn(achieved, desired):

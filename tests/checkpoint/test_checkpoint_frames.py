@@ -1,4 +1,4 @@
-"""Format version 2: compressed frames, and stacks on the last axis."""
+"""Format version 2: compressed frames, stacks on the last axis, bfloat16 and vectors of rewards."""
 
 import json
 import tracemalloc
@@ -148,3 +148,24 @@ def test_random_damage_with_correct_checksums_is_refused_or_safe(path, original,
         accepted += 1
         assert_same(held(buffer), held(fastbuf.load(path, capacity=buffer.capacity, compress=False)))
     assert 20 < accepted < 150
+
+
+def with_types(backend="numba"):
+    obs, half = np.arange(14).reshape(7, 2) / 3, Field((2,), "bfloat16")
+    extras = {"value": Field((), "bfloat16", default=0.1)}
+    buffer = make_replay(backend, 5, half, half, extras=extras, reward_space=Field((2,)), n_step=2)
+    buffer.extend(obs[:-1], -obs[:-1], obs[1:], obs[1:] + (np.arange(6) == 3)[:, None], False)
+    return buffer
+
+
+def test_the_version_2_file_with_bfloat16_and_vector_rewards_opens_whole(backend, path):
+    buffer, expected = (
+        fastbuf.load(file := VERSION_2.with_stem("checkpoint_v2_types"), backend=backend),
+        with_types(),
+    )
+    assert buffer.fields == expected.fields
+    assert_same(held(buffer), held(expected))
+    assert "bfloat16" in describe(file, verify=True)
+    buffer.save(path)
+    with np.load(path) as saved:
+        assert json.loads(saved["manifest.json"])["version"] == 2

@@ -31,13 +31,12 @@ def test_extend_of_a_block(backend, num_envs, time_first):
     assert len(buffer) == 0
     if wanted := re.search(r"num_envs=(\d+)", message):
         buffer = make_replay(backend, 16, Field((2,)), num_envs=int(wanted[1]), n_step=4)
-    count, index = re.search(
-        r"for e in range\((\d+)\): buffer.extend\(obs\[(.*?)\].*env_id=e", message
-    ).groups()
-    for e in range(int(count)):
-        buffer.extend(*(array[{":, e": np.s_[:, e], "e": e}[index]] for array in block), env_id=e)
-    assert listed(held(buffer)["action"]) == [0, 1, 2, 3, 10, 11, 12, 13, 20, 21, 22, 23]
-    assert listed(held(buffer)["steps"]) == [4, 3, 2, 1] * 3
+    assert "env_id=None" in message
+    buffer.extend(
+        *(array.swapaxes(0, 1) if "swapaxes(0, 1)" in message else array for array in block), env_id=None
+    )
+    assert listed(held(buffer)["action"]) == [0, 10, 20, 1, 11, 21, 2, 12, 22, 3, 13, 23]
+    assert listed(held(buffer)["steps"]) == [4] * 3 + [3] * 3 + [2] * 3 + [1] * 3
 
 
 def test_extend_of_a_block_of_records(backend):
@@ -53,10 +52,10 @@ def test_a_vector_reward(backend, rows):
     options = {"num_envs": rows[0] if rows else None}
     buffer = make_replay(backend, **options)
     message = message_of(ValueError, lambda: buffer.add(zeros, zeros, rewards, zeros + 1, False))
-    assert "pass their sum, and keep them all in an extra: extras={'rewards': Field((3,))}" in message
-    buffer = make_replay(backend, extras={"rewards": Field((3,))}, **options)
-    buffer.add(zeros, zeros, rewards.sum(-1), zeros + 1, False, rewards=rewards)
-    assert (listed(buffer.get(0).reward), listed(buffer.get(0).rewards)) == (7, [1, 2, 4])
+    assert "reward_space=Field((3,))" in message
+    buffer = make_replay(backend, reward_space=Field((3,)), **options)
+    buffer.add(zeros, zeros, rewards, zeros + 1, False)
+    assert listed(buffer.get(0).reward) == [1, 2, 4]
 
 
 def test_a_step_of_many_envs_without_num_envs(backend):

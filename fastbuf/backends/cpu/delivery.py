@@ -1,7 +1,7 @@
 """Hand batches over in the host memory that they were gathered into."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from weakref import ref
 
 import numpy as np
@@ -18,6 +18,14 @@ from fastbuf.batch import Batch
 # The arrays to gather a batch into, then what `deliver` needs.
 Room: TypeAlias = tuple[Columns, Any, Any]
 _ndarray = np.ndarray
+
+
+class Stage(Protocol):
+    """What kernels gather a batch for. The first item of a room is their arrays."""
+
+    def take(self, shape: Shape, out: Batch | None) -> Any: ...
+
+    def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Batch: ...
 
 
 class InPlace(Handoff):
@@ -67,7 +75,7 @@ class InPlace(Handoff):
         if out is not None:
             return self.refilled(out)
         maker = self._maker
-        if self._torch is None or self._in_inference_mode():
+        if self._torch is None or self._halves or self._in_inference_mode():
             return maker.make(room, shape)
         # What `make` would do, with two Python calls fewer for each field.
         read, columns, keys, wrapped = self._from_capsule, room[1], self._column_keys, {}
@@ -90,3 +98,23 @@ class Lent(tuple[Any, ...]):
         self = tuple.__new__(cls, arrays)
         self.lease = lease  # type: ignore[attr-defined]
         return self
+
+
+class Widening:
+    """Gives the kernels room for the bits of bfloat16 columns, and makes them float32 on the way out."""
+
+    def __init__(self, inner: Any, columns: list[int]) -> None:
+        self._inner, self._columns = inner, columns
+
+    def take(self, shape: Shape, out: Batch | None) -> Any:
+        room = self._inner.take(shape, out)
+        arrays = list(room[0])
+        for column in self._columns:  # kernels count its bytes in float32s
+            arrays[column] = np.empty(-(-arrays[column].size // 2), np.float32)
+        return tuple(arrays), room
+
+    def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Any:
+        for column in self._columns:
+            wide = room[1][0][column].reshape(-1).view(np.uint32)
+            np.left_shift(room[0][column].view(np.uint16)[: len(wide)], 16, out=wide, dtype=np.uint32)
+        return self._inner.deliver(room[1], shape, out)

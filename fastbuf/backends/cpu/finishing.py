@@ -5,13 +5,13 @@ from fastbuf.backends.cpu.intake import array_bytes
 from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_floats, as_ints, part, zero
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, entry_in, extra, outputs_at
-from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, row_of, state_at
+from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, rewards_of, row_of, state_at
 
 _AHEAD = 8
 
 
 @kernel
-def _is_blank(out: Outputs, entry: int) -> bool:
+def is_blank(out: Outputs, entry: int) -> bool:
     return out.grid.padded and not out.grid.edge and not as_flags(extra(out, VALID))[entry]
 
 
@@ -26,12 +26,14 @@ def derive(state: int, outputs: int, arrays: int) -> bool:
             at = entry_in(out, out.grid.extra + column, i)
             if at >= 0:
                 header = header_of(s, row_of(s, ids[i]))
-                values[at] = 0 if _is_blank(out, i) else header.env if column == ENV_ID else header.step
+                values[at] = 0 if is_blank(out, i) else header.env if column == ENV_ID else header.step
     return True
 
 
-def sum_returns(state: int, outputs: int, arrays: int, order: int, env_rows: int, env_sums: int) -> bool:
-    """Fill in `return_to_go`, given the `order` of the entries by id, and -1 and any number for each env.
+def sum_returns(
+    state: int, outputs: int, arrays: int, order: int, env_rows: int, env_sums: int, item: int
+) -> bool:
+    """Fill in an `item` of `return_to_go`, given the entries' `order` by id, and -1 and any sum by env.
 
     Later steps come first, and an earlier one stops where they started. So no reward is added twice.
     """
@@ -43,16 +45,16 @@ def sum_returns(state: int, outputs: int, arrays: int, order: int, env_rows: int
         if at < 0:
             continue
         total = 0.0
-        if not _is_blank(out, entries[k]):
+        if not is_blank(out, entries[k]):
             row = first = row_of(s, copied_ids(out)[entries[k]])
             env = header_of(s, row).env
             while row >= 0 and row != done[env]:
-                total += header_of(s, row).reward
+                total += rewards_of(s, row)[item]
                 prefetch_row(s, min(row + _AHEAD * header_of(s, row).next, s.capacity - 1), 1)
                 row = following(s, row, False)
             total += sums[env] if row >= 0 else 0.0
             done[env], sums[env] = first, total
-        as_float32s(extra(out, RETURN_TO_GO))[at] = total
+        as_float32s(extra(out, RETURN_TO_GO))[at * (s.rewards.size // 4) + item] = total
     return True
 
 

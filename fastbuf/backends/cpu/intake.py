@@ -7,12 +7,14 @@ come back converted. `objects.py` says where the values lie in those objects.
 
 import ctypes
 import math
+import sys
 
 import numpy as np
 
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
 from fastbuf._storage.state import Memory, table
 from fastbuf._storage.structs import Bytes, Flag, Float, Int, Span, Struct, struct
+from fastbuf._util import bfloat16
 from fastbuf.arrays import EXACT_INTEGERS, squeezed
 from fastbuf.backends.cpu.lowering.intrinsics import (
     as_flags,
@@ -20,6 +22,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     as_floats,
     as_int32s,
     as_ints,
+    block_of_ints,
     bytes_at,
     ints_at,
     part,
@@ -28,14 +31,16 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_ITEMS, ArrayBody, DtypeBody
+from fastbuf.fields import as_held
 
 # The types that are cast here. NumPy casts the others.
 _KINDS = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
 FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_KINDS))
-OTHER = -1
+OTHER, BFLOAT16 = -1, len(_KINDS)  # no input is read as bfloat16
 _ITEM_SIZES = tuple(np.dtype(kind).itemsize for kind in _KINDS)
 # The least float64 that rounds to float32's infinity.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+_NAN, _LOW = bfloat16.NAN, int(sys.byteorder == "big")
 
 # Larger casts are left to NumPy, whose overhead no longer counts by then.
 _SCRATCH_BYTES = 1 << 20
@@ -96,13 +101,16 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
     for column in layout.inputs:
         field = column.field
         default = field.default_bytes()
+        kind = _KINDS.index(field.dtype.type) if field.dtype.type in _KINDS else OTHER
+        if field.bfloat16:
+            default, kind = bfloat16.narrowed(np.frombuffer(default, np.float32)).tobytes(), BFLOAT16
         expected.append(
             Expected(
-                scalar_type=id(field.dtype.type),
-                kind=_KINDS.index(field.dtype.type) if field.dtype.type in _KINDS else OTHER,
+                scalar_type=0 if field.bfloat16 else id(field.dtype.type),
+                kind=kind,
                 shape=ints(squeezed(field.shape)),
                 items=math.prod(field.shape),
-                size=field.nbytes,
+                size=as_held(field).nbytes,
                 default=Span(memory.copy_of(default), len(default)),
                 has_default=field.default is not None,
                 broadcast=column.broadcast,
@@ -286,6 +294,13 @@ def _put(target: Bytes, kind: int, i: int, number: float) -> bool:
     if kind == FLOAT64:
         as_floats(target)[i] = number
         return True
+    if kind == BFLOAT16:  # as `bfloat16.narrowed`
+        word = block_of_ints()
+        as_float32s(word)[0] = number
+        bits = as_int32s(word)[0]
+        bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if number == number else bits >> 16 & 0x8000 | _NAN
+        target[2 * i + _LOW], target[2 * i + 1 - _LOW] = bits, bits >> 8
+        return not _FLOAT32_OVERFLOW <= abs(number) < math.inf
     if not abs(number) < EXACT_INTEGERS:
         return False
     whole = int(number)

@@ -10,7 +10,17 @@ from fastbuf._delivery.handoff import is_host
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
-from fastbuf._storage.layout import COPIED, ENV_ID, FIRST_GOAL, IDS, RETURN_TO_GO, TIMESTEP, WEIGHT, Layout
+from fastbuf._storage.layout import (
+    COPIED,
+    ENV_ID,
+    FIRST_GOAL,
+    IDS,
+    RETURN_TO_GO,
+    REWARD,
+    TIMESTEP,
+    WEIGHT,
+    Layout,
+)
 from fastbuf._storage.protocol import Choice, Columns, GoalRule, Pick, Relabeling
 from fastbuf._storage.structs import Index, State, Tree
 from fastbuf._util.host_memory import check_fits
@@ -30,11 +40,12 @@ from fastbuf.backends.cpu import (
     uneven,
 )
 from fastbuf.backends.cpu.allocation import HostMemory
-from fastbuf.backends.cpu.delivery import Bare, InPlace
+from fastbuf.backends.cpu.delivery import Bare, InPlace, Stage, Widening
 from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.leases import KeptMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
+from fastbuf.backends.cpu.rewards import summing
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
 from fastbuf.batch import Batch
@@ -51,6 +62,7 @@ class Kind:
 
     Attributes:
         outputs: The address of its `Outputs`.
+        stage: What kernels gather for: the `handoff`, or a step on the way to it.
         shared_draws: From this many on, threads share the copying.
     """
 
@@ -65,7 +77,10 @@ class Kind:
         by_entry |= batch.width >= _LONG_WINDOW and not self._struct.grid.across
         self.fill = compiled(uneven.fill if by_entry else gather.fill)
         self.blanks = zeros and not by_entry
-        self.staged = False  # whether more is done to the gathered columns before they go out
+        wide = [
+            c for c, field in enumerate(batch.fields) if field.bfloat16 and field.nbytes and not batch.narrow
+        ]
+        self.stage: Stage = Widening(handoff, wide) if wide else handoff
         filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
         self.derives, self.sums = bool(filled[ENV_ID] or filled[TIMESTEP]), bool(filled[RETURN_TO_GO])
         self.copied = batch.extra + COPIED if filled[COPIED] else IDS
@@ -73,7 +88,12 @@ class Kind:
     def fits_into(self, other: BatchLayout) -> bool:
         """Whether `Reader.fill_part` can gather these draws into such a batch."""
         alike = (self.batch.names, self.batch.fields) == (other.names, other.fields)
-        return alike and self.fill is compiled(gather.fill) and not (self.derives or self.sums or self.staged)
+        return (
+            alike
+            and self.fill is compiled(gather.fill)
+            and not (self.derives or self.sums)
+            and self.stage is self.handoff
+        )
 
 
 class Reader:
@@ -92,9 +112,12 @@ class Reader:
         self.indexes = Indexes(layout, self._state, HostMemory, _write)
 
     def kind(self, batch: BatchLayout, bare: bool = False) -> Kind:
-        return Kind(
+        kind = Kind(
             batch, Bare(batch, self.kept, "numpy") if bare else self._handoff(batch), self._helpers > 0
         )
+        if self._layout.vector_reward and batch.positions[REWARD]:
+            kind.fill = summing(kind.fill)
+        return kind
 
     def _handoff(self, batch: BatchLayout) -> InPlace | Upload:
         if self._output == "cupy":
@@ -120,7 +143,7 @@ class Reader:
 
     def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
         shape, kind = (rows,), self.plain
-        room = kind.handoff.take(shape, out)
+        room = kind.stage.take(shape, out)
         if rows < kind.shared_draws:
             drawn = kind.fill(
                 self._state,
@@ -138,7 +161,7 @@ class Reader:
             drawn = self._fill(kind, room[0], rows, gather.DRAW, rows, n_step, gamma, beta)
         if not drawn:
             raise inputs.nothing_to_draw(self._held())
-        return kind.handoff.deliver(room, shape, out)
+        return kind.stage.deliver(room, shape, out)
 
     def read(
         self,
@@ -153,14 +176,14 @@ class Reader:
         group, window = shape[-1] if shape else 0, kind.batch.window
         if type(ids) is np.ndarray and not kind.batch.extra and weights is None and 0 < ids.size < 4096:
             ids = inputs.read_integers("ids", ids)  # the usual case, in one call
-            room = kind.handoff.take(ids.shape, out)
+            room = kind.stage.take(ids.shape, out)
             if compiled(placing.place_rows)(self._state, kind.outputs, id(room[0]), id(ids)):
                 self._fill(kind, room[0], ids.size, gather.PLACED, group, n_step, gamma, beta)
-                return kind.handoff.deliver(room, ids.shape, out)
+                return kind.stage.deliver(room, ids.shape, out)
         if shape is None or ids is not None:
             ids = self._accepted(kind, ids)
             shape = ids.shape
-        room = kind.handoff.take(shape, out)
+        room = kind.stage.take(shape, out)
         arrays, draws = room[0], math.prod(shape)
         if ids is None and not window and not goal_rule:
             if not self._fill(kind, arrays, draws, gather.DRAW, group, n_step, gamma, beta):
@@ -170,7 +193,7 @@ class Reader:
                 array.fill(0)
             arrays[IDS].fill(-1)
             arrays[WEIGHT].fill(1)
-            return kind.handoff.deliver(room, shape, out)
+            return kind.stage.deliver(room, shape, out)
         elif draws:
             if ids is None:
                 ids, weights = self._drawn(kind, draws, group, beta)
@@ -188,7 +211,7 @@ class Reader:
                 compiled(hindsight.relabel)(*where, id(work), goal_rule.achieved, goal_rule.desired, gamma)
         if kind.batch.extra:
             self._finish(kind, arrays)
-        return kind.handoff.deliver(room, shape, out)
+        return kind.stage.deliver(room, shape, out)
 
     def _accepted(self, kind: Kind, given: Any) -> Array:
         ids = inputs.read_integers("ids", given).copy()  # or they might change once they are checked
@@ -255,10 +278,11 @@ class Reader:
             compiled(finishing.derive)(self._state, kind.outputs, id(arrays))
         if kind.sums:
             order = arrays[kind.copied].reshape(-1).argsort(kind="stable")
-            rows, sums = np.full(self._layout.envs, -1, np.int64), np.empty(self._layout.envs)
-            compiled(finishing.sum_returns)(
-                self._state, kind.outputs, id(arrays), id(order), id(rows), id(sums)
-            )
+            for item in range(self._layout.rewards.size // 4):
+                rows, sums = np.full(self._layout.envs, -1, np.int64), np.empty(self._layout.envs)
+                compiled(finishing.sum_returns)(
+                    self._state, kind.outputs, id(arrays), id(order), id(rows), id(sums), item
+                )
 
     def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:
         """The arrays of a relabeling: see `hindsight`."""

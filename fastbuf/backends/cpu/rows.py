@@ -3,8 +3,8 @@
 import ctypes
 
 from fastbuf._storage.layout import CACHE_LINE
-from fastbuf._storage.structs import Bytes, Header, State
-from fastbuf.backends.cpu.lowering.intrinsics import part, prefetch
+from fastbuf._storage.structs import Bytes, Header, Span, State
+from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, part, prefetch
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at, viewer
 
@@ -84,3 +84,9 @@ def head_obs(s: State, env: int) -> Bytes:
 def pool_entry(s: State, position: int) -> Bytes:
     page = s.pool.pages[position // s.pool.page_entries % len(s.pool.pages)]
     return part(page, position % s.pool.page_entries * s.obs_size, s.obs_size)
+
+
+@kernel
+def rewards_of(s: State, row: int) -> Span[float]:
+    rewards: Span[float] = as_float32s(part(row_bytes(s, row), s.rewards.offset, s.rewards.size))
+    return rewards

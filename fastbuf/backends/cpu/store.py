@@ -114,8 +114,21 @@ class Store:
                 described = False
             else:
                 raise RuntimeError(_CHANGED)
-            result = self._add(self._state, self._intake, id(values), id(ids), len(ids), env, described)
+            args = (self._state, self._intake, id(values), id(ids), len(ids), env, described)
+            result = self._rounding(len(ids), self._add, args) if declines > 1 else self._add(*args)
         return result
+
+    def _rounding(self, rows: int, run: Callable[..., int], args: tuple[Any, ...]) -> int:
+        """Call a kernel on converted inputs. Only it can round them to bfloat16, so it gets room for all."""
+        if not self._layout.has_bfloat16:
+            return run(*args)
+        size = sum(rows * c.field.nbytes // 2 + 8 for c in self._layout.inputs if c.field.bfloat16)
+        room, usual = np.empty(size, np.uint8), Span[int].from_buffer_copy(self._intake_struct.scratch)
+        try:
+            self._intake_struct.scratch = Span(room.ctypes.data, size)
+            return run(*args)
+        finally:
+            self._intake_struct.scratch = usual
 
     def _first_tensors(self, values: Columns) -> bool:
         """Let the kernel read any tensors among the values. False if there are none that it can."""
@@ -154,7 +167,7 @@ class Store:
         ids = inputs.read_integers("ids", given[IDS])
         inputs.check_issued(ids, self.held())
         values = inputs.convert(self._layout, (ids.reshape(-1), *given[1:]), ids.shape, partial=True)
-        if not run(self._state, self._intake, id(values), False):
+        if not self._rounding(ids.size, run, (self._state, self._intake, id(values), False)):
             raise RuntimeError(_CHANGED)
 
     def clear(self) -> None:

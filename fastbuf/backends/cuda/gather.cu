@@ -1,18 +1,20 @@
 // Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames.
 
-// Put `size` bytes of whole frames into a channels-last stack, in which `done` bytes of frames come before them.
-__device__ __noinline__ void weave(u8* target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
-    widest(u64(target) | u64(source) | u64(leaf.run), [&](auto zero) {
+// `put_frames` for a channels-last stack, or for a wide target.
+__device__ __noinline__ void scatter(Target target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
+    auto place = [&](i64 at) { return target.after(leaf.run ? woven_offset(leaf, done + at) : done + at).data; };
+    if (target.wide)
+        return each_word(size, 2, lane, [&](i64 at) { *(u32*)place(at) = u32(*(const u16*)(source + at)) << 16; });
+    widest(u64(target.data) | u64(source) | u64(leaf.run), [&](auto zero) {
         using Word = decltype(zero);
-        each_word(size, sizeof(Word), lane, [&](i64 at) {
-            *(Word*)(target + woven_offset(leaf, done + at)) = *(const Word*)(source + at);
-        });
+        each_word(size, sizeof(Word), lane, [&](i64 at) { *(Word*)place(at) = *(const Word*)(source + at); });
     });
 }
 
-__device__ void put_frames(u8* target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
-    if (leaf.run) weave(target, leaf, done, source, size, lane);
-    else copy(target + done, source, size, lane);
+// Write `size` bytes of whole frames, which `done` bytes of frames come before. Null stands for all zeros.
+__device__ void put_frames(Target target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
+    if (source && (leaf.run || target.wide)) scatter(target, leaf, done, source, size, lane);
+    else copy(target.data + done, source, size << target.wide, lane);
 }
 
 // Copy a leaf of a row's obs, or of the observation `after` it.
@@ -20,10 +22,10 @@ __device__ void put_frames(u8* target, const Leaf& leaf, i64 done, const u8* sou
 // A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame from
 // each row until it has them all, or meets a whole observation in a head or in the pool.
 __device__ __noinline__ void copy_obs(
-    const State& s, const Leaf& leaf, i64 row, bool after, u8* target, Lane lane
+    const State& s, const Leaf& leaf, i64 row, bool after, Target target, Lane lane
 ) {
-    if (!target) return;
-    if (row < 0) return copy(target, nullptr, leaf.size, lane);
+    if (!target.data) return;
+    if (row < 0) return put_frames(target, leaf, 0, nullptr, leaf.size, lane);
     const u8* whole = nullptr;
     i64 done = 0;
     for (; done < leaf.size; done += leaf.frame, after = true) {
@@ -69,8 +71,22 @@ __device__ Return n_step_return(const State& s, i64 row, i64 n_step, double gamm
     return {row, reward, discount, steps, header_of(s, row).terminated};
 }
 
+__device__ bool has_vector_reward(const State& s) { return s.rewards.offset >= i64(sizeof(Header)); }
+
+// Sum each item of the rewards over up to `steps` steps. Row -1 gives zeros.
+__device__ __noinline__ void put_sums(const State& s, u8* target, i64 first, i64 steps, double gamma) {
+    for (i64 item = 0; target && item < s.rewards.size / 4; item++) {
+        double total = first < 0 ? 0.0 : reward_at(s, first, item), discount = gamma;
+        for (i64 k = 1, row = first; k < steps && row >= 0 && (row = following(s, row, false)) >= 0; k++) {
+            total += discount * reward_at(s, row, item);
+            discount *= gamma;
+        }
+        ((float*)target)[item] = narrowed(total);
+    }
+}
+
 __device__ __noinline__ void put_return(const State& s, const Outputs& out, i64 i, const Return& sum) {
-    out.put(REWARD, i, narrowed(sum.reward));
+    if (!has_vector_reward(s)) out.put(REWARD, i, narrowed(sum.reward));
     out.put(DISCOUNT, i, sum.terminated ? 0.0f : narrowed(sum.discount));
     out.put(STEPS, i, sum.steps);
     out.put(TERMINATED, i, sum.terminated);
@@ -80,11 +96,7 @@ __device__ __noinline__ void put_return(const State& s, const Outputs& out, i64 
 __device__ __noinline__ void put_derived(const State& s, const Outputs& out, i64 i, i64 row) {
     out.put(out.grid.extra + ENV_ID, i, row < 0 ? 0 : i64(header_of(s, row).env));
     out.put(out.grid.extra + TIMESTEP, i, row < 0 ? 0 : header_of(s, row).step);
-    if (u8* target = out.target(out.grid.extra + RETURN_TO_GO, i, sizeof(float))) {
-        double total = 0.0;
-        for (; row >= 0; row = following(s, row, false)) total += widened(header_of(s, row).reward);
-        *(float*)target = narrowed(total);
-    }
+    put_sums(s, out.target(out.grid.extra + RETURN_TO_GO, i, s.rewards.size), row, s.capacity, 1.0);
 }
 
 // Past a window's last step comes that step's next_obs: once, or for good with edge padding.
@@ -92,10 +104,10 @@ __device__ void copy_with_last_obs(const State& s, const Outputs& out, const Lea
     const bool* valid = out.extra<bool>(VALID);
     i64 t = i / out.inner % out.grid.width, row = row_or_none(s, out.copied()[i]);
     bool past = t > out.grid.before && !valid[i];
-    u8* target = out.target(leaf.column, i, leaf.size);
+    Target target = out.target(leaf, leaf.column, i);
     copy_obs(s, leaf, out.grid.edge || valid[past ? i - out.inner : i] ? row : -1, past, target, lane);
     if (t == out.grid.width - 1 && out.grid.positions[leaf.column] > out.grid.width)
-        copy_obs(s, leaf, out.grid.edge || valid[i] ? row : -1, true, target + out.inner * leaf.size, lane);
+        copy_obs(s, leaf, out.grid.edge || valid[i] ? row : -1, true, target.after(out.inner * leaf.size), lane);
 }
 
 // Copy the rows that were chosen, and count their draws as calls of `group`, unless that is 0.
@@ -118,20 +130,22 @@ extern "C" __global__ void gather(
             out.column<i64>(IDS)[i] = out.chosen()[i];
             out.column<float>(WEIGHT)[i] = out.chosen_weights()[i];
         }
-        for (i64 k = 0; k < s.plain.count; k++) {
+        for (i64 k = 0; k < s.plain.count - has_vector_reward(s); k++) { // which comes last
             const Leaf leaf = s.plain[k];
-            if (u8* target = out.target(leaf.column, i, leaf.size))
-                copy(target, row < 0 ? nullptr : row_bytes(s, row) + leaf.offset, leaf.size, lane);
+            if (Target target = out.target(leaf, leaf.column, i); target.data)
+                put_frames(target, leaf, 0, row < 0 ? nullptr : row_bytes(s, row) + leaf.offset, leaf.size, lane);
         }
         if (s.obs.count == 0) return;
         const Return sum = n_step_return(s, row, n_step, gamma); // the lanes of a row share these reads
         if (lane.index == 0) put_return(s, out, i, sum);
+        if (lane.index == 0 && has_vector_reward(s))
+            put_sums(s, out.target(REWARD, i, s.rewards.size), row, n_step, gamma);
         if (lane.index == 0 && grid.extra) put_derived(s, out, i, row);
         for (i64 k = 0; k < s.obs.count; k++) {
             const Leaf leaf = s.obs[k];
             if (grid.last_obs) copy_with_last_obs(s, out, leaf, i, lane);
-            else copy_obs(s, leaf, row, false, out.target(leaf.column, i, leaf.size), lane);
-            copy_obs(s, leaf, sum.last, true, out.target(leaf.next_column, i, leaf.size), lane);
+            else copy_obs(s, leaf, row, false, out.target(leaf, leaf.column, i), lane);
+            copy_obs(s, leaf, sum.last, true, out.target(leaf, leaf.next_column, i), lane);
         }
     });
 }

@@ -24,6 +24,6 @@ extern "C" __global__ void put_goals(
             out.extra<i64>(GOAL_STEPS)[i] = steps;
         }
         for (i64 k = 0; k < s.obs.count; k++)
-            copy_obs(s, s.obs[k], row, steps > 0, out.extra<u8>(FIRST_GOAL + k) + i * s.obs[k].size, lane);
+            copy_obs(s, s.obs[k], row, steps > 0, out.target(s.obs[k], out.grid.extra + FIRST_GOAL + k, i), lane);
     });
 }

@@ -16,8 +16,8 @@ extern "C" __global__ void choose_goals(
         }
         if (lane.index == 0) goals[i] = random_fraction(s, number) < ratio ? goal_row : -1;
         for (i64 at = i * n_step * goal.size; at < (i + 1) * n_step * goal.size; at += goal.size) {
-            copy_obs(s, goal, row, true, achieved + at, lane);
-            copy_obs(s, goal, goal_row, true, desired + at, lane);
+            copy_obs(s, goal, row, true, {achieved + at}, lane);
+            copy_obs(s, goal, goal_row, true, {desired + at}, lane);
             // A short window repeats its last step.
             if (row >= 0 && following(s, row, false) >= 0) row = following(s, row, false);
         }
@@ -45,9 +45,9 @@ extern "C" __global__ void relabel(
         if (lane.index == 0) put_return(s, out, i, sum);
         for (i64 k = 0; k < s.obs.count; k++) {
             const Leaf leaf = s.obs[k];
-            u8* after = out.target(leaf.next_column, i, leaf.size);
+            Target after = out.target(leaf, leaf.next_column, i);
             if (k == desired) {
-                copy_obs(s, s.obs[achieved], goals[i], true, out.target(leaf.column, i, leaf.size), lane);
+                copy_obs(s, s.obs[achieved], goals[i], true, out.target(leaf, leaf.column, i), lane);
                 copy_obs(s, s.obs[achieved], goals[i], true, after, lane);
             } else if (judged && sum.terminated) { // which may have cut the window short
                 copy_obs(s, leaf, sum.last, true, after, lane);

@@ -76,10 +76,11 @@ __device__ Cast cast(u64 bits, int kind, int target) {
     if (target == FLOAT64) return {u64(__double_as_longlong(real)), true};
     bool finite = fabs(real) <= 0x1.fffffffffffffp1023;
     if (target == FLOAT16) return {double_to_half(real), !finite || fabs(real) < 65520.0};
-    if (target == FLOAT32) {
+    if (target == FLOAT32 || target == BFLOAT16) {
         // Not through `real`, which would round a large integer twice.
         u32 single = __float_as_uint(is_float ? narrowed(real) : is_signed ? float(i64(bits)) : float(bits));
-        return {single, !finite || single << 1 != 0xFF000000u};
+        u32 half = real != real ? (single >> 16 & 0x8000) | 0x7FC0 : (single + 0x7FFF + (single >> 16 & 1)) >> 16;
+        return {target == FLOAT32 ? single : half, !finite || single << 1 != 0xFF000000u};
     }
 
     bool negative = real < 0.0;

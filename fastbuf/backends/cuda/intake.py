@@ -23,6 +23,7 @@ from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.launches import Kernels, Step
 from fastbuf.backends.cuda.scratch import Scratch
 from fastbuf.backends.cuda.staging import Staging
+from fastbuf.fields import dtype_name
 
 _INPUT_WORDS = ctypes.sizeof(Input) // 8
 _DLPACK_CUDA = 2
@@ -96,7 +97,8 @@ class Intake:
     ) -> None:
         self._layout, self._device, self._kernels, self._scratch = layout, device, kernels, scratch
         self._staging = Staging(device)
-        self._targets = [_kind_of(column.field.dtype) for column in layout.inputs]
+        self._on_host = [_kind_of(column.field.dtype) for column in layout.inputs]
+        self._targets = [_kind_of(dtype_name(column.field)) for column in layout.inputs]
         self._items = [math.prod(column.field.shape) for column in layout.inputs]
         self._flag_columns = [c for c in range(FIRST_FIELD, len(layout.inputs)) if layout.inputs[c].broadcast]
         self.flags = memory.copy_of(bytes([False, True]))
@@ -191,7 +193,7 @@ class Intake:
             elif value is not None:
                 staged[column] = value
             elif not partial and self._layout.inputs[column].field.default is not None:
-                described[column] = Input(self.defaults[column], 0, items, target, target)
+                described[column] = Input(self.defaults[column], 0, items, self._on_host[column], target)
         if staged:
             keep.append(self._stage(staged, described))
         if foreign := any(value.foreign for value in on_device.values()):
@@ -237,7 +239,9 @@ class Intake:
         block, address = self._scratch.block(offsets[-1])
         for column, offset in zip(staged, offsets, strict=False):
             size, target = self._layout.inputs[column].field.nbytes, self._targets[column]
-            described[column] = Input(address + offset, size, self._items[column], target, target)
+            described[column] = Input(
+                address + offset, size, self._items[column], self._on_host[column], target
+            )
         self._staging.upload(address, list(staged.values()), offsets)
         return block
 

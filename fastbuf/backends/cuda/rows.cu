@@ -49,6 +49,19 @@ __device__ i64 following(const State& s, i64 row, bool across) {
 // As `row_of`, but -1 stays.
 __device__ i64 row_or_none(const State& s, i64 id) { return id < 0 ? -1 : row_of(s, id); }
 
+// One item of a row's rewards.
+__device__ double reward_at(const State& s, i64 row, i64 item) {
+    return widened(((const float*)(row_bytes(s, row) + s.rewards.offset))[item]);
+}
+
+// Where a leaf's value goes, if anywhere. It is `wide` if it takes bfloat16 as float32.
+struct Target {
+    u8* data;
+    bool wide;
+
+    __device__ Target after(i64 bytes) const { return {data + (bytes << wide), wide}; }
+};
+
 struct Outputs : BatchMemory {
     template <class T> __device__ T* column(i64 index) const {
         return (T*)(address + padded * offsets[index]);
@@ -68,6 +81,10 @@ struct Outputs : BatchMemory {
             entry = entry / (grid.width * inner) * positions * inner + rest;
         }
         return column<u8>(index) + entry * size;
+    }
+    __device__ Target target(const Leaf& leaf, i64 index, i64 entry) const {
+        bool wide = leaf.bfloat16 && grid.widens;
+        return {target(index, entry, leaf.size << wide), wide};
     }
     template <class T> __device__ void put(i64 index, i64 entry, T value) const {
         if (u8* at = target(index, entry, sizeof(T))) *(T*)at = value;

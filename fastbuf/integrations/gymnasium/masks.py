@@ -33,6 +33,13 @@ def mask_of(flags: Any, count: int, gpu: Any) -> Any:
     return mask.to(gpu, non_blocking=not on_gpu)
 
 
+def paid_of(reward: Any, count: int, gpu: Any) -> Any:
+    """The mask of the envs with a reward other than 0. Each may have a vector of them."""
+    if getattr(reward, "ndim", 0) > 1 and len(reward) == count:
+        reward = (reward.reshape(count, -1) != 0).any(-1)
+    return mask_of(reward, count, gpu)
+
+
 def mask_at(name: str, indices: Any, count: int, gpu: Any) -> Any:
     """The mask of the envs that `indices` would select as an index."""
     if gpu is not None and is_on_gpu(indices):

@@ -184,7 +184,7 @@ class Recorder:
         """A step that only resets an env has no flag and a reward of 0. Nothing else gives it away."""
         if after is None and (self._mode is NEXT_STEP or self._paid_nothing is np.True_):
             return
-        paid = self._mask(reward) if self._watch is None else self._watch.paid
+        paid = masks.paid_of(reward, self._count, self._gpu) if self._watch is None else self._watch.paid
         if self._mode is NEXT_STEP:
             self._findings.refuse(after & (paid | ended), _NOT_NEXT_STEP)
             self._untried &= self._gpu is not None

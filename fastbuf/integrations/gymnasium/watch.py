@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fastbuf.integrations.gymnasium.finals import UNCHANGED_FINAL, replaced
-from fastbuf.integrations.gymnasium.masks import differ, mask_of
+from fastbuf.integrations.gymnasium.masks import differ, mask_of, paid_of
 from fastbuf.integrations.gymnasium.resets import find_finals, is_overwritten
 from fastbuf.integrations.gymnasium.values import arrays_in, copy_of, is_passive, layers_of, same_memory
 
@@ -50,7 +50,7 @@ class Watch:
     def _keep(self, result: tuple[Any, ...], gpu: Any) -> tuple[Any, ...]:
         obs, reward, terminated, truncated, info = result
         self.ended = mask_of(terminated, self._count, gpu) | mask_of(truncated, self._count, gpu)
-        self.paid = mask_of(reward, self._count, gpu)
+        self.paid = paid_of(reward, self._count, gpu)
         self._obs = None if self._changes_obs is True else copy_of(arrays_in(obs))
         finals = find_finals(info)[1]
         self._finals = [(array, copy_of(array)) for array in arrays_in(finals)]

@@ -84,7 +84,18 @@ class ShardedReplayBuffer(HasOptions):
 
     _remote: ClassVar[type[Remote]] = Actor
     _assignable = (*ASSIGNABLE, "n_step", "gamma")
-    _fixed = (*FIXED, "extras", "frame_stack", "shards", "checkpoint_dir", "actor_options", "timeout")
+    _fixed = (
+        *FIXED,
+        "extras",
+        "frame_stack",
+        "frame_axis",
+        "compress",
+        "reward_space",
+        "shards",
+        "checkpoint_dir",
+        "actor_options",
+        "timeout",
+    )
 
     beta, n_step, gamma = _Shared(), _Shared(), _Shared()
     alpha, max_priority = _OfPriorities(), _OfPriorities()
@@ -98,8 +109,11 @@ class ShardedReplayBuffer(HasOptions):
         *,
         num_envs: int,
         shards: int,
+        reward_space: Any = None,
         extras: Mapping[str, Any] | None = None,
         frame_stack: Any = None,
+        frame_axis: Any = 0,
+        compress: Any = False,
         n_step: int = 1,
         gamma: float = 0.99,
         priority: Prioritized | None = None,
@@ -112,6 +126,7 @@ class ShardedReplayBuffer(HasOptions):
         timeout: float = 300.0,
     ) -> None:
         form: dict[str, Any] = {"extras": extras, "frame_stack": frame_stack, "priority": priority}
+        form |= {"frame_axis": frame_axis, "compress": compress, "reward_space": reward_space}
         form |= {"n_step": n_step, "gamma": gamma, "output": output, "device": device}
         model = ReplayBuffer(1, observation_space, action_space, **form)
         folder = None if checkpoint_dir is None else saves.read_folder(checkpoint_dir)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.batch import Batch
+from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of, map_leaves
 
 
@@ -30,31 +31,41 @@ class Chunk(NamedTuple):
     priorities: Array | None  # NaN where none was given
 
 
-def pack(steps: Batch, fields: dict[str, Any], stacks: Sequence[int]) -> tuple[list[Tape], dict[str, Any]]:
+def pack(
+    steps: Batch, fields: dict[str, Any], framings: Sequence[Framing]
+) -> tuple[list[Tape], dict[str, Any]]:
     """The tapes and the other fields of single steps."""
-    leaves = zip(leaves_of(steps.obs), leaves_of(steps.next_obs), stacks, strict=True)
+    leaves = zip(leaves_of(steps.obs), leaves_of(steps.next_obs), framings, strict=True)
     others = {name: steps[name] for name in fields if name not in ("obs", "next_obs")}
     return [_record(*leaf) for leaf in leaves], others
 
 
-def unpack(chunk: Chunk, fields: dict[str, Any], stacks: Sequence[int], rows: slice) -> dict[str, Any]:
+def unpack(chunk: Chunk, fields: dict[str, Any], framings: Sequence[Framing], rows: slice) -> dict[str, Any]:
     """Some of a chunk's steps, as the arguments of `extend`."""
     steps: dict[str, Any] = map_leaves(lambda column: column[rows], chunk.others)
     for side, name in enumerate(("obs", "next_obs")):
         played = (
-            tape.frames.take(tape.starts[side, rows, None] + np.arange(depth), axis=0)
-            for tape, depth in zip(chunk.tapes, stacks, strict=True)
+            (tape.frames.take(tape.starts[side, rows, None] + np.arange(framing.frames), axis=0), framing)
+            for tape, framing in zip(chunk.tapes, framings, strict=True)
         )
-        steps[name] = map_leaves(lambda field, played=played: _typed(next(played), field), fields[name])  # type: ignore[misc]
+        steps[name] = map_leaves(lambda field, played=played: _typed(field, *next(played)), fields[name])  # type: ignore[misc]
     return steps
 
 
-def _typed(stacks: Array, field: Any) -> Array:
+def _typed(field: Any, stacks: Array, framing: Framing) -> Array:
+    if framing.last:
+        frames = np.ndarray(
+            (len(stacks), framing.frames, *framing.frame_shape(field.shape)), field.dtype, stacks
+        )
+        return np.concatenate(list(frames.swapaxes(0, 1)), -1)
     return np.ndarray((len(stacks), *field.shape), field.dtype, stacks)
 
 
-def _record(obs: Array, next_obs: Array, depth: int) -> Tape:
+def _record(obs: Array, next_obs: Array, framing: Framing) -> Tape:
     """A step puts on the tape its obs, unless that is already at the end, and the new frames of next_obs."""
+    depth = framing.frames
+    if framing.last:
+        obs, next_obs = (np.stack(np.split(side, depth, -1), 1) for side in (obs, next_obs))
     rows, frame = len(obs), obs[:1].nbytes // depth
     word = math.gcd(frame, 8)  # bytes are compared, not numbers: -0.0 is not 0.0, and NaN equals itself
     obs, next_obs = (np.ndarray((rows, depth, frame // word), f"u{word}", side) for side in (obs, next_obs))

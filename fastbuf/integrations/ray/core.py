@@ -16,7 +16,7 @@ from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.layout import IDS, WEIGHT
 from fastbuf._storage.protocol import OWN_BETA, Choice, GoalRule, Relabeling
 from fastbuf._storage.schema import Steps
-from fastbuf._util import options
+from fastbuf._util import bfloat16, options
 from fastbuf.arrays import Array, Shape
 from fastbuf.integrations.ray import draws
 from fastbuf.integrations.ray.links import Links
@@ -182,6 +182,8 @@ def _scatter(layout: BatchLayout, shape: Shape, arrays: Any, parts: Parts) -> No
         index = np.unravel_index(places, shape) if turned else places
         for number, column in columns.items():
             array, rows = arrays[number], column[: len(places)]
+            if layout.narrow and layout.fields[number].bfloat16 and rows.dtype == np.float32:
+                rows = bfloat16.narrowed(rows)
             if turned:
                 array.swapaxes(axes - 1, axes)[index] = rows
             else:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from fastbuf._core import core_of
 from fastbuf._util import options
+from fastbuf.frames import Framing
 from fastbuf.priority import Prioritized
 from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS, ReplayBuffer
 
@@ -23,8 +24,8 @@ class Recipe:
     shards: int
     seed: int
     fields: dict[str, Any]
-    frame_stack: Any
-    stacks: tuple[int, ...]  # the frames in each leaf of obs
+    frame_options: dict[str, Any]
+    framings: list[Framing]
     priority: Prioritized | None
 
     @classmethod
@@ -43,8 +44,8 @@ class Recipe:
             shards,
             seed,
             model.fields,
-            core.schema.frame_stack,
-            core.layout.stacks,
+            {name: getattr(core.schema, name) for name in ("frame_stack", "frame_axis", "compress")},
+            core.schema.framings,
             model.priority,
         )
 
@@ -55,10 +56,10 @@ class Recipe:
             self.fields["obs"],
             self.fields["action"],
             extras={name: spec for name, spec in self.fields.items() if name not in RESERVED_EXTRAS},
-            frame_stack=self.frame_stack,
+            reward_space=self.fields["reward"],
             priority=self.priority,
             output="numpy",
-            **more,
+            **self.frame_options | more,
         )
 
     def envs_of(self, shard: int) -> range:

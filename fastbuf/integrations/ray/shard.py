@@ -130,7 +130,7 @@ class Shard:
                 rows = slice(rows.stop, rows.stop + count)
                 if ended:
                     self._buffer.end_episode([env])
-                steps = chunks.unpack(chunk, self._recipe.fields, self._recipe.stacks, rows)
+                steps = chunks.unpack(chunk, self._recipe.fields, self._recipe.framings, rows)
                 self._buffer.extend(
                     **steps, env_id=env, priority=None if priorities is None else priorities[rows]
                 )

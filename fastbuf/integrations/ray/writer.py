@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastbuf._core import core_of
-from fastbuf._storage import inputs
+from fastbuf._storage import blocks, inputs
 from fastbuf._storage.layout import FIRST_OBS
 from fastbuf._util import options
 from fastbuf.arrays import Array
@@ -86,7 +86,9 @@ class ShardWriter:
             raise ValueError("The writer is closed. Get a new one from buffer.writer(...).")
         if self._staging is None:
             capacity = self._chunk_size + 4 * len(self._envs)  # with room for adds whose warning raised
-            self._staging = self._recipe.buffer(capacity, num_envs=self._num_envs, n_step=self._n_step)
+            self._staging = self._recipe.buffer(
+                capacity, num_envs=self._num_envs, n_step=self._n_step, compress=False
+            )
         return self._staging
 
     def add(
@@ -130,17 +132,27 @@ class ShardWriter:
         terminated: Any,
         truncated: Any = None,
         *,
-        env_id: int = 0,
+        env_id: int | None = 0,
         priority: Any = None,
         **extras: Any,
     ) -> None:
-        """As `ReplayBuffer.extend`, for one of this writer's envs. If it raises, no step was added."""
+        """As `ReplayBuffer.extend`, for this writer's envs. If it raises, no step of one env was added.
+
+        A block of all envs goes out as its calls of `add` would, so a `TimeoutError` may come between two.
+        """
         with self._lock:
             staging = self._opened()
-            core, env = core_of(staging), options.whole("env_id", env_id, 0, len(self._envs) - 1)
+            core = core_of(staging)
             values = core.schema.values(
                 obs, action, reward, next_obs, terminated, truncated, extras, priority
             )
+            if env_id is None:
+                for call in blocks.as_adds(core.layout, values, FIRST_OBS, self._num_envs)[1]:
+                    if self._rows + len(self._envs) >= self._chunk_size:
+                        self._wait(self._max_in_flight - 1)
+                    self._note(staging, core.add(call), self._all, priority is not None)
+                return
+            env = options.whole("env_id", env_id, 0, len(self._envs) - 1)
             rows = inputs.leading_length(core.layout, values, FIRST_OBS)
             columns = inputs.convert(core.layout, values, (rows,))
             if self._rows + rows >= self._chunk_size:
@@ -248,7 +260,7 @@ class ShardWriter:
             self._sent[shard],
             in_shard[self._shards == shard].tolist(),
             list(zip(*(column.tolist() for column in runs), strict=True)),
-            *chunks.pack(staging.get(ids, n_step=1), recipe.fields, recipe.stacks),
+            *chunks.pack(staging.get(ids, n_step=1), recipe.fields, recipe.framings),
             np.where(given, staging.priorities(ids), np.nan) if recipe.priority else None,
         )
 

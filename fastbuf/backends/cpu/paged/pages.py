@@ -132,8 +132,8 @@ def _new_leaf(layout: Layout, k: int, memory: HostMemory) -> PagedLeaf:
 
 
 # One type for all sizes: np.ctypeslib would make one for each, which ctypes keeps for good.
-_Memory: Any = ctypes.c_uint8 * 2**48
+_Memory = ctypes.c_uint8 * 2**48
 
 
 def _view(address: int, size: int) -> Array:
-    return np.frombuffer(_Memory.from_address(address), np.uint8, size)
+    return np.frombuffer(memoryview(_Memory.from_address(address)), np.uint8, size)

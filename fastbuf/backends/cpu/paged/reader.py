@@ -43,10 +43,10 @@ class Expander:
 
 
 class Expanding:
-    """A handoff that gives the kernels room for references, and expands them before the batch goes out."""
+    """Gives the kernels room for references, and expands them before the batch goes out."""
 
     def __init__(self, inner: Any, batch: BatchLayout, expander: Expander) -> None:
-        self.inner, self.device, self.data_of, self._expander = inner, inner.device, inner.data_of, expander
+        self._inner, self._expander = inner, expander
         self._time_major = bool(batch.window and batch.window.time_major)
         # For each leaf that is wanted: its number, and its columns, each with the bytes of a draw's
         # references.
@@ -59,7 +59,7 @@ class Expanding:
                 self._leaves.append((number, sizes))
 
     def take(self, shape: Shape, out: Batch | None) -> Any:
-        room, draws = self.inner.take(shape, out), math.prod(shape)
+        room, draws = self._inner.take(shape, out), math.prod(shape)
         arrays, work = list(room[0]), []
         for number, sizes in self._leaves if draws else ():
             pairs: list[Array] = []
@@ -72,7 +72,7 @@ class Expanding:
     def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Any:
         for task in room[2]:
             self._expander.expand(*task)
-        return self.inner.deliver(room[1], shape, out)
+        return self._inner.deliver(room[1], shape, out)
 
 
 class Reader(reader.Reader):
@@ -82,10 +82,8 @@ class Reader(reader.Reader):
 
     def kind(self, batch: BatchLayout, bare: bool = False) -> reader.Kind:
         kind = super().kind(batch, bare)
-        kind.staged = True
-        if "source" not in batch.adds:  # a mix joins batches that are expanded already
-            kind.handoff = Expanding(kind.handoff, batch, self._expander)  # type: ignore[assignment]
-            kind.shared_draws = max(kind.shared_draws, LONG_CALL_BYTES // (self._s.row_size * batch.width))
+        kind.stage = Expanding(kind.stage, batch, self._expander)
+        kind.shared_draws = max(kind.shared_draws, LONG_CALL_BYTES // (self._s.row_size * batch.width))
         return kind
 
     def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:

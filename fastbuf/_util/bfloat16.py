@@ -1,0 +1,19 @@
+"""bfloat16, which NumPy lacks: the upper half of a float32, held here as the bits of an int16."""
+
+from typing import Any
+
+import numpy as np
+
+NAN = 0x7FC0
+
+
+def narrowed(values: Any) -> Any:
+    """From float32, rounded to nearest, with ties to even."""
+    bits = values.reshape(-1).view(np.uint32)
+    rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+    rounded = np.where(np.isnan(values.reshape(-1)), bits >> 16 & 0x8000 | NAN, rounded)
+    return rounded.astype(np.uint16).view(np.int16).reshape(values.shape)
+
+
+def widened(halves: Any) -> Any:
+    return (halves.reshape(-1).view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(halves.shape)
