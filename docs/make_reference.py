@@ -23,12 +23,17 @@ INTERNAL = ["default_bytes"]
 # The page that explains a module, class or call. What that page names is not described a second time here.
 GUIDES = {
     "fastbuf.Buffer.prepare_capture": "gpu.md#cuda-graphs",
+    "fastbuf.Buffer.sample": "sampling.md",
     "fastbuf.Buffer.sample_sequences": "sequences.md",
+    "fastbuf.Buffer.save": "checkpoints.md#saving",
     "fastbuf.Episodes": "sequences.md#episodes",
+    "fastbuf.Field": "buffers.md#fields",
     "fastbuf.Goals": "goals.md#observations-as-goals",
     "fastbuf.Hindsight": "goals.md#hindsight",
     "fastbuf.Mix": "sampling.md#mixing-buffers",
     "fastbuf.Prioritized": "priorities.md",
+    "fastbuf.ReplayBuffer.add": "buffers.md#adding-transitions",
+    "fastbuf.ReplayBuffer.extend": "buffers.md#adding-transitions",
     "fastbuf.load": "checkpoints.md#loading",
     "fastbuf.load_dataset": "offline.md#options",
     "fastbuf.record": "gymnasium.md",
@@ -134,11 +139,14 @@ def describe(module, name, shown, said, usual):
     yield from linked(paragraphs(item, guide, said), GUIDES.get(path))
 
     named, lists = code_words(guide), {}
+    options = [each.name for each in members["__init__"].parameters] if "__init__" in members else []
     for call, member in calls(item).items():
         if (owner := shown.setdefault(member.path, name)) != name:
             lists.setdefault(f"As in `{owner}`", []).append(member.name)
         elif guide and is_method(member) and call in usual:
             lists.setdefault("With the arguments of `fastbuf.ReplayBuffer`'s", []).append(member.name)
+        elif call in options and module.path == "fastbuf":  # elsewhere, some differ from their namesakes
+            lists.setdefault("Options that can be read back", []).append(call)
         elif member.name in named:
             lists.setdefault("In the guide", []).append(call)
         else:

@@ -62,7 +62,7 @@ def given(page, torch):
         with pytest.importorskip("h5py").File("lift.hdf5", "w") as file:
             file.update({"data/demo_0/obs": obs, "data/demo_0/actions": obs, "mask/train": ["demo_0"]})
         np.savez("robot.npz", **robot, actions=columns["actions"], rewards=columns["rewards"])
-    return names if page in ("checkpoints", "offline") else {}
+    return names if page in ("checkpoints", "offline", "scaling") else {}
 
 
 @pytest.mark.filterwarnings("ignore::fastbuf.DatasetWarning")
