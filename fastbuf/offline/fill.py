@@ -8,9 +8,10 @@ from operator import itemgetter
 import numpy as np
 
 from fastbuf import arrays
+from fastbuf._util import bfloat16
 from fastbuf.arrays import Array
 from fastbuf.errors import BufferWarning
-from fastbuf.fields import Spec
+from fastbuf.fields import Field, Spec
 from fastbuf.nesting import flatten, leaves_of, map_leaves
 from fastbuf.offline.steps import Chunk
 from fastbuf.replay import ReplayBuffer
@@ -42,9 +43,12 @@ def _hidden_starts(chunk: Chunk, spec: Spec) -> Array:
     for field, obs, next_obs in zip(leaves_of(spec), *leaves, strict=True):
         if obs is None or not len(rows):  # left to its default
             continue
-        first, before = (
-            arrays.cast("obs", part, field.dtype).reshape(len(rows), -1).view(np.uint8)
-            for part in (obs[rows], next_obs[rows - 1])
-        )
+        first, before = (_as_stored(part, field) for part in (obs[rows], next_obs[rows - 1]))
         rows = rows[(first == before).all(axis=1)]
     return rows
+
+
+def _as_stored(rows: Array, field: Field) -> Array:
+    """The bytes that a buffer compares."""
+    values = arrays.cast("obs", rows, field.dtype).reshape(len(rows), -1)
+    return (bfloat16.narrowed(values) if field.bfloat16 else values).view(np.uint8)

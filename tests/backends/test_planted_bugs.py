@@ -61,6 +61,7 @@ BUGS = {
     ),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),
+    "a page is reused with a frame held": ("paged/adding", ".last < oldest", ".last <= oldest"),
     "large integers are rounded": ("intake", "if abs(number) >= EXACT_INTEGERS:", "if False:"),
 }
 

@@ -2,10 +2,12 @@
 
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 from support import assert_same, held, make_replay
+from test_interrupts import interrupted
 from videos import filled, frames_of, steps_of
 
 import fastbuf
@@ -159,3 +161,19 @@ def test_sb3_passes_the_options_on():
     buffer.add(steps["obs"][:1], steps["next_obs"][:1], np.zeros(1), np.zeros(1), np.zeros(1), [{}])
     assert_same(buffer.sample(1).next_observations, steps["next_obs"][:1])
     assert buffer.storage.nbytes < 10**6
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_add_that_is_interrupted_while_memory_grows_happened_wholly_or_not_at_all():
+    first, second = steps_of(frames_of(12), episode=3), steps_of(frames_of(20, noisy=1.0), episode=3)
+    outcomes, moment = [], 0
+    for times in (1, 2):
+        buffer = filled(first, 20)
+        for _ in range(times):
+            buffer.extend(**second)
+        outcomes.append(held(buffer)["next_obs"].tobytes())
+    while interrupted(partial((buffer := filled(first, 20, compress=True)).extend, **second), moment):
+        buffer.extend(**second)
+        assert held(buffer)["next_obs"].tobytes() in outcomes, f"at moment {moment}"
+        moment += 3
+    assert moment > 30

@@ -9,7 +9,17 @@ from fastbuf import BufferWarning, Field
 
 @pytest.mark.parametrize(
     ("shape", "depth"),
-    [((9, 7, 1), 4), ((5, 7, 3), 3), ((3, 1), 5), ((17, 2), 2), ((4, 20), 2), ((3, 1), 40), ((1, 3), 2)],
+    [
+        ((9, 7, 1), 4),
+        ((5, 7, 3), 3),
+        ((3, 1), 5),
+        ((17, 2), 2),
+        ((4, 27), 2),
+        ((2, 300), 2),
+        ((2, 1), 70),
+        ((3, 1), 40),
+        ((1, 3), 2),
+    ],
 )
 def test_stacks_come_back_as_they_went_in(backend, shape, depth):
     steps = steps_of(frames_of(2 * depth + 30, shape, noisy=1.0), depth, -1, episode=12)

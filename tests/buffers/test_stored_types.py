@@ -204,3 +204,18 @@ def test_a_block_is_refused_whole(backend):
     with pytest.raises(ValueError, match="num_envs="):
         make_replay(backend).extend(zeros, zeros, zeros, zeros + 1, False, env_id=None)
     assert len(buffer) == 0
+
+
+@pytest.mark.filterwarnings("ignore::fastbuf.DatasetWarning")
+def test_a_datasets_episodes_stay_apart_when_their_observations_round_alike():
+    columns = {"observations": [0.0, 1.001], "next_observations": [1.0, 2.0], "episode_starts": [True, True]}
+    columns |= dict.fromkeys(["actions", "rewards", "terminals"], (0, 0))
+    columns = {name: np.array(column) for name, column in columns.items()}
+    buffer = fastbuf.load_dataset(columns, observation_space=Field((), "bfloat16"), output="numpy")
+    assert listed(buffer.column("timestep")) == [0, 0]
+
+
+def test_a_block_on_the_gpu_is_read_there(torch, to_cuda):
+    buffer = make_replay("cupy", 15, PIXELS, HALF, num_envs=3, **OPTIONS)
+    buffer.extend(*(to_cuda(torch.from_numpy(array)) for array in block()), env_id=None)
+    assert_same(held(buffer), held(by_steps()))

@@ -15,8 +15,10 @@ from numba.core.compiler_lock import global_compiler_lock
 from fastbuf.backends.cpu.lowering.pointers import BYTE_POINTER, I64
 
 _BLOCK_PIXELS = 16
-# Wider pixels would take LLVM long, and they are quick enough to copy a run at a time.
-_WIDEST_PIXEL = 32
+# A shuffle of wider pixels would take LLVM long, so they get a move for each frame.
+_WIDEST_SHUFFLED = 48
+# Beyond these, a loop with variable sizes does as well.
+_LONGEST_RUN, _MOST_FRAMES = 256, 64
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 _engines: list[Any] = []  # which own the code
 
@@ -24,7 +26,7 @@ _engines: list[Any] = []  # which own the code
 @functools.cache
 def shuffles(frames: int, run: int, pixels: int) -> tuple[int, int]:
     """The addresses of `weave` and `unweave`, or zeros. Each takes the frames' addresses, and the stack's."""
-    if not 0 < frames * run <= _WIDEST_PIXEL:
+    if run > _LONGEST_RUN or frames > _MOST_FRAMES:
         return 0, 0
     module = ir.Module()
     for name in ("weave", "unweave"):
@@ -44,7 +46,7 @@ def _define(function: Any, frames: int, run: int, pixels: int) -> None:
     planes = [
         builder.inttoptr(builder.load(builder.gep(table, [I64(j)])), BYTE_POINTER) for j in range(frames)
     ]
-    block = min(_BLOCK_PIXELS, pixels)
+    block = min(_BLOCK_PIXELS, pixels) if frames * run <= _WIDEST_SHUFFLED else 1
     size = block * run  # of a frame's part of a block
     # For each byte of a woven block, its place among the frames' parts, one after the other.
     places = [j * size + p * run + b for p in range(block) for j in range(frames) for b in range(run)]
@@ -60,7 +62,15 @@ def _define(function: Any, frames: int, run: int, pixels: int) -> None:
         is_last = builder.icmp_signed("==", loop.index, I64(blocks - 1))  # which overlaps the one before
         at = builder.select(is_last, I64((pixels - block) * run), builder.mul(loop.index, I64(size)))
         woven = vector(stack, builder.mul(at, I64(frames)), frames * size)
-        if function.name == "weave":
+        if block == 1:
+            for j, plane in enumerate(planes):
+                own, shared = (
+                    vector(plane, at, run),
+                    vector(builder.bitcast(woven, BYTE_POINTER), I64(j * run), run),
+                )
+                source, target = (own, shared) if function.name == "weave" else (shared, own)
+                builder.store(builder.load(source, align=1), target, align=1)
+        elif function.name == "weave":
             parts = [builder.load(vector(plane, at, size), align=1) for plane in planes]
             while len(parts) > 1:
                 parts += [ir.Constant(parts[0].type, ir.Undefined)] * (len(parts) % 2)
