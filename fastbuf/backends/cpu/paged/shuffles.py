@@ -15,8 +15,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from fastbuf.backends.cpu.lowering.pointers import BYTE_POINTER, I64
 
 _BLOCK_PIXELS = 16
-# A shuffle of wider pixels would take LLVM long, so they get a move for each frame.
-_WIDEST_SHUFFLED = 48
+# LLVM makes slow code of a shuffle of wider pixels, so they get a move for each frame.
+_WIDEST_SHUFFLED = 32
 # Beyond these, a loop with variable sizes does as well.
 _LONGEST_RUN, _MOST_FRAMES = 256, 64
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
