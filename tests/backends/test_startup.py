@@ -14,7 +14,7 @@ from fastbuf.backends.cpu.lowering import jit
 def start(code, **variables):
     paths = {"PYTHONPATH": str(Path(fastbuf.__file__).parents[1])}
     return subprocess.Popen(
-        [sys.executable, "-c", code],
+        [sys.executable, "-P", "-c", code],  # or a checkout in the working folder would hide the wheel
         env={**os.environ, **paths, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -96,8 +96,14 @@ def test_every_bad_value_on_the_gpu(cupy, name):
     sweep("cupy", name)
 
 
+NO_OPTIONAL = [
+    pytest.mark.skip(reason="needs torch or JAX"),
+    pytest.mark.may_skip(reason="stands for absent cases"),
+]
+
+
 @pytest.mark.with_torch
-@pytest.mark.parametrize("name", OPTIONAL)
+@pytest.mark.parametrize("name", OPTIONAL or [pytest.param(None, marks=NO_OPTIONAL)])
 def test_every_bad_value_with_torch_or_jax(name):
     sweep("numba", name)
 

@@ -67,6 +67,7 @@ KEEP = {
 
 @pytest.mark.parametrize("output", ["numpy", "torch"])
 @pytest.mark.parametrize("keep", KEEP)
+@pytest.mark.with_torch
 def test_what_the_caller_keeps_stays_intact(backend, output, keep):
     pytest.importorskip(output)
     buffer = numbered(backend, output=output)
@@ -151,6 +152,7 @@ def test_an_added_tensor_does_not_keep_its_graph_alive(backend, torch):
 
 
 @pytest.mark.parametrize("output", ["numpy", "torch"])
+@pytest.mark.with_torch
 def test_out_is_refilled_in_place_with_the_same_draws(backend, output):
     pytest.importorskip(output)
     buffer, twin = numbered(backend, output=output), numbered(backend)

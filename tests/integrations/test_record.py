@@ -256,6 +256,7 @@ def test_the_caller_gets_the_envs_own_results_and_may_change_them(backend):
         assert "step" not in vars(base)
 
 
+@pytest.mark.with_torch
 def test_tensors_in_and_out(backend):
     torch = pytest.importorskip("torch")
 

@@ -103,7 +103,7 @@ def test_training_ends_with_the_same_bits_as_on_sb3s_buffer(run):
     stats = ours.replay_buffer.storage.stats()
     assert (stats["unshifted"], stats["breaks"]) == (0, 0)
     if "frame_stack" in options:
-        assert ours.replay_buffer.storage._layout.row_size < 1.1 * IMAGE.sample().nbytes
+        assert ours.replay_buffer.storage._core.layout.row_size < 1.1 * IMAGE.sample().nbytes
 
 
 def test_n_step_training_under_vec_normalize_matches_sb3():

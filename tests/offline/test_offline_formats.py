@@ -81,6 +81,7 @@ def robomimic(parts, next_obs=True):
 
 
 @pytest.mark.parametrize("next_obs", [True, False])
+@pytest.mark.with_torch
 def test_robomimic(hdf5, next_obs, backend):
     path = hdf5(robomimic(episodes(*DEMOS), next_obs))
     with pytest.warns(DatasetWarning, match="flags='last'"):

@@ -38,6 +38,10 @@ with suppress(ValueError): video.frames("camera", [Path("absent.mp4")], [], [], 
 """
 # For each extra: the module that it brings, and code that needs it.
 EXTRAS = {
+    "compress": (
+        "lz4",
+        "fastbuf.ReplayBuffer(1, fastbuf.Field((1024,)), fastbuf.Field(), compress=True, output='numpy')",
+    ),
     "gymnasium": ("gymnasium", "with suppress(TypeError): fastbuf.record(None, None)"),
     "hdf5": ("h5py", "with suppress(ValueError): fastbuf.load_dataset(io.BytesIO(HDF5_MAGIC))"),
     "jax": ("jax", "buffer(output='jax').sample(1).x"),

@@ -59,6 +59,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.with_torch
 def test_every_form_stores_the_same_values(backend, form):
     buffer = make_buffer(backend, fields={"x": Field((2, 3))})
     buffer.add(x=form(VALUES[1]))
@@ -71,6 +72,7 @@ def test_every_form_stores_the_same_values(backend, form):
 @pytest.mark.parametrize(
     "form", [tuple, np.int32, np.uint8, np.uint64, torch_tensor, lambda ids: OnlyDLPack(np.array(ids))]
 )
+@pytest.mark.with_torch
 def test_ids_may_come_in_any_integer_form(backend, form):
     buffer = make_buffer(backend, priority=proportional())
     buffer.extend(x=[10, 11, 12])
@@ -140,6 +142,7 @@ def test_inputs_are_copied_and_never_modified(backend):
     assert listed(buffer.priorities([0, 1])) == [2, 6]
 
 
+@pytest.mark.with_torch
 def test_a_tensor_and_its_graph_are_not_kept_alive(backend):
     leaf = torch_tensor(VALUES[0]).requires_grad_()
     tensor, error = leaf * 2, leaf.sum()
