@@ -358,7 +358,7 @@ SECTIONS = {
                 ("recent", "`Recent` 256", RECENT),
                 ("distinct", "`Distinct` 256", DISTINCT),
                 ("horizon", f"256 {TIMES} 3 with `last_obs`", agents.horizon),
-                ("history", "64 windows with history", agents.chunks),
+                ("history", "64 sequences with history", agents.chunks),
                 ("episodes", "32 episodes", agents.whole_episodes),
                 ("goals", "1024 with goals", agents.with_goals),
             ]
