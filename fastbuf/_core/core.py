@@ -173,8 +173,17 @@ class Core(Generic[S]):
         if fields is None and not (window or adds or pad or bare):
             return self.store.reader.plain
         # Checking names takes as long as a small gather, so those that have passed are remembered.
-        given = tuple(fields) if type(fields) is list and len(fields) <= len(self._known) else None
-        if fields is None or (given and set(map(type, given)) == {str}):
+        given: Any = None
+        if (
+            type(fields) in (list, dict)
+            and len(fields) <= len(self._known)
+            and set(map(type, fields)) == {str}
+        ):
+            if type(fields) is list:
+                given = tuple(fields)
+            elif set(map(type, fields.values())) == {int}:
+                given = tuple(fields.items())
+        if fields is None or given:
             if (kind := self._checked.get(key := (given, window, adds, pad, bare))) is None:
                 if len(self._checked) >= _KEPT_KINDS:
                     self._checked.clear()

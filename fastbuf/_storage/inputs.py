@@ -127,6 +127,9 @@ def warn_overflow(column: Column) -> None:
 
 def leading_length(layout: Layout, inputs: Columns, first: int) -> int:
     """The number of rows in an `extend`: the leading axis of the first input given from column `first` on."""
+    shape: Shape = inputs[first].shape if type(inputs[first]) is np.ndarray else ()
+    if shape and shape[0] <= _FEW_ROWS and shape[1:] == layout.inputs[first].field.shape:
+        return shape[0]  # the usual case, in fewer steps
     for column in range(first, len(inputs)):
         name, value = layout.inputs[column].name, inputs[column]
         if value is None:

@@ -125,6 +125,8 @@ class Steps:
         where: Any = None,
     ) -> Columns:
         """The arguments of an add, as one value for each column."""
+        if self.flat and not extras:
+            return None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action
         return (
             None,
             env_ids,

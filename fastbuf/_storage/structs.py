@@ -156,6 +156,7 @@ class Index(Struct):
     env_bits: Int
     gone: Span[Int]  # how many of each env's steps that were taken in are evicted
     slots: Span[Int32]  # a hash table from keys to rows, plus 1 so that 0 is free. Empty for a single env.
+    stray: Int  # on a CPU, the newest id that is not as many after its env's previous step as there are envs
 
 
 @struct

@@ -3,6 +3,8 @@
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 
 import numba
@@ -195,3 +197,23 @@ def test_a_pool_that_cannot_grow_refuses_the_add_whole(monkeypatch):
     assert buffer.stats() == stats
     buffer.add(obs[3], 0, 0, obs[4], False)
     assert buffer.stats()["episodes"] == 1
+
+
+def test_calls_raise_no_audit_events():
+    """A library's audit hook would otherwise run several times in each."""
+    script = """
+import sys, fastbuf
+from fastbuf import Field
+buffer = fastbuf.ReplayBuffer(10_000, Field(), Field(), priority=fastbuf.Prioritized(), output="numpy")
+def step(t):
+    buffer.add(t, 0, 0, t + 1, False)
+    buffer.update_priorities(buffer.sample(8).ids, 1.0)
+for t in range(1000):
+    step(t)
+events = []
+sys.addaudithook(lambda event, _: events.append(event))
+for t in range(1000, 1100):
+    step(t)
+print(events.count("builtins.id"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "0"

@@ -13,12 +13,12 @@ import fastbuf
 PACKAGE, TESTS = Path(fastbuf.__file__).parent, Path(__file__).parents[1]
 KERNELS = Path("backends", "cpu")
 SUITE = ["replay", "priorities", "frames", "sequences", "hindsight", "inputs", "refusals", "frequencies"]
-SUITE += ["cpu_kernels", "state_machine", "endurance"]
+SUITE += ["cpu_kernels", "samplers", "state_machine", "endurance"]
 
 # The file, the right code, and the wrong code.
 BUGS = {
     "a link from an evicted row": ("ring", "head.started and head.newest >= oldest", "head.started"),
-    "a time limit does not end an episode": ("ring", "not (terminated or truncated)", "not terminated"),
+    "a time limit does not end an episode": ("ring", "= not (terminated or truncated)", "= not terminated"),
     "only the last leaf is compared": ("ring", "differ |= differing(", "differ = differing("),
     "a wrapped add refreshes half the tree": (
         "ring",
@@ -59,6 +59,8 @@ BUGS = {
         "= track.key >> index.env_bits",
         "= (track.key >> index.env_bits) - 1",
     ),
+    "envs count as in step too soon": ("tracks", "index.stray <= s.oldest", "index.stray <= s.oldest + 1"),
+    "a run goes on past a time limit": ("ring", " | limits[i * limit_stride] | ", " | "),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),
     "a page is reused with a frame held": ("paged/adding", ".last < oldest", ".last <= oldest"),

@@ -49,6 +49,24 @@ def test_draws_are_uniform_whatever_the_priorities(backend, length):
     assert sorted(drawn(buffer, len(choices), Distinct(), length)) == listed(choices)
 
 
+def test_envs_may_fall_out_of_step_and_back_into_it(backend):
+    buffer, times = make_replay(backend, 12, num_envs=3), np.zeros(3, int)
+    calls = [[0, 1, 2]] * 5 + [[0, 2]] + [[0, 1, 2]] * 5 + [[2, 1, 0]] * 5
+    for number, env in enumerate(env for call in calls for env in call):  # so each step is once the oldest
+        obs = 100 * env + times[env]
+        buffer.add([obs], [0], [0], [obs + 1], False, env_ids=[env])
+        times[env] += 1
+        if number >= 2:
+            ids = host(buffer.ids())
+            held = host(buffer.get(ids).obs)
+            for own, block in enumerate(drawn(buffer, 300, PerEnv()).reshape(3, -1)):
+                assert set(block) == set(ids[held // 100 == own])
+            history = host(buffer.sample_sequences(100, 1, before=4, boundary="pad", fields=["obs"]))
+            expected = history["obs"][:, -1:] + np.arange(-4, 1)
+            assert_same(history["valid"], np.isin(expected, held))
+            assert listed(history["obs"][history["valid"]]) == listed(expected[history["valid"]])
+
+
 def test_distinct_draws_every_order_equally_often(backend):
     buffer = make_buffer(backend)
     buffer.extend(x=np.zeros(5))

@@ -3,7 +3,7 @@
 from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TIMESTEP, VALID, WEIGHT
 from fastbuf.backends.cpu.intake import array_bytes
 from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_floats, as_ints, part, zero
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, entry_in, extra, outputs_at
 from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, rewards_of, row_of, state_at
 
@@ -15,7 +15,7 @@ def is_blank(out: Outputs, entry: int) -> bool:
     return out.grid.padded and not out.grid.edge and not as_flags(extra(out, VALID))[entry]
 
 
-def derive(state: int, outputs: int, arrays: int) -> bool:
+def derive(state: int, outputs: int, arrays: Object) -> bool:
     """Fill in `env_id` and `timestep`."""
     s, out = state_at(state), outputs_at(outputs)
     aim(out, arrays)
@@ -31,7 +31,7 @@ def derive(state: int, outputs: int, arrays: int) -> bool:
 
 
 def sum_returns(
-    state: int, outputs: int, arrays: int, order: int, env_rows: int, env_sums: int, item: int
+    state: int, outputs: int, arrays: Object, order: Object, env_rows: Object, env_sums: Object, item: int
 ) -> bool:
     """Fill in an `item` of `return_to_go`, given the entries' `order` by id, and -1 and any sum by env.
 
@@ -58,7 +58,7 @@ def sum_returns(
     return True
 
 
-def blank_padding(outputs: int, arrays: int) -> bool:
+def blank_padding(outputs: int, arrays: Object) -> bool:
     """Give zeros to the entries that are not valid, a run at a time. All columns have all positions."""
     out = outputs_at(outputs)
     aim(out, arrays)

@@ -16,7 +16,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     release_gil,
     restore_gil,
 )
-from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
@@ -45,7 +45,7 @@ def fill(
     state: int,
     intake: int,
     outputs: int,
-    arrays: int,
+    arrays: Object,
     task: int,
     group: int,
     n_step: int,

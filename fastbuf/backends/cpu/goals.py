@@ -13,10 +13,11 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     prefetch,
 )
+from fastbuf.backends.cpu.lowering.jit import Object
 from fastbuf.backends.cpu.outputs import aim, copied_ids, extra, outputs_at
 from fastbuf.backends.cpu.rows import HEADER_SIZE, id_of, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
-from fastbuf.backends.cpu.tracks import hop, likely_row, steps_after
+from fastbuf.backends.cpu.tracks import hop, keeps_pace, likely_row, steps_after
 
 # Each of four stages asks for what the next will read, this many draws before it does.
 _LEAD = BLOCK
@@ -25,7 +26,7 @@ _LEAD = BLOCK
 def put_goals(
     state: int,
     outputs: int,
-    arrays: int,
+    arrays: Object,
     tracks: int,
     group: int,
     current: float,
@@ -73,7 +74,7 @@ def put_goals(
                     steps[at] = 1 + multiply_high(random_bits(s, number + group), later + 1)
                 else:
                     steps[at] = 1 + int(min(math.log(1.0 - random_fraction(s, number + group)) / rate, later))
-                for ahead in range(steps[at] - 1, steps[at] + 1 if len(index.slots) else 0):
+                for ahead in range(steps[at] - 1, steps[at] + 1 if not keeps_pace(s, index) else 0):
                     prefetch(index.tracks, likely_row(s, index, row, ahead))
             goals[at] = row
         if i < len(ids):

@@ -12,6 +12,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     prefetch,
 )
+from fastbuf.backends.cpu.lowering.jit import Object
 from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
 from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, row_after, row_of, state_at
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
@@ -22,7 +23,7 @@ STARTS, CHANGED, GOAL_ROWS, ACHIEVED, DESIRED, REWARDS, ENDINGS = range(7)
 
 
 def choose_goals(
-    state: int, work: int, tracks: int, group: int, leaf: int, ratio: float, final: bool
+    state: int, work: Object, tracks: int, group: int, leaf: int, ratio: float, final: bool
 ) -> bool:
     """Choose the goals of some ids, and copy out what the caller's functions need."""
     s, index, arrays, goal = state_at(state), index_at(tracks), tuple_items(work), state_at(state).obs[leaf]
@@ -54,7 +55,7 @@ def choose_goals(
 
 
 def relabel(
-    state: int, address: int, arrays: int, work: int, achieved: int, desired: int, gamma: float
+    state: int, address: int, arrays: Object, work: Object, achieved: int, desired: int, gamma: float
 ) -> bool:
     """Change the relabeled rows of a gathered batch."""
     s, out = state_at(state), outputs_at(address)

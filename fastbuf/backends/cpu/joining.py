@@ -19,7 +19,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     restore_gil,
     zero,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import state_at
@@ -31,7 +31,7 @@ _ALL_MEMORY = 2**63 - 1
 _BASE = 64  # all memory is counted from here, since LLVM takes nothing to lie beyond a null pointer
 
 
-def shuffle(random: int, room: int, group: int) -> bool:
+def shuffle(random: Object, room: Object, group: int) -> bool:
     """Give each row its place, so that each call's rows are in the order of their `random` numbers.
 
     `room` has four integers for each row, the first of which become the places.
@@ -49,8 +49,8 @@ def draw_part(
     state: int,
     intake: int,
     outputs: int,
-    arrays: int,
-    room: int,
+    arrays: Object,
+    room: Object,
     group: int,
     first: int,
     count: int,
@@ -76,7 +76,7 @@ def draw_part(
     return True
 
 
-def join(outputs: int, arrays: int, parts: int, plan: int, random: int) -> bool:
+def join(outputs: int, arrays: Object, parts: Object, plan: Object, random: Object) -> bool:
     """Each call's rows are put in the order of their `random` numbers.
 
     `parts` has each part's tuple of arrays. COUNTS has their rows in one call. COLUMNS has, for each column

@@ -4,10 +4,10 @@ from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
 from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part, prefetch
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.rows import id_of, row_of, state_at
 from fastbuf.backends.cpu.sampling import split_mix
-from fastbuf.backends.cpu.tracks import hop, likely_row, row_at
+from fastbuf.backends.cpu.tracks import hop, keeps_pace, likely_row, row_at
 from fastbuf.backends.cpu.tree import descend
 
 # In place of the draw that found nothing.
@@ -15,7 +15,7 @@ PICKED = -1
 _LEAD = 32
 
 
-def pick(state: int, array: int, starts: int, tracks: int, envs: int, newest: int, seed: int) -> int:
+def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newest: int, seed: int) -> int:
     """Fill an array with ids among the `newest`, or of the env that the array `envs` has for each.
 
     With an index of `starts`, a row that starts no window is drawn again.
@@ -58,12 +58,16 @@ def pick(state: int, array: int, starts: int, tracks: int, envs: int, newest: in
 @kernel
 def _pick_from_envs(s: State, index: Index, ids: Span[int], envs: Span[int], seed: int) -> int:
     """Ask for where each step lies if the envs have kept pace, and look there some draws later."""
-    for i in range(len(ids) + _LEAD):
+    paced = keeps_pace(s, index)
+    for i in range(len(ids) + _LEAD * (not paced)):
         if i < len(ids):
             count = index.seen[envs[i]] - index.gone[envs[i]]
             if count == 0:
                 return i
             ids[i] = multiply_high(split_mix(seed, i), count) + 1 - count  # steps from its newest
+            if paced:
+                ids[i] = s.heads[envs[i]].newest + ids[i] * len(index.seen)
+                continue
             prefetch(index.tracks, likely_row(s, index, row_of(s, s.heads[envs[i]].newest), ids[i]))
         if i >= _LEAD:
             newest = row_of(s, s.heads[envs[i - _LEAD]].newest)
@@ -77,7 +81,9 @@ def _row(s: State, tracks: Index, env: int, place: int) -> int:
     return row_of(s, place) if env < 0 else row_at(s, tracks, place << tracks.env_bits | env)
 
 
-def pick_ranks(state: int, intake: int, array: int, starts: int, group: int, table: int, seed: int) -> int:
+def pick_ranks(
+    state: int, intake: int, array: Object, starts: int, group: int, table: Object, seed: int
+) -> int:
     """Fill an array with held ids, or those of `starts`. With a `table`, none comes twice in a `group`."""
     s, ids = state_at(state), as_ints(array_bytes(array, 8))
     count = int(index_at(starts).tree.sums[0]) if starts else s.count - s.oldest

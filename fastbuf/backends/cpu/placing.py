@@ -14,7 +14,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     prefetch,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
 from fastbuf.backends.cpu.rows import following, header_at, header_of, id_of, row_of, state_at
 from fastbuf.backends.cpu.tracks import hop, steps_before
@@ -25,7 +25,7 @@ ACCEPTED = -1
 _ABREAST = BLOCK
 
 
-def check(state: int, outputs: int, array: int) -> int:
+def check(state: int, outputs: int, array: Object) -> int:
     """Whether a batch can be read at these ids."""
     s, grid, ids = state_at(state), outputs_at(outputs).grid, as_ints(array_bytes(array, 8))
     for i in range(len(ids)):
@@ -40,7 +40,7 @@ def check(state: int, outputs: int, array: int) -> int:
     return ACCEPTED
 
 
-def place_rows(state: int, outputs: int, arrays: int, chosen: int) -> bool:
+def place_rows(state: int, outputs: int, arrays: Object, chosen: Object) -> bool:
     """`check` and `place` for plain rows with weights of 1. False if an id is not held."""
     s, out, given = state_at(state), outputs_at(outputs), as_ints(array_bytes(chosen, 8))
     for i in range(len(given)):
@@ -53,8 +53,10 @@ def place_rows(state: int, outputs: int, arrays: int, chosen: int) -> bool:
     return True
 
 
-def place(state: int, outputs: int, arrays: int, chosen: int, weights: int, tracks: int, inner: int) -> bool:
-    """`chosen` and `weights` are arrays, or 0 for weights of 1. `tracks` is needed for earlier steps."""
+def place(
+    state: int, outputs: int, arrays: Object, chosen: Object, weights: Object, tracks: int, inner: int
+) -> bool:
+    """`chosen` and `weights` are arrays, or None for weights of 1. `tracks` is needed for earlier steps."""
     s, out, starts = state_at(state), outputs_at(outputs), as_ints(array_bytes(chosen, 8))
     aim(out, arrays)
     out.inner = inner

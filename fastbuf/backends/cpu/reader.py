@@ -146,16 +146,7 @@ class Reader:
         room = kind.stage.take(shape, out)
         if rows < kind.shared_draws:
             drawn = kind.fill(
-                self._state,
-                self._intake,
-                kind.outputs,
-                id(room[0]),
-                gather.DRAW,
-                rows,
-                n_step,
-                gamma,
-                beta,
-                0,
+                self._state, self._intake, kind.outputs, room[0], gather.DRAW, rows, n_step, gamma, beta, 0
             )
         else:
             drawn = self._fill(kind, room[0], rows, gather.DRAW, rows, n_step, gamma, beta)
@@ -177,7 +168,7 @@ class Reader:
         if type(ids) is np.ndarray and not kind.batch.extra and weights is None and 0 < ids.size < 4096:
             ids = inputs.read_integers("ids", ids)  # the usual case, in one call
             room = kind.stage.take(ids.shape, out)
-            if compiled(placing.place_rows)(self._state, kind.outputs, id(room[0]), id(ids)):
+            if compiled(placing.place_rows)(self._state, kind.outputs, room[0], ids):
                 self._fill(kind, room[0], ids.size, gather.PLACED, group, n_step, gamma, beta)
                 return kind.stage.deliver(room, ids.shape, out)
         if shape is None or ids is not None:
@@ -201,21 +192,21 @@ class Reader:
             tracks = (
                 self._index(OF_TRACKS) if type(goal_rule) is GoalRule or (window and window.before) else 0
             )
-            where = (self._state, kind.outputs, id(arrays))
+            where = (self._state, kind.outputs, arrays)
             inner = shape[-1] if window and window.time_major and shape else 1
-            compiled(placing.place)(*where, id(ids), 0 if weights is None else id(weights), tracks, inner)
+            compiled(placing.place)(*where, ids, weights, tracks, inner)
             if type(goal_rule) is GoalRule:
                 compiled(goals.put_goals)(*where, tracks, group, *goal_rule)
             self._fill(kind, arrays, draws, gather.PLACED, group, n_step, gamma, beta)
             if type(goal_rule) is Relabeling:
-                compiled(hindsight.relabel)(*where, id(work), goal_rule.achieved, goal_rule.desired, gamma)
+                compiled(hindsight.relabel)(*where, work, goal_rule.achieved, goal_rule.desired, gamma)
         if kind.batch.extra:
             self._finish(kind, arrays)
         return kind.stage.deliver(room, shape, out)
 
     def _accepted(self, kind: Kind, given: Any) -> Array:
         ids = inputs.read_integers("ids", given).copy()  # or they might change once they are checked
-        if (bad := compiled(placing.check)(self._state, kind.outputs, id(ids))) != placing.ACCEPTED:
+        if (bad := compiled(placing.check)(self._state, kind.outputs, ids)) != placing.ACCEPTED:
             inputs.check_held(ids.reshape(-1)[bad : bad + 1], self._held())
             assert kind.batch.window
             raise inputs.not_a_start(f"id {ids.reshape(-1)[bad]}", kind.batch.window)
@@ -228,7 +219,7 @@ class Reader:
         )
         numbers = kind.batch.numbers
         if not compiled(sampling.choose)(
-            self._state, self._intake, id(ids), id(weights), index, group, numbers, beta
+            self._state, self._intake, ids, weights, index, group, numbers, beta
         ):
             held = self._held()
             raise inputs.no_window(held, window) if window and index else inputs.nothing_to_draw(held)
@@ -248,7 +239,7 @@ class Reader:
         job = self._offer(kind, n_step, gamma) if draws >= kind.shared_draws else None
         address = 0 if job is None else ctypes.addressof(job)
         return kind.fill(
-            self._state, self._intake, kind.outputs, id(arrays), task, group, n_step, gamma, beta, address
+            self._state, self._intake, kind.outputs, arrays, task, group, n_step, gamma, beta, address
         )
 
     def _offer(self, kind: Kind, n_step: int, gamma: float) -> Any:
@@ -259,7 +250,7 @@ class Reader:
                 self._state,
                 self._intake,
                 kind.outputs,
-                0,
+                None,
                 gather.HELP,
                 0,
                 n_step,
@@ -273,16 +264,14 @@ class Reader:
 
     def _finish(self, kind: Kind, arrays: Columns) -> None:
         if kind.blanks:
-            compiled(finishing.blank_padding)(kind.outputs, id(arrays))
+            compiled(finishing.blank_padding)(kind.outputs, arrays)
         if kind.derives:
-            compiled(finishing.derive)(self._state, kind.outputs, id(arrays))
+            compiled(finishing.derive)(self._state, kind.outputs, arrays)
         if kind.sums:
             order = arrays[kind.copied].reshape(-1).argsort(kind="stable")
             for item in range(self._layout.rewards.size // 4):
                 rows, sums = np.full(self._layout.envs, -1, np.int64), np.empty(self._layout.envs)
-                compiled(finishing.sum_returns)(
-                    self._state, kind.outputs, id(arrays), id(order), id(rows), id(sums), item
-                )
+                compiled(finishing.sum_returns)(self._state, kind.outputs, arrays, order, rows, sums, item)
 
     def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:
         """The arrays of a relabeling: see `hindsight`."""
@@ -292,9 +281,7 @@ class Reader:
         chosen = (ids, np.empty(ids.size, bool), np.empty(ids.size, np.int64))
         work = (*chosen, achieved.view(np.uint8), desired.view(np.uint8))
         tracks = self._index(OF_TRACKS)
-        compiled(hindsight.choose_goals)(
-            self._state, id(work), tracks, group, how.achieved, how.ratio, how.final
-        )
+        compiled(hindsight.choose_goals)(self._state, work, tracks, group, how.achieved, how.ratio, how.final)
         rewards, endings = how.judge(achieved, desired)
         rewards = inputs.convert_one(inputs.NEW_REWARDS, rewards, (steps,))
         if endings is None:
@@ -312,7 +299,7 @@ class Reader:
     def shuffled(self, keys: Array, group: int) -> Array:
         """The room for the `fill_part`s of one mixed batch. See `joining.shuffle`."""
         room = np.empty(4 * len(keys), np.int64)
-        compiled(joining.shuffle)(id(keys), id(room), group)
+        compiled(joining.shuffle)(keys, room, group)
         return room
 
     def fill_part(
@@ -326,14 +313,14 @@ class Reader:
         beta: float,
     ) -> None:
         """Draw into a mix's batch, with a `kind` for that alone. For `share`, see `joining.draw_part`."""
-        where = (self._state, self._intake, kind.outputs, id(arrays))
-        compiled(joining.draw_part)(*where, id(room), *share, beta)
+        where = (self._state, self._intake, kind.outputs, arrays)
+        compiled(joining.draw_part)(*where, room, *share, beta)
         self._fill(kind, arrays, len(room) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta)
 
     def join(self, kind: Kind, shape: Shape, parts: Columns, plan: Columns, keys: Array, out: Any) -> Batch:
         """The batch of a mix, from bare batches of this backend. See `joining.join`."""
         room = kind.handoff.take(shape, out)
-        compiled(joining.join)(kind.outputs, id(room[0]), id(parts), id(plan), id(keys))
+        compiled(joining.join)(kind.outputs, room[0], parts, plan, keys)
         return kind.handoff.deliver(room, shape, out)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
@@ -347,11 +334,11 @@ class Reader:
         if distinct or (starts and not newest and not tracks):
             table = np.empty(4 << (shape[-1] - 1).bit_length(), np.int64) if distinct else None
             failed = compiled(picking.pick_ranks)(
-                self._state, self._intake, id(ids), starts, shape[-1], distinct and id(table), seed
+                self._state, self._intake, ids, starts, shape[-1], table, seed
             )
         else:
             failed = compiled(picking.pick)(
-                self._state, id(ids), starts, tracks, tracks and id(envs), newest or MAX_CAPACITY, seed
+                self._state, ids, starts, tracks, envs, newest or MAX_CAPACITY, seed
             )
         if failed != picking.PICKED:
             raise inputs.nothing_to_pick(self._held(), window, shape, how, tracks and envs.flat[failed])

@@ -7,7 +7,7 @@ from fastbuf._storage.layout import REWARD
 from fastbuf.backends.cpu.finishing import is_blank
 from fastbuf.backends.cpu.gather import HELP
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s
-from fastbuf.backends.cpu.lowering.jit import compiled
+from fastbuf.backends.cpu.lowering.jit import Object, compiled
 from fastbuf.backends.cpu.outputs import copied_ids, entry_in, outputs_at
 from fastbuf.backends.cpu.rows import following, rewards_of, row_of, state_at
 
@@ -16,7 +16,7 @@ def summing(fill: Callable[..., bool]) -> Callable[..., bool]:
     """A function like `gather.fill`, which then replaces all that it has written of the rewards."""
     replace = compiled(sum_rewards)
 
-    def fill_and_sum(state: int, intake: int, outputs: int, arrays: int, task: int, *more: Any) -> bool:
+    def fill_and_sum(state: int, intake: int, outputs: int, arrays: Object, task: int, *more: Any) -> bool:
         filled, (_, n_step, gamma, _, _) = fill(state, intake, outputs, arrays, task, *more), more
         return filled and (task == HELP or replace(state, outputs, n_step, gamma))
 

@@ -7,7 +7,7 @@ instructions.
 
 from fastbuf._storage.layout import CACHE_LINE, ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
 from fastbuf._storage.protocol import EACH_ENV
-from fastbuf._storage.structs import Bytes, Flag, Int32, Leaf, Span, State, Struct, struct
+from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
     Source,
     array_bytes,
@@ -28,7 +28,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     release_gil,
     restore_gil,
 )
-from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
 from fastbuf.backends.cpu.rows import (
     head_obs,
@@ -67,7 +67,9 @@ class Plan(Struct):
 as_plans = viewer(Plan)
 
 
-def add(state: int, intake: int, inputs: int, ids_array: int, rows: int, env: int, described: bool) -> int:
+def add(
+    state: int, intake: int, inputs: Object, ids_array: Object, rows: int, env: int, described: bool
+) -> int:
     """Add `rows` input rows, write their ids to the array, and return the first of them."""
     s, sources = state_at(state), intake_at(intake).sources
     ids = as_ints(array_bytes(ids_array, 8))
@@ -101,7 +103,7 @@ def check_rows(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> 
     s.calls += 1
     if not (where.given or env_ids.given or priority.given):
         for i in range(len(plans)):
-            plans[i].env = i if env == EACH_ENV else env
+            _assume_usual(plans[i], i if env == EACH_ENV else env)
         return len(plans)
     added = 0
     for i in range(len(plans)):
@@ -116,9 +118,14 @@ def check_rows(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> 
             if not 0 <= row_env < len(s.heads) or s.heads[row_env].mark == s.calls:
                 return -1
             s.heads[row_env].mark = s.calls
-        plans[i].env = row_env
+        _assume_usual(plans[i], row_env)
         added += 1
     return added
+
+
+@kernel
+def _assume_usual(plan: Plan, env: int) -> None:
+    plan.env, plan.matches, plan.broke, plan.unshifted, plan.padding = env, True, False, False, False
 
 
 @kernel
@@ -130,10 +137,12 @@ def _previous_next_obs(s: State, sources: Span[Source], leaf: Leaf, i: int, env:
 
 
 @kernel
-def _run_length(plans: Span[Plan], first: int, most: int, one_env: bool) -> int:
+def _run_length(sources: Span[Source], plans: Span[Plan], first: int, most: int, one_env: bool) -> int:
     """How many input rows make a run with the `first`, which is not skipped."""
     count, env, step = 1, plans[first].env, 0 if one_env else 1
     most = min(most, len(plans) - first)
+    if not (sources[WHERE].given or sources[ENV_IDS].given):
+        return most
     while count < most and plans[first + count].env == env + count * step:
         count += 1
     return count
@@ -154,7 +163,7 @@ def _plan(s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_e
             i += 1
             continue
         # Only the first of one env's steps is compared with its head.
-        count = _run_length(plans, i, 1 if one_env and i == 0 else _RUN_ROWS, one_env)
+        count = _run_length(sources, plans, i, 1 if one_env and i == 0 else _RUN_ROWS, one_env)
         differ = unshifted = 0
         for k in range(len(s.obs)):
             leaf = s.obs[k]
@@ -169,14 +178,14 @@ def _plan(s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_e
             if leaf.frame < leaf.size:
                 newer, older = _from(own, leaf.frame), _from(after.data, i * after.stride)
                 unshifted |= differing(newer, obs.stride, older, after.stride, leaf.size - leaf.frame, count)
-        for j in range(count):
+        for j in range(count if differ | unshifted else 0):
             plan, head = plans[i + j], heads[env if one_env else env + j]
             started = chained or head.started
             matches, shifts = started and not differ >> j & 1, not unshifted >> j & 1
-            broke = started and not matches and (id_ - 1 if chained else head.newest) >= oldest
+            broke = started and not matches and (id_ + j - 1 if chained else head.newest) >= oldest
             plan.matches, plan.broke, plan.unshifted = matches, broke, not shifts
-            end += broke + (not shifts and id_ >= oldest)
-            id_ += 1
+            end += broke + (not shifts and id_ + j >= oldest)
+        id_ += count
         i += count
 
     start = header_of(s, row_of(s, oldest)).pool if oldest < s.count else s.pool.end
@@ -224,7 +233,7 @@ def write_rows(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int
             continue
         row = row_of(s, id_) if id_ >= s.oldest else -1
         count = _run_length(
-            plans, i, min(_RUN_ROWS, s.capacity - row if row >= 0 else s.oldest - id_), one_env
+            sources, plans, i, min(_RUN_ROWS, s.capacity - row if row >= 0 else s.oldest - id_), one_env
         )
         if len(s.obs):
             _link_steps(s, sources, part(plans, i, count), i, id_, row, one_env)
@@ -261,8 +270,8 @@ def _link_steps(
     rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
     ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
     limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    position = s.pool.end
-    for j in range(len(run)):
+    position, j = s.pool.end, 0
+    while j < len(run):
         plan, i = run[j], first + j
         env, broke, unshifted = plan.env, plan.broke, plan.unshifted
         head, terminated, truncated = heads[env], ends[i * end_stride] != 0, limits[i * limit_stride] != 0
@@ -274,21 +283,10 @@ def _link_steps(
             s.truncations += truncated
             s.double_endings += truncated and terminated
         if row >= 0:
-            at = (row + j) * size
-            for ahead in range(
-                at + _AHEAD_BYTES, min(at + _AHEAD_BYTES + min(size, 1024), len(ring)), CACHE_LINE
-            ):
-                prefetch_to_write(ring, ahead)
-            header = header_at(ring, at)
-            header.pool = position
-            header.step = step
-            header.next = 0
-            header.env = env
-            header.reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
-            header.terminated = terminated
-            header.truncated = truncated
-            header.broke = broke
-            header.unshifted = unshifted
+            reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
+            header = _new_header(ring, (row + j) * size, size, position, step, env, reward)
+            header.terminated, header.truncated = terminated, truncated
+            header.broke, header.unshifted = broke, unshifted
             if head.started and head.newest >= oldest:
                 before = head.newest - origin
                 header_at(ring, (before - capacity if before >= capacity else before) * size).next = (
@@ -297,10 +295,34 @@ def _link_steps(
             if broke or unshifted:
                 _write_pool(s, sources, plan, i, one_env and i > 0)
                 position = s.pool.end
+            # Most of one env's steps just go on from the one before, and need not pass through its head.
+            while one_env and j + 1 < len(run) and not (terminated or truncated):
+                i += 1
+                if ends[i * end_stride] | limits[i * limit_stride] | run[j + 1].unshifted:
+                    break
+                if not run[j + 1].matches:
+                    break
+                header.next, j, step = 1, j + 1, step + 1
+                reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
+                header = _new_header(ring, (row + j) * size, size, position, step, env, reward)
         head.newest = id_ + j
         head.steps = step + 1
         head.started = True
         head.open = not (terminated or truncated)
+        j += 1
+
+
+@inlined
+def _new_header(ring: Bytes, at: int, size: int, pool: int, step: int, env: int, reward: float) -> Header:
+    """Write a header with no flags and no link, and ask for the memory of a later row."""
+    ahead, stop = at + _AHEAD_BYTES, min(at + _AHEAD_BYTES + min(size, 1024), len(ring))
+    while ahead < stop:
+        prefetch_to_write(ring, ahead)
+        ahead += CACHE_LINE
+    header = header_at(ring, at)
+    header.pool, header.step, header.next, header.env, header.reward = pool, step, 0, env, reward
+    header.terminated, header.truncated, header.broke, header.unshifted = False, False, False, False
+    return header
 
 
 @kernel

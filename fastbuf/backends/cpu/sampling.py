@@ -9,7 +9,7 @@ from fastbuf._storage.structs import Span, State, Tree
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, as_ints, multiply_high, part
-from fastbuf.backends.cpu.lowering.jit import inlined, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.rows import id_of, state_at
 from fastbuf.backends.cpu.tree import descend, masses
 
@@ -47,7 +47,7 @@ def count_draws(s: State, draws: int, group: int, numbers: int) -> None:
 
 
 def choose(
-    state: int, intake: int, ids: int, weights: int, index: int, group: int, numbers: int, beta: float
+    state: int, intake: int, ids: Object, weights: Object, index: int, group: int, numbers: int, beta: float
 ) -> bool:
     """`draw` into two arrays, from the starts in an index or, if that is 0, from all rows."""
     s = state_at(state)

@@ -32,7 +32,7 @@ _CHANGED = "An input changed while it was being read. Do not write to it from an
 
 
 class Store:
-    """See `fastbuf._storage.protocol.Store`. Kernels get Python objects by address, as `id(...)`."""
+    """See `fastbuf._storage.protocol.Store`."""
 
     def __init__(
         self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
@@ -47,7 +47,6 @@ class Store:
         self._state, self._intake = ctypes.addressof(self._s), ctypes.addressof(self._intake_struct)
         self._open = np.frombuffer(_items(self._s.heads, Head), Head)["open"]
         self._one_id = np.empty(1, np.int64)
-        self._one_id_address = id(self._one_id)
         self.reader = self._reader_class(layout)(
             layout,
             self._s,
@@ -91,12 +90,12 @@ class Store:
         self._s.beta = beta
 
     def add_one(self, values: Columns) -> int:
-        id_ = self._add(self._state, self._intake, id(values), self._one_id_address, 1, 0, False)
+        id_ = self._add(self._state, self._intake, values, self._one_id, 1, 0, False)
         return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0)
 
     def add(self, values: Columns, rows: int, env: int) -> Array:
         ids = np.empty(rows, np.int64)
-        result = self._add(self._state, self._intake, id(values), id(ids), rows, env, False)
+        result = self._add(self._state, self._intake, values, ids, rows, env, False)
         if result < -1:
             self._add_again(result, values, ids, (rows,), env)
         return ids
@@ -114,7 +113,7 @@ class Store:
                 described = False
             else:
                 raise RuntimeError(_CHANGED)
-            args = (self._state, self._intake, id(values), id(ids), len(ids), env, described)
+            args = (self._state, self._intake, values, ids, len(ids), env, described)
             result = self._rounding(len(ids), self._add, args) if declines > 1 else self._add(*args)
         return result
 
@@ -162,12 +161,12 @@ class Store:
 
     def _update(self, given: Columns) -> None:
         run = compiled(update.update)
-        if run(self._state, self._intake, id(given), (self._describe or self._first_tensors)(given)):
+        if run(self._state, self._intake, given, (self._describe or self._first_tensors)(given)):
             return
         ids = inputs.read_integers("ids", given[IDS])
         inputs.check_issued(ids, self.held())
         values = inputs.convert(self._layout, (ids.reshape(-1), *given[1:]), ids.shape, partial=True)
-        if not self._rounding(ids.size, run, (self._state, self._intake, id(values), False)):
+        if not self._rounding(ids.size, run, (self._state, self._intake, values, False)):
             raise RuntimeError(_CHANGED)
 
     def clear(self) -> None:

@@ -14,7 +14,7 @@ from fastbuf._storage.state import Memory, table
 from fastbuf._storage.structs import Byte, Int, Int32, Span, Struct, offset_of, struct
 from fastbuf.backends.cpu.intake import intake_at, tuple_items, type_of
 from fastbuf.backends.cpu.lowering.intrinsics import call_c, ints_at
-from fastbuf.backends.cpu.lowering.jit import compiled, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, compiled, kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.objects import C_CONTIGUOUS
 
@@ -95,10 +95,10 @@ def tensor_describer(intake: int, memory: Memory) -> Callable[[Columns], bool] |
         dtypes=table(memory, [ctypes.c_int64(by_type.get(key, 0)) for key in range(max(by_type) + 1)]),
     )
     torch, run = memory.copy_of(bytes(found)), compiled(describe_tensors)
-    return lambda values: run(intake, torch, torch + offset_of(Torch, "tensor"), id(values))
+    return lambda values: run(intake, torch, torch + offset_of(Torch, "tensor"), values)
 
 
-def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: int) -> bool:
+def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: Object) -> bool:
     """Make each plain CPU tensor among the inputs look like a NumPy array. `scratch` is `torch.tensor`."""
     sources, torch, values = intake_at(intake).sources, _torch_at(torch_address), tuple_items(inputs)
     tensor, found = torch.tensor, False

@@ -45,10 +45,16 @@ def likely_row(s: State, index: Index, row: int, steps: int) -> int:
 
 
 @kernel
+def keeps_pace(s: State, index: Index) -> bool:
+    """Whether `likely_row` is right for all held steps."""
+    return len(index.slots) == 0 or index.stray <= s.oldest
+
+
+@kernel
 def hop(s: State, index: Index, row: int, steps: int) -> int:
     """The row of the same env's held step that is so many later, or earlier if negative."""
     guess = likely_row(s, index, row, steps)
-    if len(index.slots) == 0:
+    if keeps_pace(s, index):
         return guess
     key = index.tracks[row].key + (steps << index.env_bits)
     return guess if index.tracks[guess].key == key else row_at(s, index, key)
@@ -92,6 +98,11 @@ def follow_tracks(s: State, index: Index) -> None:
             while index.slots[slot]:
                 slot = _next_slot(index, track.key, slot)
             index.slots[slot], track.slot = row + 1, slot
+            before = id_ - len(index.seen)
+            if steps_before(index, row) and (
+                before < s.oldest or index.tracks[row_of(s, before)].key != track.key - (1 << index.env_bits)
+            ):
+                index.stray = id_
         if header.step == 0 and steps_before(index, row):  # so the episode before is over
             length = header_of(s, hop(s, index, row, -1)).step + 1
             for later in range(min(length, steps_before(index, row))):

@@ -21,7 +21,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     restore_gil,
     zero,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import header_of, prefetch_row, row_of, state_at
@@ -35,7 +35,7 @@ def fill(
     state: int,
     intake: int,
     outputs: int,
-    arrays: int,
+    arrays: Object,
     task: int,
     group: int,
     n_step: int,

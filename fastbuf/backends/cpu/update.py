@@ -12,12 +12,12 @@ from fastbuf.backends.cpu.intake import (
     value_of,
 )
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, as_ints, copy, part, prefetch
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at
 from fastbuf.backends.cpu.tree import mass_of, masses, refresh_leaves, refresh_range
 
 
-def update(state: int, intake: int, inputs: int, described: bool) -> bool:
+def update(state: int, intake: int, inputs: Object, described: bool) -> bool:
     """Write the given columns to the given ids, in order, so that the last duplicate wins."""
     s, sources = state_at(state), intake_at(intake).sources
     rows = count_items(intake_at(intake), inputs, IDS, described)

@@ -6,11 +6,12 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
-from numba.extending import register_jitable
+from numba.core.typeconv import Conversion
+from numba.extending import NativeValue, lower_cast, models, register_jitable, register_model, unbox
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,7 +21,29 @@ CHECKED = bool(numba.config.BOUNDSCHECK)
 # Kernels allocate nothing, so they need none of Numba's reference counting. No fastmath: sums must come
 # out the same everywhere.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
-_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+
+# A parameter that takes any Python object. The kernel sees its address, or 0 for None. `id()` would do, but
+# is ten times slower once a library has added an audit hook, as filelock does.
+Object: TypeAlias = Any
+
+
+class _Address(numba.types.Type):  # type: ignore[misc]
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return Conversion.safe if other == numba.int64 else None
+
+
+def _unbox_address(_: _Address, value: Any, c: Any) -> Any:
+    is_none = c.builder.icmp_unsigned("==", value, c.pyapi.borrow_none())
+    return NativeValue(c.builder.select(is_none, value.type(None), value))
+
+
+register_model(_Address)(models.OpaqueModel)
+unbox(_Address)(_unbox_address)
+lower_cast(_Address, numba.int64)(
+    lambda c, builder, _, to, value: builder.ptrtoint(value, c.get_value_type(to))
+)
+
+_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean, Object: _Address("address")}
 
 
 def kernel(function: F) -> F:
@@ -34,7 +57,7 @@ def inlined(function: F) -> F:
 
 
 def _compile(function: F) -> F:
-    """The machine code of a kernel that takes and returns plain numbers, callable without type dispatch."""
+    """The machine code of a kernel that takes numbers and `Object`s, callable without type dispatch."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("fastbuf's kernels only run compiled. Unset NUMBA_DISABLE_JIT.")
     signature = inspect.signature(function)
@@ -42,7 +65,8 @@ def _compile(function: F) -> F:
     # Numba names a cache file after the function and watches only that function's source file. With the
     # fingerprint in the name, an edit to any kernel, or turning the checks on, cannot load stale code.
     function.__qualname__ = f"{function.__name__}_{_fingerprint()}"
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    addresses = {name: numba.int64 for name, p in signature.parameters.items() if p.annotation is Object}
+    dispatcher = numba.njit(locals=addresses, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: compile in each process
         dispatcher._cache = _Cache(function)
     return cast(F, dispatcher.compile(_TYPES[signature.return_annotation](*arguments)))

@@ -15,7 +15,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     release_gil,
     restore_gil,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.paged.calls import address_of, call_lz4, shuffle
 from fastbuf.backends.cpu.paged.structs import Page, Paged, PagedLeaf, Queue, as_refs, page_at, paged_at
 from fastbuf.backends.cpu.ring import (
@@ -40,7 +40,14 @@ _WORST, _EXACT, _STORE = range(3)
 
 
 def add(
-    paged: int, state: int, intake: int, inputs: int, ids_array: int, rows: int, env: int, described: bool
+    paged: int,
+    state: int,
+    intake: int,
+    inputs: Object,
+    ids_array: Object,
+    rows: int,
+    env: int,
+    described: bool,
 ) -> int:
     p, s, sources = paged_at(paged), state_at(state), intake_at(intake).sources
     ids, one_env = as_ints(array_bytes(ids_array, 8)), env != EACH_ENV

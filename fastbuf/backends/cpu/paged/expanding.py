@@ -16,7 +16,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     restore_gil,
     zero,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
 from fastbuf.backends.cpu.paged.calls import address_of, call_lz4, shuffle
 from fastbuf.backends.cpu.paged.structs import Paged, PagedLeaf, as_refs, paged_at
@@ -47,7 +47,14 @@ def scratch_bytes(leaf: PagedLeaf) -> int:
 
 
 def expand(
-    paged: int, number: int, columns: int, draws: int, inner: int, scratch: int, job_address: int, helps: bool
+    paged: int,
+    number: int,
+    columns: Object,
+    draws: int,
+    inner: int,
+    scratch: Object,
+    job_address: int,
+    helps: bool,
 ) -> bool:
     """Fill the arrays of one paged leaf. `columns` is a tuple: references, their target, references, ...
 

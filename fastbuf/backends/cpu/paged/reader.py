@@ -34,7 +34,7 @@ class Expander:
 
         def work(helps: bool = True) -> None:  # it keeps all that it needs, however late it runs
             scratch = np.empty(self._scratch[number], np.uint8)
-            args = (id(columns), draws, inner, id(scratch), ctypes.addressof(job), helps)
+            args = (columns, draws, inner, scratch, ctypes.addressof(job), helps)
             self._expand(self.pages.address, number, *args)
 
         if self._helpers and columns[1].nbytes * len(columns) >= 2 * LONG_CALL_BYTES:
