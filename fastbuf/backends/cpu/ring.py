@@ -48,8 +48,8 @@ NEEDS_PAGES = -3
 LONG_CALL_BYTES = 1 << 19
 
 _SKIPPED = -1
-# A run's rows stay in the first-level cache while one leaf after another is copied.
-_RUN_ROWS = 32
+# Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
+_RUN_ROWS = 12
 _AHEAD_BYTES = 2048
 
 
