@@ -33,7 +33,7 @@ class Merger:
         self._names, self._batches, self._counts, self._library = names, batches, counts, library
         self._axes, self._time_major = order.ndim, time_major
         self._like = next(iter(batches.values())).weight
-        self._to_tensor = None
+        self._to_tensor, self._torch = None, library
         if is_tensor(self._like) and self._like.is_cpu:
             # NumPy is quicker at this, and no mode of torch that is on at the first read can affect it.
             self._to_tensor, self._library, self._like = capsule_reader(library), np, None
@@ -99,6 +99,9 @@ class Merger:
             return {key: self._join([value[key] for value in values]) for key in values[0]}
         if isinstance(values[0], tuple):
             return tuple(self._join(list(parts)) for parts in zip(*values, strict=True))
+        if self._to_tensor and values[0].dtype == (torch := self._torch).bfloat16:  # which NumPy lacks
+            with torch.inference_mode(False):
+                return self._join([value.view(torch.int16) for value in values]).view(torch.bfloat16)
         return self._handed(self._turned(self._shuffled(values)) if turn else self._shuffled(values))
 
     def _shuffled(self, arrays: list[Any]) -> Any:

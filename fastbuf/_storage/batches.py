@@ -68,7 +68,7 @@ class BatchLayout:
         fields: Each column's value for one draw. Kernels skip a column of size 0.
         positions: How many steps of a draw each column has.
         extra: Where the further columns of `fastbuf._storage.layout` start, or 0 if there are none.
-        uneven: Whether some columns have other positions than `ids`.
+        uneven: Whether some columns have other positions than `ids`, or `obs` has the last observation.
         numbers: The random numbers that a draw uses up.
     """
 
@@ -101,7 +101,7 @@ class BatchLayout:
         for name, columns in self.names.items():
             length = (wanted.get(name) or self.width) + bool(window and window.last_obs and name == "obs")
             positions |= dict.fromkeys(leaves_of(columns), length)
-        self.uneven = len(set(positions.values())) > 1
+        self.uneven = len(set(positions.values())) > 1 or bool(window and window.last_obs)
         if layout.obs and not self.uneven:  # they are small, and the quickest gather always fills them
             positions |= dict.fromkeys(range(FIRST_OBS), self.width)
         self._for_each_draw = (

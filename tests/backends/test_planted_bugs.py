@@ -61,6 +61,7 @@ BUGS = {
     ),
     "envs count as in step too soon": ("tracks", "index.stray <= s.oldest", "index.stray <= s.oldest + 1"),
     "a run goes on past a time limit": ("ring", " | limits[i * limit_stride] | ", " | "),
+    "a window skips the pool": ("uneven", "if not s.stacked:", "if leaf.frame == leaf.size:"),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),
     "a page is reused with a frame held": ("paged/adding", ".last < oldest", ".last <= oldest"),

@@ -177,3 +177,19 @@ def test_an_add_that_is_interrupted_while_memory_grows_happened_wholly_or_not_at
         assert held(buffer)["next_obs"].tobytes() in outcomes, f"at moment {moment}"
         moment += 3
     assert moment > 30
+
+
+def test_windows_have_the_unstacked_leaves_of_a_step_that_does_not_shift(tmp_path):
+    space = {"pixels": Field((2, 32, 32), "uint8"), "map": Field((32, 32), "uint8")}
+    buffer = make_replay("numba", 8, space, frame_stack={"pixels": 2}, compress=True)
+    stacks = [[1, 2], [2, 3], [9, 9]]
+    seen = [
+        {"pixels": np.kron(stack, np.ones((32, 32, 1), np.uint8)).T, "map": np.full((32, 32), 7 + t)}
+        for t, stack in enumerate(stacks)
+    ]
+    for t in range(2):
+        buffer.add(seen[t], 0, 0, seen[t + 1], t == 1)
+    buffer.save(tmp_path / "file")
+    for each in (buffer, fastbuf.load(tmp_path / "file", compress=False, output="numpy")):
+        assert each.get_sequences(0, 2).obs["map"][:, 0, 0].tolist() == [7, 8]
+        assert each.sample_episodes(1, last_obs=True).obs["map"][0, :, 0, 0].tolist() == [7, 8, 9]

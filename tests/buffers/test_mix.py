@@ -198,3 +198,12 @@ def test_writing_to_one_field_changes_no_other(backend):
 def test_goals_are_refused_as_a_part():
     with pytest.raises(TypeError, match=r"Goals cannot be a part.*join the batches"):
         Mix([(Goals(make_replay("numba")), 1)])
+
+
+def test_time_major_sequences_keep_bfloat16(backend, torch):
+    buffer = make_replay(backend, 8, Field((), "bfloat16"), output="torch", device="cpu")
+    buffer.extend([1.5, 2.5], [0, 0], [0, 0], [2.5, 3.5], [False, True])
+    batch = Mix([(buffer, 1), (buffer, 1)]).sample_sequences(4, 2, time_major=True)
+    with torch.inference_mode():
+        assert (batch.obs.dtype, batch.obs.is_inference()) == (torch.bfloat16, False)
+    assert batch.obs.tolist() == [[1.5] * 4, [2.5] * 4]

@@ -1,5 +1,7 @@
 """Sequences by example. The state machine covers how they combine with everything else."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from support import assert_same, host, listed, make_replay, proportional
@@ -105,3 +107,18 @@ def test_a_refused_call_says_what_to_change_and_changes_nothing(backend, options
         buffer.sample_sequences(**{"batch_size": 4, "length": 2, **options})
     assert_same(buffer.sample_sequences(20, 2), twin.sample_sequences(20, 2))
     assert buffer.beta == twin.beta == 0.5
+
+
+@pytest.mark.parametrize("boundary", ["pad", "edge"])
+@pytest.mark.parametrize("last_obs", [False, True])
+def test_a_length_for_a_field_only_cuts_it(backend, boundary, last_obs):
+    buffer, options = make_replay(backend, 8), {"boundary": boundary, "last_obs": last_obs}
+    add_episode(buffer, 1, 3)
+    add_episode(buffer, 10, 5)
+    for length, before in [(2, 0), (4, 0), (2, 1)]:
+        whole = host(buffer.get_sequences(np.arange(8), length, before=before, **options))
+        for obs, action in product(range(1, before + length + 1), repeat=2):
+            fields = {"obs": obs, "action": action}
+            cut = buffer.get_sequences(np.arange(8), length, before=before, fields=fields, **options)
+            assert_same(cut.obs, whole["obs"][:, : obs + last_obs])
+            assert_same(cut.action, whole["action"][:, :action])

@@ -164,7 +164,7 @@ def _copy_steps(
     for k in range(len(s.obs)):
         leaf = s.obs[k]
         wanted = max(wanted, positions[leaf.next_column])
-        if leaf.frame == leaf.size:
+        if not s.stacked:  # or any leaf of an unshifted row may be only in the pool
             _copy_run(s, out, leaf.column, leaf.offset, leaf.size, window, t, count, row, distance)
         else:
             target, some = _slots(out, leaf.column, window, leaf.size, t, count)
