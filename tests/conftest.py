@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cases
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import fastbuf
 
@@ -25,6 +25,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500, stateful_step_count=60)
+# For planted bugs, where shrinking a failure would take minutes and tell nothing.
+settings.register_profile(
+    "unshrunk", settings.get_profile("thorough"), phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

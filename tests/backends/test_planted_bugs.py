@@ -13,7 +13,7 @@ import fastbuf
 PACKAGE, TESTS = Path(fastbuf.__file__).parent, Path(__file__).parents[1]
 KERNELS = Path("backends", "cpu")
 SUITE = ["replay", "priorities", "frames", "sequences", "hindsight", "inputs", "refusals", "frequencies"]
-SUITE += ["cpu_kernels", "samplers", "state_machine", "endurance"]
+SUITE += ["cpu_kernels", "samplers", "compress", "state_machine", "endurance"]
 
 # The file, the right code, and the wrong code.
 BUGS = {
@@ -82,6 +82,7 @@ def run_suite(folder, bug=None):
         kernels = folder / "fastbuf" / KERNELS / f"{file}.py"
         kernels.write_text(kernels.read_text().replace(right, wrong))
     variables = {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": str(folder / "cache"), "PYTEST_ADDOPTS": ""}
+    variables["HYPOTHESIS_PROFILE"] = "unshrunk"
     files = [next(TESTS.rglob(f"test_{topic}.py")) for topic in SUITE]
     command = [sys.executable, "-m", "pytest", "-xq", "-rf", "-m", "not cuda", "-pno:cacheprovider", *files]
     return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
