@@ -112,7 +112,7 @@ def nan_starts(columns: Mapping[str, Any], rows: int) -> Array | None:
     reward = columns.get("reward")
     if reward is None or reward.dtype.kind != "f" or not rows or not np.isnan(reward.read(0, 1)).all():
         return None
-    return np.concatenate([np.isnan(block).reshape(-1) for block in reward.blocks()])
+    return np.concatenate([np.isnan(block).reshape(len(block), -1).all(axis=1) for block in reward.blocks()])
 
 
 def blank_rows(columns: Mapping[str, Any]) -> Array | None:

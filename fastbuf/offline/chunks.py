@@ -10,15 +10,15 @@ from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline.alignment import Plan
 from fastbuf.offline.columns import Column, ranges
-from fastbuf.offline.names import INFO_GROUPS
-from fastbuf.offline.steps import Chunk
+from fastbuf.offline.names import INFO_GROUPS, plain
+from fastbuf.offline.steps import Chunk, Request
 
 HAS_NEXT = "has_next"
 _INDEX_BYTES = 32  # what choosing a row's observations takes, beside the row itself
 
 
 def read_chunks(
-    columns: dict[str, Any], plan: Plan, cast: Collection[str], keep_last: bool
+    columns: dict[str, Any], plan: Plan, cast: Collection[str], request: Request
 ) -> Iterator[Chunk]:
     """`columns` is by field. `cast` names the fields whose dtype was chosen, and not taken from the column.
 
@@ -48,7 +48,7 @@ def read_chunks(
                 chosen = after
             elif column.rows != rows:  # an extra with a row for each observation
                 # Of infos, the first came from the reset, and each other from a step.
-                chosen = after if column.name.partition("/")[0] in INFO_GROUPS else here
+                chosen = after if plain(column.name.partition("/")[0]) in INFO_GROUPS else here
             return chosen.of(chosen.block(name in cast, column))
 
         values = {}
@@ -59,10 +59,10 @@ def read_chunks(
             else:
                 values[name] = map_leaves(partial(value, name), part)
         starts = plan.starts[start:stop][keep]
-        values.setdefault("reward", np.zeros(len(starts), np.float32))
+        values.setdefault("reward", np.zeros((len(starts), *request.reward_shape), np.float32))
         values["terminated"] = plan.terminated[start:stop][keep]
         values["truncated"] = plan.truncated[start:stop][keep]
-        if keep_last:
+        if request.keep_last:
             values.setdefault(HAS_NEXT, plan.has_next[start:stop][keep])
         yield Chunk(values, starts)
 

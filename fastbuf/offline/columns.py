@@ -129,7 +129,10 @@ def column_of(value: Any, name: str) -> Column:
     if type(value) is np.ndarray and value.dtype == object and value.ndim == 1:
         return _of_cells(value, name)
     array = value if type(value) in (np.ndarray, np.memmap) else None
-    return Column(name, tuple(value.shape or ()), value.dtype, _slicer(value, name), array)
+    dtype = value.dtype
+    if dtype.kind == "V" and np.can_cast(dtype, np.float32):  # JAX's bfloat16 and its kin, read as float32
+        dtype, array = np.dtype(np.float32), None
+    return Column(name, tuple(value.shape or ()), dtype, _slicer(value, name), array)
 
 
 def readable(node: Any, name: str) -> Column | None:

@@ -218,14 +218,16 @@ def _table(episodes: Episodes, run: list[_Episode], like: Table, request: Reques
 
 def _joined(episodes: Episodes, run: list[_Episode], name: str) -> Column:
     """One array of every episode. Each is checked as it is read, since to open them all twice is slow."""
-    first = _column(episodes, run[0].label, name)
-    rows, steps = first.shape[:1], run[0].steps
+    # In an episode of one step, a value for each step looks like one for each episode.
+    model = next((episode for episode in run if episode.steps > 1), run[0])
+    first = _column(episodes, model.label, name)
+    rows, steps = first.shape[:1], model.steps
     if rows in ((steps,), (steps + 1,)):
         lengths = [episode.steps + rows[0] - steps for episode in run]
     elif not squeezed(first.shape):
         lengths = [1] * len(run)  # one value for each episode
     else:
-        raise ValueError(_misfit(name, run[0], first, f"{steps:,} rows"))
+        raise ValueError(_misfit(name, model, first, f"{steps:,} rows"))
 
     def part(number: int) -> Column:
         column = _column(episodes, run[number].label, name)

@@ -106,9 +106,9 @@ def load_dataset(
         keep_last=options.flag("keep_last", keep_last),
         progress=None if progress is None else options.flag("progress", progress),
         make_buffer=make_buffer,
-        reward_axes=0
+        reward_shape=()
         if (space := buffer_options.get("reward_space")) is None
-        else len(read_reward(space).shape),
+        else read_reward(space).shape,
     )
     with ExitStack() as stack:
         steps = open_source(source, request, stack)
@@ -146,7 +146,8 @@ def _watched(steps: Steps, request: Request) -> Iterator[Chunk]:
     nans = 0
     with bar("Loading", steps.report.loaded if steps.counted else None, " steps", request) as advance:
         for chunk in steps.chunks:
-            nans += int(np.count_nonzero(chunk.values["reward"] != chunk.values["reward"]))
+            is_nan = chunk.values["reward"] != chunk.values["reward"]
+            nans += int(np.count_nonzero(is_nan.any(axis=tuple(range(1, is_nan.ndim)))))
             yield chunk
             advance(len(chunk.starts))
     if nans:

@@ -121,12 +121,18 @@ def assign(tree: Mapping[Any, Any], request: Request, known: Collection[str] = (
         if found is not None:
             names[role] = found
     if "truncated" not in {*names, *request.keys}:  # where old Gym reports a time limit
-        inner = (f"{top}/{key}" for top in INFO_GROUPS for key in children(tree.get(top)) or ())
+        tops = [_as_spelled(tree, group) for group in INFO_GROUPS]
+        inner = (f"{top}/{key}" for top in tops for key in children(tree.get(top)) or ())
         if found := next(
             (n for n in inner if plain(n).endswith("timelimittruncated") and n not in taken), None
         ):
             names["truncated"] = found
     return names | _extras(tree, request)
+
+
+def _as_spelled(tree: Mapping[Any, Any], group: str) -> str:
+    """The name of a group, in the letter case that the data has."""
+    return group if group in tree else next((top for top in map(str, tree) if top.lower() == group), group)
 
 
 def _among(names: list[str], spellings: Collection[str]) -> list[str]:
@@ -148,8 +154,8 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
         return None
 
     def successor(name: str) -> str | None:
-        if find(tree, f"next/{name}") is not None:
-            return f"next/{name}"
+        if find(tree, nested := f"{_as_spelled(tree, 'next')}/{name}") is not None:
+            return nested
         top, slash, rest = name.partition("/")
         stems = next((s for s in _ROLES["obs"] if plain(top) in s), {plain(top)})
         found = _only("next_obs", _among(free, _next_spellings(stems)))
@@ -170,14 +176,15 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
 def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
     """The columns of the extras that `keys=` does not name."""
     wanted = request.extras
+    own, *others = (_as_spelled(tree, group) for group in (EXTRAS_GROUP, *INFO_GROUPS))
     if wanted is None:
-        wanted = dict.fromkeys(children(tree.get(EXTRAS_GROUP)) or ())
+        wanted = dict.fromkeys(children(tree.get(own)) or ())
     names = {}
     for extra, spec in wanted.items():
         role = f"{EXTRAS_GROUP}/{extra}"
         if role in request.keys:
             continue
-        places = [role, extra, *(f"{group}/{extra}" for group in INFO_GROUPS)]
+        places = [f"{own}/{extra}", extra, *(f"{group}/{extra}" for group in others)]
         if found := next((name for name in places if find(tree, name) is not None), None):
             names[role] = found
         elif spec is None or any(field.default is None for field in leaves_of(spec)):

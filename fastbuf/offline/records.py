@@ -12,7 +12,7 @@ from fastbuf.arrays import Array, Shape, squeezed
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import columns, views
 from fastbuf.offline.columns import Column, children, find, leaves_in, refused
-from fastbuf.offline.names import FLAGS, INFO_GROUPS, role_of
+from fastbuf.offline.names import FLAGS, INFO_GROUPS, plain, role_of
 from fastbuf.offline.scratch import Scratch
 from fastbuf.offline.steps import Request
 
@@ -34,8 +34,9 @@ def is_transition(item: Any, request: Request) -> bool:
     if record is None or columns.is_hdf5(item):
         return False
     shapes = {role: _shapes(record, role, request) for role in ("obs", "action", "reward", "next_obs")}
-    if shapes["reward"] and request.reward_axes:
-        return len(max(shapes["reward"], key=len)) <= request.reward_axes
+    if shapes["reward"] and request.reward_shape:
+        longest = max(shapes["reward"], key=len)
+        return len(longest) <= len(request.reward_shape) and longest != (0,)  # [] is an episode without steps
     if shapes["reward"]:
         if squeezed(longest := max(shapes["reward"], key=len)) or not longest:
             return not longest
@@ -62,15 +63,27 @@ def _shapes(record: Mapping[Any, Any], role: str, request: Request) -> list[Shap
     guessed = tuple(name for name in record if isinstance(name, str) and role_of(name) == role)
     nodes = (find(record, name) for name in leaves_of(request.keys.get(role) or guessed))
     firsts = (next((leaf for _, leaf in leaves_in(node, "")), None) for node in nodes)
-    return [shape for node in firsts if (shape := _shape(node)) is not None]
+    depth = len(request.reward_shape) if role == "reward" else 0
+    return [shape for node in firsts if (shape := _shape(node, depth)) is not None]
 
 
-def _shape(value: Any) -> Shape | None:
+def _shape(value: Any, depth: int = 0) -> Shape | None:
+    """`depth` says how far to look into the first items of lists."""
     if value is None or isinstance(value, str | bytes):
         return None
     if isinstance(value, list | tuple):
-        return (len(value),)
+        return (len(value), *((_shape(value[0], depth - 1) or ()) if value and depth else ()))
     return tuple(getattr(value, "shape", ()))
+
+
+def unzipped(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """With lists for the tuples of rows that `zip(*transitions)` gives. Other tuples of arrays are groups."""
+    if type(tree) is not dict:
+        return tree
+    rewards = (node for name, node in tree.items() if role_of(str(name)) == "reward")
+    if not (steps := next((len(node) for node in rewards if type(node) is tuple), 0)):
+        return tree
+    return {name: list(n) if type(n) is tuple and len(n) == steps else n for name, n in tree.items()}
 
 
 def as_columns(transitions: Iterable[Any], stack: ExitStack) -> dict[str, Any]:
@@ -104,7 +117,7 @@ class _Leaf:
         self._name, self._scratch, self._rows = name, scratch, rows
         # Envs put flags such as "TimeLimit.truncated" into the info only where they are set.
         top, _, rest = name.partition("/")
-        self._sparse = top in INFO_GROUPS and role_of(rest) in ("truncated", "terminated", "done")
+        self._sparse = plain(top) in INFO_GROUPS and role_of(rest) in ("truncated", "terminated", "done")
         self._waiting: list[Array] = [np.array(False)] * rows if self._sparse else []
         self._problem = "is missing in transition 0" if rows and not self._sparse else ""
         self._shape: Shape | None = None

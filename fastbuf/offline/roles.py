@@ -128,7 +128,7 @@ def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, req
     obs: Column = next(leaves_of(columns["obs"]))
     delimited = table.ends is not None or "ends" in columns or "lengths" in columns
     for role, part in columns.items():
-        is_vector = role == "reward" and request.reward_axes  # whose shape the buffer checks
+        is_vector = role == "reward" and request.reward_shape  # whose shape the buffer checks
         if role in _ONE_NUMBER and (
             not isinstance(part, Column) or (squeezed(part.shape[1:]) and not is_vector)
         ):

@@ -50,7 +50,7 @@ def open_source(source: Any, request: Request, stack: ExitStack) -> Steps:
     if sb3.is_buffer(source):
         return sb3.read_sb3(source, request)
     if (mapping := records.as_mapping(source)) is not None:
-        return _read(source if isinstance(source, Mapping) else mapping, kind, request)
+        return _read(records.unzipped(source if isinstance(source, Mapping) else mapping), kind, request)
     if arrow.is_table(source):
         return _read(arrow.tree(source), kind, request)
     # Replay buffers iterate too, but over random batches.
@@ -148,6 +148,7 @@ def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
                 if part:
                     merger.add(part)
             advance(1)
+    merger.note_single_rows()
 
     def chunks() -> Iterator[Chunk]:
         for number, source in enumerate(sources):
@@ -171,6 +172,7 @@ def _stream(
                 if part:
                     yield from merger.add(part).chunks
                     note(merger.report, part.report.inferred)
+        merger.note_single_rows()
 
     stream = chunks()
     if lazily:

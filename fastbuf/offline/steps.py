@@ -27,7 +27,7 @@ class Request:
     progress: bool | None
     make_buffer: "Callable[[Specs, int], Any]"
     listed: bool = False  # the source is one of several
-    reward_axes: int = 0  # those of reward_space
+    reward_shape: tuple[int, ...] = ()  # that of reward_space
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Merger:
     def __init__(self, source: str) -> None:
         self.report = DatasetReport(source)
         self._specs: Specs | None = None
-        self._count = 0
+        self._count = self._longest = 0
 
     def add(self, part: Steps) -> Steps:
         # An empty episode may have lost its shapes and dtypes, as `[]` has.
@@ -88,9 +88,17 @@ class Merger:
                 f"{self._specs}. If only dtypes differ, choose them with observation_space=, action_space= "
                 "or extras=."
             )
-        self._count += 1
+        self._count, self._longest = self._count + 1, max(self._longest, part.report.rows)
         include(self.report, part.report)
         return part
+
+    def note_single_rows(self) -> None:
+        """Transitions whose arrays all have a first axis of length 1 look like episodes of one step."""
+        if self._longest == 1 and self.report.rows > 1:
+            self.report.inferred.append(
+                "Every source has one row, and was taken for an episode of one step. If they are single "
+                "transitions, pass each reward as a scalar."
+            )
 
     @property
     def specs(self) -> Specs:

@@ -73,7 +73,7 @@ def read_table(table: Table, description: str, request: Request) -> Steps:
     }
     given = {"obs": request.obs, "next_obs": request.obs, "action": request.action, **(request.extras or {})}
     cast = {"reward", *(name for name, spec in given.items() if spec is not None)}
-    return Steps(specs, report, read_chunks(fields, plan, cast, request.keep_last))
+    return Steps(specs, report, read_chunks(fields, plan, cast, request))
 
 
 def _specs(columns: Mapping[str, Any], request: Request) -> Specs:

@@ -10,6 +10,7 @@ from support import assert_same, held, listed, make_buffer, make_replay, proport
 
 from fastbuf import Field, selfcheck
 from fastbuf.__main__ import main
+from fastbuf._delivery import derived
 from fastbuf.backends.cuda import launches, source
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
@@ -332,3 +333,14 @@ def test_a_dropped_buffer_frees_its_memory_at_once(emulator, cupy):
         del buffer
         cupy.get_default_memory_pool().free_all_blocks()
         assert cupy.cuda.runtime.memGetInfo() == (1 << 24, 1 << 24)
+
+
+def test_a_cupy_batch_is_refilled_while_another_batchs_done_is_watched(cupy):
+    flags = np.zeros(2, bool)
+    done = derived.done(flags, flags)  # as `to_tensordict` makes it
+    buffer = make_replay("cupy", 1, output="cupy")
+    buffer.add(0, 0, 0, 1, False)
+    batch = buffer.sample(2)
+    buffer.add(1, 0, 0, 2, True)
+    assert listed(buffer.sample(2, out=batch).terminated) == [True, True]
+    assert not done.any()

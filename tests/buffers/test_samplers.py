@@ -51,12 +51,12 @@ def test_draws_are_uniform_whatever_the_priorities(backend, length):
 
 def test_envs_may_fall_out_of_step_and_back_into_it(backend):
     buffer, times = make_replay(backend, 12, num_envs=3), np.zeros(3, int)
-    calls = [[0, 1, 2]] * 5 + [[0, 2]] + [[0, 1, 2]] * 5 + [[2, 1, 0]] * 5
-    for number, env in enumerate(env for call in calls for env in call):  # so each step is once the oldest
+    calls = [[0]] + [[0, 1, 2]] * 5 + [[0, 2]] + [[0, 1, 2]] * 5 + [[2, 1, 0]] * 5
+    for env in np.concatenate(calls):  # so each step is once the oldest
         obs = 100 * env + times[env]
         buffer.add([obs], [0], [0], [obs + 1], False, env_ids=[env])
         times[env] += 1
-        if number >= 2:
+        if times.all():
             ids = host(buffer.ids())
             held = host(buffer.get(ids).obs)
             for own, block in enumerate(drawn(buffer, 300, PerEnv()).reshape(3, -1)):

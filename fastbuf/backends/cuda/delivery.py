@@ -117,6 +117,9 @@ class ToCupy(FromDevice):
     def _wrapper(self) -> Wrap:
         return cupy_viewer(self._session.device.cupy, self._layout)
 
+    def _address(self, data: Any, shape: Shape, column: int) -> int:
+        return int(data.ptr) + self._layout.offset(shape, column)
+
     def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
         block = self._scratch.block(form.nbytes)[0] if out is None else self.data_of(out, form.shape)
         self._scratch.retain(block)

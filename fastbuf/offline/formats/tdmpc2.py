@@ -18,6 +18,6 @@ def tables(source: Source, request: Request) -> list[Table] | None:
     if reward.row_bytes > _LONGEST_EPISODE_BYTES or not np.isnan(reward.read(0, 1).flat[0]):
         return None
     table = Table(source.tree, "TD-MPC2")
-    if len(reward.shape) > 1 and reward.shape[1] > 1:
+    if len(reward.shape) > 1 + len(request.reward_shape) and reward.shape[1] > 1:
         return [torchrl.folded(table, torchrl.lanes(reward.shape[:2], 1), 2)]
     return [table]
