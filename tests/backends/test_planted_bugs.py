@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -74,8 +75,8 @@ def test_every_bug_has_its_place():
         assert (PACKAGE / KERNELS / f"{file}.py").read_text().count(right) == 1, name
 
 
-def run_suite(folder, bug=None):
-    """Run the other tests on a copy of the package, with this bug in it."""
+def run_suite(folder, bug=None, seconds=0):
+    """Run the other tests on a copy of the package, with this bug in it, and so long for each test."""
     shutil.copytree(PACKAGE, folder / "fastbuf", ignore=shutil.ignore_patterns("__pycache__"))
     if bug:
         file, right, wrong = bug
@@ -85,12 +86,16 @@ def run_suite(folder, bug=None):
     variables["HYPOTHESIS_PROFILE"] = "unshrunk"
     files = [next(TESTS.rglob(f"test_{topic}.py")) for topic in SUITE]
     command = [sys.executable, "-m", "pytest", "-xq", "-rf", "-m", "not cuda", "-pno:cacheprovider", *files]
+    command += ["-o", f"faulthandler_timeout={seconds}", "-o", "faulthandler_exit_on_timeout=true"]
     return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
 def control(tmp_path_factory):
-    return run_suite(tmp_path_factory.mktemp("control"))
+    start = time.monotonic()
+    result = run_suite(tmp_path_factory.mktemp("control"))
+    result.seconds = time.monotonic() - start
+    return result
 
 
 @pytest.mark.soak
@@ -102,7 +107,8 @@ def test_a_copy_without_a_bug_passes(control):
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_fails_a_test(control, tmp_path, name):
     assert control.returncode == 0, "the tests fail without any bug, so a failure would show nothing"
-    result = run_suite(tmp_path, BUGS[name])
-    assert "FAILED" in result.stdout or result.returncode < 0, result.stdout  # or it crashed
+    result = run_suite(tmp_path, BUGS[name], control.seconds)
+    hung = "Timeout (" in result.stderr
+    assert "FAILED" in result.stdout or hung or result.returncode < 0, result.stdout  # or it crashed
     assert "numba.core.errors" not in result.stdout  # the bug must compile
     print(result.stdout.splitlines()[-3:])
