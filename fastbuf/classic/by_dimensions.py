@@ -167,5 +167,5 @@ class ReplayMem(Adapter[Buffer]):
             if key != self._random_key or not draws:  # in another process, or after `buffer.seed`
                 self._start_generator()
             ids = self._random.integers(held.start, held.stop - 1, batch_size)
-            steps, successors = self.buffer.get(ids), self.buffer.get(ids + 1)
-        return steps.obs, steps.act, steps.rwd, steps.end, successors.obs
+            pairs = self.buffer.get(np.array((ids, ids + 1)))  # one call costs less than two
+        return pairs.obs[0], pairs.act[0], pairs.rwd[0], pairs.end[0], pairs.obs[1]

@@ -157,6 +157,8 @@ def test_replay_mem_takes_the_next_added_obs_even_after_an_end(backend):
         ("uint8", 50),
         ("float64", 50, 2),
     ]
+    assert all(array.flags.c_contiguous and array.flags.writeable for array in batches[0])
+    assert not np.shares_memory(batches[0][0], batches[0][4])
     obs, act, rwd, end, next_obs = map(np.concatenate, zip(*batches, strict=True))
     i = act[:, 0]
     assert set(i) == set(range(20, 69))
