@@ -11,6 +11,7 @@ import numpy as np
 from fastbuf import arrays, backends, nesting
 from fastbuf._core import requests, seeds, totals
 from fastbuf._core.advice import Adviser
+from fastbuf._core.kinds import KEPT_KINDS, Kinds
 from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._storage import blocks, inputs
 from fastbuf._storage.batches import DERIVED, BatchLayout, Window
@@ -30,11 +31,10 @@ S = TypeVar("S", Records, Steps)
 # As `bare`: arrays that go into a batch, and so have its dtypes, even where NumPy has none like them.
 AS_DELIVERED = "as delivered"
 
-_KEPT_KINDS = 64
 _CHUNK_BYTES = 1 << 21
 _NEVER = 2**62
 _PLAIN = {int, str, bool}
-_known_window = functools.lru_cache(_KEPT_KINDS, typed=True)(requests.read_window)
+_known_window = functools.lru_cache(KEPT_KINDS, typed=True)(requests.read_window)
 
 
 class Place(NamedTuple):
@@ -78,8 +78,8 @@ class Core(Generic[S]):
         envs = (self.num_envs or 1) if schema.framings else 0
         capacity = options.whole("capacity", capacity, 1)
         self.layout = Layout(capacity, schema.columns, priority, schema.framings, envs, on_host)
-        self._narrow = place.output in ("torch", "jax")
-        self.batch = BatchLayout(self.layout, schema.names, narrow=self._narrow)
+        narrow = place.output in ("torch", "jax")
+        self.batch = BatchLayout(self.layout, schema.names, narrow=narrow)
         key = seeds.key_of() if seed is None else seeds.key_of(seed)
         store_class = backends.store_class(place.backend, bool(self.layout.paged))
         self.store = store_class(self.layout, key, self.batch, *place[1:])
@@ -97,8 +97,7 @@ class Core(Generic[S]):
         self._known = [
             name for name in {**schema.names, **dict.fromkeys(derived)} if name not in ("ids", "weight")
         ]
-        self._kinds: dict[Any, Any] = {}
-        self._checked: dict[Any, Any] = {}
+        self._kinds = Kinds(self.store, self.layout, schema.names, self._known, narrow)
 
     # Writing
 
@@ -172,61 +171,7 @@ class Core(Generic[S]):
         """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `bare`."""
         if fields is None and not (window or adds or pad or bare):
             return self.store.reader.plain
-        # Checking names takes as long as a small gather, so those that have passed are remembered.
-        given: Any = None
-        if (
-            type(fields) in (list, dict)
-            and len(fields) <= len(self._known)
-            and set(map(type, fields)) == {str}
-        ):
-            if type(fields) is list:
-                given = tuple(fields)
-            elif set(map(type, fields.values())) == {int}:
-                given = tuple(fields.items())
-        if fields is None or given:
-            if (kind := self._checked.get(key := (given, window, adds, pad, bare))) is None:
-                if len(self._checked) >= _KEPT_KINDS:
-                    self._checked.clear()
-                kind = self._checked[key] = self._kind(fields, window, adds, pad, bare)
-            return kind
-        return self._kind(fields, window, adds, pad, bare)
-
-    def _kind(
-        self, fields: Any, window: Window | None, adds: tuple[str, ...], pad: bool, bare: bool | str
-    ) -> Any:
-        if fields is not None:
-            always = ("ids", "weight", *adds, *(("valid", "is_first") if window else ()))
-            fields = requests.read_fields(fields, self._known, always, window)
-            if (
-                "relabeled" in adds
-                and ("return_to_go", None) in fields
-                and "return_to_go" not in self.schema.names
-            ):
-                raise ValueError(
-                    "return_to_go sums the stored rewards, which do not hold for a new goal. Leave it out of "
-                    "fields, or read it with buffer.get(batch.ids)."
-                )
-        key = (fields, window, adds, pad, bare)
-        with self.lock:
-            if (kind := self._kinds.pop(key, None)) is None:
-                if bare:  # no call before the capture would help
-                    self.store.refuse_capture("Reading whole columns or episodes")
-                wanted = None if fields is None else dict(fields)
-                batch = BatchLayout(
-                    self.layout,
-                    self.schema.names,
-                    wanted,
-                    window,
-                    adds,
-                    pad,
-                    self._narrow and bare is not True,
-                )
-                kind = self.store.reader.kind(batch, bool(bare))
-                if len(self._kinds) >= _KEPT_KINDS:
-                    del self._kinds[next(iter(self._kinds))]
-                    self._checked.clear()
-            self._kinds[key] = kind
-        return kind
+        return self._kinds.get(self.lock, fields, window, adds, pad, bare)
 
     def sample(
         self,
