@@ -79,6 +79,11 @@ def _unreadable(name: str, error: Exception) -> Exception:
     )
 
 
+def is_read_as_float32(dtype: np.dtype[Any]) -> bool:
+    """JAX's bfloat16 and its kin, which NumPy does not know as numbers."""
+    return dtype.kind == "V" and np.can_cast(dtype, np.float32)
+
+
 def as_array(name: str, value: Any) -> Array:
     """`value` as an array of real numbers on the host, sharing its memory where that is possible.
 
@@ -93,7 +98,7 @@ def as_array(name: str, value: Any) -> Array:
             return _unrounded(value, array)
         if kind == "O" and array.size > MAX_LIST_ITEMS:
             raise ValueError(f"it has more than {MAX_LIST_ITEMS:,} Python objects")
-        if kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's bfloat16 and its kin
+        if is_read_as_float32(array.dtype):
             _check_copy(array.size, 4)
             return array.astype(np.float32)
     except Exception as error:  # the value's own methods may raise anything

@@ -130,7 +130,7 @@ def column_of(value: Any, name: str) -> Column:
         return _of_cells(value, name)
     array = value if type(value) in (np.ndarray, np.memmap) else None
     dtype = value.dtype
-    if dtype.kind == "V" and np.can_cast(dtype, np.float32):  # JAX's bfloat16 and its kin, read as float32
+    if arrays.is_read_as_float32(dtype):
         dtype, array = np.dtype(np.float32), None
     return Column(name, tuple(value.shape or ()), dtype, _slicer(value, name), array)
 

@@ -104,8 +104,9 @@ def _for_each_step(column: Column, role: str, rows: int, ends: Array | None, dum
             f"column with a row for each of either with keys={{{role!r}: ...}}."
         )
     flags, has_steps = np.full(rows, role == "mask"), np.diff(ends, prepend=0) > 0
-    flags[ends[has_steps] - 1] = read_bools(column, role)[has_steps]
-    if column.rows == rows and (flags != read_bools(column, role)).any():
+    given = read_bools(column, role)
+    flags[ends[has_steps] - 1] = given[has_steps]
+    if column.rows == rows and (flags != given).any():
         raise ValueError(
             f"{column.name!r} may have a flag for each step or for each episode, since there are {rows:,} of "
             "both. Remove the empty episodes."
