@@ -13,6 +13,7 @@ import torch
 
 import fastbuf
 from fastbuf import Field
+from fastbuf._core import core_of
 
 from .stubs import stubbed
 from .timing import CLOCK, Job, take_turns
@@ -29,9 +30,7 @@ def new_step():
 def jobs():
     options = {"num_envs": ENVS, "n_step": 3, "priority": fastbuf.Prioritized(), "backend": "cupy"}
     buffer = fastbuf.ReplayBuffer(64 * ENVS, Field((17,)), Field((6,)), **options)
-    state = buffer._store.state()
-    state.count = buffer.capacity  # as no kernel fills it
-    buffer._store.restore(state)
+    core_of(buffer).set_state(count=buffer.capacity)  # as no kernel fills it
     ring, row = torch.zeros(1000, 17), torch.zeros(1, 17)  # so small that the copy itself is free
 
     def assign(position):
