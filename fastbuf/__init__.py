@@ -16,7 +16,7 @@ from fastbuf.mix import Mix
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

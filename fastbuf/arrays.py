@@ -31,6 +31,10 @@ _BARE = {*_NUMBERS, *np.sctypeDict.values(), np.ndarray, range, str, bytes}
 _LISTS = {list, tuple}
 
 
+def is_on_gpu(value: Any) -> bool:
+    return bool(value.is_cuda) if is_tensor(value) else hasattr(value, "__cuda_array_interface__")
+
+
 def is_tensor(value: Any) -> bool:
     """Whether `value` is a torch tensor, without importing torch."""
     torch = sys.modules.get("torch")

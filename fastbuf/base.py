@@ -343,7 +343,7 @@ class BaseBuffer(HasOptions):
         if core.layout.priority is None:
             raise inputs.not_prioritized("update_priorities")
         if priorities is None:
-            raise TypeError("priorities must be a number, or an array in the shape of ids, but got None")
+            raise inputs.no_priorities()
         with core.lock:
             core.store.update_priorities(ids, priorities)
 
@@ -373,21 +373,26 @@ class BaseBuffer(HasOptions):
         with self._core.lock:
             self._core.store.check()
 
-    def prepare_capture(self, *, pool: int | None = None) -> None:
+    def prepare_capture(self, *, pool: int | Literal["worst"] | None = None) -> None:
         """Ready a CuPy buffer for CUDA graphs: replays of captured calls then do what the calls would.
 
-        It waits for the GPU, takes the memory that later adds may need, and ends the warnings about steps.
+        It waits for the GPU, and ends the warnings about steps. Without `pool`, it takes no memory.
 
         Args:
-            pool: Room for this many observations that steps cannot share, which is one for each reset held.
-                An add that needs more is skipped, and a later call raises. By default, room for the worst
-                case: one for each row, or two with `frame_stack`.
+            pool: Needed only to capture the adds of a `ReplayBuffer`, since a replay cannot allocate. It
+                is the room for observations that steps cannot share. `"worst"` always suffices: one for each
+                row, or two with `frame_stack`. With a number, of which one for each reset held is enough, an
+                add that needs more is skipped, and a later call raises. None keeps an earlier choice.
 
         Raises:
             ValueError: The backend is not `"cupy"`, or batches do not stay on the GPU.
             MemoryError: The pool does not fit.
         """
-        pool = None if pool is None else options.whole("pool", pool, 0, 2 * options.MAX_CAPACITY)
+        most = 2 * options.MAX_CAPACITY
+        if isinstance(pool, str):
+            options.choice("pool, if it is no number,", pool, ("worst",))
+            pool = most
+        pool = None if pool is None else options.whole("pool", pool, 0, most)
         with self._core.lock:
             self._core.store.prepare_capture(pool)
             self._core.adviser.silent = True  # it would read counters and flags back from the GPU

@@ -1,16 +1,14 @@
 """`Choices`: what a sampler may choose among."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._core import Core, requests
+from fastbuf._core import Core, picks, requests
 from fastbuf._storage.protocol import Pick
 from fastbuf._util import options
-from fastbuf._util.host_memory import check_fits
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import Shape
 
@@ -62,17 +60,14 @@ class Choices:
             raise ValueError("draw takes only one of newest, env_ids and distinct. Leave the others out.")
         if not isinstance(random, np.random.Generator):
             raise TypeError(f"random must be the sampler's NumPy Generator, but got {options.brief(random)}")
-        check_fits("A draw of so many ids", 80 * math.prod(shape), "Ask for fewer at a time.")
-        if env_ids is not None:
-            if not core.layout.envs:
-                raise ValueError("This Buffer has no envs to draw from. Make it with num_envs=...")
-            if (got := arrays.shape_of("env_ids", env_ids)) != shape:
-                if len(got) > len(shape) or any(
-                    n not in (1, m) for n, m in zip(got[::-1], shape[::-1], strict=False)
-                ):
-                    raise ValueError(f"env_ids has shape {got}, which cannot be broadcast to {shape}")
-                env_ids = np.broadcast_to(arrays.as_array("env_ids", env_ids), shape)
         newest = 0 if newest is None else options.whole("newest", newest, 1, 2**63)
+        picks.check(Pick(newest=newest, env_ids=env_ids), core.layout, shape)
+        if env_ids is not None and (got := arrays.shape_of("env_ids", env_ids)) != shape:
+            if len(got) > len(shape) or any(
+                n not in (1, m) for n, m in zip(got[::-1], shape[::-1], strict=False)
+            ):
+                raise ValueError(f"env_ids has shape {got}, which cannot be broadcast to {shape}")
+            env_ids = np.broadcast_to(arrays.as_array("env_ids", env_ids), shape)
         return self._pick(shape, random.bit_generator.random_raw() >> 1, newest, env_ids, bool(distinct))
 
     def _pick(self, shape: Shape, seed: int, newest: int, env_ids: Any, distinct: bool) -> Any:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache, partial
-from importlib import import_module
 from itertools import islice
 from typing import Any, Protocol
 
@@ -19,11 +18,10 @@ from fastbuf._util.assigning import HasOptions
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.locks import holding, in_order
 from fastbuf._util.untraced import eager
-from fastbuf.arrays import Shape, is_tensor
+from fastbuf.arrays import Shape, is_on_gpu
 from fastbuf.base import Boundary, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
-from fastbuf.errors import EmptyBufferError
 from fastbuf.goals import Goals
 from fastbuf.hindsight import Hindsight, relabeling
 from fastbuf.nesting import map_leaves
@@ -147,44 +145,38 @@ class Mix(HasOptions):
     ) -> Batch:
         if beta is not None:
             beta = options.real("beta", beta, 0.0, 1.0)
-        for number, core in enumerate(self._cores):
-            core.store.refuse_capture("Mix, which shuffles on the host,")
-            if self._shares[number] and not core.has_rows():
-                raise EmptyBufferError(f"Part {number} of the mix is empty. Add to it, or sample the others.")
         counts = _largest_remainder(self._shares, shape[-1])
         return self._mixer.sample(shape, counts, window, fields, beta, n_step, out)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to the part that its id came from. Uniform parts are skipped."""
-        count = len(self._given)
-        library: Any
-        on_host = not (getattr(ids, "is_cuda", False) or hasattr(ids, "__cuda_array_interface__"))
-        if on_host:
-            ids, library = inputs.read_integers("ids", ids), np
-            check_fits(f"Splitting {ids.size:,} ids", ids.nbytes * (count + 3), "Pass fewer at a time.")
-        else:
-            library = import_module("torch" if is_tensor(ids) else "cupy")
-            inputs.check_ids_shape("ids", tuple(ids.shape))
-            if "int" not in str(ids.dtype):
-                raise inputs.not_integers("ids", ids.dtype)
-        own_ids, sources = library.floor_divide(ids, count), library.remainder(ids, count)
-        # Each part gets all rows, with the padding id in place of the others': no part needs a sync.
-        by_part = [library.where(library.not_equal(sources, number), -1, own_ids) for number in range(count)]
-        holding(self._locks, self._update, ids if on_host else None, by_part, priorities)
+        holding(self._locks, self._update, ids, priorities)
 
-    def _update(self, host_ids: Any, by_part: list[Any], priorities: Any) -> None:
-        if host_ids is not None:  # before any part changes
-            if (least := host_ids.min(initial=-1)) < -1:
-                raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
-            for number, core in enumerate(self._cores):
-                if (last := core.unissued(by_part[number])) is not None:
-                    raise IndexError(
-                        f"id {last * len(by_part) + number} was never issued: it stands for id {last} of "
-                        f"part {number}. Pass the ids of a batch from this mix."
-                    )
+    def _update(self, ids: Any, priorities: Any) -> None:
         # The part that accepts the least goes first, so that only the first can refuse a priority.
         limits = {n: core.layout.priority.limit for n, core in enumerate(self._cores) if core.layout.priority}
-        for number in sorted(limits, key=limits.__getitem__):
+        prioritized, count = sorted(limits, key=limits.__getitem__), len(self._cores)
+        if is_on_gpu(ids) and all(self._cores[number].store.is_on_device(ids) for number in prioritized):
+            if priorities is None:
+                raise inputs.no_priorities()
+            for number in prioritized:  # each skips the ids of the others
+                self._cores[number].store.update_priorities(ids, priorities, number, count)  # type: ignore[call-arg]
+            return
+        for core in self._cores:
+            core.store.refuse_capture("A mix's update_priorities with ids or prioritized parts on the host")
+        ids = inputs.read_integers("ids", ids)
+        check_fits(f"Splitting {ids.size:,} ids", ids.nbytes * (count + 3), "Pass fewer at a time.")
+        if (least := ids.min(initial=-1)) < -1:
+            raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
+        own_ids, sources = np.divmod(ids, count)
+        by_part = [np.where(sources == number, own_ids, -1) for number in range(count)]
+        for number, core in enumerate(self._cores):  # before any part changes
+            if (last := core.unissued(by_part[number])) is not None:
+                raise IndexError(
+                    f"id {last * count + number} was never issued: it stands for id {last} of part {number}. "
+                    "Pass the ids of a batch from this mix."
+                )
+        for number in prioritized:
             self._mixer.parts[number].buffer.update_priorities(by_part[number], priorities)
 
     def __reduce__(self) -> tuple[Any, ...]:

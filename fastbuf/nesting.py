@@ -92,6 +92,15 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     return function(nested)
 
 
+def paired_leaves(first: Any, second: Any) -> Iterator[tuple[Any, Any]]:
+    """Each leaf of the first with that of the second, whose dicts may list their keys in another order."""
+    if isinstance(first, dict | tuple):
+        for key in first if isinstance(first, dict) else range(len(first)):
+            yield from paired_leaves(first[key], second[key])
+    else:
+        yield first, second
+
+
 def leaves_of(nested: Any) -> Iterator[Any]:
     """What is not a mapping or tuple, in order."""
     if isinstance(nested, tuple | Mapping):

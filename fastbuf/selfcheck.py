@@ -36,7 +36,7 @@ CASES: dict[str, dict[str, Any]] = {
         "priority": _BY_PRIORITY,
     },
     "prioritized, 1,100 envs": {  # more than one block plans their adds
-        "capacity": 5000,
+        "capacity": 10_000,
         "num_envs": 1100,
         "obs": Field((2,)),
         "priority": _BY_PRIORITY,
@@ -164,13 +164,11 @@ def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Results:
 
 def _other_reads(buffer: ReplayBuffer, step: int) -> Results:
     """Every other way to choose and to gather. They need a few steps of each env."""
-    batches = _queued_reads(buffer) | {
-        "Recent": buffer.sample(16, sampler=Recent(20), fields=["action"]),
-        "Distinct": buffer.sample((2, 16), sampler=Distinct(), fields=["action"]),
-        "distinct starts": buffer.sample_sequences(4, 2, sampler=Distinct(), fields=["action"]),
-        "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=PerEnv(), fields=["env_id"]),
+    batches = _queued_reads(buffer, _mix_of(buffer)) | {
+        "a sampler of one's own": buffer.sample(
+            16, sampler=lambda *given: Recent(20)(*given), fields=["action"]
+        ),
         "episodes": buffer.sample_episodes(2, replace=True),
-        "a mix": Mix([(buffer, 1), (buffer, 2, Recent(9))]).sample((2, 6)),
     }
     for what, batch in batches.items():
         yield from ((f"{name} in {what} {step}", values) for name, values in batch.items())
@@ -178,7 +176,11 @@ def _other_reads(buffer: ReplayBuffer, step: int) -> Results:
     yield f"the timesteps after step {step}", buffer.column("timestep")
 
 
-def _queued_reads(buffer: ReplayBuffer) -> dict[str, Batch]:
+def _mix_of(buffer: ReplayBuffer) -> Mix:
+    return Mix([(buffer, 1), (buffer, 2, Recent(9))])
+
+
+def _queued_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
     """Those that a graph can capture."""
     rows = buffer.sample((2, 8), fields=["reward", "timestep", "return_to_go"], n_step=2)
     options: dict[str, Any] = {"boundary": "edge", "before": 2, "last_obs": True, "time_major": True}
@@ -186,6 +188,11 @@ def _queued_reads(buffer: ReplayBuffer) -> dict[str, Batch]:
         "minibatches": rows,
         "history": buffer.get_sequences(rows.ids, 3, fields={"obs": 2, "action": None}, **options),
         "goals": Goals(buffer, current=0.2, future=0.5, random=0.3).sample(16, fields=[]),
+        "Recent": buffer.sample(16, sampler=Recent(20), fields=["action"]),
+        "Distinct": buffer.sample((2, 8), sampler=Distinct(), fields=["action"]),
+        "distinct starts": buffer.sample_sequences(4, 2, sampler=Distinct(), fields=["action"]),
+        "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=PerEnv(), fields=["env_id"]),
+        "mix": mix.sample((2, 6)),
     }
 
 
@@ -198,16 +205,16 @@ def _replayed(buffer: ReplayBuffer, graphs: CupyGraphs | TorchGraphs | None) -> 
         batch = buffer.sample(len(errors))
         if buffer.priority:
             buffer.update_priorities(batch.ids, errors)
-        batches = {"batch": batch, "sequences": buffer.sample_sequences(16, 2), **_queued_reads(buffer)}
+        batches = {"batch": batch, "sequences": buffer.sample_sequences(16, 2), **_queued_reads(buffer, mix)}
         for what, drawn in batches.items():
             results |= {f"{name} in the {what}": values for name, values in drawn.items()}
         return results
 
-    rng = np.random.default_rng(1)
+    rng, mix = np.random.default_rng(1), _mix_of(buffer)
     turns = ((*step, rng.normal(size=64)) for step in _steps(buffer, rng))
     train(*(first := next(turns)))
     if graphs:
-        buffer.prepare_capture()
+        buffer.prepare_capture(pool="worst")
         arrays = [graphs.put(values) for values in first]
         replay, results = graphs.capture(lambda: train(*arrays))
     for turn, given in enumerate(islice(turns, _REPLAYS)):

@@ -48,6 +48,33 @@ def assert_same(actual, expected, path="result"):
         assert actual.tobytes() == expected.tobytes(), f"{path}:\n{actual}\nis not\n{expected}"
 
 
+def assert_same_batch(actual, expected):
+    actual, expected = host(actual), host(expected)
+    np.testing.assert_allclose(actual.pop("weight"), expected.pop("weight"), rtol=1e-6)  # through pow
+    assert_same(actual, expected)
+
+
+def assert_same_state(buffer, twin):
+    assert len(buffer) == len(twin)  # first, before any other call brings the host up to date
+    buffer.check()
+    assert_same(held(buffer), held(twin))
+    assert {**buffer.stats(), "nbytes": 0} == {**twin.stats(), "nbytes": 0}
+    if twin.priority:
+        assert buffer.beta == twin.beta
+        assert_same(buffer.priorities(buffer.ids()), twin.priorities(twin.ids()))
+
+
+def stacked_steps(envs, shape=(2, 3), resets=0.15):
+    """Endless arguments of `add`, with stacks of two frames that mostly shift."""
+    rng = np.random.default_rng(0)
+    obs = rng.random((envs, *shape), np.float32)
+    while True:
+        fresh = rng.random((2, envs, *shape), np.float32)
+        next_obs, ended = np.concatenate([obs[:, 1:], fresh[0, :, :1]], axis=1), rng.random(envs) < resets
+        yield [obs, rng.integers(9, size=envs), rng.random(envs, np.float32), next_obs, ended]
+        obs = np.where(ended[:, None, None], fresh[1], next_obs)
+
+
 def make_buffer(backend, capacity=8, fields=None, **options):
     """Return a seeded Buffer with NumPy output. By default it has one float field, `x`."""
     fields = {"x": Field()} if fields is None else fields

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from fastbuf import arrays, backends, nesting
-from fastbuf._core import requests, seeds, totals
+from fastbuf._core import picks, requests, seeds, totals
 from fastbuf._core.advice import Adviser
 from fastbuf._core.kinds import KEPT_KINDS, Kinds
 from fastbuf._delivery.handoff import OUTPUTS, is_host
@@ -55,7 +55,10 @@ class Core(Generic[S]):
         window: That of the read whose sampler is running.
         max_assigned: Whether `max_priority` may be below 1, or below a priority that is held.
         episodes: The table of `fastbuf._core.episodes`, once it is needed.
+        reads_picks: Whether `gather` takes a choice that is a `Pick`.
     """
+
+    reads_picks = True
 
     def __init__(
         self,
@@ -192,7 +195,7 @@ class Core(Generic[S]):
             return self.gather(kind, self.choose(buffer, kind, shape, beta, sampler), n_step, out, goal_rule)
 
     def choose(self, buffer: Any, kind: Any, shape: Shape, beta: Any, sampler: Any) -> Choice:
-        """Needs the lock. Without a sampler, the backend draws when it gathers."""
+        """Needs the lock. Unless the sampler is the user's own, the backend draws when it gathers."""
         if self.seeding.due:
             self.settle_seed()
         if sampler is None:
@@ -207,6 +210,8 @@ class Core(Generic[S]):
                 "beta weighs draws by priority, and a sampler draws in their place. Leave beta out, and let "
                 "the sampler return (ids, weights)."
             )
+        if self.reads_picks and picks.is_described(sampler):
+            return Choice(shape, pick=picks.pick_of(sampler, self.layout, shape))
         random = self.seeding.generator(*self.store.generator()[:2])
         outer, self.window = self.window, kind.batch.window
         try:

@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastbuf._core import picks
 from fastbuf._core.core import AS_DELIVERED, Core
 from fastbuf._delivery.handoff import is_host
 from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
+from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import PART
-from fastbuf._storage.protocol import OWN_BETA
+from fastbuf._storage.protocol import OWN_BETA, Share
 from fastbuf._util.host_memory import check_fits
-from fastbuf.arrays import Shape
+from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch, BatchMaker
-from fastbuf.nesting import leaves_of
+from fastbuf.nesting import paired_leaves
 
 _KEPT_PLANS = 16
-_SHUFFLE_BYTES = 48  # for each row: a random number, its place, its source and so on
+_SHUFFLE_BYTES = 48  # for each row: its place, its source and so on
 
 
 class Part(NamedTuple):
@@ -29,7 +31,7 @@ class Part(NamedTuple):
 
 
 class _Plan:
-    """How to make one kind of mixed batch.
+    """How the host makes one kind of mixed batch.
 
     If all parts are on the CPU, they gather `direct`ly into it, or else a kernel joins their bare batches.
     Otherwise the output's library does.
@@ -58,8 +60,8 @@ class _Plan:
         self.columns = np.full((len(batch.fields), len(parts)), -2)  # see `joining.join`
         for number, own in enumerate(self.kinds):
             for name, columns in batch.names.items():
-                theirs = _in_order_of(columns, own.batch.names.get(name, -1))
-                self.columns[list(leaves_of(columns)), number] = list(leaves_of(theirs))
+                for column, theirs in paired_leaves(columns, own.batch.names.get(name, -1)):
+                    self.columns[column, number] = theirs
         self.columns[batch.extra + PART] = -2
         output = parts[0].core.place.output
         self.library, self.merger = import_module(output), JaxMerger if output == "jax" else Merger
@@ -68,11 +70,18 @@ class _Plan:
         self.maker = BatchMaker(columns, self.merger.field, form, output != "jax", self.time_major)
 
 
-def _in_order_of(model: Any, nested: Any) -> Any:
-    """Parts may list the keys of a dict in different orders."""
-    if isinstance(model, dict):
-        return {key: _in_order_of(part, nested[key]) for key, part in model.items()}
-    return tuple(map(_in_order_of, model, nested)) if isinstance(model, tuple) else nested
+def _host_needed(part: Part) -> str | None:
+    """Why this part cannot gather straight into a batch on its GPU, if it cannot."""
+    place = part.core.place
+    if place.backend != "cupy" or not part.core.reads_picks:
+        return "a part whose rows are on the host"
+    if place.output not in ("torch", "cupy") or is_host(place.device):
+        return "batches that go to the host or to JAX"
+    if part.relabeling:
+        return "a Hindsight, whose functions run on the host,"
+    if part.sampler is not None and not picks.is_described(part.sampler):
+        return "a sampler that runs on the host"
+    return None
 
 
 class Mixer:
@@ -80,11 +89,9 @@ class Mixer:
 
     def __init__(self, parts: list[Part]) -> None:
         self.parts, self._first = parts, parts[0].core
-        self._cores = list({id(part.core): part.core for part in parts}.values())
         self._adds = ("source", "relabeled") if any(part.relabeling for part in parts) else ("source",)
-        self._plans: dict[Any, _Plan] = {}
-        self._keys: list[int] = []
-        self._random, self._used = np.random.PCG64(0), 0
+        self._plans: dict[Any, Any] = {}
+        self._needs_host = next(filter(None, map(_host_needed, parts)), None)
 
     def sample(
         self,
@@ -97,25 +104,35 @@ class Mixer:
         out: Any,
     ) -> Batch:
         """`counts` has each part's rows in one call."""
+        if self._needs_host:
+            for number, part in enumerate(self.parts):
+                part.core.store.refuse_capture(f"A mix with {self._needs_host}")
+                if counts[number] and not part.core.has_rows():
+                    raise inputs.empty_part(number)
         kind = self._first.kind(fields, window, self._adds)
         if (plan := self._plans.get(kind)) is None:
+            plan = _Plan(self.parts, kind) if self._needs_host else self._device_mix(kind)
             if len(self._plans) == _KEPT_PLANS:
                 self._plans.clear()
-            plan = self._plans[kind] = _Plan(self.parts, kind)
+            self._plans[kind] = plan
+        if not isinstance(plan, _Plan):
+            return plan.sample(shape, self._shares(shape, counts, beta, n_step), out)  # type: ignore[no-any-return]
         rows = math.prod(shape)
         check_fits("A mix of so many rows", rows * plan.row_bytes, "Ask for fewer at a time.")
         if out is not None:
             self._check_out(kind, plan, shape, out)
-        self._follow_parts()
-        if plan.direct and (batch := self._gather(kind, plan, shape, counts, beta, n_step, out)) is not None:
+        places = self._shuffled(plan, shape, counts)
+        if (
+            plan.direct
+            and (batch := self._gather(kind, plan, shape, counts, places, beta, n_step, out)) is not None
+        ):
             return batch
         batches = self._draw(plan, shape[:-1], counts, beta, n_step)
-        keys = self._numbers(rows)
         if plan.in_kernel:
-            tables = (np.array(counts), plan.columns, np.empty(3 * shape[-1], np.int64))
+            tables = (np.array(counts), plan.columns, np.empty(shape[-1], np.int64))
             parts = tuple([batches.get(number) for number in range(len(counts))])
-            return self._first.store.reader.join(kind, shape, parts, tables, keys, out)  # type: ignore[attr-defined, no-any-return]
-        order = keys.reshape(shape).argsort(kind="stable")
+            return self._first.store.reader.join(kind, shape, parts, tables, places[:rows], out)  # type: ignore[attr-defined, no-any-return]
+        order = places[:rows].reshape(shape).argsort()
         merger = plan.merger(plan.names, batches, counts, order, plan.library, plan.time_major)
         batch = plan.maker.make(merger, shape)
         if out is None:
@@ -124,7 +141,15 @@ class Mixer:
         return copy_into(out, batch)
 
     def _gather(
-        self, kind: Any, plan: _Plan, shape: Shape, counts: list[int], beta: Any, n_step: Any, out: Any
+        self,
+        kind: Any,
+        plan: _Plan,
+        shape: Shape,
+        counts: list[int],
+        places: Array,
+        beta: Any,
+        n_step: Any,
+        out: Any,
     ) -> Batch | None:
         """Let each part draw into its places. None if one has nothing to draw, for `_draw` to say so."""
         readers: list[Any] = [part.core.store.reader for part in self.parts]
@@ -132,9 +157,7 @@ class Mixer:
             if count and not reader.can_draw():
                 return None
             n_step = None if n_step is None else part.core.read_n_step(n_step)
-        room, rows, first = kind.handoff.take(shape, out), math.prod(shape), 0
-        keys = self._numbers(rows)
-        places, beta = readers[0].shuffled(keys, shape[-1]), OWN_BETA if beta is None else beta
+        room, first, beta = kind.handoff.take(shape, out), 0, OWN_BETA if beta is None else beta
         for number, count in enumerate(counts):
             if count:
                 core, share = self.parts[number].core, (shape[-1], first, count, number, len(counts))
@@ -144,33 +167,37 @@ class Mixer:
                 first += count
         return kind.handoff.deliver(room, shape, out)  # type: ignore[no-any-return]
 
-    def _numbers(self, rows: int) -> Any:
-        """The next random numbers of the shuffle."""
-        keys, self._keys = self._keys, []  # in case of Ctrl-C
-        numbers, self._used, self._keys = self._random.random_raw(rows), self._used + rows, keys
-        return numbers
+    def _device_mix(self, kind: Any) -> Any:
+        from fastbuf.backends.cuda.mixing import DeviceMix
+
+        kinds = [part.core.kind(kind.batch.wanted, kind.batch.window, self._adds) for part in self.parts]
+        readers: list[Any] = [part.core.store.reader for part in self.parts]
+        return DeviceMix(kind.handoff, readers, [own.batch for own in kinds])
+
+    def _shares(self, shape: Shape, counts: list[int], beta: Any, n_step: Any) -> list[Share]:
+        """What each part with rows is to draw."""
+        shares = []
+        for number, (buffer, core, _, sampler) in enumerate(self.parts):
+            if rows := counts[number]:
+                weighed = core.layout.priority and not sampler
+                choice = core.choose(buffer, None, (*shape[:-1], rows), beta if weighed else None, sampler)
+                steps = core.n_step if n_step is None else core.read_n_step(n_step)
+                shares.append(Share(number, rows, choice, min(steps, core.layout.capacity), core.gamma))
+        return shares
+
+    def _shuffled(self, plan: _Plan, shape: Shape, counts: list[int]) -> Array:
+        """See `joining.shuffled`. It follows from the first part that draws, so a mix has no state."""
+        drawing = [number for number, count in enumerate(counts) if count]
+        (key, draws, _), *_ = [self.parts[n].core.generator() for n in drawing]  # each settles its seed
+        stride = counts[drawing[0]] * plan.kinds[drawing[0]].batch.numbers
+        joining = import_module("fastbuf.backends.cpu.joining")
+        return joining.shuffled(key, draws, stride, math.prod(shape), shape[-1])  # type: ignore[no-any-return]
 
     def _check_out(self, kind: Any, plan: _Plan, shape: Shape, out: Any) -> None:
         if plan.in_kernel or plan.merger is JaxMerger:  # which is always refused
             kind.handoff.data_of(out, shape)
         elif (had := plan.maker.contents(out)[1]) != shape:
             raise ValueError(f"out has shape {had}, but this call's is {shape}. Pass a batch that size.")
-
-    def _follow_parts(self) -> None:
-        """The shuffle follows from the parts' generators alone, so that copies of a mix go on alike."""
-        keys, used = [], 0
-        for core in self._cores:
-            key, draws, sampled = core.generator()
-            keys.append(key)
-            used += min(draws, sampled)  # a number for each row, and from the start after `seed`
-        if keys != self._keys:
-            self._keys = []
-            self._random = np.random.PCG64([part.core.generator()[0] % 2**64 for part in self.parts])
-            self._used, self._keys = 0, keys
-        if used != self._used:
-            self._keys = []  # in case of Ctrl-C
-            self._random.advance((used - self._used) % 2**128)
-            self._used, self._keys = used, keys
 
     def _draw(self, plan: _Plan, calls: Shape, counts: list[int], beta: Any, n_step: Any) -> dict[int, Any]:
         """A batch from each part. If one refuses, the draws of the others are taken back."""

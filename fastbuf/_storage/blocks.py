@@ -1,7 +1,6 @@
 """Cut a `(T, num_envs, ...)` block of steps into the T calls of `add` that it stands for."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from fastbuf import arrays
 from fastbuf._storage import inputs
@@ -27,7 +26,7 @@ def as_adds(
         )
     shape = (leading[0], envs)
     options.whole("the number of rows", shape[0] * envs, 0)
-    resident = {column for column, value in enumerate(values) if on_gpu and _is_on_gpu(value)}
+    resident = {column for column, value in enumerate(values) if on_gpu and arrays.is_on_gpu(value)}
     for column in resident:
         expected = layout.inputs[column]
         arrays.check_shape(expected.name, tuple(values[column].shape), shape + expected.field.shape)
@@ -39,7 +38,3 @@ def as_adds(
         )
     ]
     return shape, (tuple([None if value is None else value[t] for value in block]) for t in range(shape[0]))
-
-
-def _is_on_gpu(value: Any) -> bool:
-    return bool(value.is_cuda) if arrays.is_tensor(value) else hasattr(value, "__cuda_array_interface__")

@@ -276,6 +276,14 @@ def not_a_start(id_: Any, window: Window) -> ValueError:
     )
 
 
+def no_priorities() -> TypeError:
+    return TypeError("priorities must be a number, or an array in the shape of ids, but got None")
+
+
+def empty_part(number: int) -> EmptyBufferError:
+    return EmptyBufferError(f"Part {number} of the mix is empty. Add to it, or sample the others.")
+
+
 def nothing_to_pick(
     held: range, window: Window | None, shape: Shape, how: Pick, env: Any
 ) -> EmptyBufferError:
@@ -285,7 +293,7 @@ def nothing_to_pick(
     what = f"start of {window.length:,} steps" if window else "row"
     if how.distinct:
         cause, fix = f"The buffer has fewer than {shape[-1]:,} choices of a {what}", "or draw fewer"
-    elif how.env_ids is not None:
+    elif how.per_env or how.env_ids is not None:
         cause, fix = f"{'An env' if env is None else f'Env {env}'} has no {what}", "of that env"
     elif how.newest:
         cause, fix = f"The newest {how.newest:,} rows hold no {what}", "or raise newest"

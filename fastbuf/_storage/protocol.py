@@ -16,6 +16,8 @@ Columns: TypeAlias = tuple[Any, ...]
 EACH_ENV = -1
 # As the `beta` of a draw: the store's own. That one grows after every draw, whichever was used.
 OWN_BETA = -1
+# As the `seed` of a `Pick`: the store's next random number.
+OWN_SEED = -1
 
 
 class Counters(NamedTuple):
@@ -35,22 +37,34 @@ class Counters(NamedTuple):
     double_endings: int = 0
 
 
-class Choice(NamedTuple):
-    """Which rows a read is of."""
-
-    shape: Shape | None  # of its draws, if it counts as a sampling call. The last axis is one call's.
-    beta: float = OWN_BETA
-    ids: Any = None  # by default they are drawn, uniformly or by priority
-    weights: Array | None = None  # float32 on the host, to go with `ids`. By default 1.
-
-
 class Pick(NamedTuple):
-    """A uniform choice of ids, with at most one restriction."""
+    """A uniform choice of ids, with at most one restriction. Built-in samplers are such descriptions."""
 
-    seed: int
+    seed: int = OWN_SEED
     newest: int = 0
     env_ids: Any = None  # one for each draw
     distinct: bool = False
+    per_env: bool = False  # whether each call is equal blocks, one for each env
+
+
+class Choice(NamedTuple):
+    """Which rows a read is of: the caller's `ids`, a `pick`, or by default a draw by the store's own rule."""
+
+    shape: Shape | None  # of its draws, if it counts as a sampling call. The last axis is one call's.
+    beta: float = OWN_BETA
+    ids: Any = None
+    weights: Array | None = None  # float32 on the host, to go with `ids`. By default 1.
+    pick: Pick | None = None
+
+
+class Share(NamedTuple):
+    """What one part draws for the batch of a mix."""
+
+    source: int  # its number among the parts
+    rows: int  # in each call
+    choice: Choice
+    n_step: int
+    gamma: float
 
 
 class GoalRule(NamedTuple):
@@ -194,8 +208,11 @@ class Store(Protocol):
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once."""
 
+    def is_on_device(self, value: Any) -> bool:
+        """Whether it is an array on the store's GPU. `update_priorities` can split such ids of a mix."""
+
     def prepare_capture(self, pool: int | None) -> None:
-        """Let CUDA graphs capture later calls, with room for `pool` whole observations or for any number."""
+        """Let CUDA graphs capture later calls, adds too if it is given a `pool` of so many observations."""
 
     def refuse_capture(self, what: str) -> None:
         """Raise if a CUDA graph is being captured, which `what` cannot be part of."""

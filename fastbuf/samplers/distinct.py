@@ -1,15 +1,13 @@
 """`Distinct`: draw without replacement."""
 
-from typing import Any
+from fastbuf._core.picks import Described
+from fastbuf._storage.protocol import Pick
 
-import numpy as np
 
-
-class Distinct:
+class Distinct(Described):
     """Draws uniformly, with no id twice in a minibatch, as `random.sample` does."""
 
-    def __call__(self, buffer: Any, shape: tuple[int, ...], random: np.random.Generator) -> Any:
-        return buffer.choices().draw(shape, random, distinct=True)
+    _pick = Pick(distinct=True)
 
     def __repr__(self) -> str:
         return "Distinct()"

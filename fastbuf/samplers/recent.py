@@ -1,13 +1,11 @@
 """`Recent`: draw from the newest rows."""
 
-from typing import Any
-
-import numpy as np
-
+from fastbuf._core.picks import Described
+from fastbuf._storage.protocol import Pick
 from fastbuf._util import options
 
 
-class Recent:
+class Recent(Described):
     """Draws uniformly among the `newest` rows, as in emphasizing recent experience (Wang and Ross, 2019).
 
     Sequences start at those of these rows that count.
@@ -25,8 +23,9 @@ class Recent:
     def newest(self, newest: int) -> None:
         self._newest = options.whole("newest", newest, 1, 2**63)
 
-    def __call__(self, buffer: Any, shape: tuple[int, ...], random: np.random.Generator) -> Any:
-        return buffer.choices().draw(shape, random, newest=self._newest)
+    @property
+    def _pick(self) -> Pick:
+        return Pick(newest=self._newest)
 
     def __repr__(self) -> str:
         return f"Recent({self._newest})"

@@ -19,6 +19,7 @@ real_cupy = pytest.importorskip("cupy")
 compiler = importlib.import_module("cupy.cuda.compiler")
 
 ARCHITECTURES = ["75", "80", "90", "100", "120"]
+COPYING = ["gather", "plan_rows", "write_rows", "update_fields", "choose_goals", "relabel"]
 
 
 class Unloaded(real_cupy.cuda.function.Module):
@@ -57,6 +58,18 @@ def test_every_kernel_compiles_without_a_warning(build):
         for architecture, (log, code) in zip(known, pool.map(build, known), strict=True):
             assert log == "", architecture
             assert all(f".text.{name}\0".encode() in code for name in kernel_names()), architecture
+
+
+def test_the_kernels_that_copy_rows_keep_to_64_registers_and_use_no_local_memory(build, capsys):
+    report = build("90", options=(*OPTIONS, "--ptxas-options=-v"))[0]
+    pattern = r"entry function '(\w+)'.*?(\d+) bytes stack frame.*?Used (\d+) registers"
+    used = {
+        name: (int(registers), int(stack)) for name, stack, registers in re.findall(pattern, report, re.S)
+    }
+    assert set(used) == set(kernel_names())
+    with capsys.disabled():
+        print("\nsm_90, registers and bytes of local memory:", {name: used[name] for name in COPYING})
+    assert [name for name in COPYING if used[name][0] > 64 or used[name][1]] == []
 
 
 def test_no_cast_flushes_small_floats_to_zero(build, monkeypatch):

@@ -7,12 +7,23 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import assert_same, held, host, listed, make_buffer, make_replay, proportional
+from support import (
+    assert_same,
+    assert_same_batch,
+    assert_same_state,
+    held,
+    host,
+    listed,
+    make_buffer,
+    make_replay,
+    proportional,
+    stacked_steps,
+)
 
 import fastbuf
 from fastbuf import EmptyBufferError, Field
 from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
-from fastbuf.samplers import Recent
+from fastbuf.samplers import Distinct, Fresh, PerEnv, Recent
 
 pytestmark = [
     pytest.mark.capture,
@@ -20,6 +31,7 @@ pytestmark = [
 ]
 
 ENVS = 4
+steps = partial(stacked_steps, envs=ENVS)
 
 
 @pytest.fixture(params=["cupy", pytest.param("torch", marks=pytest.mark.with_torch)])
@@ -35,17 +47,6 @@ def twins(graphs, capacity=50, obs=(2, 3), **options):
     return buffer, make_replay("numba", capacity, Field(obs), **options)
 
 
-def steps(envs=ENVS, shape=(2, 3), resets=0.15):
-    """Endless arguments of `add`, with stacks of two frames that mostly shift."""
-    rng = np.random.default_rng(0)
-    obs = rng.random((envs, *shape), np.float32)
-    while True:
-        fresh = rng.random((2, envs, *shape), np.float32)
-        next_obs, ended = np.concatenate([obs[:, 1:], fresh[0, :, :1]], axis=1), rng.random(envs) < resets
-        yield [obs, rng.integers(9, size=envs), rng.random(envs, np.float32), next_obs, ended]
-        obs = np.where(ended[:, None, None], fresh[1], next_obs)
-
-
 def captured_add(graphs, buffer, step, **options):
     """A function that adds a step by a replay, and returns its ids."""
     inputs = [graphs.put(part) for part in step]
@@ -58,22 +59,6 @@ def captured_add(graphs, buffer, step, **options):
         return ids
 
     return add
-
-
-def assert_same_batch(actual, expected):
-    actual, expected = host(actual), host(expected)
-    np.testing.assert_allclose(actual.pop("weight"), expected.pop("weight"), rtol=1e-6)  # through pow
-    assert_same(actual, expected)
-
-
-def assert_same_state(buffer, twin):
-    assert len(buffer) == len(twin)  # first, before any other call brings the host up to date
-    buffer.check()
-    assert_same(held(buffer), held(twin))
-    assert {**buffer.stats(), "nbytes": 0} == {**twin.stats(), "nbytes": 0}
-    if twin.priority:
-        assert buffer.beta == twin.beta
-        assert_same(buffer.priorities(buffer.ids()), twin.priorities(twin.ids()))
 
 
 @pytest.mark.cuda_smoke
@@ -97,7 +82,7 @@ def test_replays_of_a_training_step_equal_its_calls(graphs, priority, tmp_path):
     first = arguments()
     inputs = [graphs.put(part) for part in first]
     train(buffer, *inputs), train(twin, *first)
-    buffer.prepare_capture()
+    buffer.prepare_capture(pool="worst")
     replay, (ids, *batches) = graphs.capture(lambda: train(buffer, *inputs))
     assert_same_state(buffer, twin)  # a capture runs nothing
 
@@ -142,8 +127,8 @@ def test_the_last_replay_decides_a_priority(graphs):
 @pytest.mark.parametrize("envs", [40, 1100])  # one block plans the first, and many the second
 def test_replayed_adds_keep_every_row_however_many_reset(graphs, envs):
     buffer, twin = twins(graphs, 3000, (2, 50), num_envs=envs, frame_stack=2)
-    source = steps(envs, (2, 50), resets=1)
-    buffer.prepare_capture()
+    source = stacked_steps(envs, (2, 50), resets=1)
+    buffer.prepare_capture(pool="worst")
     add = captured_add(graphs, buffer, next(source))
     for _ in range(4000 // envs):
         step = next(source)
@@ -190,11 +175,11 @@ def test_beta_anneals_in_replays_and_may_be_assigned_between_them(graphs):
 @pytest.mark.parametrize("in_graph", ["add", "sample_sequences"])
 def test_an_index_catches_up_whichever_call_is_replayed(graphs, monkeypatch, in_graph, envs):
     monkeypatch.setattr("fastbuf.backends.cuda.reader._PIECE_ROWS", 5)
-    (buffer, twin), source = twins(graphs, num_envs=envs), steps(envs)
+    (buffer, twin), source = twins(graphs, num_envs=envs), stacked_steps(envs)
     for step in [next(source) for _ in range(9)]:
         buffer.add(*step), twin.add(*step)
     assert_same_batch(buffer.sample_sequences(64, 3), twin.sample_sequences(64, 3))
-    buffer.prepare_capture()
+    buffer.prepare_capture(pool="worst")
     add = captured_add(graphs, buffer, step) if in_graph == "add" else buffer.add
     if in_graph != "add":
         replay, batch = graphs.capture(lambda: buffer.sample_sequences(64, 3))
@@ -301,7 +286,7 @@ def test_errors_in_replays_are_raised_by_check(graphs):
 def test_an_add_that_overflows_a_given_pool_is_skipped_and_reported(graphs, replayed):
     (buffer, twin), source = twins(graphs, 400, (2, 500)), steps(shape=(2, 500), resets=1)
     roomy, _ = twins(graphs, 400, (2, 500))
-    roomy.prepare_capture(), buffer.prepare_capture(pool=8)
+    roomy.prepare_capture(pool="worst"), buffer.prepare_capture(pool=8)
     assert buffer.nbytes < 0.75 * roomy.nbytes
     add = captured_add(graphs, buffer, next(source)) if replayed else buffer.add
     while listed(add(*(step := next(source))))[0] >= 0:
@@ -311,7 +296,7 @@ def test_an_add_that_overflows_a_given_pool_is_skipped_and_reported(graphs, repl
         buffer.check()
     assert_same_state(buffer, twin)
 
-    buffer.prepare_capture()  # the graph goes on in the larger pool
+    buffer.prepare_capture(pool="worst")  # the graph goes on in the larger pool
     for step in [next(source) for _ in range(110)]:
         assert_same(add(*step), twin.add(*step))
     assert_same_state(buffer, twin)
@@ -326,8 +311,15 @@ REFUSED = {
     "a new length": (lambda b, *_: b.sample_sequences(4, 3), "once before the capture"),
     "a new boundary": (lambda b, *_: b.sample_sequences(4, 2, boundary="cross"), "once before the capture"),
     "new fields": (lambda b, *_: b.sample(4, fields=["obs"]), "once before the capture"),
-    "a sampler": (lambda b, *_: b.sample(4, sampler=Recent(3)), "before or after"),
-    "a mix": (lambda b, *_: fastbuf.Mix([(b, 1)]).sample(4), "before or after"),
+    "an add without a pool": (lambda b, step, _: b.add(*step), r'pool="worst".*pool=n'),
+    "a new index of envs": (lambda b, *_: b.sample(4, sampler=PerEnv()), "once before the capture"),
+    "a new mix": (lambda b, *_: fastbuf.Mix([(b, 1)]).sample(4), "once before the capture"),
+    "choices": (lambda b, *_: b.choices().draw((2,), np.random.default_rng(0)), "Recent, Distinct or PerEnv"),
+    "Fresh": (lambda b, *_: b.sample_sequences(4, 2, sampler=Fresh()), "before or after"),
+    "a mix's host ids": (
+        lambda b, step, _: fastbuf.Mix([(b, 1)]).update_priorities([0], 1),
+        "before or after",
+    ),
     "starts": (lambda b, *_: b.starts(2), "before or after"),
     "column": (lambda b, *_: b.column("reward"), "before or after"),
     "episodes": (lambda b, *_: b.episodes(), "before or after"),
@@ -367,7 +359,7 @@ def test_what_cannot_be_captured_raises_and_leaves_the_capture_sound(graphs, tmp
     for each, step in [(each, step) for step in (next(source), next(source)) for each in (buffer, twin)]:
         each.add(*step)
     buffer.sample_sequences(4, 2), twin.sample_sequences(4, 2)
-    buffer.prepare_capture()
+    buffer.prepare_capture(pool=None if name == "an add without a pool" else "worst")
     inputs = [graphs.put(part) for part in step]
 
     def calls():
@@ -440,7 +432,7 @@ def test_shapes_fields_windows_and_goals_replay_as_their_calls(graphs):
     for step in [next(source) for _ in range(3)]:
         buffer.add(*step), twin.add(*step)
     reads(buffer), reads(twin)
-    buffer.prepare_capture()
+    buffer.prepare_capture(pool="worst")
     add = captured_add(graphs, buffer, step)
     replay, batches = graphs.capture(lambda: reads(buffer))
     for step in [next(source) for _ in range(16)]:
@@ -465,3 +457,119 @@ def test_a_sampler_is_refused_in_a_capture_even_as_the_first_draw(graphs):
 
     graphs.capture(calls)[0]()
     assert buffer.stats()["sampled"] == 2
+
+
+def test_preparing_takes_no_memory_and_adds_outside_the_graph_still_grow_the_pool(graphs):
+    (buffer, twin), source = twins(graphs, 400, (2, 500)), steps(shape=(2, 500), resets=1)
+    buffer.add(*(step := next(source))), twin.add(*step)
+    before = buffer.nbytes
+    buffer.prepare_capture()
+    errors = graphs.put(np.arange(8.0))
+
+    def train(each, errors):
+        batch = each.sample(8)
+        each.update_priorities(batch.ids, errors)
+        return batch
+
+    replay, batch = graphs.capture(lambda: train(buffer, errors))
+    assert buffer.nbytes == before
+    for step in [next(source) for _ in range(110)]:
+        assert_same(buffer.add(*step), twin.add(*step))
+        replay()
+        assert_same_batch(batch, train(twin, np.arange(8.0)))
+    assert buffer.nbytes > 1.5 * before
+    assert_same_state(buffer, twin)
+
+
+def test_a_pool_is_a_number_or_the_worst_case_and_preparing_again_keeps_it(graphs):
+    buffer, twin = twins(graphs)
+    for bad in ("all", -1, 0.5):
+        with pytest.raises((TypeError, ValueError), match="pool"):
+            buffer.prepare_capture(pool=bad)
+    buffer.prepare_capture(pool="worst"), buffer.prepare_capture()
+    step = next(steps())
+    assert_same(captured_add(graphs, buffer, step)(*step), twin.add(*step))
+
+
+@pytest.mark.parametrize("adds", ["replayed", "called"])
+@pytest.mark.parametrize("sampler", [Recent(17), Distinct(), PerEnv()], ids=repr)
+def test_built_in_samplers_replay_as_their_calls(graphs, sampler, adds):
+    (buffer, twin), source = twins(graphs), steps(resets=0.03)
+
+    def reads(each):
+        goals = fastbuf.Goals(each).sample(ENVS, sampler=sampler)
+        windows = each.sample_sequences(ENVS, 2, before=1, sampler=sampler)
+        return each.sample((2, 2 * ENVS), sampler=sampler), windows, goals
+
+    for step in [next(source) for _ in range(4)]:
+        buffer.add(*step), twin.add(*step)
+    reads(buffer), reads(twin)
+    buffer.prepare_capture(pool="worst" if adds == "replayed" else None)
+    add = captured_add(graphs, buffer, step) if adds == "replayed" else buffer.add
+    replay, batches = graphs.capture(lambda: reads(buffer))
+    for count in (0, 1, 1, 3, 20, 0, 1):
+        for step in [next(source) for _ in range(count)]:
+            add(*step), twin.add(*step)
+        replay()
+        for pair in zip(batches, reads(twin), strict=True):
+            assert_same(*pair)
+    assert_same(buffer.sample(ENVS, sampler=sampler), twin.sample(ENVS, sampler=sampler))
+    assert_same_state(buffer, twin)
+
+
+def test_per_env_follows_many_envs_through_replays(graphs, monkeypatch):
+    monkeypatch.setattr("fastbuf.backends.cuda.reader._PIECE_ROWS", 1000)
+    (buffer, twin), source = twins(graphs, 2500, num_envs=600), stacked_steps(600)
+    buffer.add(*(step := next(source))), twin.add(*step)
+    draw, twins_draw = (partial(each.sample, 1200, sampler=PerEnv()) for each in (buffer, twin))
+    draw(), twins_draw(), buffer.prepare_capture()
+    replay, batch = graphs.capture(draw)
+    for count in (1, 0, 5):
+        for step in [next(source) for _ in range(count)]:
+            buffer.add(*step), twin.add(*step)
+        replay()
+        assert_same(batch, twins_draw())
+
+
+@pytest.mark.cuda_smoke
+def test_a_mix_and_its_priority_updates_replay_as_their_calls(graphs):
+    online, offline = twins(graphs), twins(graphs, 30, priority=None, n_step=1, seed=1)
+    mix, twin = (
+        fastbuf.Mix([(theirs, 2), (ours, 2), (ours, 1, Recent(6))])
+        for ours, theirs in zip(online, offline, strict=True)
+    )
+    source = steps()
+    for each, step in [(each, step) for step in (next(source), next(source)) for each in online + offline]:
+        each.add(*step)
+
+    def train(each):
+        batches = each.sample((3, 10))
+        each.update_priorities(batches.ids, batches.reward)
+        return batches, each.sample_sequences(7, 3, boundary="pad", time_major=True, fields=["obs"])
+
+    train(mix), train(twin)
+    online[0].prepare_capture(), offline[0].prepare_capture()
+    replay, batches = graphs.capture(lambda: train(mix))
+    for step in [next(source) for _ in range(15)]:
+        online[0].add(*step), online[1].add(*step), replay()
+        for pair in zip(batches, train(twin), strict=True):
+            assert_same_batch(*pair)
+    assert_same_batch(mix.sample(9), twin.sample(9))
+    assert_same_state(*online), assert_same_state(*offline)
+
+
+@pytest.mark.parametrize(
+    "part", ["a sampler that runs on the host", "rows are on the host", "prepare_capture"]
+)
+def test_a_mix_that_cannot_be_captured_says_why_before_any_part_draws(graphs, part):
+    first = make_buffer("cupy", output=graphs.output)
+    second = make_buffer("numba" if "rows" in part else "cupy", output=graphs.output, device="cuda:0")
+    mix = fastbuf.Mix([(first, 1), (second, 1, (lambda *_: [0]) if "sampler" in part else None)])
+    first.add(x=1), second.add(x=2), mix.sample(2), first.prepare_capture()
+
+    def call():
+        with refusal(part):
+            mix.sample(2)
+
+    graphs.capture(call)[0]()
+    assert [each.stats()["sampled"] for each in (first, second)] == [1, 1]

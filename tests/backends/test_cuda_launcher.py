@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import assert_same, held, listed, make_buffer, make_replay, proportional
 
-from fastbuf import Field, selfcheck
+from fastbuf import Field, Mix, selfcheck
 from fastbuf.__main__ import main
 from fastbuf._delivery import derived
 from fastbuf.backends.cuda import launches, source
@@ -50,10 +50,38 @@ def test_the_steady_state_takes_few_launches_and_no_sync(emulator, cupy, inputs)
     with emulator.busy():  # as behind a long kernel
         counted += [iterate(arguments) for arguments in steps[26:]]
     for add, sample, update in counted:
-        assert (add.launches, sample.launches, update.launches) == (3, 2, 1)
+        assert (add.launches, sample.launches, update.launches) == (3, 2, 1)  # `where` costs one
         assert (add.syncs, sample.syncs, update.syncs) == (0, 0, 0)
         assert (add.to_device, sample.to_device) == (inputs == "host", 0)
     assert len(buffer) == 30 * 255
+
+
+@pytest.mark.parametrize("size", [1, 256, (3, 1000)])
+def test_a_uniform_sample_is_one_launch(emulator, size):
+    buffer = make_replay("cupy", 999, Field((17,)), Field((6,)), num_envs=8, n_step=3, output="cupy")
+    buffer.add(*step(8, 0))
+    for fields in (None, ["obs", "timestep"]):
+        buffer.sample(size, fields=fields)
+        with emulator.counts.during() as added:
+            buffer.sample(size, fields=fields)
+        assert (added.launches, added.syncs) == (1, 0)
+
+
+def test_a_mix_on_one_gpu_is_a_shuffle_and_a_launch_for_each_part(emulator, cupy):
+    parts = [make_replay("cupy", 99, Field((17,)), Field((6,)), num_envs=8, output="cupy") for _ in range(2)]
+    mix, where = Mix([(part, 1) for part in parts]), cupy.asarray(np.arange(8) > 2)
+    for part in parts:
+        part.prepare_capture(pool="worst")
+        part.add(*step(8, 0), where=where)  # only the device now knows how many rows there are
+    mix.sample((4, 64))
+    with emulator.counts.during() as added:
+        mix.sample((4, 64))
+    assert (added.launches, added.syncs, added.to_device) == (3, 0, 0)
+
+
+def test_a_value_of_2_gib_is_refused(emulator):
+    with pytest.raises(ValueError, match=r"x takes 2\.0 GiB.*Split it"):
+        make_buffer("cupy", 1, {"x": Field((1 << 29,))})
 
 
 def test_len_and_single_adds_need_no_sync_while_the_host_knows_the_count(emulator):
@@ -187,8 +215,8 @@ def test_large_images_and_extends_use_many_blocks(emulator, monkeypatch):
     assert min(grids[0][-1], grids[1][-1], *grids[2]) >= 128
 
 
-@pytest.mark.parametrize(("prioritized", "launched"), [(False, 4), (True, 5)])
-def test_an_add_of_many_envs_has_a_thread_for_each(emulator, cupy, monkeypatch, prioritized, launched):
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_an_add_of_many_envs_is_two_launches_with_a_thread_for_each(emulator, cupy, monkeypatch, prioritized):
     options = {"num_envs": 4096, "priority": proportional() if prioritized else None}
     buffer, twin = (
         make_replay(each, 6000, Field((17,)), Field((6,)), **options) for each in ("cupy", "numba")
@@ -201,10 +229,10 @@ def test_an_add_of_many_envs_has_a_thread_for_each(emulator, cupy, monkeypatch, 
 
     monkeypatch.setattr(launches, "run", note_threads)
     for number in (0, 1, 7):
-        arguments = step(4096, number)
+        arguments = [np.float32(part) if part.dtype == float else part for part in step(4096, number)]
         assert_same(buffer.add(*map(cupy.asarray, arguments)), twin.add(*arguments))
-    assert len(threads) == launched
-    assert sum(count < 4096 for count in threads) == prioritized  # the tree has few nodes above its leaves
+    assert len(threads) == 2
+    assert min(threads) >= 4096
     assert_same(held(buffer), held(twin))
     assert_same(buffer.sample(99).ids, twin.sample(99).ids)
 
@@ -253,6 +281,12 @@ PLANTED = {
         "race",
     ),
     "no wrap at the end of the ring": ("row += distance;", "return row + distance;", "out of bounds"),
+    "a block counts the draws before all have read them": (
+        "&& arrives_last(shared->arrived))\n",
+        "&& !blockIdx.x)\n",
+        "race",
+    ),
+    "the tree is refreshed without a fence": ("__threadfence();\n        last =", "last =", "race"),
     "wide moves at any address": ("if (bits % 16 == 0)", "if (true)", "misaligned"),
 }
 
@@ -264,7 +298,7 @@ def test_the_emulator_catches_a_planted_bug(emulator, monkeypatch, bug):
     monkeypatch.setattr(launches, "source", lambda: source.source().replace(right, wrong))
     monkeypatch.setattr(launches, "_modules", {})
     with pytest.raises(emulator.Fault, match=fault):
-        list(selfcheck.differences("prioritized, 5-step, 70 envs", "cupy", "numpy", None))
+        list(selfcheck.differences("frame stacks, 3-step, held priorities", "cupy", "numpy", None))
 
 
 def test_a_stream_that_was_chosen_with_use_stays_current(emulator, cupy):

@@ -102,3 +102,24 @@ def test_the_worst_data_stays_exact_and_its_memory_is_reused(backend):
         sizes.append(buffer.nbytes)
     assert buffer.stats()["pooled"] <= 2 * 40
     assert sizes[-1] <= 1.25 * sizes[3]
+
+
+@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
+@pytest.mark.parametrize(
+    ("frames", "size"), [(300, 1), (2, 9001), (3, 20_000)], ids=["deep", "large", "aligned"]
+)
+def test_very_deep_and_very_large_stacks_come_back_whole(backend, frames, size):
+    """A GPU finds deep stacks in several passes, and shares large frames among blocks."""
+    rng = np.random.default_rng(0)
+    buffer = make_replay(backend, frames + 5, Field((frames, size), "int32"), frame_stack=frames)
+    obs, steps = rng.integers(99, size=(frames, size), dtype=np.int32), []
+    for t in range(frames + 9):
+        next_obs = np.concatenate([obs[1:], rng.integers(99, size=(1, size), dtype=np.int32)])
+        buffer.add(obs, 0, 0, next_obs, t == frames + 6)
+        steps.append((obs, next_obs))
+        obs = -next_obs if t == frames + 6 else next_obs
+    for ids in ([4], [5, frames // 2 + 4, frames + 6, frames + 7, frames + 8]):
+        batch = buffer.get(ids)
+        assert_same(
+            (batch.obs, batch.next_obs), tuple(np.stack([steps[i][k] for i in ids]) for k in range(2))
+        )

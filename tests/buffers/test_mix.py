@@ -1,14 +1,25 @@
 """Batches from several buffers."""
 
 import copy
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import assert_same, host, listed, make_buffer, make_replay, played, proportional
+from support import (
+    assert_same,
+    assert_same_batch,
+    host,
+    listed,
+    make_buffer,
+    make_replay,
+    played,
+    proportional,
+)
+from test_frequencies import fits
 from test_hindsight import GOALS, reached, walk
 
 from fastbuf import EmptyBufferError, Field, Goals, Hindsight, Mix
-from fastbuf.samplers import Recent
+from fastbuf.samplers import Distinct, PerEnv, Recent
 
 
 def part(backend, first, **options):
@@ -207,3 +218,85 @@ def test_time_major_sequences_keep_bfloat16(backend, torch):
     with torch.inference_mode():
         assert (batch.obs.dtype, batch.obs.is_inference()) == (torch.bfloat16, False)
     assert batch.obs.tolist() == [[1.5] * 4, [2.5] * 4]
+
+
+@pytest.mark.parametrize("output", ["numpy", pytest.param("cupy", marks=pytest.mark.cuda)])
+def test_every_order_of_the_parts_is_equally_likely(backend, output, request):
+    if output == "cupy":
+        request.getfixturevalue("cupy")
+    mix = Mix([(part(backend, 0, output=output), 1) for _ in range(4)])
+    orders, found = np.unique(host(mix.sample((2400, 4), fields=[]).source), axis=0, return_inverse=True)
+    assert len(orders) == 24
+    assert fits(found.ravel(), np.ones(24))
+
+
+def test_seeding_repeats_the_shuffle_after_goals_have_been_drawn(backend):
+    parts = [played(backend, seed=seed) for seed in range(2)]
+    mix = Mix([(buffer, 1) for buffer in parts])
+    first = mix.sample(20), mix.sample(20)
+    Goals(parts[0]).sample(7)
+    for seed, buffer in enumerate(parts):
+        buffer.seed(seed)
+    assert_same((mix.sample(20), mix.sample(20)), first)
+
+
+def unlike_parts(backend, output):
+    """Their keys are in different orders, and only one stacks frames and has priorities."""
+    rng, spaces = np.random.default_rng(0), {"a": Field((2, 3), "uint8"), "b": Field((5,))}
+    options = [
+        {"frame_stack": {"a": 2}, "n_step": 3, "priority": proportional(beta_increment=0.1)},
+        {"seed": 1},
+    ]
+    parts = []
+    for keys, own in zip(("ab", "ba"), options, strict=True):
+        parts.append(
+            make_replay(backend, 40, {key: spaces[key] for key in keys}, num_envs=2, output=output, **own)
+        )
+        states = [{key: rng.integers(99, size=(2, *spaces[key].shape)) for key in keys} for _ in range(31)]
+        for obs, next_obs in pairwise(states):
+            parts[-1].add(obs, [1, 2], rng.random(2), next_obs, rng.random(2) < 0.1)
+    return Mix(
+        [(parts[0], 3), (parts[1], 2), (parts[0], 0), (parts[1], 2, Distinct()), (parts[0], 2, PerEnv())]
+    )
+
+
+@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda mix, **out: mix.sample(9, **out),
+        lambda mix, **out: mix.sample((70, 36), n_step=2, beta=0.0, fields=["next_obs", "timestep"], **out),
+        lambda mix, **out: mix.sample_sequences((2, 9), 3, **out),
+        lambda mix, **out: mix.sample_sequences(
+            (2, 18), 3, boundary="edge", before=1, last_obs=True, time_major=True, **out
+        ),
+        lambda mix, **out: mix.sample_sequences(
+            9, 4, boundary="pad", fields={"obs": 2, "reward": None}, **out
+        ),
+    ],
+)
+def test_a_mix_on_the_gpu_gives_what_one_on_the_cpu_gives(cupy, read):
+    ours, theirs = unlike_parts("cupy", "cupy"), unlike_parts("numba", "numpy")
+    batch = None
+    for _ in range(3):
+        batch, expected = read(ours, out=batch), read(theirs)
+        assert_same_batch(batch, expected)
+        errors = (expected.ids % 7 + 1).astype(np.float32)
+        (
+            ours.update_priorities(batch.ids, cupy.asarray(errors)),
+            theirs.update_priorities(expected.ids, errors),
+        )
+
+
+def test_a_part_on_the_gpu_with_nothing_to_draw_is_refused_at_once_if_the_host_knows(cupy):
+    first, twin, last = (part("cupy", 0, output="cupy", priority=proportional()) for _ in range(3))
+    with pytest.raises(EmptyBufferError, match="fewer than 6"):
+        Mix([(first, 1), (last, 1, Distinct())]).sample(12)
+    with pytest.raises(EmptyBufferError, match="Part 1"):
+        Mix([(first, 1), (make_buffer("cupy", fields=first.fields, output="cupy"), 1)]).sample(2)
+    assert_same(first.sample(9), twin.sample(9))
+    last.update_priorities(range(5), 0)
+    batch = host(Mix([(first, 1), (last, 1)]).sample(8))
+    assert listed(batch["ids"] == -1) == listed(batch["source"] == 1)
+    with pytest.raises(EmptyBufferError, match="found nothing"):
+        last.check()

@@ -89,7 +89,7 @@ def test_built_in_samplers_do_not_wait_for_the_gpu(request, cupy, sampler, lengt
     if request.config.getoption("--gpu"):
         pytest.skip("only the emulator counts")
     buffer = played("cupy", output="cupy", priority=proportional(beta_increment=0.01))
-    buffer.prepare_capture()  # so that adds have all the room they need
+    buffer.prepare_capture(pool="worst")  # so that adds have all the room they need
     step = [cupy.asarray(np.ones(shape, np.int32)) for shape in [(3, 3), 3, 3, (3, 3)]]
     where = cupy.asarray(np.array([True, False, True]))
 
@@ -319,3 +319,19 @@ def test_bad_ids_on_the_gpu_give_zeros_and_a_late_error(cupy, last, error):
     with pytest.raises(error, match="zeros"):
         buffer.check()
     assert_same(buffer.sample(9), twin.sample(9))
+
+
+def test_a_subclass_of_a_built_in_sampler_draws_in_its_own_way(backend):
+    class Sorted(Distinct):
+        def __call__(self, buffer, shape, random):
+            return np.sort(host(super().__call__(buffer, shape, random)))
+
+    buffer = played(backend, 60)
+    assert listed(drawn(buffer, 60, Sorted())) == listed(buffer.ids())
+
+
+def test_distinct_takes_several_blocks_for_a_large_draw(cupy):
+    ours, theirs = (make_buffer(backend, 3000) for backend in ("cupy", "numba"))
+    ours.extend(x=np.zeros(2600)), theirs.extend(x=np.zeros(2600))
+    for shape in (2600, (2, 1500)):
+        assert_same(drawn(ours, shape, Distinct()), drawn(theirs, shape, Distinct()))

@@ -315,7 +315,7 @@ class CommonRules(RowRules, RuleBasedStateMachine):
     def capture_and_replay(self, fresh, times):
         """The graphs live on, so every other rule comes between their replays."""
         if fresh or not self.replays:
-            self.buffer.prepare_capture()
+            self.buffer.prepare_capture(pool="worst")
             captures = self.captures() if self.rng.random() < 0.5 else [pick(self.rng, self.captures())]
             self.replays += [capture() for capture in captures]
         for _ in range(times):

@@ -74,7 +74,7 @@ def _translate(code, defines):
     exports = []
 
     def export(head):
-        name, bounds = head["name"], head["bounds"] or 1024
+        name, bounds = head["name"], (head["bounds"] or "1024").split(",")[0]
         exports.append(
             f'extern "C" __attribute__((visibility("default"))) const emulator::Kernel kernel_{name}_info ='
             f" emulator::describe<{name}>({name}, {bounds});\n"

@@ -3,8 +3,11 @@
 Plain transitions are gathered straight into their places. Other batches are joined afterwards.
 """
 
+import numpy as np
+
 from fastbuf._storage.layout import IDS, PART, WEIGHT
 from fastbuf._storage.structs import Span
+from fastbuf.arrays import Array
 from fastbuf.backends.cpu.intake import array_address, array_bytes, intake_at, tuple_items
 from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
@@ -19,29 +22,39 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     restore_gil,
     zero,
 )
-from fastbuf.backends.cpu.lowering.jit import Object, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, compiled, kernel
 from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import state_at
-from fastbuf.backends.cpu.sampling import count_draws, draw
+from fastbuf.backends.cpu.sampling import count_draws, draw, split_mix
 
-# The arrays in the tuple of a plan. ROOM has three integers for each row of one call.
+# The arrays in the tuple of a plan. ROOM has an integer for each row of one call.
 COUNTS, COLUMNS, ROOM = range(3)
 _ALL_MEMORY = 2**63 - 1
 _BASE = 64  # all memory is counted from here, since LLVM takes nothing to lie beyond a null pointer
 
 
-def shuffle(random: Object, room: Object, group: int) -> bool:
-    """Give each row its place, so that each call's rows are in the order of their `random` numbers.
+def shuffled(key: int, draws: int, stride: int, rows: int, group: int) -> Array:
+    """Four integers for each row of a mixed batch. The first `rows` are their places, part by part.
 
-    `room` has four integers for each row, the first of which become the places.
+    The rest is room for `draw_part`. `key` and `draws` are the generator of the first part, which uses
+    `stride` numbers in a call. So each call of a shaped batch is shuffled as if it were made alone.
     """
-    keys, words = as_ints(array_bytes(random, 8)), as_ints(array_bytes(room, 8))
-    order, ends = part(words, len(keys), group), part(words, 2 * len(keys), group)
-    for first in range(0, len(keys), group):
-        _sort(part(keys, first, group), order, ends)
-        for i in range(group):
-            words[first + order[i]] = first + i
+    room = np.empty(4 * rows, np.int64)
+    compiled(shuffle)(key, draws, stride, room, group)
+    return room
+
+
+def shuffle(key: int, draws: int, stride: int, room: Object, group: int) -> bool:
+    """A Fisher-Yates shuffle of each call's places."""
+    places = as_ints(array_bytes(room, 8))
+    for first in range(0, len(places) // 4, group):
+        seed = split_mix(~key, draws + first // group * stride)
+        for i in range(first, first + group):
+            places[i] = i
+        for i in range(first, first + group):
+            other = i + multiply_high(split_mix(seed, i - first), first + group - i)
+            places[i], places[other] = places[other], places[i]
     return True
 
 
@@ -76,63 +89,38 @@ def draw_part(
     return True
 
 
-def join(outputs: int, arrays: Object, parts: Object, plan: Object, random: Object) -> bool:
-    """Each call's rows are put in the order of their `random` numbers.
+def join(outputs: int, arrays: Object, parts: Object, plan: Object, shuffle: Object) -> bool:
+    """Put each row in its place, which the array `shuffle` has.
 
     `parts` has each part's tuple of arrays. COUNTS has their rows in one call. COLUMNS has, for each column
     of the result, its array in each part, or -1 for zeros, or -2 if the result has no use for the column.
     """
-    out, keys = outputs_at(outputs), as_ints(array_bytes(random, 8))
+    out, places = outputs_at(outputs), as_ints(array_bytes(shuffle, 8))
     counts, columns = (
         as_ints(array_bytes(tuple_items(plan)[COUNTS], 8)),
         as_ints(array_bytes(tuple_items(plan)[COLUMNS], 8)),
     )
-    room = as_ints(array_bytes(tuple_items(plan)[ROOM], 8))
+    rows = as_ints(array_bytes(tuple_items(plan)[ROOM], 8))
     aim(out, arrays)
-    group, count, sources = len(room) // 3, len(counts), as_ints(extra(out, PART))
-    rows, homes, bases = part(room, 0, group), part(room, group, group), part(room, 2 * group, group)
-    for call in range(len(keys) // group):
-        _sort(part(keys, call * group, group), rows, homes)
-        at = 0
+    group, count, sources = len(rows), len(counts), as_ints(extra(out, PART))
+    for call in range(len(places) // group):
+        own, at = part(sources, call * group, group), call * group
         for number in range(count):
             for i in range(counts[number]):
-                homes[at], bases[at] = number, call * counts[number] + i
+                place = places[at] - call * group
+                own[place], rows[place] = number, call * counts[number] + i
                 at += 1
-        own = part(sources, call * group, group)
-        for i in range(group):
-            own[i], rows[i] = homes[rows[i]], bases[rows[i]]
         for column in range(len(out.columns)):
-            size = len(out.columns[column]) // len(keys)
+            size = len(out.columns[column]) // len(places)
             if size and columns[column * count] != -2:
                 target = part(out.columns[column], call * group * size, group * size)
                 _copy_column(target, size, own, rows, parts, part(columns, column * count, count))
 
     ids = as_ints(out.columns[IDS])
-    for i in range(len(keys)):
+    for i in range(len(places)):
         for at in range(i * out.grid.width, (i + 1) * out.grid.width):
             ids[at] = ids[at] * count + sources[i] if ids[at] >= 0 else -1
     return True
-
-
-@kernel
-def _sort(keys: Span[int], order: Span[int], ends: Span[int]) -> None:
-    """Argsort unsigned numbers that are uniformly random: deal them into as many buckets, then tidy up."""
-    for i in range(len(keys)):
-        ends[i] = 0
-    for i in range(len(keys)):
-        ends[multiply_high(keys[i], len(keys))] += 1
-    for i in range(1, len(keys)):
-        ends[i] += ends[i - 1]
-    for i in range(len(keys) - 1, -1, -1):
-        bucket = multiply_high(keys[i], len(keys))
-        ends[bucket] -= 1
-        order[ends[bucket]] = i
-    for i in range(1, len(keys)):
-        item, at = order[i], i
-        while at and keys[order[at - 1]] ^ ~_ALL_MEMORY > keys[item] ^ ~_ALL_MEMORY:
-            order[at] = order[at - 1]
-            at -= 1
-        order[at] = item
 
 
 @kernel

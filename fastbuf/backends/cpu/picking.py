@@ -1,12 +1,15 @@
 """Choose ids uniformly for samplers: among the newest rows, from given envs, or without repeats."""
 
+import numpy as np
+
+from fastbuf._storage.protocol import OWN_SEED
 from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
 from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part, prefetch
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.rows import id_of, row_of, state_at
-from fastbuf.backends.cpu.sampling import split_mix
+from fastbuf.backends.cpu.sampling import random_bits, split_mix
 from fastbuf.backends.cpu.tracks import hop, keeps_pace, likely_row, row_at
 from fastbuf.backends.cpu.tree import descend
 
@@ -21,6 +24,7 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
     With an index of `starts`, a row that starts no window is drawn again.
     """
     s, ids = state_at(state), as_ints(array_bytes(array, 8))
+    seed = _seed(s, seed)
     env, first = -1, max(s.oldest, s.count - newest)
     count = s.count - first
     if count and not envs and not starts:
@@ -56,6 +60,11 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
 
 
 @kernel
+def _seed(s: State, seed: int) -> int:
+    return int(np.int64(random_bits(s, 0))) if seed == OWN_SEED else seed
+
+
+@kernel
 def _pick_from_envs(s: State, index: Index, ids: Span[int], envs: Span[int], seed: int) -> int:
     """Ask for where each step lies if the envs have kept pace, and look there some draws later."""
     paced = keeps_pace(s, index)
@@ -86,13 +95,14 @@ def pick_ranks(
 ) -> int:
     """Fill an array with held ids, or those of `starts`. With a `table`, none comes twice in a `group`."""
     s, ids = state_at(state), as_ints(array_bytes(array, 8))
+    seed = _seed(s, seed)
     count = int(index_at(starts).tree.sums[0]) if starts else s.count - s.oldest
     if count < (group if table else 1):
         return 0
     for first in range(0, len(ids), group):
         ranks = part(ids, first, group)
         if table:
-            _shuffle_in(ranks, count, as_ints(array_bytes(table, 8)), seed, first)
+            _shuffle_in(ranks, count, as_ints(array_bytes(table, 8)), split_mix(seed, first // group))
         else:
             for i in range(group):
                 ranks[i] = multiply_high(split_mix(seed, first + i), count)
@@ -105,12 +115,12 @@ def pick_ranks(
 
 
 @kernel
-def _shuffle_in(ranks: Span[int], count: int, table: Span[int], seed: int, number: int) -> None:
+def _shuffle_in(ranks: Span[int], count: int, table: Span[int], seed: int) -> None:
     """The first steps of a Fisher-Yates shuffle of `range(count)`. A hash table has the items that moved."""
     for slot in range(len(table)):
         table[slot] = 0
     for i in range(len(ranks)):
-        other = i + multiply_high(split_mix(seed, number + i), count - i)
+        other = i + multiply_high(split_mix(seed, i), count - i)
         own, slot = table[_slot(table, i)], _slot(table, other)
         ranks[i] = table[slot] & 0xFFFFFFFF if table[slot] else other
         table[slot] = (other + 1) << 32 | (own & 0xFFFFFFFF if own else i)

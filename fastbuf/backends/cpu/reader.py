@@ -163,8 +163,10 @@ class Reader:
         out: Batch | None,
         goal_rule: Relabeling | GoalRule | None = None,
     ) -> Any:
-        shape, beta, ids, weights = choice
+        shape, beta, ids, weights, pick = choice
         group, window = shape[-1] if shape else 0, kind.batch.window
+        if pick and shape:
+            ids = self.pick(window, shape, pick)
         if type(ids) is np.ndarray and not kind.batch.extra and weights is None and 0 < ids.size < 4096:
             ids = inputs.read_integers("ids", ids)  # the usual case, in one call
             room = kind.stage.take(ids.shape, out)
@@ -296,12 +298,6 @@ class Reader:
             else s.count > s.oldest
         )
 
-    def shuffled(self, keys: Array, group: int) -> Array:
-        """The room for the `fill_part`s of one mixed batch. See `joining.shuffle`."""
-        room = np.empty(4 * len(keys), np.int64)
-        compiled(joining.shuffle)(keys, room, group)
-        return room
-
     def fill_part(
         self,
         kind: Kind,
@@ -317,15 +313,19 @@ class Reader:
         compiled(joining.draw_part)(*where, room, *share, beta)
         self._fill(kind, arrays, len(room) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta)
 
-    def join(self, kind: Kind, shape: Shape, parts: Columns, plan: Columns, keys: Array, out: Any) -> Batch:
+    def join(self, kind: Kind, shape: Shape, parts: Columns, plan: Columns, places: Array, out: Any) -> Batch:
         """The batch of a mix, from bare batches of this backend. See `joining.join`."""
         room = kind.handoff.take(shape, out)
-        compiled(joining.join)(kind.outputs, room[0], parts, plan, keys)
+        compiled(joining.join)(kind.outputs, room[0], parts, plan, places)
         return kind.handoff.deliver(room, shape, out)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
-        seed, newest, envs, distinct = how
+        seed, newest, envs, distinct, per_env = how
         ids, tracks = np.empty(shape, np.int64), 0
+        if per_env:
+            envs = np.tile(
+                np.arange(self._layout.envs).repeat(shape[-1] // self._layout.envs), (*shape[:-1], 1)
+            )
         starts = self._index((window.kind, window.length, False)) if window and window.whole else 0
         if envs is not None:
             envs = inputs.read_integers("env_ids", envs)

@@ -212,6 +212,9 @@ class Store:
     def refuse_capture(self, what: str) -> None:
         pass
 
+    def is_on_device(self, value: Any) -> bool:
+        return False
+
     def prepare_capture(self, pool: int | None) -> None:
         raise ValueError(
             "A CUDA graph replays only work on the GPU, and this buffer works on the CPU. Make it with "

@@ -1,7 +1,5 @@
 """Hand batches over: on the device without a copy, or on the host after one."""
 
-import ctypes
-import math
 from typing import Any
 
 import numpy as np
@@ -10,28 +8,11 @@ from fastbuf._delivery.gpus import cupy_viewer
 from fastbuf._delivery.handoff import Handoff, Wrap, capsule_reader
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS
-from fastbuf._storage.state import new_grid, table
 from fastbuf.arrays import Shape
-from fastbuf.backends.cuda.allocation import DeviceMemory
-from fastbuf.backends.cuda.arguments import BatchMemory
-from fastbuf.backends.cuda.launches import Recent, Step
+from fastbuf.backends.cuda.columns import BatchColumns, Form
+from fastbuf.backends.cuda.launches import Recent
 from fastbuf.backends.cuda.session import Session
 from fastbuf.batch import Batch
-
-_CHOSEN_BYTES = 12  # an id and a weight
-
-
-class Form:
-    """How batches of one shape lie in a block of device memory.
-
-    Attributes:
-        argument: Tells a kernel of the block, after the step that `take` gave for it.
-        views: For torch, what makes each column's tensor.
-    """
-
-    def __init__(self, shape: Shape, memory: BatchMemory, argument: Any, nbytes: int) -> None:
-        self.shape, self.memory, self.argument, self.nbytes = shape, memory, argument, nbytes
-        self.views: list[tuple[Any, int, Shape]] = []
 
 
 class FromDevice(Handoff):
@@ -39,9 +20,7 @@ class FromDevice(Handoff):
 
     def __init__(self, layout: BatchLayout, output: str, session: Session, device: str) -> None:
         self._session, self._scratch = session, session.scratch
-        self.tables = DeviceMemory(session.device)
-        self._offsets = table(self.tables, [ctypes.c_int64(offset) for offset in layout.offsets])
-        self._grid = new_grid(layout, self.tables)
+        self.columns = BatchColumns(session, layout)
         self._forms: Recent[Form] = Recent()
         super().__init__(layout, output, device)
 
@@ -49,14 +28,10 @@ class FromDevice(Handoff):
         return self._forms.get(shape) or self._forms.keep(shape, self._new_form(shape))
 
     def _new_form(self, shape: Shape) -> Form:
-        layout, draws = self._layout, math.prod(shape)
-        size, time_major = layout.offset(shape, -1), self._grid.time_major and shape
-        inner = shape[-1] if time_major else 1
-        memory = BatchMemory(0, layout.padded(shape), self._offsets, size, draws, inner, self._grid)
-        return Form(shape, memory, self._session.kernels.argument(memory), size + _CHOSEN_BYTES * draws)
+        return Form(self.columns, shape)
 
-    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
-        """A block to gather a batch into, and the step that must come before the launches that do."""
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, int]:
+        """A block to gather a batch into, and its address."""
         raise NotImplementedError
 
     def deliver(self, block: Any, form: Form, out: Batch | None) -> Batch:
@@ -99,13 +74,13 @@ class ToTorch(FromDevice):
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         return int(data[0].data_ptr()) + self._layout.offset(shape, column)
 
-    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, int]:
         if out is None:
             block, address = self._scratch.block(form.nbytes)
-            return (block.untyped_storage(), form.views), (setattr, form.memory, "address", address)
+            return (block.untyped_storage(), form.views), address
         data = self.data_of(out, form.shape)
         self._scratch.retain(data)
-        return data, (setattr, form.memory, "address", data[0].data_ptr())
+        return data, data[0].data_ptr()
 
 
 class ToCupy(FromDevice):
@@ -120,10 +95,10 @@ class ToCupy(FromDevice):
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         return int(data.ptr) + self._layout.offset(shape, column)
 
-    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, int]:
         block = self._scratch.block(form.nbytes)[0] if out is None else self.data_of(out, form.shape)
         self._scratch.retain(block)
-        return block, (setattr, form.memory, "address", block.ptr)
+        return block, block.ptr
 
     def deliver(self, block: Any, form: Form, out: Batch | None) -> Batch:
         if self._output == "jax":
@@ -145,9 +120,8 @@ class Bare(ToCupy):
             block = own
         return [view(block, form.shape, column) for column in range(len(self._layout.fields))]
 
-    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
-        block, address = self._scratch.block(form.nbytes)
-        return block, (setattr, form.memory, "address", address)
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, int]:
+        return self._scratch.block(form.nbytes)
 
 
 class Download(FromDevice):
@@ -166,11 +140,10 @@ class Download(FromDevice):
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         return int(data.ctypes.data) + self._layout.offset(shape, column)
 
-    def take(self, form: Form, out: Batch | None) -> tuple[Any, Step]:
+    def take(self, form: Form, out: Batch | None) -> tuple[Any, int]:
         if out is not None:
             self.data_of(out, form.shape)
-        block, address = self._scratch.block(form.nbytes)
-        return block, (setattr, form.memory, "address", address)
+        return self._scratch.block(form.nbytes)
 
     def deliver(self, block: Any, form: Form, out: Batch | None) -> Batch:
         data, device = np.empty(self._layout.offset(form.shape, -1), np.uint8), self._session.device

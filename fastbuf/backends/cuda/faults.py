@@ -64,7 +64,8 @@ class Faults:
         if fault == Fault.POOL_FULL:
             return MemoryError(
                 "An add needed more whole observations than prepare_capture made room for, so it was skipped "
-                f"and its episodes were ended. Call prepare_capture with a larger pool, or none. {intact}"
+                "and its episodes were ended. Call prepare_capture with a larger pool, or pool='worst'. "
+                + intact
             )
         if fault == Fault.NOT_HELD:
             return IndexError(

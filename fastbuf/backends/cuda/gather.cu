@@ -1,151 +1,137 @@
-// Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames.
+// Copy the steps of a batch out of the ring, a tile of them in each block.
 
-// `put_frames` for a channels-last stack, or for a wide target.
-__device__ __noinline__ void scatter(Target target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
-    auto place = [&](i64 at) { return target.after(leaf.run ? woven_offset(leaf, done + at) : done + at).data; };
-    if (target.wide)
-        return each_word(size, 2, lane, [&](i64 at) { *(u32*)place(at) = u32(*(const u16*)(source + at)) << 16; });
-    widest(u64(target.data) | u64(source) | u64(leaf.run), [&](auto zero) {
-        using Word = decltype(zero);
-        each_word(size, sizeof(Word), lane, [&](i64 at) { *(Word*)place(at) = *(const Word*)(source + at); });
-    });
-}
+constexpr i64 MOST_PREFETCHED = 8;
 
-// Write `size` bytes of whole frames, which `done` bytes of frames come before. Null stands for all zeros.
-__device__ void put_frames(Target target, const Leaf& leaf, i64 done, const u8* source, i64 size, Lane lane) {
-    if (source && (leaf.run || target.wide)) scatter(target, leaf, done, source, size, lane);
-    else copy(target.data + done, source, size << target.wide, lane);
-}
-
-// Copy a leaf of a row's obs, or of the observation `after` it.
-//
-// A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame from
-// each row until it has them all, or meets a whole observation in a head or in the pool.
-__device__ __noinline__ void copy_obs(
-    const State& s, const Leaf& leaf, i64 row, bool after, Target target, Lane lane
-) {
-    if (!target.data) return;
-    if (row < 0) return put_frames(target, leaf, 0, nullptr, leaf.size, lane);
-    const u8* whole = nullptr;
-    i64 done = 0;
-    for (; done < leaf.size; done += leaf.frame, after = true) {
-        const Header* header = &header_of(s, row);
-        if (after) {
-            if (header->next == 0) {
-                whole = head_obs(s, header->env);
-                break;
-            }
-            row = row_after(s, row, header->next);
-            header = &header_of(s, row);
-            if (header->broke) {
-                whole = pool_entry(s, header->pool);
-                break;
-            }
-        }
-        if (header->unshifted) {
-            whole = pool_entry(s, header->pool + header->broke);
-            break;
-        }
-        put_frames(target, leaf, done, row_bytes(s, row) + leaf.offset, leaf.frame, lane);
+// If envs keep pace, the later steps of an env lie at known rows. Asking for them all at once spares a trip
+// to memory for each link.
+__device__ void prefetch_steps(const State& s, i64 row, i64 later) {
+#pragma unroll 1
+    for (i64 step = 0; step <= min(later, MOST_PREFETCHED) && row < s.capacity; step++) {
+        prefetch(row_bytes(s, row));
+        if (s.row_size > 64) prefetch(row_bytes(s, row) + 64);
+        row = row_after(s, row, s.heads.count);
     }
-    if (whole) put_frames(target, leaf, done, whole + leaf.obs_offset, leaf.size - done, lane);
 }
 
-// What some steps that continue each other sum up to.
-struct Return {
-    i64 last; // the row of the last, or -1 for padding
-    double reward, discount;
-    i64 steps;
-    bool terminated;
+// What a block knows of its steps.
+struct Steps {
+    State s;
+    Copy copies[CACHED_COPIES];
+    Place places[TILE_ROWS];
+    // For each origin, `BatchMemory::depth` frames of each step.
+    const u8* frame_data[ORIGINS][TILE_FRAMES];
+    int frame_index[ORIGINS][TILE_FRAMES];
+
+    __device__ Frame get(i64 origin, u32 at) const {
+        return {frame_data[origin][at], frame_index[origin][at]};
+    }
+    __device__ void set(i64 origin, u32 at, Frame frame) {
+        frame_data[origin][at] = frame.data, frame_index[origin][at] = frame.index;
+    }
 };
 
-__device__ Return n_step_return(const State& s, i64 row, i64 n_step, double gamma) {
-    if (row < 0) return {-1, 0.0, 0.0, 0, false};
-    double reward = widened(header_of(s, row).reward), discount = gamma;
-    i64 steps = 1;
-    for (i64 next; steps < n_step && (next = following(s, row, false)) >= 0; steps++) {
-        row = next;
-        reward += discount * widened(header_of(s, row).reward);
-        discount *= gamma;
-    }
-    return {row, reward, discount, steps, header_of(s, row).terminated};
-}
-
-__device__ bool has_vector_reward(const State& s) { return s.rewards.offset >= i64(sizeof(Header)); }
-
-// Sum each item of the rewards over up to `steps` steps. Row -1 gives zeros.
-__device__ __noinline__ void put_sums(const State& s, u8* target, i64 first, i64 steps, double gamma) {
-    for (i64 item = 0; target && item < s.rewards.size / 4; item++) {
-        double total = first < 0 ? 0.0 : reward_at(s, first, item), discount = gamma;
-        for (i64 k = 1, row = first; k < steps && row >= 0 && (row = following(s, row, false)) >= 0; k++) {
-            total += discount * reward_at(s, row, item);
-            discount *= gamma;
-        }
-        ((float*)target)[item] = narrowed(total);
-    }
-}
-
-__device__ __noinline__ void put_return(const State& s, const Outputs& out, i64 i, const Return& sum) {
-    if (!has_vector_reward(s)) out.put(REWARD, i, narrowed(sum.reward));
-    out.put(DISCOUNT, i, sum.terminated ? 0.0f : narrowed(sum.discount));
-    out.put(STEPS, i, sum.steps);
-    out.put(TERMINATED, i, sum.terminated);
-    out.put(TRUNCATED, i, sum.last >= 0 && header_of(s, sum.last).truncated);
-}
-
-__device__ __noinline__ void put_derived(const State& s, const Outputs& out, i64 i, i64 row) {
-    out.put(out.grid.extra + ENV_ID, i, row < 0 ? 0 : i64(header_of(s, row).env));
-    out.put(out.grid.extra + TIMESTEP, i, row < 0 ? 0 : header_of(s, row).step);
-    put_sums(s, out.target(out.grid.extra + RETURN_TO_GO, i, s.rewards.size), row, s.capacity, 1.0);
-}
-
-// Past a window's last step comes that step's next_obs: once, or for good with edge padding.
-__device__ void copy_with_last_obs(const State& s, const Outputs& out, const Leaf& leaf, i64 i, Lane lane) {
-    const bool* valid = out.extra<bool>(VALID);
-    i64 t = i / out.inner % out.grid.width, row = row_or_none(s, out.copied()[i]);
-    bool past = t > out.grid.before && !valid[i];
-    Target target = out.target(leaf, leaf.column, i);
-    copy_obs(s, leaf, out.grid.edge || valid[past ? i - out.inner : i] ? row : -1, past, target, lane);
-    if (t == out.grid.width - 1 && out.grid.positions[leaf.column] > out.grid.width)
-        copy_obs(s, leaf, out.grid.edge || valid[i] ? row : -1, true, target.after(out.inner * leaf.size), lane);
-}
-
-// Copy the rows that were chosen, and count their draws as calls of `group`, unless that is 0.
-extern "C" __global__ void gather(
-    Shared* shared, const __grid_constant__ Outputs out, i64 group, i64 n_step, double gamma, i64 lane_bits
+// Follow the links of step i of the batch, which is this thread's. Note its first frames, and write its
+// numbers if this is the one among the blocks with its tile that `writes` them.
+__device__ void find_step(
+    Steps& steps, const Outputs& out, i64 i, bool writes, bool draws, i64 n_step, double gamma
 ) {
-    State& s = shared->s;
+    const State& s = steps.s;
     const Grid& grid = out.grid;
-    if (thread_index() == 0) {
-        if (group && out.chosen()[0] >= 0 && !shared->refused) {
-            s.sampled += out.draws, s.draws += out.draws * grid.numbers;
-            for (i64 call = 0; call < out.draws / group; call++) s.beta = min(s.beta + s.beta_increment, 1.0);
-        }
-        shared->refused = shared->unpicked = 0;
+    i64 draw = grid.windows ? i / grid.width : i, position = i - draw * grid.width, slot = out.slot(draw),
+        row;
+    const Place place = steps.places[threadIdx.x] = out.place(slot, position);
+    auto note = [&](i64 origin, Frame frame) { steps.set(origin, threadIdx.x * out.depth, frame); };
+    bool past_end = false;
+    if (grid.windows) {
+        const bool* valid = out.extra<bool>(VALID) + out.index(place);
+        i64 nearest = row_or_none(s, out.extra<i64>(COPIED)[out.index(place)]);
+        row = grid.edge || *valid ? nearest : -1;
+        // Past a window's last step comes that step's next_obs: once, or for good with edge padding.
+        past_end = grid.last_obs && position > grid.before && !*valid;
+        if (past_end) note(OBS, first_next_frame(s, grid.edge || valid[-out.inner] ? nearest : -1));
+    } else {
+        i64 id = draws ? uniform_id(s, i) : out.chosen()[i];
+        row = row_or_none(s, id);
+        if (row >= 0) prefetch_steps(s, row, s.obs.count ? n_step + out.frames - 1 : 0);
+        if (writes) out.column<i64>(IDS)[slot] = out.shown(id);
+        if (writes) out.put_draw(slot, draws ? id >= 0 : out.chosen_weights()[i]);
     }
-    each_row(out.draws * grid.width, lane_bits, [&](i64 i, Lane lane) {
-        bool blank = grid.windows && !grid.edge && !out.extra<bool>(VALID)[i];
-        i64 row = blank ? -1 : row_or_none(s, out.copied()[i]);
-        if (!grid.windows && lane.index == 0) {
-            out.column<i64>(IDS)[i] = out.chosen()[i];
-            out.column<float>(WEIGHT)[i] = out.chosen_weights()[i];
+    note(ROW, in_row(s, row));
+    if (s.obs.count == 0) return;
+    const Return sum = n_step_return(s, row, n_step, gamma);
+    if (out.origins >> OBS & 1 && !past_end) note(OBS, first_frame(s, in_row(s, row)));
+    if (out.origins >> NEXT_OBS & 1) note(NEXT_OBS, first_next_frame(s, grid.last_obs ? row : sum.last));
+    if (out.origins >> GOAL & 1) {
+        const Frame goal = in_row(s, row_or_none(s, out.extra<i64>(GOAL_IDS)[slot]));
+        note(GOAL, out.extra<i64>(GOAL_STEPS)[slot] > 0 ? next_frame(s, goal) : first_frame(s, goal));
+    }
+    if (!writes) return;
+    put_return(s, out, place, sum);
+    if (has_vector_reward(s))
+        put_sums(s, out.target(out.columns[REWARD], place, s.rewards.size), row, n_step, gamma);
+    if (grid.extra) put_derived(s, out, place, row);
+}
+
+// Note as many of this thread's frames as there is room for, from number `first` on.
+__device__ void find_frames(Steps& steps, const Outputs& out, i64 first) {
+    u32 at = threadIdx.x * out.depth;
+#pragma unroll 1
+    for (i64 origin = OBS; origin < ORIGINS; origin++) {
+        if (!(out.origins >> origin & 1)) continue;
+        Frame frame = steps.get(origin, first ? at + out.depth - 1 : at);
+#pragma unroll 1
+        for (u32 k = !first; k < min(out.depth, out.frames - first); k++)
+            steps.set(origin, at + k, frame = next_frame(steps.s, frame));
+    }
+}
+
+// Count the draws of a batch as calls of `group`, unless that is 0 or they have failed.
+__device__ void count_draws(Shared& shared, const State& s, const Outputs& out, i64 group, bool draws) {
+    bool found = draws ? s.count > s.oldest : out.chosen()[0] >= 0 && !shared.refused;
+    shared.refused = shared.unpicked = 0;
+    if (draws && !found) report(shared, NOTHING_TO_DRAW);
+    if (!group || !found) return;
+    add_to(shared.s.sampled, out.draws);
+    shared.s.draws = s.draws + out.draws * out.grid.numbers;
+    double beta = s.beta;
+#pragma unroll 1
+    for (i64 i = 0; i < out.draws && s.beta_increment > 0.0 && beta < 1.0; i += group)
+        beta = min(beta + s.beta_increment, 1.0);
+    shared.s.beta = beta;
+}
+
+// Copy the rows that were chosen. If it `draws`, it chooses them itself, uniformly.
+extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) gather(
+    Shared* shared, const __grid_constant__ Outputs out, i64 group, i64 draws, i64 n_step, double gamma,
+    i64 tile, i64 slice_bits
+) {
+    __shared__ Steps steps;
+    bool cached = out.copies.count <= CACHED_COPIES;
+    fetch(&steps.s, &shared->s, FETCHED_STATE);
+    if (cached) fetch(steps.copies, out.copies.data, out.copies.count * sizeof(Copy), 64);
+    __syncthreads();
+    if (threadIdx.x == blockDim.x - 1 && arrives_last(shared->arrived))
+        count_draws(*shared, steps.s, out, group, draws);
+
+    Team team = {int(slice_bits)};
+    u32 count = min(tile, out.draws * out.grid.width - team.number() * tile);
+    if (threadIdx.x < count)
+        find_step(steps, out, team.number() * tile + threadIdx.x, team.slice() == 0, draws, n_step, gamma);
+#pragma unroll 1
+    for (int first = 0; first < out.frames; first += out.depth) { // more than once only for very deep stacks
+        if (first) __syncthreads();
+        if (threadIdx.x < count && out.frames > 1) find_frames(steps, out, first);
+        __syncthreads();
+#pragma unroll 1
+        for (int k = 0; k < out.copies.count; k++) {
+            const Copy& copy = cached ? steps.copies[k] : out.copies[k];
+            u32 frames = max(min(copy.frames - first, int(out.depth)), 0);
+            team.each_piece(count * frames, copy.leaf.frame, [&](u32 piece, Lane lane) {
+                u32 step = frames == 1 ? piece : piece / frames, number = piece - step * frames;
+                const Target target = out.target(copy, steps.places[step]);
+                const u8* source = steps.get(copy.origin, step * out.depth + number).of(copy.leaf);
+                if (target.data) put_frame(target, copy.leaf, first + number, source, lane);
+            });
         }
-        for (i64 k = 0; k < s.plain.count - has_vector_reward(s); k++) { // which comes last
-            const Leaf leaf = s.plain[k];
-            if (Target target = out.target(leaf, leaf.column, i); target.data)
-                put_frames(target, leaf, 0, row < 0 ? nullptr : row_bytes(s, row) + leaf.offset, leaf.size, lane);
-        }
-        if (s.obs.count == 0) return;
-        const Return sum = n_step_return(s, row, n_step, gamma); // the lanes of a row share these reads
-        if (lane.index == 0) put_return(s, out, i, sum);
-        if (lane.index == 0 && has_vector_reward(s))
-            put_sums(s, out.target(REWARD, i, s.rewards.size), row, n_step, gamma);
-        if (lane.index == 0 && grid.extra) put_derived(s, out, i, row);
-        for (i64 k = 0; k < s.obs.count; k++) {
-            const Leaf leaf = s.obs[k];
-            if (grid.last_obs) copy_with_last_obs(s, out, leaf, i, lane);
-            else copy_obs(s, leaf, row, false, out.target(leaf, leaf.column, i), lane);
-            copy_obs(s, leaf, sum.last, true, out.target(leaf, leaf.next_column, i), lane);
-        }
-    });
+    }
 }

@@ -1,17 +1,17 @@
 // Give each draw a goal: its own observation, a later one of its episode, or any.
 
-// For ids that were chosen, before their draws are counted. See `GoalRule`.
+// For ids that were chosen, before `gather` counts their draws and copies their goals. See `GoalRule`.
 extern "C" __global__ void put_goals(
-    Shared* shared, Outputs out, const Index* tracks, i64 group, double current, double future, double discount,
-    i64 lane_bits
+    Shared* shared, const __grid_constant__ Outputs out, const Index* tracks, i64 group, double current,
+    double future, double discount
 ) {
     const State& s = shared->s;
-    each_row(out.draws, lane_bits, [&](i64 i, Lane lane) {
+    each(out.draws, [&](i64 i) {
         i64 row = row_or_none(s, out.chosen()[i]), number = number_of(out, i, group) + group, steps = 0;
         double kind = random_fraction(s, number);
         if (row >= 0 && kind >= future) {
             steps = -1;
-            row = row_of(s, s.oldest + below(random_bits(s, number + group), s.count - s.oldest));
+            row = row_of(s, uniform_id(s, number + group));
         } else if (row >= 0 && kind >= current) {
             i64 later = steps_after(s, *tracks, row);
             double tail = log(1.0 - random_fraction(s, number + group));
@@ -19,11 +19,7 @@ extern "C" __global__ void put_goals(
             else steps = 1 + (discount > 0.0 ? i64(min(tail / log(discount), double(later))) : 0);
             row = hop(s, *tracks, row, steps - 1);
         }
-        if (lane.index == 0) {
-            out.extra<i64>(GOAL_IDS)[i] = row < 0 ? -1 : id_of(s, row);
-            out.extra<i64>(GOAL_STEPS)[i] = steps;
-        }
-        for (i64 k = 0; k < s.obs.count; k++)
-            copy_obs(s, s.obs[k], row, steps > 0, out.target(s.obs[k], out.grid.extra + FIRST_GOAL + k, i), lane);
+        out.extra<i64>(GOAL_IDS)[i] = row < 0 ? -1 : id_of(s, row);
+        out.extra<i64>(GOAL_STEPS)[i] = steps;
     });
 }

@@ -1,13 +1,21 @@
 // Choose new goals for a batch, and put in the rewards that they earn.
 
+// Copy a leaf of a row's next_obs. Goals are small, so each lane follows the links itself.
+__device__ void copy_next_obs(const State& s, const Leaf& leaf, i64 row, Target target, Lane lane) {
+    Frame frame = in_row(s, row);
+#pragma unroll 1
+    for (u32 number = 0; target.data && number * leaf.frame < leaf.size; number++)
+        put_frame(target, leaf, number, (frame = next_frame(s, frame)).of(leaf), lane);
+}
+
 // For ids that were chosen: copy out what the caller's functions need. `goals` gets each one's row, or -1 if
 // the draw is not relabeled.
-extern "C" __global__ void choose_goals(
-    Shared* shared, Outputs out, const Index* tracks, i64 group, i64* goals, u8* achieved, u8* desired, i64 leaf,
-    i64 n_step, double ratio, i64 final, i64 lane_bits
+extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) choose_goals(
+    Shared* shared, const __grid_constant__ Outputs out, const Index* tracks, i64 group, i64* goals,
+    u8* achieved, u8* desired, i64 leaf, i64 n_step, double ratio, i64 final, i64 lane_bits
 ) {
     const State& s = shared->s;
-    const Leaf goal = s.obs[leaf];
+    const Leaf& goal = s.obs[leaf];
     each_row(out.draws, lane_bits, [&](i64 i, Lane lane) {
         i64 row = row_or_none(s, out.chosen()[i]), goal_row = row, number = number_of(out, i, group) + group;
         if (row >= 0) {
@@ -16,8 +24,8 @@ extern "C" __global__ void choose_goals(
         }
         if (lane.index == 0) goals[i] = random_fraction(s, number) < ratio ? goal_row : -1;
         for (i64 at = i * n_step * goal.size; at < (i + 1) * n_step * goal.size; at += goal.size) {
-            copy_obs(s, goal, row, true, {achieved + at}, lane);
-            copy_obs(s, goal, goal_row, true, {desired + at}, lane);
+            copy_next_obs(s, goal, row, {achieved + at}, lane);
+            copy_next_obs(s, goal, goal_row, {desired + at}, lane);
             // A short window repeats its last step.
             if (row >= 0 && following(s, row, false) >= 0) row = following(s, row, false);
         }
@@ -25,7 +33,7 @@ extern "C" __global__ void choose_goals(
 }
 
 // Change the relabeled rows of a gathered batch. The inputs have a row for each step.
-extern "C" __global__ void relabel(
+extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) relabel(
     Shared* shared, const __grid_constant__ Outputs out, const i64* goals, const __grid_constant__ Inputs in,
     i64 achieved, i64 desired, i64 n_step, double gamma, i64 lane_bits
 ) {
@@ -36,22 +44,21 @@ extern "C" __global__ void relabel(
         if (goals[i] < 0) return;
         Return sum = {row_of(s, out.chosen()[i]), widened(reward_of(in, i * n_step)), gamma, 1, false};
         for (i64 next;; sum.steps++) {
-            sum.terminated = judged ? flag_of(in, TERMINATED, i * n_step + sum.steps - 1) : header_of(s, sum.last).terminated;
+            sum.terminated = judged ? flag_of(in, TERMINATED, i * n_step + sum.steps - 1)
+                                    : header_of(s, sum.last).terminated;
             if (sum.terminated || sum.steps == n_step || (next = following(s, sum.last, false)) < 0) break;
             sum.last = next;
             sum.reward += sum.discount * widened(reward_of(in, i * n_step + sum.steps));
             sum.discount *= gamma;
         }
-        if (lane.index == 0) put_return(s, out, i, sum);
-        for (i64 k = 0; k < s.obs.count; k++) {
-            const Leaf leaf = s.obs[k];
-            Target after = out.target(leaf, leaf.next_column, i);
-            if (k == desired) {
-                copy_obs(s, s.obs[achieved], goals[i], true, out.target(leaf, leaf.column, i), lane);
-                copy_obs(s, s.obs[achieved], goals[i], true, after, lane);
-            } else if (judged && sum.terminated) { // which may have cut the window short
-                copy_obs(s, leaf, sum.last, true, after, lane);
-            }
+        if (lane.index == 0) put_return(s, out, {i, 0}, sum);
+        for (i64 k = 0; k < out.copies.count; k++) {
+            const Copy& copy = out.copies[k];
+            if (copy.leaf.column == s.obs[desired].column)
+                copy_next_obs(s, s.obs[achieved], goals[i], out.target(copy, {i, 0}), lane);
+            else if (copy.origin == NEXT_OBS && judged && sum.terminated) // which may have cut the window
+                                                                          // short
+                copy_next_obs(s, copy.leaf, sum.last, out.target(copy, {i, 0}), lane);
         }
     });
 }

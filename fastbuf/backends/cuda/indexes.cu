@@ -69,13 +69,13 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
             // Near the root, each node would be done many times.
             if (i64 nodes = level_width(index.tree, height); nodes <= rows)
                 return each(nodes, [&](i64 node) { refresh(index.tree, height, node); });
-            refresh_ids(index.tree, height, s.capacity, piece.evicted, piece.evicted_stop);
+            refresh_ids(index.tree, height, s.capacity, piece.evicted, piece.evicted_stop, in_grid());
             each(rows, [&](i64 i) {
                 if (enabled[i] >= 0) refresh(index.tree, height, ancestor(enabled[i], height));
             });
         }
     };
-    for (bool more = true; more; more = index.count < s.count) {
+    while (!until_done || index.count < s.count || index.oldest < s.oldest) {
         each_phase(first_phase, stop_phase, take_piece);
         if (!until_done) return;
         __syncthreads();

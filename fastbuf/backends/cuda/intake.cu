@@ -1,19 +1,22 @@
 // Read a call's inputs. Those on the device keep their own dtype, and are cast here as NumPy would.
 
-__device__ i64 size_of(int kind) {
-    if (kind == BOOL || kind == UINT8 || kind == INT8) return 1;
-    if (kind == UINT16 || kind == INT16 || kind == FLOAT16 || kind == BFLOAT16) return 2;
-    return kind == UINT32 || kind == INT32 || kind == FLOAT32 ? 4 : 8;
+// The size of an element, as a power of two.
+__device__ int size_bits(int kind) {
+    if (kind == BOOL || kind == UINT8 || kind == INT8) return 0;
+    if (kind == UINT16 || kind == INT16 || kind == FLOAT16 || kind == BFLOAT16) return 1;
+    return kind == UINT32 || kind == INT32 || kind == FLOAT32 ? 2 : 3;
 }
 
-__device__ u64 load_bits(const u8* at, i64 size) {
+__device__ int size_of(int kind) { return 1 << size_bits(kind); }
+
+__device__ u64 load_bits(const u8* at, int size) {
     return size == 1   ? u64(*at)
            : size == 2 ? u64(*(const u16*)at)
            : size == 4 ? u64(*(const u32*)at)
                        : *(const u64*)at;
 }
 
-__device__ void store_bits(u8* at, i64 size, u64 bits) {
+__device__ void store_bits(u8* at, int size, u64 bits) {
     if (size == 1) *at = u8(bits);
     else if (size == 2) *(u16*)at = u16(bits);
     else if (size == 4) *(u32*)at = u32(bits);
@@ -95,9 +98,9 @@ __device__ Cast cast(u64 bits, int kind, int target) {
     return {kept ? bits & (~0ULL >> (64 - 8 * size_of(target))) : 0, kept};
 }
 
-// Not inlined, like the two loops over elements below: that would multiply the time to compile.
-__device__ __noinline__ Cast read_element(const u8* data, i64 index, int kind, int target) {
-    u64 bits = load_bits(data + index * size_of(kind), size_of(kind));
+// Not inlined, which would multiply the time to compile.
+__device__ __noinline__ Cast read_element(const u8* data, u32 index, int kind, int target) {
+    u64 bits = load_bits(data + (i64(index) << size_bits(kind)), size_of(kind));
     return kind == target ? Cast{bits, true} : cast(bits, kind, target);
 }
 
@@ -106,37 +109,8 @@ struct Value {
     const u8* data;
     int kind, target;
 
-    __device__ Cast element(i64 index) const { return read_element(data, index, kind, target); }
-    __device__ Value after(i64 bytes) const {
-        return {data + bytes / size_of(target) * size_of(kind), kind, target};
-    }
+    __device__ Cast element(u32 index) const { return read_element(data, index, kind, target); }
 };
-
-__device__ __noinline__ void copy_elements(u8* target, Value value, i64 size, Lane lane) {
-    i64 width = size_of(value.target);
-    each_word(size, width, lane, [&](i64 at) {
-        store_bits(target + at, width, value.element(at / width).bits);
-    });
-}
-
-__device__ __noinline__ bool same_elements(Value first, Value second, i64 size, Lane lane) {
-    i64 width = size_of(first.target);
-    bool equal = true;
-    each_word(size, width, lane, [&](i64 at) {
-        equal &= first.element(at / width).bits == second.element(at / width).bits;
-    });
-    return equal;
-}
-
-__device__ void copy(u8* target, Value value, i64 size, Lane lane) {
-    if (value.kind == value.target) copy(target, value.data, size, lane);
-    else copy_elements(target, value, size, lane);
-}
-
-__device__ bool same(Value first, Value second, i64 size, Lane lane) {
-    bool direct = first.kind == first.target && second.kind == second.target;
-    return direct ? same(first.data, second.data, size, lane) : same_elements(first, second, size, lane);
-}
 
 __device__ Input input_of(const Inputs& in, i64 column) {
     if (column < DIRECT_INPUTS) return in.direct[column];
@@ -159,7 +133,8 @@ __device__ Value value_of(const Inputs& in, i64 column, i64 i) {
 }
 
 __device__ u64 scalar_of(const Inputs& in, i64 column, i64 i) {
-    return value_of(in, column, i).element(0).bits;
+    const Value value = value_of(in, column, i);
+    return value.kind == value.target ? load_bits(value.data, size_of(value.kind)) : value.element(0).bits;
 }
 __device__ bool flag_of(const Inputs& in, i64 column, i64 i) { return scalar_of(in, column, i) != 0; }
 __device__ float reward_of(const Inputs& in, i64 i) { return __uint_as_float(u32(scalar_of(in, REWARD, i))); }

@@ -56,6 +56,7 @@ class Call:
     keep: list[Any]  # the memory that was made for it
     # What lets a later call with like inputs use it again.
     steps: list[Step] = field(default_factory=list)
+    ids: Span[int] | None = None  # of an add: where its launches put the ids
     aim: Callable[[list[int]], Any] = len  # takes each input's address, and ignores it unless `repeatable`
 
     @property

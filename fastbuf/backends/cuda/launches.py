@@ -10,15 +10,15 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from fastbuf._delivery.gpus import CPU_WORKS
-from fastbuf.backends.cuda.arguments import GRID_BLOCK, PHASED_BLOCK, SCAN_BLOCKS
+from fastbuf.backends.cuda.arguments import GRID_BLOCK, PHASED_BLOCK, PHASED_BLOCKS
 from fastbuf.backends.cuda.source import OPTIONS, source
+from fastbuf.backends.cuda.tiling import WARP
 
 V = TypeVar("V")
 
 # A function and its arguments: a launch, or what must go with one.
 Step = tuple[Any, ...]
 
-_WARP = 32
 _MAX_BLOCKS = 1 << 20
 # Up to this many rows that each walk the tree, one block with barriers saves a launch for each phase.
 _ONE_BLOCK_WALKS = 2048
@@ -56,11 +56,14 @@ class Kernels:
         """An argument that passes what a ctypes object holds at each launch. Keep that object alive."""
         return self._pointer(ctypes.addressof(value))
 
+    def launch(self, name: str, blocks: int, threads: int, args: tuple[Any, ...], stream: Any) -> list[Step]:
+        return [(self._functions[name], (blocks,), (threads,), args, 0, stream)]
+
     def spread(self, name: str, threads: int, args: tuple[Any, ...], stream: Any) -> list[Step]:
         """A launch with about this many threads, which share the work however many they are."""
         block = min(GRID_BLOCK, _whole_warps(threads))
         grid = min(max(-(-threads // block), 1), _MAX_BLOCKS)
-        return [(self._functions[name], (grid,), (block,), args, 0, stream)]
+        return self.launch(name, grid, block, args, stream)
 
     def phased(self, name: str, rows: int, phases: range, args: tuple[Any, ...], stream: Any) -> list[Step]:
         """The launches of a kernel that works in phases: see `each_phase`."""
@@ -69,7 +72,7 @@ class Kernels:
         return self.in_grids(name, rows, phases, args, stream)
 
     def in_grids(self, name: str, rows: int, phases: range, args: tuple[Any, ...], stream: Any) -> list[Step]:
-        kernel, grid = self._functions[name], min(-(-rows // GRID_BLOCK), SCAN_BLOCKS)
+        kernel, grid = self._functions[name], min(-(-rows // GRID_BLOCK), PHASED_BLOCKS)
         return [(kernel, (grid,), (GRID_BLOCK,), (*args, phase, phase + 1), 0, stream) for phase in phases]
 
     def in_one_block(
@@ -86,8 +89,8 @@ def run(steps: Iterable[Step]) -> None:
 
 
 def _whole_warps(threads: int) -> int:
-    return max(-(-threads // _WARP), 1) * _WARP
+    return max(-(-threads // WARP), 1) * WARP
 
 
 def kernel_names() -> list[str]:
-    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)\(", source())
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\([\w, ]+\)\s+)?(\w+)\(", source())

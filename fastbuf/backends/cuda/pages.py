@@ -20,13 +20,14 @@ class Pages:
 
     Attributes:
         count: The pages in the pool.
+        fixed: Whether no add needs the host, so that one may be captured.
         may_skip: Whether the pool has been fixed at a size that an add may exceed.
 
     Every method needs the device to be current.
     """
 
     def __init__(self, layout: Layout, memory: DeviceMemory, mirror: Mirror, address: int) -> None:
-        self.count, self.may_skip = 0, False
+        self.count, self.fixed, self.may_skip = 0, not layout.obs, False
         self._layout, self._memory, self._mirror, self._address = layout, memory, mirror, address
         self._per_row = (1 + layout.stacked) * bool(layout.obs)
         self._most = self._pages_for(self._per_row * layout.capacity) if layout.obs else 0
@@ -63,12 +64,12 @@ class Pages:
             self._unseen = mirror.countdown = 0
         return sure
 
-    def fix(self, entries: int | None) -> None:
-        """Make room for this many entries, or for any number, so that no add needs the host."""
+    def fix(self, entries: int) -> None:
+        """Make room for this many entries, or as many as there can be, and grow no more."""
         self._mirror.refresh()
-        wanted = self._most if entries is None else min(self._pages_for(entries), self._most)
+        wanted = min(self._pages_for(entries), self._most)
         self.grow_to(wanted, _SMALLER_FIXED_POOL)
-        self.may_skip = self.count < self._most
+        self.fixed, self.may_skip = True, self.count < self._most
         self._memory.write(self._address + _FIXED_OFFSET, bytes([True]))
 
     def grow_if_refused(self) -> bool:

@@ -1,19 +1,25 @@
 // Choose ids uniformly for samplers: among the newest rows, from given envs, or without repeats.
 
-__device__ void put_picked(Shared& shared, i64* ids, i64 i, i64 row) {
-    ids[i] = row < 0 ? -1 : id_of(shared.s, row);
-    if (row < 0) report(shared, NOTHING_TO_PICK), add_to(shared.unpicked, 1);
+// A seed of OWN_SEED stands for the buffer's next random number.
+__device__ u64 seed_of(const State& s, i64 seed) { return seed == OWN_SEED ? random_bits(s, 0) : u64(seed); }
+
+// `out` is either the batch that a gather will fill, or has no columns and is only the ids.
+__device__ void put_picked(Shared& shared, const Outputs& out, i64 i, i64 row) {
+    out.chosen()[i] = row < 0 ? -1 : id_of(shared.s, row);
+    if (out.padded) out.chosen_weights()[i] = row >= 0;
+    if (row < 0) report(shared, NOTHING_TO_PICK), add_to(out.padded ? shared.refused : shared.unpicked, 1);
 }
 
-// Among the `newest`, or with `tracks` from the env that `in` has for each draw. With an index of `starts`, a
-// row that starts no window is drawn again.
+// Among the `newest`, or with `tracks` from an env for each draw: each in turn for `per_env` draws, or if
+// that is 0 the one that `in` has. With an index of `starts`, a row that starts no window is drawn again.
 extern "C" __global__ void pick(
-    Shared* shared, i64* ids, i64 draws, const Index* starts, const Index* tracks,
-    const __grid_constant__ Inputs in, i64 newest, i64 seed
+    Shared* shared, const __grid_constant__ Outputs out, const Index* starts, i64 seed, const Index* tracks,
+    const __grid_constant__ Inputs in, i64 per_env, i64 newest
 ) {
     const State& s = shared->s;
-    each(draws, [&](i64 i) {
-        i64 env = tracks ? entry_id(in, i) : -1, first = max(s.oldest, s.count - newest), count = s.count - first;
+    each(out.draws, [&](i64 i) {
+        i64 env = !tracks ? -1 : per_env ? i / per_env % s.heads.count : entry_id(in, i);
+        i64 first = max(s.oldest, s.count - newest), count = s.count - first;
         if (tracks) {
             bool known = env >= 0 && env < tracks->seen.count;
             first = known ? tracks->gone[env] + 1 : 0;
@@ -23,7 +29,7 @@ extern "C" __global__ void pick(
             i64 row = tracks ? row_at(s, *tracks, place << tracks->env_bits | env) : row_of(s, place);
             return !starts || starts->valid[row] ? row : -1;
         };
-        u64 bits = split_mix(u64(seed), i);
+        u64 bits = split_mix(seed_of(s, seed), i);
         i64 row = -1;
         for (i64 attempt = 0; row < 0 && attempt < 4 * count; attempt++)
             row = start_at(first + below(attempt ? split_mix(bits, attempt) : bits, count));
@@ -33,24 +39,71 @@ extern "C" __global__ void pick(
             found += start >= 0;
             if (start >= 0 && below(split_mix(bits, -found), found) == 0) row = start;
         }
-        put_picked(*shared, ids, i, row);
+        put_picked(*shared, out, i, row);
     });
 }
 
-// Among all held rows, or those of `starts`, each of which has mass 1.
+// The first `group` steps of a Fisher-Yates shuffle of `count` items, for each group of `draws`, in linear
+// time.
 //
-// A `distinct` group is the start of a Fisher-Yates shuffle. Each thread traces its item back through the
-// swaps before its own, which it draws again.
-extern "C" __global__ void pick_ranks(
-    Shared* shared, i64* ids, i64 draws, const Index* starts, i64 group, i64 distinct, i64 seed
+// Step t swaps item t with a later one, which depends on t alone. So the steps are listed by that later
+// place, in a hash table, and each thread traces its own item back through the few swaps that have moved it.
+struct Shuffle {
+    int* table; // for each draw the head of a list, and then for each the next in its list. Steps count
+                // from 1.
+    i64 draws, group, count;
+    u64 key;
+    i64 number, stride; // the seed of group g is random number `number + g * stride` of the key
+
+    // In the last phase, calls f(i, item) for each draw.
+    template <class F> __device__ void run(i64 phase, F f) const {
+        each(draws, [&](i64 i) {
+            if (phase == CLEAR_LISTS) return void(table[i] = 0);
+            u64 seed = split_mix(key, number + i / group * stride);
+            auto other = [&](i64 t) { return t + below(split_mix(seed, t), count - t); };
+            i64 own = i % group, item = other(own);
+            int *heads = table + (i - own), *nexts = heads + draws;
+            if (phase == LIST_SWAPS) return void(nexts[own] = atomicExch(&heads[item % group], int(own + 1)));
+            for (i64 before = own, latest; true; item = before = latest) {
+                latest = -1;
+                for (i64 t = heads[item % group] - 1; t >= 0; t = nexts[t] - 1)
+                    if (t < before && t > latest && other(t) == item) latest = t;
+                if (latest < 0) return f(i, item);
+            }
+        });
+    }
+};
+
+// Among all held rows, or those of `starts`, each of which has mass 1. With a `table`, none comes twice in a
+// `group`.
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) pick_ranks(
+    Shared* shared, const __grid_constant__ Outputs out, const Index* starts, i64 seed, int* table, i64 group,
+    i64 first_phase, i64 stop_phase
 ) {
     const State& s = shared->s;
     i64 count = starts ? i64(starts->tree.sums[0]) : s.count - s.oldest;
-    each(draws, [&](i64 i) {
-        if (count < (distinct ? group : 1)) return put_picked(*shared, ids, i, -1);
-        i64 own = distinct ? i % group : 0, rank = own + below(split_mix(u64(seed), i), count - own);
-        for (i64 t = own - 1; t >= 0; t--)
-            if (t + below(split_mix(u64(seed), i - own + t), count - t) == rank) rank = t;
-        put_picked(*shared, ids, i, starts ? descend(starts->tree, double(rank)) : row_of(s, s.oldest + rank));
+    const Shuffle shuffle = {table, out.draws, group, count, seed_of(s, seed), 0, 1};
+    auto put = [&](i64 i, i64 rank) {
+        put_picked(
+            *shared, out, i, starts ? descend(starts->tree, double(rank)) : row_of(s, s.oldest + rank)
+        );
+    };
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        if (count < (table ? group : 1))
+            each(phase ? 0 : out.draws, [&](i64 i) { put_picked(*shared, out, i, -1); });
+        else if (table) shuffle.run(phase, put);
+        else each(out.draws, [&](i64 i) { put(i, below(split_mix(shuffle.key, i), count)); });
+    });
+}
+
+// The order of a mix's rows in each of its calls, from the generator of its first part, which is this buffer
+// and uses `stride` numbers in a call.
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) shuffle_mix(
+    Shared* shared, int* order, i64 draws, i64 group, i64 stride, i64 first_phase, i64 stop_phase
+) {
+    const State& s = shared->s;
+    const Shuffle shuffle = {order + draws, draws, group, group, ~u64(s.key), s.draws, stride};
+    each_phase(first_phase, stop_phase, [&](i64 phase) {
+        shuffle.run(phase, [&](i64 i, i64 item) { order[i] = int(item); });
     });
 }

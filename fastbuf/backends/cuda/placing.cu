@@ -1,15 +1,18 @@
 // Follow the links from each chosen id to the other steps of its window, a thread for each window.
 
 // `tracks` is needed for earlier steps.
-extern "C" __global__ void place_windows(Shared* shared, Outputs out, const Index* tracks) {
+extern "C" __global__ void place_windows(
+    Shared* shared, const __grid_constant__ Outputs out, const Index* tracks
+) {
     const State& s = shared->s;
     const Grid& grid = out.grid;
     each(out.draws, [&](i64 w) {
-        i64 start = row_or_none(s, out.chosen()[w]), nearest = start, length = 0;
+        i64 start = row_or_none(s, out.chosen()[w]), nearest = start, length = 0, slot = out.slot(w);
+        i64 first = out.index(out.place(slot, 0));
         auto put = [&](i64 t, i64 row) {
-            i64 at = (w / out.inner * grid.width + t) * out.inner + w % out.inner;
+            i64 at = first + t * out.inner;
             if (row >= 0) nearest = row;
-            out.column<i64>(IDS)[at] = row < 0 ? -1 : id_of(s, row);
+            out.column<i64>(IDS)[at] = row < 0 ? -1 : out.shown(id_of(s, row));
             out.extra<i64>(COPIED)[at] = nearest < 0 ? -1 : id_of(s, nearest);
             out.extra<bool>(VALID)[at] = row >= 0;
             out.extra<bool>(IS_FIRST)[at] = row >= 0 && header_of(s, row).step == 0;
@@ -23,7 +26,7 @@ extern "C" __global__ void place_windows(Shared* shared, Outputs out, const Inde
             bool more = row >= 0 && steps_before(*tracks, row) && (grid.across || header_of(s, row).step);
             put(t, row = more ? hop(s, *tracks, row, -1) : -1);
         }
-        out.column<float>(WEIGHT)[w] = out.chosen_weights()[w];
-        if (grid.positions[grid.extra + LENGTHS]) out.extra<i64>(LENGTHS)[w] = length;
+        out.put_draw(slot, out.chosen_weights()[w]);
+        if (out.columns[EXTRA + LENGTHS].positions) out.extra<i64>(LENGTHS)[slot] = length;
     });
 }

@@ -11,22 +11,34 @@ from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
 from fastbuf._storage.layout import Column
-from fastbuf._storage.protocol import Choice, GoalRule, Pick, Relabeling
+from fastbuf._storage.protocol import Choice, GoalRule, Pick, Relabeling, Share
 from fastbuf._storage.schema import ONLY_FIELDS
 from fastbuf._storage.structs import Index, Tree, offset_of
 from fastbuf._util.options import MAX_CAPACITY
 from fastbuf.arrays import Array, Shape, check_shape
 from fastbuf.backends.cuda.allocation import DeviceMemory
-from fastbuf.backends.cuda.arguments import GRID_BLOCK, DrawPhase, IndexPhase, Inputs, Shared
-from fastbuf.backends.cuda.delivery import Bare, Download, Form, FromDevice, ToCupy, ToTorch
-from fastbuf.backends.cuda.intake import OnDevice
+from fastbuf.backends.cuda.arguments import (
+    GRID_BLOCK,
+    PHASED_BLOCK,
+    BatchMemory,
+    DrawPhase,
+    IndexPhase,
+    Inputs,
+    Shared,
+    ShufflePhase,
+)
+from fastbuf.backends.cuda.columns import BatchColumns, Form
+from fastbuf.backends.cuda.delivery import Bare, Download, FromDevice, ToCupy, ToTorch
+from fastbuf.backends.cuda.intake import Call, OnDevice
 from fastbuf.backends.cuda.launches import Recent, Step
-from fastbuf.backends.cuda.session import Session, lane_bits, queues, waits
+from fastbuf.backends.cuda.session import Session, queues, waits
+from fastbuf.backends.cuda.tiling import lane_bits
 from fastbuf.batch import Batch
 
 # A thread follows all new rows of an env. This many at a time keep a launch short enough for any watchdog.
 _PIECE_ROWS = 1 << 16
 _WARM_UP = "Make the same call once before the capture."
+_BUILT_IN = "Pass Recent, Distinct or PerEnv as the sampler, or call it before or after the capture."
 _INT64 = np.dtype(np.int64)
 _NO_INPUTS = Inputs()
 
@@ -36,7 +48,6 @@ class Kind(NamedTuple):
 
     batch: BatchLayout
     handoff: FromDevice
-    lane_bits: int
 
 
 class Reader:
@@ -59,12 +70,15 @@ class Reader:
     def kind(self, batch: BatchLayout, bare: bool = False) -> Kind:
         session = self.session
         handoff = Bare(batch, "cupy", session) if bare else self._handoff_class(batch, self._output, session)
-        copied = zip(batch.fields, batch.positions, strict=True)
-        return Kind(batch, handoff, lane_bits(max(field.nbytes // count for field, count in copied if count)))
+        return Kind(batch, handoff)
 
-    def _draw(self, form: Form, beta: float, index: int = 0) -> list[Step]:
+    @waits("The first batch of its kind", _WARM_UP)
+    def part_columns(self, batch: BatchLayout, within: BatchLayout) -> BatchColumns:
+        return BatchColumns(self.session, batch, within)
+
+    def _draw(self, form: Form, group: int, beta: float, index: int = 0) -> list[Step]:
         """The launches read beta from `self._beta`, since a caller may pass a new one each time."""
-        session, draws, group = self.session, form.memory.draws, form.shape[-1]
+        session, draws = self.session, form.memory.draws
         args = (form.argument, group, index, session.kernels.argument(self._beta))
         weighed = beta and session.layout.priority
         if weighed and group < draws:
@@ -72,16 +86,14 @@ class Reader:
             return chosen + session.spread("weigh_groups", min(draws // group, 1024) * GRID_BLOCK, *args)
         return session.phased("draw", draws, len(DrawPhase) if weighed else DrawPhase.WEIGH, *args)
 
-    def _gather(self, kind: Kind, form: Form, group: int, n_step: int, gamma: float) -> list[Step]:
-        threads = form.memory.draws * kind.batch.width << kind.lane_bits
-        return self.session.spread("gather", threads, form.argument, group, n_step, gamma, kind.lane_bits)
+    def _gather(self, form: Form, group: int, draws: bool, n_step: int, gamma: float) -> list[Step]:
+        """If it `draws`, it chooses its rows itself, uniformly."""
+        tile, tiles, slice_bits, threads = form.tiling
+        args = (form.argument, group, int(draws), n_step, gamma, tile, slice_bits)
+        return self.session.launch("gather", tiles << slice_bits, threads, *args)
 
     def _known_held(self) -> range | None:
         return None if self.session.device.capturing else self.session.mirror.held
-
-    def _refuse_if_empty(self) -> None:
-        if (held := self._known_held()) is not None and not held:
-            raise inputs.nothing_to_draw(held)
 
     def _run_counted(self, steps: list[Step], calls: int, draws: int, numbers: int) -> None:
         """Run steps whose gather counts draws, and count on the host as that does on the device."""
@@ -99,12 +111,15 @@ class Reader:
         handoff, key = self.plain.handoff, (rows, n_step, gamma, not beta, self.session.device.stream.ptr)
         if (known := self._samples.get(key)) is None:
             form = handoff.form((rows,))
-            steps = self._draw(form, beta) + self._gather(self.plain, form, rows, n_step, gamma)
-            known = self._samples.keep(key, (form, steps))
+            uniform = self.session.layout.priority is None
+            steps = [] if uniform else self._draw(form, rows, beta)
+            known = self._samples.keep(key, (form, steps + self._gather(form, rows, uniform, n_step, gamma)))
         form, steps = known
-        block, aim = handoff.take(form, out)
-        self._refuse_if_empty()
-        self._run_counted([aim, (setattr, self._beta, "value", beta), *steps], 1, rows, 1)
+        block, address = handoff.take(form, out)
+        if (held := self._known_held()) is not None and not held:
+            raise inputs.nothing_to_draw(held)
+        aim = [(setattr, form.memory, "address", address), (setattr, self._beta, "value", beta)]
+        self._run_counted(aim + steps, 1, rows, 1)
         return handoff.deliver(block, form, out)
 
     @queues
@@ -117,39 +132,91 @@ class Reader:
         out: Batch | None,
         goal_rule: Relabeling | GoalRule | None = None,
     ) -> Any:
-        session, batch, (shape, beta, ids, weights) = self.session, kind.batch, choice
-        group, window, call = shape[-1] if shape else 0, batch.window, None
-        if shape is None or ids is not None:
-            call, shape = session.with_ids(ids, functools.partial(self._check_ids, batch))
-        form, draws = kind.handoff.form(shape), math.prod(shape)
-        block, aim = kind.handoff.take(form, out)
-        if not draws:
-            return kind.handoff.deliver(block, form, out)
-        tracks = self._index(OF_TRACKS) if goal_rule or (window and window.before) else 0
-        if call:
-            _kept, address = (None, 0) if weights is None else session.intake.upload(weights)
-            steps = [aim, *session.spread("choose_given", draws, form.argument, call.argument, address)]
+        shape, given = choice.shape, None
+        if shape is None or choice.ids is not None:
+            given, shape = self.session.with_ids(choice.ids, functools.partial(self._check_ids, kind.batch))
+        form = kind.handoff.form(shape)
+        block, address = kind.handoff.take(form, out)
+        if form.memory.draws:
+            self._refuse_now(kind.batch.window, choice, bool(goal_rule))
+            self._fill(
+                form, [(setattr, form.memory, "address", address)], choice, n_step, gamma, given, goal_rule
+            )
+        return kind.handoff.deliver(block, form, out)
+
+    @queues
+    def check_part(self, batch: BatchLayout, share: Share) -> None:
+        if (held := self._known_held()) is not None and not held:
+            raise inputs.empty_part(share.source)
+        self._refuse_now(batch.window, share.choice)
+
+    @queues
+    def fill_part(self, form: Form, aim: list[Step], share: Share) -> None:
+        self._fill(form, aim, share.choice, share.n_step, share.gamma)
+
+    def _keys(self, window: Window | None, choice: Choice, goals: bool) -> tuple[Key | None, Key | None]:
+        """The indexes that a read needs: of starts, and of tracks."""
+        pick, starts = choice.pick, None
+        if window and window.whole and choice.shape and choice.ids is None:
+            starts = window.kind, window.length, self.session.layout.priority is not None and not pick
+        by_env = pick and (pick.per_env or pick.env_ids is not None)
+        return starts, OF_TRACKS if goals or by_env or (window and window.before) else None
+
+    def _refuse_now(self, window: Window | None, choice: Choice, goals: bool = False) -> None:
+        """Raise what the host can know of a read, before anything is queued."""
+        held, shape, pick = self._known_held(), choice.shape, choice.pick
+        if self.session.device.capturing:
+            if not all(map(self.indexes.has, filter(None, self._keys(window, choice, goals)))):
+                self.session.device.refuse_capture("The first batch of its kind", _WARM_UP)
+        elif held is not None and shape and choice.ids is None:
+            if not held:
+                raise inputs.nothing_to_draw(held)
+            if pick and pick.distinct and len(held) < shape[-1]:
+                raise inputs.nothing_to_pick(held, window, shape, pick, None)
+
+    def _fill(
+        self,
+        form: Form,
+        aim: list[Step],
+        choice: Choice,
+        n_step: int,
+        gamma: float,
+        given: Call | None = None,
+        goal_rule: Relabeling | GoalRule | None = None,
+    ) -> None:
+        """Choose, place and gather. `aim` points the form at its block, and `given` has the caller's ids."""
+        session, batch, draws = self.session, form.columns.batch, form.memory.draws
+        group, window = choice.shape[-1] if choice.shape else 0, batch.window
+        starts, tracks = map(self._index, self._keys(window, choice, bool(goal_rule)))
+        session.scratch.retain(form.columns.memory)
+        keep: list[Any] = []
+        if given:
+            _weights, address = (None, 0) if choice.weights is None else session.intake.upload(choice.weights)
+            steps = session.spread("choose_given", draws, form.argument, given.argument, address)
+        elif choice.pick:
+            steps = self._picking(form.argument, window, choice, starts, tracks, keep)
+        elif window or goal_rule or session.layout.priority:
+            steps = [
+                (setattr, self._beta, "value", choice.beta),
+                *self._draw(form, group, choice.beta, starts),
+            ]
         else:
-            starts = self._index(self._key_of(window)) if window and window.whole else 0
-            steps = [aim, (setattr, self._beta, "value", beta), *self._draw(form, beta, starts)]
-            self._refuse_if_empty()
-        session.scratch.retain(kind.handoff.tables)
-        relabel: list[Step] = []
+            steps = []
+        draws_itself, relabel = not steps, list[Step]()
         if window:
             session.mirror.faults.window = window
-            if call and window.whole and not call.unchecked:  # ids from the host are refused at once
-                session.run(steps)
+            if given and window.whole and not given.unchecked:  # ids from the host are refused at once
+                session.run(aim + steps)
                 self._raise_now()
-                steps = [aim]
+                steps = []
             steps += session.spread("place_windows", draws, form.argument, tracks)
         elif type(goal_rule) is GoalRule:
-            steps += session.by_rows("put_goals", draws, form.argument, tracks, group, *goal_rule)
+            steps += session.spread("put_goals", draws, form.argument, tracks, group, *goal_rule)
         elif type(goal_rule) is Relabeling:
-            relabel, _kept = self._judged(goal_rule, form, steps, tracks, n_step, gamma)
-            steps = [aim]
-        steps += self._gather(kind, form, group, n_step, gamma) + relabel
+            relabel, _kept = self._judged(goal_rule, form, aim + steps, tracks, n_step, gamma)
+            steps = []
+        steps = aim + steps + self._gather(form, group, draws_itself, n_step, gamma) + relabel
         self._run_counted(steps, group and draws // group, group and draws, batch.numbers)
-        return kind.handoff.deliver(block, form, out)
 
     def _check_ids(self, batch: BatchLayout, ids: Array) -> None:
         inputs.check_held(ids[ids != -1] if batch.may_pad and not batch.window else ids, self.session.held())
@@ -165,11 +232,11 @@ class Reader:
     def _key_of(self, window: Window) -> Key:
         return window.kind, window.length, self.session.layout.priority is not None
 
-    def _index(self, key: Key) -> int:
-        """The address of an index that will be up to date when the launches so far have run."""
+    def _index(self, key: Key | None) -> int:
+        """The address of an index that will be up to date when the launches so far have run. None gives 0."""
+        if key is None:
+            return 0
         session, capturing = self.session, self.session.device.capturing
-        if not self.indexes.has(key):
-            session.device.refuse_capture("The first batch of its kind", _WARM_UP)
         kept, capacity = self.indexes.get(key), session.layout.capacity
         kept.pinned |= capturing
         # A graph cannot know how many rows are new at each replay, and after its adds neither can the host.
@@ -182,10 +249,16 @@ class Reader:
             most = min(behind, _PIECE_ROWS)
             _enabled, address = session.scratch.block(8 * most)
             phases = len(IndexPhase) + (0 if key == OF_TRACKS else session.levels)
-            args = ("catch_up", most, phases, kept.address, address, most, int(unknown))
-            session.run(
-                session.in_one_block(*args) if unknown else session.phased(*args) * -(-behind // most)
-            )
+            args = (phases, kept.address, address, most)
+            if not unknown:
+                steps = session.phased("catch_up", most, *args, 0) * -(-behind // most)
+            else:
+                steps = session.in_one_block("catch_up", most, *args, 1)
+                if (
+                    key == OF_TRACKS and session.layout.envs > PHASED_BLOCK
+                ):  # the whole GPU for the usual piece
+                    steps = session.in_grids("catch_up", session.layout.envs, *args, 0) + steps
+            session.run(steps)
         if not capturing:
             kept.changes = session.changes
         return kept.address
@@ -227,25 +300,41 @@ class Reader:
 
     @queues
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
-        session, draws, held = self.session, math.prod(shape), self._known_held()
-        session.device.refuse_capture("A sampler")
-        if held is not None and len(held) < (shape[-1] if how.distinct else 1):
-            raise inputs.nothing_to_pick(held, window, shape, how, None)
-        envs, tracks = session.kernels.argument(_NO_INPUTS), 0
+        session, choice, keep = self.session, Choice(shape, pick=how), list[Any]()
+        session.device.refuse_capture("choices().draw, whose seed comes from the host,", _BUILT_IN)
+        window = window and window._replace(before=0)
+        self._refuse_now(window, choice)
+        starts, tracks = map(self._index, self._keys(window, choice, False))
+        ids = session.scratch.result(shape, _INT64)
+        memory = BatchMemory(ids.data.ptr, draws=math.prod(shape))
+        session.run(self._picking(session.kernels.argument(memory), window, choice, starts, tracks, keep))
+        return ids
+
+    def _picking(
+        self, out: Any, window: Window | None, choice: Choice, starts: int, tracks: int, keep: list[Any]
+    ) -> list[Step]:
+        """The launches for `choice.pick`. What they use besides goes into `keep`."""
+        session, shape, how = self.session, choice.shape, choice.pick
+        assert shape
+        assert how
+        draws, args = math.prod(shape), (out, starts, how.seed)
+        session.mirror.faults.pick = window, shape, how
+        if how.distinct:
+            block, table = session.scratch.block(8 * draws)
+            keep.append(block)
+            return session.phased("pick_ranks", draws, len(ShufflePhase), *args, table, shape[-1])
+        envs, per_env = session.kernels.argument(_NO_INPUTS), how.per_env and shape[-1] // session.layout.envs
         if how.env_ids is not None:
             call, _ = session.with_ids(
                 how.env_ids, lambda envs: inputs.check_envs(envs, session.layout.envs, False)
             )
-            envs, tracks = call.argument, self._index(OF_TRACKS)
-        starts = self._index((window.kind, window.length, False)) if window and window.whole else 0
-        ids = session.scratch.result(shape, _INT64)
-        session.mirror.faults.pick = window, shape, how
-        args = (draws, ids.data.ptr, draws, starts)
-        if how.distinct or (starts and not how.newest and not tracks):
-            session.run(session.spread("pick_ranks", *args, shape[-1], int(how.distinct), how.seed))
-        else:
-            session.run(session.spread("pick", *args, tracks, envs, how.newest or MAX_CAPACITY, how.seed))
-        return ids
+            keep.append(call)
+            envs = call.argument
+        elif not per_env:
+            if starts and not how.newest:
+                return session.phased("pick_ranks", draws, 1, *args, 0, shape[-1])
+            tracks = 0
+        return session.spread("pick", draws, *args, tracks, envs, int(per_env), how.newest or MAX_CAPACITY)
 
     @waits("Counting starts")
     def start_tree(self, window: Window, weighted: bool) -> Tree:

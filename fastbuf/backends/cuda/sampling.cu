@@ -13,29 +13,34 @@ __device__ i64 below(u64 bits, i64 count) { return i64(__umul64hi(bits, u64(coun
 __device__ u64 random_bits(const State& s, i64 i) { return split_mix(u64(s.key), s.draws + i); }
 __device__ double random_fraction(const State& s, i64 i) { return double(random_bits(s, i) >> 11) * 0x1p-53; }
 
+// A held id from random number i, or -1 if there is none.
+__device__ i64 uniform_id(const State& s, i64 i) {
+    return s.count > s.oldest ? s.oldest + below(random_bits(s, i), s.count - s.oldest) : -1;
+}
+
 // The first random number of draw i, as if each `group` of draws were a call. Its next is `group` further on.
 __device__ i64 number_of(const Outputs& out, i64 i, i64 group) {
     return out.grid.numbers == 1 ? i : i + i / group * group * (out.grid.numbers - 1);
 }
 
 // (len * P) ** -beta over its largest value: len and the total cancel out.
-__device__ void weigh(const State& s, const Tree& tree, const Outputs& out, i64 i, double least, double beta) {
+__device__ void weigh(
+    const State& s, const Tree& tree, const Outputs& out, i64 i, double least, double beta
+) {
     out.chosen_weights()[i] = narrowed(pow(least / masses(tree)[row_of(s, out.chosen()[i])], beta));
 }
 
-// Draw from the starts in `index`, or from all rows if that is null. The gather that follows counts the draws.
+// Draw from the starts in `index`, or from all rows if that is null. The gather that follows counts the
+// draws.
 extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
-    Shared* shared, Outputs out, i64 group, const Index* index, double beta, i64 first_phase, i64 stop_phase
+    Shared* shared, const __grid_constant__ Outputs out, i64 group, const Index* index, double beta,
+    i64 first_phase, i64 stop_phase
 ) {
     const State& s = shared->s;
     bool weighed = s.prioritized && beta != 0.0 && group == out.draws;
     if (beta == OWN_BETA) beta = s.beta;
     const Tree& tree = index ? index->tree : s.tree;
     double total = tree.sums.count ? tree.sums[0] : double(s.count - s.oldest);
-    // Doubles that are not negative are ordered like their bits, so the least is the farthest below the
-    // total.
-    const Scan lightest = {shared->tallies.data};
-    i64 total_bits = __double_as_longlong(total);
     each_phase(first_phase, stop_phase, [&](i64 phase) {
         if (phase == CHOOSE) {
             if (thread_index() == 0 && total == 0.0)
@@ -44,32 +49,38 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) draw(
             each(out.draws, [&](i64 i) {
                 i64 row = -1, number = number_of(out, i, group);
                 if (total > 0.0 && tree.sums.count) row = descend(tree, random_fraction(s, number) * total);
-                else if (total > 0.0) row = row_of(s, s.oldest + below(random_bits(s, number), i64(total)));
+                else if (total > 0.0) row = row_of(s, uniform_id(s, number));
                 if (weighed && row >= 0) least = min(least, masses(tree)[row]);
                 out.chosen()[i] = row < 0 ? -1 : id_of(s, row);
                 out.chosen_weights()[i] = row >= 0;
             });
-            if (weighed) lightest.set({0, total_bits - __double_as_longlong(least)});
+            if (!weighed) return;
+            least = least_in_block(least);
+            if (threadIdx.x == 0) shared->lightest[blockIdx.x] = least;
         } else if (total > 0.0) {
-            double least = __longlong_as_double(total_bits - lightest.total().max);
+            double least = shared->lightest[0];
+            each(gridDim.x, [&](i64 block) { least = min(least, shared->lightest[block]); }, in_block());
+            if (gridDim.x > 1) least = least_in_block(least);
             each(out.draws, [&](i64 i) { weigh(s, tree, out, i, least, beta); });
         }
     });
 }
 
 // In place of the last phase of `draw`, if that stands for several calls. Each call has a block.
-extern "C" __global__ void weigh_groups(Shared* shared, Outputs out, i64 group, const Index* index, double beta) {
+extern "C" __global__ void weigh_groups(
+    Shared* shared, const __grid_constant__ Outputs out, i64 group, const Index* index, double beta
+) {
     const State& s = shared->s;
     const Tree& tree = index ? index->tree : s.tree;
     if (tree.sums[0] == 0.0) return;
-    i64 total_bits = __double_as_longlong(tree.sums[0]), calls = 0;
+    i64 calls = 0;
     double own = s.beta;
     for (i64 call = blockIdx.x; call < out.draws / group; call += gridDim.x) {
         for (; calls < call; calls++) own = min(own + s.beta_increment, 1.0);
         double least = tree.mins.count ? tree.mins[0] : tree.sums[0];
         for (i64 i = call * group + threadIdx.x; i < (call + 1) * group; i += blockDim.x)
             least = min(least, masses(tree)[row_of(s, out.chosen()[i])]);
-        least = __longlong_as_double(total_bits - scan_block({0, total_bits - __double_as_longlong(least)}).total.max);
+        least = least_in_block(least);
         for (i64 i = call * group + threadIdx.x; i < (call + 1) * group; i += blockDim.x)
             weigh(s, tree, out, i, least, beta == OWN_BETA ? own : beta);
     }
@@ -79,7 +90,8 @@ __device__ bool is_held(const State& s, i64 id) { return id >= s.oldest && id < 
 
 // Take the caller's ids, and `weights` unless that is null. One that cannot be read is reported, and -1.
 extern "C" __global__ void choose_given(
-    Shared* shared, Outputs out, const __grid_constant__ Inputs in, const float* weights
+    Shared* shared, const __grid_constant__ Outputs out, const __grid_constant__ Inputs in,
+    const float* weights
 ) {
     const State& s = shared->s;
     each(out.draws, [&](i64 i) {

@@ -12,7 +12,7 @@ from fastbuf._storage.structs import Span
 from fastbuf.arrays import Array, Shape
 from fastbuf.backends.cuda import launches
 from fastbuf.backends.cuda.allocation import DeviceMemory
-from fastbuf.backends.cuda.arguments import SCAN_TALLIES, Shared, Tally
+from fastbuf.backends.cuda.arguments import PHASED_BLOCKS, Shared
 from fastbuf.backends.cuda.device import OUTSIDE, Device
 from fastbuf.backends.cuda.faults import fault_count
 from fastbuf.backends.cuda.intake import Call, Intake, OnDevice
@@ -20,6 +20,7 @@ from fastbuf.backends.cuda.launches import Kernels, Step
 from fastbuf.backends.cuda.mirror import Mirror
 from fastbuf.backends.cuda.repeats import Repeats
 from fastbuf.backends.cuda.scratch import Scratch, too_large
+from fastbuf.backends.cuda.tiling import lane_bits
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -47,7 +48,7 @@ class Session:
         memory.check_fits(f"A buffer of capacity {layout.capacity:,}", self.nbytes, inputs.SMALLER_BUFFER)
         shared = Shared(s=new_state(layout, key, memory, memory.empty(layout.ring_size)), next_stamp=1)
         shared.owners = zeros(memory, layout.capacity, ctypes.c_int64)
-        shared.tallies = zeros(memory, 2 * SCAN_TALLIES, Tally)
+        shared.lightest = zeros(memory, PHASED_BLOCKS, ctypes.c_double)
         # The fault counters follow the state, so that one copy brings both back.
         self.shared = memory.zeros(ctypes.sizeof(Shared) + 8 * fault_count(layout))
         shared.faults = Span(self.shared + ctypes.sizeof(Shared), fault_count(layout))
@@ -64,6 +65,9 @@ class Session:
             )
         self.mirror.replayed, self.mirror.counted = True, None
 
+    def launch(self, name: str, blocks: int, threads: int, *args: Any) -> list[Step]:
+        return self.kernels.launch(name, blocks, threads, (self.shared, *args), self.device.stream)
+
     def spread(self, name: str, threads: int, *args: Any) -> list[Step]:
         return self.kernels.spread(name, threads, (self.shared, *args), self.device.stream)
 
@@ -73,6 +77,9 @@ class Session:
 
     def phased(self, name: str, rows: int, phases: int, *args: Any) -> list[Step]:
         return self.kernels.phased(name, rows, range(phases), (self.shared, *args), self.device.stream)
+
+    def in_grids(self, name: str, rows: int, phases: int, *args: Any) -> list[Step]:
+        return self.kernels.in_grids(name, rows, range(phases), (self.shared, *args), self.device.stream)
 
     def in_one_block(self, name: str, rows: int, phases: int, *args: Any) -> list[Step]:
         return self.kernels.in_one_block(name, rows, range(phases), (self.shared, *args), self.device.stream)
@@ -142,9 +149,3 @@ def waits(what: str, fix: str = OUTSIDE) -> Callable[[Method], Method]:
         return cast(Method, call)
 
     return decorate
-
-
-def lane_bits(leaf_bytes: int) -> int:
-    """A thread for every 16 bytes of a small leaf, or every 64 of a large one."""
-    words = -(-leaf_bytes // 16)
-    return (max(min(words, 32), -(-words // 4), 1) - 1).bit_length()

@@ -16,10 +16,16 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 
 _FILES = (
     "threads",
+    "blocks",
     "moves",
     "intake",
     "rows",
+    "batches",
+    "frames",
+    "returns",
     "tree",
+    "stacks",
+    "planning",
     "ring",
     "update",
     "tracks",

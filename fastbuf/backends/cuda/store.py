@@ -11,23 +11,31 @@ from fastbuf._delivery.gpus import CPU_WORKS, device_index, import_cupy
 from fastbuf._delivery.handoff import import_output, is_host
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._storage.layout import FAN_OUT, Layout
+from fastbuf._storage.layout import ENV_IDS, Layout
 from fastbuf._storage.protocol import Columns, Counters
 from fastbuf._storage.state import counters_of
-from fastbuf._storage.structs import State
+from fastbuf._storage.structs import Span, State
+from fastbuf._util.options import size_text
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends.cuda.arguments import PHASED_BLOCK, AddPhase, Plan, UpdatePhase
+from fastbuf.backends.cuda.arguments import ADD_BLOCKS, AddCall, Kind, Plan, Tally, UpdatePhase
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, OnDevice
 from fastbuf.backends.cuda.launches import Step
 from fastbuf.backends.cuda.pages import Pages
 from fastbuf.backends.cuda.reader import Reader
 from fastbuf.backends.cuda.session import Session, queues, waits
+from fastbuf.backends.cuda.tiling import lane_bits, tiling
 
 # Adds of up to this many rows, or one for each env, plan in memory that is kept.
 _KEPT_PLANS = 1024
+# Kernels count the bytes within one value in 32 bits.
+_MAX_LEAF_BYTES = 2**31 - 1
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _READING = "Reading a buffer's state, as len, beta, stats and save do,"
+_FIX_POOL = (
+    'Call prepare_capture(pool="worst") before the capture, or to save memory prepare_capture(pool=n), '
+    "with n at least the number of resets held. Or add outside the graph."
+)
 _WRITING = "Writing a buffer's state from the host"
 
 
@@ -44,6 +52,12 @@ class Store:
                 "compress needs backend='numba', because LZ4 runs on the CPU. Add device='cuda' for batches "
                 "on the GPU, or pass compress=False."
             )
+        for leaf in layout.obs + layout.plain:
+            if leaf.size > _MAX_LEAF_BYTES:
+                raise ValueError(
+                    f"One value of {layout.inputs[leaf.column].name} takes {size_text(leaf.size)}, but on a "
+                    f"GPU it must stay below 2 GiB. Split it into several fields. {CPU_WORKS}"
+                )
         cupy = import_cupy()
         index = device_index(cupy, device)
         to_host = output == "numpy" or is_host(device)
@@ -63,9 +77,10 @@ class Store:
         self.session = session = Session(self._layout, key, self._device)
         self._mirror = session.mirror
         self._pages = Pages(self._layout, session.memory, session.mirror, session.shared)
-        self._plans = session.memory.zeros(max(self._layout.envs, _KEPT_PLANS) * ctypes.sizeof(Plan))
+        self._plans = session.memory.empty(max(self._layout.envs, _KEPT_PLANS) * ctypes.sizeof(Plan))
+        self._kept, self._pooled = (session.memory.empty(ADD_BLOCKS * ctypes.sizeof(Tally)) for _ in range(2))
+        self._lanes = sum(1 << lane_bits(leaf.size) for leaf in self._layout.obs + self._layout.plain)
         self._one_id = session.memory.empty(8)
-        self._ids = ctypes.c_int64()  # the address at which an add's launches put its ids
         self.reader = Reader(session, batch, output, to_host)
 
     @property
@@ -113,6 +128,8 @@ class Store:
     @queues
     def add(self, values: Columns, rows: int, env: int) -> Any:
         session = self.session
+        if self._device.capturing and not self._pages.fixed:
+            self._device.refuse_capture("An add that may have to grow the pool", _FIX_POOL)
         call, key, addresses = session.repeats.find(values, rows, env)
         if call is None:
             call = session.intake.read(values, (rows,))
@@ -126,35 +143,35 @@ class Store:
         return ids
 
     def _plan_add(self, call: Call, rows: int, env: int) -> None:
-        session, plans = self.session, self._plans
-        if rows > max(self._layout.envs, _KEPT_PLANS):
+        session, linked = self.session, bool(self._layout.obs)
+        counted = call.unchecked or call.lossy or call.where is not None
+        tile, tiles, slice_bits, threads = tiling(rows, self._lanes)
+        tiles_a_block = max(-(-tiles // ADD_BLOCKS), 1)
+        blocks, plans = -(-tiles // tiles_a_block), self._plans
+        if (linked or counted) and rows > max(self._layout.envs, _KEPT_PLANS):
             block, plans = session.scratch.block(rows * ctypes.sizeof(Plan))
             call.keep.append(block)
-            self._device.zero(plans, rows * ctypes.sizeof(Plan))
-        args = (call.argument, plans, rows, env)
-        inspected = self._layout.obs or call.unchecked or call.lossy
+        add = AddCall(rows, env, tile=tile, share=tile * tiles_a_block, slice_bits=slice_bits)
+        add.plans, add.kept, add.pooled = (
+            Span(plans, rows),
+            Span(self._kept, blocks),
+            Span(self._pooled, blocks),
+        )
+        add.linked, add.counted = linked, counted
+        call.ids, args = add.ids, (call.argument, session.kernels.argument(add))  # which keeps `add` alive
+        named = counted and call.struct.direct[ENV_IDS].kind != Kind.ABSENT
         call.steps = [
-            *(session.by_rows("inspect_rows", rows, *args) if inspected else []),
-            *self._planning(rows, call.unchecked or call.where is not None, args),
-            *session.by_rows("write_rows", rows, *args),
+            *(session.spread("claim_envs", rows, call.argument, rows) if named else []),
+            *(session.launch("count_rows", blocks, threads, *args) if counted else []),
+            *(session.launch("plan_rows", blocks, threads, *args) if linked else []),
+            *session.launch("write_rows", blocks << slice_bits, threads, *args),
         ]
-
-    def _planning(self, rows: int, may_skip: bool, args: tuple[Any, ...]) -> list[Step]:
-        """The launches of `plan_add`, with a thread for each row."""
-        session, kernels = self.session, self.session.kernels
-        launch = (session.shared, *args, kernels.argument(self._ids), int(may_skip)), self._device.stream
-        by_row = range(AddPhase.COUNT if may_skip else AddPhase.NUMBER, len(AddPhase))
-        tree = range(by_row.stop, by_row.stop + (session.levels if self._layout.priority else 0))
-        if rows <= PHASED_BLOCK:
-            return kernels.in_one_block("plan_add", rows, range(by_row.start, tree.stop), *launch)
-        steps = kernels.in_grids("plan_add", rows, by_row, *launch)
-        return steps + kernels.phased("plan_add", rows // FAN_OUT, tree, *launch) if tree else steps
 
     def _add(self, call: Call, steps: list[Step], rows: int, ids: int) -> None:
         mirror, pages = self._mirror, self._pages
         sure = pages.reserve(rows)
         before = self._change_held(rows)
-        steps = [(setattr, self._ids, "value", ids), *steps]
+        steps = [(setattr, call.ids, "address", ids), *steps]
         self.session.run(steps)
         while not sure and pages.grow_if_refused():
             mirror.held = None
@@ -186,6 +203,10 @@ class Store:
             call = session.intake.read((None, envs, where, None), shape, partial=True)
             session.run(session.spread("end_episodes", rows, call.argument, rows))
 
+    @queues
+    def is_on_device(self, value: Any) -> bool:
+        return isinstance(self.session.intake.locate(value), OnDevice)
+
     def _check_issued(self, ids: Array) -> None:
         inputs.check_issued(ids, self.session.held())
 
@@ -200,13 +221,15 @@ class Store:
             )
 
     @queues
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: Any, priorities: Any, source: int = 0, parts: int = 0) -> None:
+        """With `parts`, the ids are those of a mix, of which this buffer is part `source`."""
         session = self.session
-        call, key, addresses = session.repeats.find((ids, None, None, priorities))
+        call, key, addresses = session.repeats.find((ids, None, None, priorities), source, parts)
         if call is not None:
             session.run([(call.aim, addresses), *call.steps])
             return
         call, shape = session.with_ids(ids, self._check_issued, (priorities,))
+        call.struct.source, call.struct.parts = source, parts
         if rows := math.prod(shape):
             phases = UpdatePhase.REFRESH + session.levels
             call.steps = session.phased("update_priorities", rows, phases, call.argument, rows)
@@ -251,7 +274,7 @@ class Store:
         return result
 
     def generator(self) -> tuple[int, int, int]:
-        self.refuse_capture("A sampler, or a shuffle on the host,")
+        self.refuse_capture("A sampler or a shuffle that runs on the host")
         if self._mirror.counted is None:
             s = self.state()
             return s.key, s.draws, s.sampled
@@ -285,7 +308,8 @@ class Store:
                 "output='torch' or 'cupy', on a GPU."
             )
         self.session.check()
-        self._pages.fix(pool)
+        if pool is not None:
+            self._pages.fix(pool)
         self.session.prepared = True
 
     def refuse_capture(self, what: str) -> None:

@@ -1,23 +1,28 @@
 // How work is spread over threads.
 
 __device__ i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
-__device__ i64 thread_count() { return i64(gridDim.x) * blockDim.x; }
+
+// One of the threads that share a job. Of a large piece of memory, several blocks may each have a slice.
+struct Lane {
+    int index, count;
+    int slice = 0, slice_bits = 0;
+};
+
+__device__ Lane in_grid() {
+    return {int(blockIdx.x * blockDim.x + threadIdx.x), int(gridDim.x * blockDim.x)};
+}
+__device__ Lane in_block() { return {int(threadIdx.x), int(blockDim.x)}; }
 
 // Calls f(i) for every i below count, each in some thread.
-template <class F> __device__ void each(i64 count, F f) {
+template <class F> __device__ void each(i64 count, F f, Lane lane = in_grid()) {
 #pragma unroll 1
-    for (i64 i = thread_index(); i < count; i += thread_count()) f(i);
+    for (i64 i = lane.index; i < count; i += lane.count) f(i);
 }
-
-// One of the threads that share a row. Large images get thousands, and so use the whole device.
-struct Lane {
-    i64 index, count;
-};
 
 // Calls f(i, lane) for every row i, in 2 ** lane_bits threads each.
 template <class F> __device__ void each_row(i64 rows, i64 lane_bits, F f) {
-    i64 lanes = 1LL << lane_bits;
-    each(rows << lane_bits, [&](i64 t) { f(t >> lane_bits, Lane{t & (lanes - 1), lanes}); });
+    int lanes = 1 << lane_bits;
+    each(rows << lane_bits, [&](i64 t) { f(t >> lane_bits, Lane{int(t & (lanes - 1)), lanes}); });
 }
 
 // Calls f(phase) for the phases from first up to stop. Each phase reads what all threads wrote in the one
@@ -40,45 +45,35 @@ struct Scanned {
     Tally before, total;
 };
 
-// Every thread of the block must call this.
-__device__ __noinline__ Scanned scan_block(Tally tally) {
+// Every thread of the block must call this. Only the first `count` take part.
+__device__ __noinline__ Scanned scan_block(Tally tally, u32 count = blockDim.x) {
     __shared__ Tally turns[2][PHASED_BLOCK]; // one is written while slower threads still read the other
     int turn = 0;
     for (u32 distance = 1;; distance *= 2, turn ^= 1) {
         turns[turn][threadIdx.x] = tally;
         __syncthreads();
-        if (distance >= blockDim.x) break;
+        if (distance >= count) break;
         if (threadIdx.x >= distance) tally = joined(tally, turns[turn][threadIdx.x - distance]);
     }
-    Scanned result = {{0, -1}, turns[turn][blockDim.x - 1]};
+    Scanned result = {{0, -1}, turns[turn][count - 1]};
     if (threadIdx.x) result.before = turns[turn][threadIdx.x - 1];
     __syncthreads();
     return result;
 }
 
-// A scan over the whole grid: every thread sets its tally in one phase, and may get the results in later
-// ones.
-struct Scan {
-    Tally* tallies; // what came before each thread in its block, and then the total of each block
+// The largest of the block's values. Doubles that are not negative are ordered like their bits. Every thread
+// of the block must call this.
+__device__ double largest_in_block(double value) {
+    return __longlong_as_double(scan_block({0, __double_as_longlong(value)}).total.max);
+}
 
-    __device__ void set(Tally tally) const {
-        Scanned block = scan_block(tally);
-        tallies[thread_index()] = block.before;
-        if (threadIdx.x == 0) tallies[SCAN_THREADS + blockIdx.x] = block.total;
-    }
-    // Of the first `blocks`. Every thread of the block must ask.
-    __device__ Tally total(u32 blocks = gridDim.x) const {
-        Tally tally = {0, -1};
-        if (blocks <= 1) return blocks ? tallies[SCAN_THREADS] : tally;
-        for (u32 block = threadIdx.x; block < blocks; block += blockDim.x)
-            tally = joined(tally, tallies[SCAN_THREADS + block]);
-        return scan_block(tally).total;
-    }
-    __device__ Scanned get() const { return {joined(total(blockIdx.x), tallies[thread_index()]), total()}; }
-};
+// Likewise, the least.
+__device__ double least_in_block(double value) {
+    return __longlong_as_double(~scan_block({0, ~__double_as_longlong(value)}).total.max);
+}
 
-// Doubles that are not negative are ordered like their bits. Every thread of the block must call this.
+// Every thread of the block must call this.
 __device__ void raise_to(double& largest, double value) {
-    i64 bits = scan_block({0, __double_as_longlong(value)}).total.max;
-    if (threadIdx.x == 0) atomicMax((i64*)&largest, bits);
+    value = largest_in_block(value);
+    if (threadIdx.x == 0) atomicMax((i64*)&largest, __double_as_longlong(value));
 }

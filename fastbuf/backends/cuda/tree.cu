@@ -48,10 +48,13 @@ __device__ __noinline__ void refresh(const Tree& tree, i64 height, i64 index) {
 }
 
 // One level of the ancestors of the rows of the ids from first up to stop.
-__device__ void refresh_ids(const Tree& tree, i64 height, i64 capacity, i64 first, i64 stop) {
+__device__ void refresh_ids(const Tree& tree, i64 height, i64 capacity, i64 first, i64 stop, Lane lane) {
     while (first < stop) { // twice if they wrap
         i64 low = first % capacity, count = min(stop - first, capacity - low), node = ancestor(low, height);
-        each(ancestor(low + count - 1, height) - node + 1, [&](i64 i) { refresh(tree, height, node + i); });
+        each(
+            ancestor(low + count - 1, height) - node + 1, [&](i64 i) { refresh(tree, height, node + i); },
+            lane
+        );
         first += count;
     }
 }

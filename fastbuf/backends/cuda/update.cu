@@ -3,10 +3,12 @@
 // Entry i of a call claims its row with the stamp `stamp + i`. Stamps only grow, so the last duplicate ends
 // up as the owner, and nothing has to be reset.
 
-// The id of entry i, or -2 if it is beyond int64.
+// The id of entry i, or -2 if it is beyond int64. Of a mix's ids, those of other parts are padding.
 __device__ i64 entry_id(const Inputs& in, i64 i) {
-    Cast id = value_of(in, IDS, i).element(0);
-    return id.kept ? i64(id.bits) : -2;
+    const Value value = value_of(in, IDS, i);
+    const Cast cast = value.kind == INT64 ? Cast{*(const u64*)value.data, true} : value.element(0);
+    i64 id = cast.kept ? i64(cast.bits) : -2;
+    return id < 0 || !in.parts ? id : id % in.parts == in.source ? id / in.parts : -1;
 }
 
 __device__ void claim(Shared& shared, const Inputs& in, i64 rows) {
@@ -40,7 +42,7 @@ extern "C" __global__ void claim_rows(Shared* shared, const __grid_constant__ In
     claim(*shared, in, rows);
 }
 
-extern "C" __global__ void update_fields(
+extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) update_fields(
     Shared* shared, const __grid_constant__ Inputs in, i64 rows, i64 lane_bits
 ) {
     const State& s = shared->s;
@@ -49,9 +51,11 @@ extern "C" __global__ void update_fields(
         i64 row = owned_row(*shared, in, i);
         if (row < 0) return;
         for (i64 k = 0; k < s.plain.count; k++) {
-            const Leaf leaf = s.plain[k];
+            const Leaf& leaf = s.plain[k];
             if (given(in, leaf.column))
-                copy(row_bytes(s, row) + leaf.offset, value_of(in, leaf.column, i), leaf.size, lane);
+                copy_frames(
+                    row_bytes(s, row) + leaf.offset, leaf, stack_of(in, leaf, leaf.column, i), leaf.size, lane
+                );
         }
         if (s.obs.count && given(in, REWARD) && lane.index == 0) header_of(s, row).reward = reward_of(in, i);
     });
@@ -102,8 +106,9 @@ extern "C" __global__ void set_beta(Shared* shared, double beta) {
 }
 
 // Work out the mass of every held row anew. After two phases, each refreshes a level of the trees.
-extern "C" __global__ void __launch_bounds__(PHASED_BLOCK)
-    set_alpha(Shared* shared, double alpha, double limit, i64 first_phase, i64 stop_phase) {
+extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) set_alpha(
+    Shared* shared, double alpha, double limit, i64 first_phase, i64 stop_phase
+) {
     State& s = shared->s;
     each_phase(first_phase, stop_phase, [&](i64 phase) {
         if (phase == 0) {

@@ -33,6 +33,8 @@ Parts = Iterable[tuple[Array, dict[int, Array]]]  # places in a batch, and the c
 class ShardedCore(Core[Steps]):
     """Its own store stays empty, and keeps beta, the count of draws and the generator for samplers."""
 
+    reads_picks = False
+
     def __init__(self, like: Core[Steps], recipe: Recipe, links: Links) -> None:
         super().__init__(like.schema, 1, None, like.layout.priority, like.place, recipe.seed)
         self.n_step, self.gamma = like.n_step, like.gamma
@@ -77,7 +79,7 @@ class ShardedCore(Core[Steps]):
         out: Any = None,
         goal_rule: Relabeling | GoalRule | None = None,
     ) -> Any:
-        layout, (shape, beta, ids, weights) = kind.batch, choice
+        layout, (shape, beta, ids, weights, _) = kind.batch, choice
         window = layout.window and layout.window._replace(time_major=False)
         request = draws.Request(layout.wanted, window, n_step, self.gamma)
         if shape is None or ids is not None:

@@ -55,6 +55,18 @@ HOOK void emulator_atomic(void* address, size_t size) {
     check(address, size, ATOMIC, code);
 }
 
+HOOK void __threadfence() {
+    fenced_at = now;
+    if (taken && taken_at == now) writes_taken_at = now;
+}
+
+HOOK void emulator_arrive(void* counter, bool last) {
+    std::vector<Arrival>& blocks = arrivals[counter];
+    blocks.resize(gridDim);
+    blocks[blockIdx] = {barrier_start, fenced_at == now};
+    if (last) taken = &blocks, taken_at = now, writes_taken_at = 0;
+}
+
 // g++ does not instrument calls of these three, so the linker sends them here.
 HOOK void* __wrap_memmove(void* to, const void* from, size_t size) {
     check(from, size, READ, CALLER);

@@ -25,7 +25,20 @@ Cell* cells;
 Cell* split_cells;
 uint32_t split_count;
 
+// A block that has counted itself in hands over what it did before its last barrier: its reads, and after a fence
+// its writes too. The block that comes last takes them: the reads at once, and the writes after a fence of its own.
+struct Arrival {
+    uint32_t before;
+    bool fenced;
+};
+
+std::map<const void*, std::vector<Arrival>> arrivals;  // by counter and block
+const std::vector<Arrival>* taken;
+uint32_t fenced_at, taken_at, writes_taken_at;
+
 void begin_launch() {
+    arrivals.clear();
+    taken = nullptr;
     if (now > 1u << 30) {  // start again long before the numbers run out
         madvise(cells, ARENA / WORD * sizeof(Cell), MADV_DONTNEED);
         now = 0;
@@ -39,6 +52,15 @@ inline bool unordered(uint32_t turn) {
     return turn >= launch_start && turn != now && (turn < block_start || turn >= barrier_start);
 }
 
+[[gnu::noinline]] bool handed_over(uint32_t turn, Access access) {
+    uint32_t since = access == READ ? taken_at : writes_taken_at;
+    if (since < block_start || (since != now && since >= barrier_start)) return false;
+    Arrival arrival = (*taken)[turns[turn - launch_start].block];
+    return turn < arrival.before && (access == READ || arrival.fenced);
+}
+
+inline bool races(uint32_t turn, Access access) { return unordered(turn) && !(taken && handed_over(turn, access)); }
+
 struct Conflict {
     uint32_t turn;  // 0 if there is none
     Access access;
@@ -46,11 +68,11 @@ struct Conflict {
 
 // Note an access to all of a cell that is not split.
 [[gnu::always_inline]] inline Conflict compare(Cell& cell, Access access) {
-    if (unordered(cell.turn[WRITE])) return {cell.turn[WRITE], WRITE};
-    if (access != READ && unordered(cell.turn[READ])) return {cell.turn[READ], READ};
-    if (access != ATOMIC && unordered(cell.turn[ATOMIC])) return {cell.turn[ATOMIC], ATOMIC};
+    if (races(cell.turn[WRITE], WRITE)) return {cell.turn[WRITE], WRITE};
+    if (access != READ && races(cell.turn[READ], READ)) return {cell.turn[READ], READ};
+    if (access != ATOMIC && races(cell.turn[ATOMIC], ATOMIC)) return {cell.turn[ATOMIC], ATOMIC};
     // Whatever would race with this access also races with an unordered one of its kind, so that one stays.
-    if (!unordered(cell.turn[access])) cell.turn[access] = now;
+    if (!races(cell.turn[access], access)) cell.turn[access] = now;
     return {};
 }
 

@@ -22,6 +22,8 @@ extern "C" {
 extern const emulator_index threadIdx, blockIdx, blockDim, gridDim;
 void emulator_barrier(int site);
 void emulator_atomic(void* address, size_t size);
+void emulator_arrive(void* counter, bool last);
+void __threadfence();
 void* memcpy(void* to, const void* from, size_t size);
 void* memset(void* to, int value, size_t size);
 }
@@ -50,6 +52,15 @@ __attribute__((no_sanitize_thread)) inline int atomicCAS(int* address, int expec
     emulator_atomic(address, sizeof(int));
     int old = *address;
     if (old == expected) *address = value;
+    return old;
+}
+
+// Kernels use this only to find the block that comes last, which the race detector must know of.
+__attribute__((no_sanitize_thread)) inline unsigned atomicInc(unsigned* address, unsigned limit) {
+    emulator_atomic(address, sizeof(unsigned));
+    unsigned old = *address;
+    *address = old >= limit ? 0 : old + 1;
+    emulator_arrive(address, old >= limit);
     return old;
 }
 
