@@ -2,14 +2,17 @@
 
 Each takes a step as `Steps` of tensors on the device or of NumPy arrays, and returns what the others in
 `contenders` return, as tensors on the device. After `prepare_capture()`, a CUDA graph can replay its calls.
+`nbytes` is the memory that it holds.
 """
+
+from typing import NamedTuple
 
 import torch
 
 import fastbuf
 
 from .contenders import Unavailable
-from .data import ALPHA, BETA, GAMMA
+from .data import ALPHA, BETA, GAMMA, leaves
 
 NAMES = ("obs", "action", "reward", "next_obs", "discount")
 
@@ -30,7 +33,14 @@ class Fastbuf:
             seed=0,
         )
         self.update_priorities = self.buffer.update_priorities
-        self.prepare_capture = self.buffer.prepare_capture
+        self.resets = 2 * setup.capacity // setup.episode_length  # twice as many as are held
+
+    @property
+    def nbytes(self):
+        return self.buffer.nbytes
+
+    def prepare_capture(self, adds=True):
+        self.buffer.prepare_capture(pool=self.resets if adds else None)
 
     def add(self, step):
         self.buffer.add(*step)
@@ -57,6 +67,7 @@ class Torch:
     def __init__(self, setup, device):
         self.setup, self.device = setup, device
         self.tensors, self.position, self.next_rows = None, 0, None
+        self.keys = sorted(setup.obs_space) if isinstance(setup.obs_space, dict) else None
         self.zero, self.gamma = (torch.full((), value, device=device) for value in (0.0, GAMMA))
         self.ahead = torch.arange(setup.n_step, device=device)[:, None] * setup.num_envs
         if setup.prioritized:
@@ -64,7 +75,13 @@ class Torch:
             self.mass = torch.zeros(setup.capacity, device=device)
             self.largest = torch.ones((), device=device)
 
-    def prepare_capture(self):
+    @property
+    def nbytes(self):
+        return sum(tensor.nbytes for tensor in self.tensors) + (
+            self.mass.nbytes if self.setup.prioritized else 0
+        )
+
+    def prepare_capture(self, adds=True):
         """Move the position to the device, as a graph would freeze a Python number."""
         self.next_rows = torch.arange(self.setup.num_envs, device=self.device) + self.position
         self.position = self.next_rows[0]
@@ -72,6 +89,8 @@ class Torch:
     def add(self, step):
         obs, action, reward, next_obs, terminated = (_to(self.device, value) for value in step[:5])
         columns = [obs, action, reward, next_obs, torch.where(terminated, self.zero, self.gamma)]
+        if self.keys:
+            columns = [leaf for value in columns for leaf in leaves(value)]
         if self.setup.n_step > 1:  # the factor of the next reward, which is 0 after a time limit too
             columns.append(torch.where(_to(self.device, step.truncated), self.zero, columns[-1]))
         if self.tensors is None:
@@ -108,7 +127,8 @@ class Torch:
 
     def read(self, rows):
         if self.setup.n_step == 1:
-            return [tensor.index_select(0, rows) for tensor in self.tensors]
+            columns = [tensor.index_select(0, rows) for tensor in self.tensors]
+            return self._nested(columns) if self.keys else columns
         obs, action, reward, next_obs, discount, onward = self.tensors
         window = (rows + self.ahead) % self.setup.capacity  # (n_step, size)
         rewards, factors = reward[window], onward[window[:-1]].cumprod(0)
@@ -121,6 +141,13 @@ class Torch:
             next_obs.index_select(0, last),
             self.gamma**further * discount[last],
         ]
+
+    def _nested(self, columns):
+        count = len(self.keys)
+        obs, next_obs = (
+            dict(zip(self.keys, part, strict=True)) for part in (columns[:count], columns[count + 2 : -1])
+        )
+        return [obs, *columns[count : count + 2], next_obs, columns[-1]]
 
 
 class TorchRL:
@@ -141,8 +168,9 @@ class TorchRL:
         )
         self.update_priorities = self.buffer.update_priority
 
-    def prepare_capture(self):
-        raise Unavailable("it keeps its position on the host")
+    @property
+    def nbytes(self):
+        return self.buffer[:].bytes()
 
     def add(self, step):
         *values, terminated = (_to(self.device, value) for value in step[:5])
@@ -171,7 +199,7 @@ def _torchrl_priorities(setup, device):
 
 
 def _to(device, value):
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | dict):
         return value
     # Safe from ordinary memory, which the driver has copied by the time the call returns.
     return torch.from_numpy(value).to(device, non_blocking=True)
@@ -189,4 +217,17 @@ def captured(function):
     return graph, result
 
 
-CONTENDERS = {"fastbuf": Fastbuf, "torch": Torch, "TorchRL": TorchRL}
+class Contender(NamedTuple):
+    make: type
+    captured: bool = False
+    compiled: bool = False
+
+
+CONTENDERS = {
+    "fastbuf": Contender(Fastbuf),
+    "fastbuf captured": Contender(Fastbuf, captured=True),
+    "torch": Contender(Torch),
+    "torch captured": Contender(Torch, captured=True),
+    "torch compiled": Contender(Torch, captured=True, compiled=True),
+    "TorchRL": Contender(TorchRL),
+}

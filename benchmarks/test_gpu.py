@@ -1,11 +1,12 @@
 """Time the CuPy backend against a hand-written torch ring and TorchRL, all with their rows on the GPU.
 
-    .ci/gpu benchmark                                           # needs about 4 GB on the device
+    .ci/gpu benchmark                                           # needs about 20 GB on the device
     pytest benchmarks/test_gpu.py --device cpu --scale 0.02     # only checks this code, on the Numba backend
 
 Calls are queued as in a training loop, and the clock stops when the device has finished them all. A captured
-work replays a graph of an episode's worth of calls, so the graph's own launch hardly counts, as inside a
-captured update.
+contender replays a graph of an episode's worth of calls, so the graph's own launch hardly counts, as inside a
+captured update. The compiled ring is captured too. So is the copy, which moves as many bytes as the batch has
+from one place after another in as much memory as fastbuf holds.
 """
 
 import sys
@@ -22,8 +23,8 @@ from fastbuf import Field
 
 from .check import check_batch
 from .contenders import Unavailable
-from .data import ALPHA, BETA, Setup, single_steps
-from .on_device import CONTENDERS, NAMES, Fastbuf, Torch, captured
+from .data import ALPHA, BETA, Setup, leaves, map_leaves, single_steps
+from .on_device import CONTENDERS, NAMES, Fastbuf, Torch, TorchRL, captured
 from .timing import CLOCK, Job, take_turns
 
 
@@ -32,9 +33,9 @@ class Work(NamedTuple):
     setup: Setup
     calls: Callable  # (full buffer, set-up, device, size) -> a function, and an episode's worth of its inputs
     size: int = 256
-    goal: float | None = None  # times as fast as the torch ring
-    captured: bool = False
-    limit: float | None = None  # seconds, on an H100
+    goals: tuple = (None, None)  # times as fast as the torch ring: eager, and captured
+    copies: float | None = None  # the most time, captured, in copies of the batch's bytes
+    limit: float | None = None  # the most seconds, captured, on an H100
 
     def scaled(self, scale):
         """With fewer envs, steps and draws, for a smoke run."""
@@ -70,32 +71,36 @@ def prioritized(buffer, setup, device, size):
 
 SMALL = Setup(Field((17,)), Field((6,)), 2**20, 4096, episode_length=64)  # HalfCheetah
 THREE_STEP, PRIORITIZED = SMALL.but(n_step=3), SMALL.but(prioritized=True)
+ROBOT = SMALL.but(obs_space={"actor": Field((103,)), "critic": Field((216,))}, action_space=Field((29,)))
 # The peers hold eight frames a step.
-IMAGES = Setup(Field((4, 84, 84), "uint8"), Field((6,)), 20_000, 8, episode_length=250, frame_stack=4)
+ATARI = Setup(Field((4, 84, 84), "uint8"), Field((6,)), 2**16, 64, episode_length=128, frame_stack=4)
+CAMERA = Setup(Field((128, 128, 3), "uint8"), Field((6,)), 2**15, 64, episode_length=64)
 
-EAGER = {
-    "add": Work("add, 4,096 envs", SMALL, add, goal=1),
-    "uniform_32768": Work("sample 32,768", SMALL, sample, 32_768, goal=2),
-    "three_step_32768": Work("sample 32,768, 3-step", THREE_STEP, sample, 32_768, goal=2),
-    "prioritized_256": Work("prioritized sample + update 256", PRIORITIZED, prioritized, goal=3),
-}
 WORKS = {
-    **EAGER,
-    **{
-        f"captured_{name}": work._replace(captured=True, limit=25e-6 if work.setup.prioritized else None)
-        for name, work in EAGER.items()
-    },
+    "add": Work("add, 4,096 envs", SMALL, add, goals=(1, 1.5)),
+    "uniform_256": Work("sample 256", SMALL, sample, goals=(2, 1.5)),
+    "uniform_32768": Work("sample 32,768", SMALL, sample, 32_768, goals=(2, 1.5)),
+    "three_step_256": Work("sample 256, 3-step", THREE_STEP, sample, goals=(2, 1.5)),
+    "three_step_32768": Work("sample 32,768, 3-step", THREE_STEP, sample, 32_768, goals=(2, 1.5)),
+    "prioritized_256": Work(
+        "prioritized sample + update 256", PRIORITIZED, prioritized, goals=(3, 3), limit=25e-6
+    ),
+    "robot": Work("sample 32,768 of 103 + 216 + 29 floats", ROBOT, sample, 32_768, copies=1.3),
+    "atari": Work("sample 256 Atari stacks", ATARI, sample, copies=1.3),
+    "camera": Work(
+        "sample 512 images of 128 \N{MULTIPLICATION SIGN} 128 \N{MULTIPLICATION SIGN} 3",
+        CAMERA,
+        sample,
+        512,
+        copies=1.3,
+    ),
     "from_host": Work("add, 4,096 envs, from NumPy", SMALL, partial(add, from_host=True)),
-    "uniform_256": Work("sample 256", SMALL, sample),
-    "prioritized_4096": Work("prioritized sample + update 4,096", PRIORITIZED, prioritized, 4096),
-    "images_32": Work("sample 32 Atari stacks", IMAGES, sample, 32),
-    "images_256": Work("sample 256 Atari stacks", IMAGES, sample),
 }
 
 
 def check(work, device, result):
-    assert all(tensor.device.type == device.type for tensor in result)
-    result = [tensor.cpu() for tensor in result]
+    assert all(tensor.device.type == device.type for value in result for tensor in leaves(value))
+    result = [map_leaves(lambda tensor: tensor.cpu(), value) for value in result]
     # The reference knows nothing of the ring's end, where fastbuf's returns are shorter.
     cut = (work.setup.n_step - 1) / work.setup.length
     check_batch(work.setup, result[:5], work.size, share=max(0, 1 - 6 * cut))
@@ -104,20 +109,23 @@ def check(work, device, result):
         assert ((weight > 0) & (weight <= 1.001)).all()
 
 
-def job_of(work, buffer, device):
+def job_of(work, contender, buffer, device):
     """The calls to time, and a check of what the last of them gives, or else of what they have stored."""
     call, inputs = work.calls(buffer, work.setup, device, work.size)
-    if not work.captured:
+    if not contender.captured:
         return Job(
             call, cycle(inputs), lambda: check(work, device, call(inputs[0]) or buffer.sample(work.size))
         )
+    buffer.prepare_capture(adds=work.calls is add)
+    if contender.compiled:
+        torch.compiler.reset()  # or it would take each work's shapes for dynamic ones
+        call = torch.compile(call, fullgraph=True, dynamic=False)
 
     def episode():
         for argument in inputs:
             result = call(argument)
         return result
 
-    buffer.prepare_capture()
     graph, result = captured(episode)
     # The check holds the inputs, which the graph knows only by their addresses.
     return Job(
@@ -125,6 +133,34 @@ def job_of(work, buffer, device):
         repeat(graph),
         lambda _=inputs: check(work, device, result or buffer.sample(work.size)),
     )
+
+
+def copy_job(work, buffer, device):
+    """One plain copy of a batch's bytes for each call. Its sources are as cold as the rows."""
+    call, inputs = work.calls(buffer, work.setup, device, work.size)
+    size = sum(leaf.nbytes for value in call(inputs[0]) or inputs[0] for leaf in leaves(value))
+    count = max(min(buffer.nbytes // size, len(inputs)), 1)
+    sources = torch.randint(256, (count, size), dtype=torch.uint8, device=device).unbind()
+
+    def episode():
+        for source, _ in zip(cycle(sources), inputs):
+            result = source.clone()
+        return result
+
+    return Job(torch.cuda.CUDAGraph.replay, repeat(captured(episode)[0]), lambda: sources)
+
+
+def is_real(device):
+    return device.type == "cuda" and "emulated" not in sys.modules["cupy"].__version__
+
+
+def refuse_if_unable(work, contender, device):
+    if contender.captured and device.type != "cuda":
+        raise Unavailable("graphs need a GPU")
+    if contender.captured and work is WORKS["from_host"]:
+        raise Unavailable("a graph takes nothing from the host")
+    if (contender.compiled or contender.make is TorchRL) and device.type == "cuda" and not is_real(device):
+        raise Unavailable("the emulator cannot run it")
 
 
 @pytest.fixture(scope="module")
@@ -141,27 +177,35 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def timings(request, device):
-    """Time a work once, with its contenders in turns. Each gets its seconds a call, or an `Unavailable`."""
+    """Time a work once, with its contenders in turns. Each gets its seconds a call and bytes, or why not."""
     option = request.config.getoption
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    chosen = (option("contenders") or ",".join([*CONTENDERS, "copy"])).split(",")
 
     @cache
     def of(name):
         work = WORKS[name].scaled(option("scale"))
-        steps, jobs, absent = steps_on(device, work.setup), {}, {}
-        for contender, make in CONTENDERS.items():
+        steps, jobs, buffers, absent = steps_on(device, work.setup), {}, {}, {}
+        for key, contender in (CONTENDERS | {"copy": CONTENDERS["fastbuf captured"]}).items():
             try:
-                buffer = make(work.setup, device)
+                if key not in chosen:
+                    raise Unavailable("it is not among --contenders")
+                refuse_if_unable(WORKS[name], contender, device)
+                buffer = contender.make(work.setup, device)
                 for time in range(work.setup.length):
                     buffer.add(steps[time % len(steps)])
-                jobs[contender] = job_of(work, buffer, device)._replace(wait=wait)
+                if key == "copy":
+                    jobs[key] = copy_job(work, buffer, device)
+                else:
+                    jobs[key], buffers[key] = job_of(work, contender, buffer, device), buffer
             except Unavailable as reason:
-                absent[contender] = Unavailable(str(reason))  # without the traceback, which holds buffers
-        seconds = take_turns(jobs, option("rounds"))
-        for job in jobs.values():
+                absent[key] = Unavailable(str(reason))  # without the traceback, which holds buffers
+        seconds = take_turns({key: job._replace(wait=wait) for key, job in jobs.items()}, option("rounds"))
+        for key, job in jobs.items():
             job.check()
-        calls = len(steps) if work.captured else 1
-        return {contender: [each / calls for each in seconds[contender]] for contender in jobs} | absent
+            if key == "copy" or CONTENDERS[key].captured:
+                seconds[key] = [each / len(steps) for each in seconds[key]]
+        return {key: (seconds[key], buffers[key].nbytes if key in buffers else None) for key in jobs} | absent
 
     return of
 
@@ -206,26 +250,21 @@ def test_the_torch_ring_gives_what_fastbuf_gives(device, n_step, in_graph):
 
 
 @pytest.mark.benchmark(timer=CLOCK.read)
-@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("contender", [*CONTENDERS, "copy"])
 @pytest.mark.parametrize("name", WORKS)
 def test_on_device(benchmark, record_property, device, timings, name, contender):
-    work, on_gpu = WORKS[name], device.type == "cuda"
-    if work.captured and not on_gpu:
-        pytest.skip("graphs need a GPU")
-    results = timings(name)
-    if isinstance(results[contender], Unavailable):
-        pytest.skip(f"{contender}: {results[contender]}")
-    cupy = sys.modules["cupy"] if on_gpu else None
+    work, on_gpu, result = WORKS[name], device.type == "cuda", timings(name)[contender]
+    if isinstance(result, Unavailable):
+        pytest.skip(f"{contender}: {result}")
+    (seconds, nbytes), cupy = result, sys.modules["cupy"] if on_gpu else None
     benchmark.group = name
     benchmark.extra_info.update(
-        {key: getattr(work, key) for key in ("title", "captured", "goal", "limit")},
+        {key: getattr(work, key) for key in ("title", "goals", "copies", "limit")},
+        nbytes=nbytes,
         device=torch.cuda.get_device_name(device) if on_gpu else "the CPU",
         cupy=cupy and cupy.__version__,
         driver=cupy and cupy.cuda.runtime.driverGetVersion(),
-        real=on_gpu and "emulated" not in cupy.__version__,
+        real=is_real(device),
     )
-    if contender == "fastbuf":
-        record_property(f"µs on {benchmark.extra_info['device']}", median(results[contender]) * 1e6)
-    else:
-        record_property("times fastbuf's time", median(results[contender]) / median(results["fastbuf"]))
-    CLOCK.play(benchmark, results[contender])
+    record_property(f"µs on {benchmark.extra_info['device']}", median(seconds) * 1e6)
+    CLOCK.play(benchmark, seconds)

@@ -79,11 +79,23 @@ def publish(tmp_path):
     page.write_text("above\n<!-- gpu-benchmarks:start -->\nold\n<!-- gpu-benchmarks:end -->\nbelow\n")
 
     def run(scale=1, real=True):
-        info = {"title": "work", "captured": True, "goal": 3, "limit": 25e-6, "real": real}
+        info = {"title": "work", "goals": [2, 3], "copies": 1.3, "limit": 25e-6, "real": real}
         info |= {"device": "NVIDIA H100", "cupy": "14.2", "driver": 12080}
+        times = {
+            "fastbuf": 30,
+            "fastbuf captured": 20,
+            "torch": 90,
+            "torch captured": 70,
+            "torch compiled": 50,
+        }
         benchmarks = [
-            {"group": "a", "extra_info": info, "params": {"contender": name}, "stats": {"median": seconds}}
-            for name, seconds in {"fastbuf": 20e-6, "torch": 50e-6}.items()
+            {
+                "group": "a",
+                "extra_info": info | {"nbytes": 4e6 if "torch" in name else 2e6},
+                "params": {"contender": name},
+                "stats": {"median": micros * 1e-6},
+            }
+            for name, micros in (times | {"copy": 10}).items()
         ]
         machine = {"scale": scale, "packages": {"torch": "2.11"}}
         results.write_text(json.dumps({"machine_info": machine, "benchmarks": benchmarks}))
@@ -96,9 +108,10 @@ def publish(tmp_path):
 def test_the_table_replaces_what_is_between_the_markers(publish):
     text = publish()
     assert text == publish()
-    assert text.startswith("above\n<!-- gpu-benchmarks:start -->\n| call | fastbuf | torch ring | gain |")
+    assert text.startswith("above\n<!-- gpu-benchmarks:start -->\nMedian µs a call")
     assert text.endswith("\n<!-- gpu-benchmarks:end -->\nbelow\n")
-    row = "| work, captured | 20.0 | 50.0 | 2.50x | 3x: **missed**; under 25 µs: met |"
+    assert "| work | 30.0 | 90.0 | 20.0 | 70.0 | 50.0 | 10.0 |" in text
+    row = "| work | 3.00x (2) | **2.50x** (3), 20.0 µs (25) | **2.00** (1.3) | 2 | 4 |"
     assert row.replace("x", "\N{MULTIPLICATION SIGN}") in text
     assert "NVIDIA H100, with a driver for CUDA 12.8" in text
 
