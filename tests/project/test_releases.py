@@ -9,12 +9,13 @@ from pathlib import Path
 
 import fixtures
 import pytest
-from fixtures import interface, pickles
+from fixtures import interface, pickles, pickles_0_2
 
 FOLDER = Path(fixtures.__file__).parent
 INTERFACE = json.loads((FOLDER / "interface_0.1.0.json").read_text())
 FLAGS = INTERFACE.pop("command line")
-PICKLES = zipfile.Path(FOLDER / "pickles_0.1.0.zip")
+PICKLES = {version: zipfile.Path(FOLDER / f"pickles_{version}.zip") for version in ("0.1.0", "0.2.0")}
+CASES = pickles.CASES | pickles_0_2.CASES
 
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 BY_NAME = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
@@ -60,23 +61,23 @@ def columns_of(plain):
 
 
 def pickled():
-    for file in PICKLES.iterdir():
+    for version, file in [(name, file) for name, folder in PICKLES.items() for file in folder.iterdir()]:
         if file.name.endswith(".pickle"):
             name = file.name.removesuffix(".pickle")
-            needs = set(pickles.CASES[name].needs)
+            needs = set(CASES[name].needs)
             marks = [pytest.mark.cuda] if "cupy" in needs else []
             marks += [pytest.mark.with_torch] if needs & {"torch", "jax"} else []
-            yield pytest.param(name, marks=marks)
+            yield pytest.param(version, name, marks=marks)
 
 
-@pytest.mark.parametrize("name", list(pickled()))
-def test_a_released_pickle_goes_on_as_it_did_in_the_release(name, request):
-    case = pickles.CASES[name]
+@pytest.mark.parametrize(("release", "name"), list(pickled()))
+def test_a_released_pickle_goes_on_as_it_did_in_the_release(release, name, request):
+    case = CASES[name]
     for need in case.needs:
         module, _, version = need.partition(">=")
         request.getfixturevalue(need) if need == "cupy" else pytest.importorskip(module, version or None)
-    opened = pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
-    then = json.loads((PICKLES / f"{name}.json").read_text())
+    opened = pickle.loads((PICKLES[release] / f"{name}.pickle").read_bytes())
+    then = json.loads((PICKLES[release] / f"{name}.json").read_text())
     if name.startswith("Mix"):
         opened = InReleasedOrder(opened, then)
     assert_kept(pickles.plain(case.use(opened)), then)
