@@ -16,7 +16,7 @@ from fastbuf._util import options
 from fastbuf._util.untraced import eager
 from fastbuf.base import ASSIGNABLE, FIXED, BaseBuffer, Fields, Size
 from fastbuf.batch import Batch, describe
-from fastbuf.fields import read_env
+from fastbuf.envs import read_env
 from fastbuf.priority import Prioritized
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from gymnasium.vector import (
 )
 from gymnasium.wrappers import Autoreset
 
-from fastbuf.fields import read_env
+from fastbuf.envs import read_env
 from fastbuf.integrations.gymnasium.finals import FinalObservations
 from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, lose_step
 from fastbuf.integrations.gymnasium.resets import (

@@ -18,8 +18,8 @@ from fastbuf.arrays import Array
 from fastbuf.base import ASSIGNABLE, FIXED, Boundary, Fields, Size
 from fastbuf.batch import Batch
 from fastbuf.choices import Choices, Sampler
+from fastbuf.envs import read_env
 from fastbuf.errors import warn
-from fastbuf.fields import read_env
 from fastbuf.integrations.ray import saves
 from fastbuf.integrations.ray.actors import Actor, Remote
 from fastbuf.integrations.ray.choices import ShardedChoices

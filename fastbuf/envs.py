@@ -1,0 +1,72 @@
+"""Read the spaces of one env, and the number of envs, off an env or a simulator."""
+
+import inspect
+from typing import Any
+
+from fastbuf.fields import Field, Spec, leaves, like, read_spec
+
+
+def read_env(env: Any) -> tuple[Any, Any, int | None]:
+    """The specs of one env's observation and action, and the number of envs if there is an env axis."""
+    names = ("observation_space", "action_space")
+    spaces = [getattr(env, f"single_{name}", None) or getattr(env, name, None) for name in names]
+    if any(space is None for space in spaces):
+        raise TypeError(
+            f"from_env needs an env with observation_space and action_space, but got a {type(env).__name__}. "
+            "Make one with gymnasium.make or gymnasium.make_vec."
+        )
+    if any(map(inspect.isroutine, spaces)):
+        raise TypeError(
+            f"{type(env).__name__} has a space for each agent, as PettingZoo's envs do. For agents with the "
+            "same spaces, make ReplayBuffer(capacity, env.observation_space(agent), env.action_space(agent), "
+            "num_envs=len(env.possible_agents)), and add a row for each live agent, with its place in "
+            "possible_agents as env_ids. Otherwise make a buffer for each agent."
+        )
+    num_envs = getattr(env, "num_envs", None)
+    if hasattr(env, "get_wrapper_attr"):  # a gymnasium.Env, which may be a batch of envs all the same
+        return _read_batched(env) or (spaces[0], spaces[1], num_envs)
+    return spaces[0], spaces[1], num_envs
+
+
+def _read_batched(env: Any) -> tuple[Any, Any, int] | None:
+    """Read a simulator such as Isaac Lab or ManiSkill. Wrappers hide its attributes, but not its spaces."""
+    counter = _layer_with(env, "num_envs")
+    if counter is None or (count := counter.num_envs) is None:
+        return None
+    # Behind wrappers, one env passes for a plain env, unless it says otherwise.
+    if count == 1 and counter is not env and not getattr(counter, "is_vector_env", False):
+        return None
+    specs = []
+    for name in ("observation_space", "action_space"):
+        space, layer = getattr(env, name), _layer_with(env, f"single_{name}")
+        unchanged = layer is not None and getattr(layer, name) == space
+        specs.append(getattr(layer, f"single_{name}") if unchanged else None)
+    if any(spec is None for spec in specs):
+        whole = read_spec(env.observation_space, "obs"), read_spec(env.action_space, "action")
+        unknown = tuple(part for part, spec in zip(whole, specs, strict=True) if spec is None)
+        shapes = [field.shape for _, field in leaves(unknown, "")]
+        # Vectors alone may have that length by chance.
+        if any(shape[:1] != (count,) for shape in shapes) or (
+            len(unknown) == 2 and max(map(len, shapes)) < 2
+        ):
+            return None
+        specs = [_one_of(part) if spec is None else spec for part, spec in zip(whole, specs, strict=True)]
+    return specs[0], specs[1], count
+
+
+def _layer_with(env: Any, name: str) -> Any:
+    """The outermost of an env's wrappers, or the env within, that has this attribute."""
+    while not hasattr(env, name):
+        if getattr(env, "unwrapped", env) is env or not hasattr(env, "env"):
+            return None
+        env = env.env
+    return env
+
+
+def _one_of(spec: Spec) -> Spec:
+    """`spec` without the leading axis of its fields."""
+    if isinstance(spec, Field):
+        return like(spec, spec.shape[1:])
+    if isinstance(spec, dict):
+        return {key: _one_of(part) for key, part in spec.items()}
+    return tuple(map(_one_of, spec))
