@@ -137,6 +137,7 @@ class ReplayBuffer(BaseBuffer):
         env_ids: Any = None,
         where: Any = None,
         priority: Any = None,
+        has_next: Any = None,
         **extras: Any,
     ) -> Any:
         """Copy in one step, or with `num_envs` one step of each env, and return the id or ids.
@@ -147,16 +148,18 @@ class ReplayBuffer(BaseBuffer):
             env_ids: The distinct envs that the rows belong to, if they are not all envs in order.
             where: Rows that are False here are skipped unchecked, and get id -1.
             priority: One for each row, or a scalar for all.
+            has_next: False where the real `next_obs` is not known. Pass any placeholder for it: the step
+                ends its episode and has discount 0, and its `next_obs` is never a goal.
         """
         core = self._core
         if obs is next_obs and type(obs) is not int:
             core.until_review = 0
         if core.schema.flat and not extras:  # as `values` would, without the call
-            values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action)
+            values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action,
+                      has_next)  # fmt: skip
         else:
-            values = core.schema.values(
-                obs, action, reward, next_obs, terminated, truncated, extras, priority, env_ids, where
-            )
+            step = (obs, action, reward, next_obs, terminated, truncated)
+            values = core.schema.values(*step, extras, priority, env_ids, where, has_next)
         return core.add(values, env_ids)
 
     def extend(
@@ -170,6 +173,7 @@ class ReplayBuffer(BaseBuffer):
         *,
         env_id: int | None = 0,
         priority: Any = None,
+        has_next: Any = None,
         **extras: Any,
     ) -> Any:
         """Add consecutive steps of one env, along a leading axis, as if one by one. Returns their ids.
@@ -180,7 +184,7 @@ class ReplayBuffer(BaseBuffer):
         if obs is next_obs:
             core.until_review = 0
         step = (obs, action, reward, next_obs, terminated, truncated)
-        return core.extend(core.schema.values(*step, extras, priority), env_id)
+        return core.extend(core.schema.values(*step, extras, priority, has_next=has_next), env_id)
 
     def end_episode(self, env_ids: Any = None, *, where: Any = None) -> None:
         """Make the next step of these envs (by default, all) start a new episode. Stored flags stay.

@@ -96,7 +96,7 @@ class Core(Generic[S]):
         self.adviser = Adviser(self.layout)
         self.adviser.silent = isinstance(schema, Records)
         self.until_review = _NEVER if self.adviser.silent else 0
-        derived = DERIVED if isinstance(schema, Steps) else DERIVED[:2] if envs else ()
+        derived = (*DERIVED, "has_next") if isinstance(schema, Steps) else DERIVED[:2] if envs else ()
         self._known = [
             name for name in {**schema.names, **dict.fromkeys(derived)} if name not in ("ids", "weight")
         ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastbuf import arrays
 from fastbuf._core.core import Core
-from fastbuf._storage.layout import ENV_ID, TIMESTEP
+from fastbuf._storage.layout import ENV_ID, HAS_NEXT, TIMESTEP
 from fastbuf._storage.schema import Steps
 from fastbuf.fields import parts
 from fastbuf.nesting import leaves_of, map_leaves
@@ -28,7 +28,8 @@ def to_dict(core: Core[Steps]) -> dict[str, Any]:
     """Single steps, oldest first, and one env after another so that every episode is contiguous."""
     with core.lock:
         core.store.check()
-        specs, kind = core.schema.fields, core.kind(bare=True)
+        specs = core.schema.fields | {"has_next": HAS_NEXT.field}
+        kind = core.kind(list(specs), bare=True)
         numbers = list(leaves_of({name: kind.batch.names[name] for name in specs}))
         held = core.held()
         envs, timesteps = core.on_host(held, ENV_ID, TIMESTEP)
@@ -38,11 +39,16 @@ def to_dict(core: Core[Steps]) -> dict[str, Any]:
             for column, number in zip(leaves_of(columns), numbers, strict=True):
                 column[place] = arrays.as_array("a column", batch[number])
 
-    names = _D4RL_NAMES | {name: f"{EXTRAS_GROUP}/{name}" for name in specs if name not in _D4RL_NAMES}
+    names = _D4RL_NAMES | {name: f"{EXTRAS_GROUP}/{name}" for name in core.schema.extras}
+    if not columns["has_next"].all():
+        names.setdefault("has_next", "has_next")
     table = dict(item for name, label in names.items() for item in _flat(label, columns[name]))
     starts = firsts[order] | (np.diff(envs[order], prepend=-1) != 0)
-    # D4RL has no way to mark these, and setting `timeouts` would change the data.
-    if (starts[1:] & ~(columns["terminated"] | columns["truncated"])[:-1]).any():
+    flagged = (columns["terminated"] | columns["truncated"])[:-1]
+    # D4RL has no way to mark these, and changing the flags would change the data.
+    if (flagged & ~starts[1:]).any():
+        table["episode_ends"] = np.append(np.flatnonzero(starts)[1:], len(starts))
+    elif (starts[1:] & ~flagged).any():
         table["episode_starts"] = starts
     return table
 

@@ -55,10 +55,13 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
     )
     new = Core(core.schema, capacity, core.num_envs, core.layout.priority, core.place)
     new.n_step, new.gamma, new.seeding.given = core.n_step, core.gamma, core.seeding.given
-    (timesteps,), kind = core.on_host(firsts, TIMESTEP), core.kind(bare=True)
+    (timesteps,), kind = (
+        core.on_host(firsts, TIMESTEP),
+        core.kind([*core.schema.fields, "has_next"], bare=True),
+    )
     # The steps that an episode has lost need ids too, which are evicted from the start.
     lost = int(timesteps.max(initial=0))
-    new.set_state(count=lost, oldest=lost, origin=lost - lost % capacity)
+    new.set_state(count=lost, oldest=lost, origin=lost - lost % capacity, flags_go_on=True)
     heads = np.empty(core.layout.envs, Head)
     core.store.read(s.heads.address, heads)
     most = max(min(_CHUNK_BYTES // kind.batch.draw_size, _CHUNK_ROWS), 1)
@@ -77,7 +80,7 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
                 new.store.end_episodes([env])
     new.max_assigned, new.seeding.forked = core.max_assigned, core.seeding.forked
     key = seeds.key_of(s.key % 2**64, len(firsts), int(firsts.sum()) % 2**64)
-    new.set_state(key=key, beta=s.beta, max_priority=s.max_priority)
+    new.set_state(key=key, beta=s.beta, max_priority=s.max_priority, flags_go_on=False)
     return new
 
 

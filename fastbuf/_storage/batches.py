@@ -88,6 +88,8 @@ class BatchLayout:
         self.numbers = _NUMBERS_WITH_GOAL if "relabeled" in adds or "goal" in adds else 1
         self.wanted = wanted
         wanted = dict.fromkeys(names) if wanted is None else wanted
+        if layout.has_next and "has_next" in wanted:
+            names = names | {"has_next": layout.has_next}
         self.names = {name: names[name] for name in names if name in wanted or name in ("ids", "weight")}
         if window and window.last_obs:
             self.names.pop("next_obs", None)

@@ -20,6 +20,9 @@ REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  
 COPIED, VALID, IS_FIRST, ENV_ID, TIMESTEP, RETURN_TO_GO, LENGTHS = range(7)
 PART, RELABELED, GOAL_IDS, GOAL_STEPS, FIRST_GOAL = range(7, 12)
 
+# The bits of `Header.marks`. A placeholder is a next_obs that is not known. It ends its episode.
+IS_TRUNCATED, IS_PLACEHOLDER = 1, 2
+
 # What an index holds: the starts of windows inside episodes or across them, or each env's steps by number.
 INSIDE, ACROSS, TRACKS = range(3)
 
@@ -46,6 +49,8 @@ _FIRST_INPUTS = (
     Column("priority", Field((), "float64"), broadcast=True),
 )
 
+HAS_NEXT = Column("has_next", Field((), "bool", default=True), broadcast=True)
+
 
 class Layout:
     """Where everything lies in a buffer of one shape.
@@ -53,13 +58,14 @@ class Layout:
     Args:
         capacity: The number of rows.
         columns: The fields. Transitions have reward, terminated and truncated first, then the leaves of
-            obs, those of next_obs, and the rest.
+            obs, those of next_obs, the rest, and in a `ReplayBuffer` last of all `HAS_NEXT`.
         priority: The options of a prioritized buffer.
         framings: Transitions only: one for each leaf of obs.
         envs: Transitions only: the number of envs.
         on_host: Whether the CPU's kernels will use it.
 
     Attributes:
+        has_next: That column, or 0 if there is none. The header holds it.
         paged: The leaves of obs whose frames lie in pages of their own, each with the size of a frame. To the
             ring, the pool and the heads, such a leaf is a stack of `FrameRef`s.
     """
@@ -80,6 +86,7 @@ class Layout:
         self.envs = envs
         self.stacked = any(frames > 1 for frames in stacks)
         self.inputs = (*_FIRST_INPUTS, *columns)
+        self.has_next = len(self.inputs) - 1 if columns[-1] is HAS_NEXT else 0
         per_step = () if stacks else (0,)  # records have neither steps nor discount
         self.outputs = (
             Field((), "int64"),
@@ -99,7 +106,7 @@ class Layout:
         }
         for k in self.paged:
             sizes[obs[k]] = stacks[k] * ctypes.sizeof(FrameRef)
-        plain = list(range(obs.stop + len(stacks) if stacks else FIRST_FIELD, len(sizes)))
+        plain = list(range(obs.stop + len(stacks) if stacks else FIRST_FIELD, self.has_next or len(sizes)))
         # The header has room for one reward. A vector of them is one more field, which reads then sum up.
         self.vector_reward = bool(stacks and self.inputs[REWARD].field.shape)
         plain += [REWARD] * self.vector_reward

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from fastbuf import nesting
-from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, IDS, STEPS, WEIGHT, Column
+from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, HAS_NEXT, IDS, STEPS, WEIGHT, Column
 from fastbuf._storage.protocol import Columns
 from fastbuf._util import options
 from fastbuf.fields import RESERVED, Field, Spec, dtype_name, leaves, read_named_specs, read_spec
@@ -63,7 +63,10 @@ class Records:
 
 
 class Steps:
-    """Transitions. The attributes are those of `Records`, and `extras`."""
+    """Transitions. The attributes are those of `Records`, and `extras`.
+
+    Every step has `has_next`. Declaring it as an extra only puts it in the default batch.
+    """
 
     first_given = FIRST_OBS
 
@@ -79,6 +82,9 @@ class Steps:
     ) -> None:
         obs, action = read_spec(obs, "obs"), read_spec(action, "action")
         self.extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
+        if "has_next" in self.extras:
+            self.extras["has_next"] = _read_has_next(self.extras.pop("has_next"))  # which comes last
+        stored = {name: spec for name, spec in self.extras.items() if name != "has_next"}
         self.frame_stack, self.frame_axis, self.compress = frame_stack, frame_axis, compress
         self.framings = read_framings(obs, frame_stack, frame_axis, compress)
         self.fields: dict[str, Spec] = {
@@ -92,14 +98,15 @@ class Steps:
         }
         flags = ("terminated", "truncated")
         self.columns = [replace(c, broadcast=c.name in flags) for c in _columns(self.fields)]
+        self.columns[len(self.columns) - ("has_next" in self.extras) :] = [HAS_NEXT]
         numbers = _numbered(self.fields, FIRST_FIELD)
         self.names = {name: numbers[name] for name in STEP_FIELDS} | {"discount": DISCOUNT, "steps": STEPS}
         self.names |= numbers | {"ids": IDS, "weight": WEIGHT}
         # Whether `values` would only put its arguments in order.
-        self.flat = isinstance(obs, Field) and isinstance(action, Field) and not self.extras
+        self.flat = isinstance(obs, Field) and isinstance(action, Field) and not stored
         self._of_obs, self._of_next_obs = nesting.flattener(obs, "obs"), nesting.flattener(obs, "next_obs")
         self._of_action = nesting.flattener(action, "action")
-        self._of_extras = nesting.flattener(self.extras, "")
+        self._of_extras, self._has_extras = nesting.flattener(stored, ""), bool(stored)
 
     @classmethod
     def of(
@@ -123,10 +130,12 @@ class Steps:
         priority: Any = None,
         env_ids: Any = None,
         where: Any = None,
+        has_next: Any = None,
     ) -> Columns:
         """The arguments of an add, as one value for each column."""
         if self.flat and not extras:
-            return None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action
+            return (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action,
+                    has_next)  # fmt: skip
         return (
             None,
             env_ids,
@@ -138,18 +147,28 @@ class Steps:
             *self._of_obs(obs),
             *self._of_next_obs(next_obs),
             *self._of_action(action),
-            *(self._of_extras(extras) if extras or self.extras else ()),
+            *(self._of_extras(extras) if extras or self._has_extras else ()),
+            has_next,
         )
 
     def changes(self, fields: dict[str, Any]) -> list[Any]:
         """As `Records.changes`."""
-        for name in ("obs", "next_obs", "terminated", "truncated"):
+        for name in ("obs", "next_obs", "terminated", "truncated", "has_next"):
             if name in fields:
                 raise ValueError(
                     f"{name} cannot be updated, because neighbouring steps depend on it. Update action, "
                     "reward or an extra, or add the changed transition as a new one."
                 )
         return _changes(self.fields, fields)
+
+
+def _read_has_next(spec: Spec) -> Field:
+    if not isinstance(spec, Field) or spec.shape or spec.dtype != bool:
+        raise ValueError(
+            "has_next is the buffer's own field, which is False where next_obs is a placeholder. Give your "
+            "extra another name, or to have that field in every batch declare it as Field((), 'bool')."
+        )
+    return HAS_NEXT.field
 
 
 def read_reward(space: Any) -> Field:

@@ -33,6 +33,7 @@ def new_state(layout: Layout, key: int, memory: Memory, rows: int) -> State:
     s.obs_size = layout.obs_size
     s.rewards = layout.rewards
     s.stacked = layout.stacked
+    s.has_next = layout.has_next
     s.heads = zeros(memory, layout.envs, Head)
     s.head_obs = zeros(memory, layout.envs * layout.obs_size, ctypes.c_uint8)
     s.pool.page_entries = layout.page_entries

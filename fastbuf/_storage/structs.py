@@ -67,7 +67,7 @@ class Header(Struct):
     env: Int32
     reward: Float32
     terminated: Flag
-    truncated: Flag
+    marks: Byte  # IS_TRUNCATED and IS_PLACEHOLDER
     broke: Flag  # obs differs from the predecessor's next_obs, which is this row's first pool entry
     unshifted: Flag  # next_obs is not obs shifted by a frame, so the whole obs is its last pool entry
 
@@ -195,6 +195,8 @@ class State(Struct):
     obs_size: Int
     rewards: Leaf  # in the header, unless they are a vector
     stacked: Flag
+    has_next: Int  # that column of a call, or 0 if it has none
+    flags_go_on: Flag  # whether an episode goes on after a flag, while a source's own episodes are copied in
     heads: Span[Head]
     head_obs: Bytes
     pool: Pool
@@ -219,5 +221,6 @@ class State(Struct):
     episodes: Int
     breaks: Int
     unshifted: Int
+    placeholders: Int  # above 0 if a held step may have one, which spares goals a look at the others
     truncations: Int  # this and the next only feed a warning, so checkpoints leave them out
     double_endings: Int  # truncations that are terminations too

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from fastbuf import nesting
@@ -20,7 +20,7 @@ from fastbuf.priority import Prioritized
 
 MANIFEST = "manifest.json"
 FORMAT = "fastbuf"
-VERSION = 2
+VERSION = 3
 MAX_MANIFEST_BYTES = 1 << 24
 
 # Large enough to spread the cost of a call, and small enough to stay in the processor's cache.
@@ -46,6 +46,8 @@ HEADER_ARRAYS = {
     "rows/_broke": _FLAG,
     "rows/_unshifted": _FLAG,
 }
+# In memory it is a bit of the same byte as `rows/truncated`.
+HAS_NEXT_ARRAY = "rows/has_next"
 HEAD_ARRAYS = {"heads/_newest": _INT64, "heads/_steps": _INT64, "heads/_started": _FLAG, "heads/_open": _FLAG}
 PRIORITY_ARRAY = "rows/_priority"
 
@@ -132,6 +134,7 @@ class Manifest:
     transitions: Transitions | None
     priorities: Priorities | None
     fields: dict[str, Any]
+    version: int = VERSION
 
     @property
     def held(self) -> range:
@@ -154,12 +157,19 @@ class Manifest:
     def obs(self) -> list[Stored]:
         return list(leaves_of(self.fields["obs"])) if self.transitions else []
 
+    @property
+    def marks_placeholders(self) -> bool:
+        """Before version 3, only the extra that `load_dataset(keep_last=True)` added did that."""
+        return self.has_steps and (self.version >= 3 or "has_next" in self.fields)
+
     def tables(self) -> dict[str, Table]:
         """Every array of the checkpoint, in the order of the file."""
         leaves, size = list(leaves_of(self.fields)), len(self.held)
         packed = [leaf for leaf in self.obs if leaf.framing.compressed]
         rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves if not leaf.framing.compressed}
         rows |= {stream_of("rows", leaf).sizes: _INT32 for leaf in packed}
+        if self.marks_placeholders:
+            rows[HAS_NEXT_ARRAY] = _FLAG
         tables = {
             "defaults": Table(1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}),
             "rows": Table(
@@ -183,12 +193,6 @@ class Manifest:
         return sum(
             n * item.nbytes for table in self.tables().values() for n, item in table.members().values()
         )
-
-    @property
-    def version(self) -> int:
-        """The oldest format that can hold it, so that older releases read what they can."""
-        newer = (x.framing.last or x.framing.compressed or x.field.bfloat16 for x in leaves_of(self.fields))
-        return 2 if self.vector_reward or any(newer) else 1
 
 
 class Source(Protocol):
@@ -244,7 +248,7 @@ def decode(text: bytes, objects: list[Any]) -> Manifest:
                 f"The checkpoint has format version {version}, which is newer than the version {VERSION} "
                 "that this fastbuf reads. Upgrade fastbuf."
             )
-        return _manifest(content, objects)
+        return _manifest(content, objects, version)
     except CheckpointError:
         raise
     except KeyError as error:
@@ -253,7 +257,7 @@ def decode(text: bytes, objects: list[Any]) -> Manifest:
         raise damaged(f"its manifest is invalid ({str(error)[:300]})") from None
 
 
-def _manifest(content: dict[str, Any], objects: list[Any]) -> Manifest:
+def _manifest(content: dict[str, Any], objects: list[Any], version: int) -> Manifest:
     counters = {name: options.whole(name, content["counters"][name], 0, MAX_COUNT) for name in COUNTERS}
     capacity = options.whole("capacity", content["capacity"], 1)
     size = options.whole("the number of rows", counters["added"] - counters["oldest"], 0, capacity)
@@ -266,9 +270,24 @@ def _manifest(content: dict[str, Any], objects: list[Any]) -> Manifest:
         None if transitions is None else _transitions(transitions, size),
         None if priorities is None else _priorities(priorities),
         specs.from_json(content["fields"], objects),
+        version,
     )
     _check_fields(manifest)
-    return manifest
+    return _with_has_next_freed(manifest)
+
+
+def _with_has_next_freed(m: Manifest) -> Manifest:
+    """Before version 3, any extra could have that name. One that is not `keep_last`'s gets underscores."""
+    leaf, name = m.fields.get("has_next") if m.has_steps else None, "has_next"
+    if leaf is None or (
+        isinstance(leaf, Stored) and (leaf.name, leaf.field, leaf.default) == (name, _FLAG, "scalar")
+    ):
+        return m
+    if m.version >= 3:
+        raise ValueError("its has_next is not a flag")
+    while name in m.fields:
+        name += "_"
+    return replace(m, fields={name if key == "has_next" else key: part for key, part in m.fields.items()})
 
 
 def _transitions(content: Any, size: int) -> Transitions:
@@ -321,3 +340,5 @@ def _check_fields(m: Manifest) -> None:
     names = {f"rows/{leaf.name}" for leaf in leaves}
     if len(names) < len(leaves) or (m.transitions and names & HEADER_ARRAYS.keys()):
         raise ValueError("two fields share an array")
+    if m.has_steps and m.version >= 3 and HAS_NEXT_ARRAY in names and "has_next" not in m.fields:
+        raise ValueError("a field has the array of has_next")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._storage.layout import Layout
+from fastbuf._storage.layout import IS_PLACEHOLDER, IS_TRUNCATED, Layout
 from fastbuf._storage.protocol import Store
 from fastbuf._storage.structs import Head, Header, offset_of
 from fastbuf.arrays import Array
-from fastbuf.checkpoint.manifest import HEAD_ARRAYS, HEADER_ARRAYS, PRIORITY_ARRAY, Manifest
+from fastbuf.checkpoint.manifest import HAS_NEXT_ARRAY, HEAD_ARRAYS, HEADER_ARRAYS, PRIORITY_ARRAY, Manifest
 from fastbuf.nesting import leaves_of
 
 # Derived when a checkpoint is loaded, and so not part of the file.
@@ -71,13 +71,32 @@ def _column(block: Array, offset: int, size: int) -> Array:
     return column.view(f"V{size}") if 0 < size <= _MAX_ITEM_BYTES else column
 
 
+def split_marks(arrays: dict[str, Array]) -> None:
+    """Turn the header's marks, which were read as `rows/truncated`, into the two arrays of a file."""
+    marks = arrays["rows/truncated"]
+    arrays["rows/truncated"], arrays[HAS_NEXT_ARRAY] = (
+        marks & IS_TRUNCATED,
+        (marks & IS_PLACEHOLDER == 0).view(np.uint8),
+    )
+
+
+def join_marks(arrays: dict[str, Array]) -> int:
+    """The reverse. Returns the number of placeholders."""
+    placeholders = ~arrays[HAS_NEXT_ARRAY]
+    arrays["rows/truncated"] = arrays["rows/truncated"].view(np.uint8) + placeholders * np.uint8(
+        IS_PLACEHOLDER
+    )
+    return int(np.count_nonzero(placeholders))
+
+
 def regions(table: str, m: Manifest, layout: Layout, store: Store) -> list[Region]:
     """The memory behind one table, as the store has it now."""
     s = store.state()
     if table == "priorities":
         return [Region(store, [s.tree.priorities.address], s.capacity, 8, {PRIORITY_ARRAY: (0, 8)})]
     if table == "rows":
-        leaves = zip(leaves_of(m.fields), layout.obs + layout.plain, strict=True)
+        in_rows = {name: part for name, part in m.fields.items() if name != "has_next" or not m.has_steps}
+        leaves = zip(leaves_of(in_rows), layout.obs + layout.plain, strict=True)
         places = {f"rows/{stored.name}": (leaf.offset, leaf.frame) for stored, leaf in leaves}
         if m.transitions:
             places |= _members(Header, [*HEADER_ARRAYS, POOL_POSITIONS])
@@ -99,4 +118,5 @@ def regions(table: str, m: Manifest, layout: Layout, store: Store) -> list[Regio
 
 def _members(struct: Any, arrays: list[str]) -> dict[str, tuple[int, int]]:
     members = {array: array.partition("/")[2].lstrip("_") for array in arrays}
+    members = {array: "marks" if name == "truncated" else name for array, name in members.items()}
     return {array: (offset_of(struct, name), getattr(struct, name).size) for array, name in members.items()}

@@ -12,7 +12,7 @@ from fastbuf.checkpoint import frames
 from fastbuf.checkpoint.links import Links, require
 from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, Manifest, Source
 from fastbuf.checkpoint.overlap import behind
-from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, regions
+from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, join_marks, regions
 from fastbuf.checkpoint.specs import Stored
 from fastbuf.fields import parts
 
@@ -60,13 +60,14 @@ def fill(core: Core[Any], source: Source) -> None:
     # Dropped rows are read like the others, because a checksum covers a whole array.
     links = Links(m) if m.transitions else None
     pool = range(m.transitions.pooled if m.transitions else 0)
-    (ring,) = memory("rows")
+    (ring,), placeholders = memory("rows"), 0
     with behind() as start:
         for chunk in source.chunks("rows"):
             rows, arrays = chunk
             first, skip = m.held.start + rows.start, max(dropped - rows.start, 0)
             if links:
                 arrays[POOL_POSITIONS] = links.check_rows(chunk)
+                placeholders += join_marks(arrays) if m.marks_placeholders else 0
                 if dropped in rows:
                     pool = pool[arrays[POOL_POSITIONS][dropped - rows.start] :]
                 frames.to_store("rows", m, core.layout, store, chunk, first, skip)
@@ -95,7 +96,7 @@ def fill(core: Core[Any], source: Source) -> None:
     for name, member in COUNTERS.items():
         setattr(s, member, m.counters[name])
     s.key, s.oldest, s.origin = m.key, kept.start, kept.start - kept.start % capacity
-    s.pool.start, s.pool.end = pool.start, pool.stop
+    s.pool.start, s.pool.end, s.placeholders = pool.start, pool.stop, placeholders
     if m.priorities:
         s.max_priority, s.beta = m.priorities.max_priority, m.priorities.beta
     store.restore(s)

@@ -13,7 +13,7 @@ from fastbuf._storage.schema import Records
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import frames, specs
 from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, Transitions
-from fastbuf.checkpoint.regions import regions
+from fastbuf.checkpoint.regions import regions, split_marks
 from fastbuf.fields import Field
 
 
@@ -73,6 +73,8 @@ class Snapshot:
             return
         members, paged = layout.members(), table != "priorities" and self._layout.paged
         for rows, read in self._read(table, {*fields, *(f"{table}/{o.name}" for o in self.manifest.obs)}):
+            if table == "rows" and self.manifest.marks_placeholders:
+                split_marks(read)
             if paged:
                 frames.to_file(table, self.manifest, self._layout, self._store, read)
             yield Chunk(rows, {name: data.view(members[name][1].dtype) for name, data in read.items()})

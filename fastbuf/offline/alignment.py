@@ -107,13 +107,11 @@ def plan(alignment: str | None, ends: Endings, obs_rows: int, keep_last: bool, r
         has_next = ~last
         if obs_rows > len(last):  # after a flag, the one further observation may come from a reset
             has_next[-1:] = ~(terminated[-1:] | truncated[-1:])
-        if keep_last:  # so that nothing is bootstrapped from the placeholder
-            terminated = terminated | ~has_next
-        keep = has_next | terminated
+        keep = has_next | terminated | keep_last
         if not keep_last and (keep & ~has_next).any():
             report.inferred.append(
                 "Terminated steps have no final observation. They are kept, since their discount is 0, and "
-                "their next_obs repeats obs."
+                "their next_obs is a placeholder that repeats obs."
             )
     elif alignment in ("final_row", "late_reward"):
         keep, terminated, truncated = ~last, np.roll(terminated, -1), np.roll(truncated, -1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf import arrays
 from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline.alignment import Plan
@@ -62,8 +63,10 @@ def read_chunks(
         values.setdefault("reward", np.zeros((len(starts), *request.reward_shape), np.float32))
         values["terminated"] = plan.terminated[start:stop][keep]
         values["truncated"] = plan.truncated[start:stop][keep]
-        if request.keep_last:
-            values.setdefault(HAS_NEXT, plan.has_next[start:stop][keep])
+        known = plan.has_next[start:stop][keep]
+        if HAS_NEXT in values:  # the source's own marks
+            known = known & arrays.cast(HAS_NEXT, values[HAS_NEXT], known.dtype).reshape(known.shape)
+        values[HAS_NEXT] = known
         yield Chunk(values, starts)
 
 

@@ -8,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from fastbuf import arrays
+from fastbuf._core import core_of
 from fastbuf._util import bfloat16
 from fastbuf.arrays import Array
 from fastbuf.errors import BufferWarning
@@ -18,17 +19,26 @@ from fastbuf.replay import ReplayBuffer
 
 
 def fill(buffer: ReplayBuffer, chunks: Iterator[Chunk]) -> None:
-    obs = buffer.fields["obs"]
+    obs, core = buffer.fields["obs"], core_of(buffer)
     for chunk in chunks:
-        if not len(chunk.starts):
+        if not (rows := len(chunk.starts)):
             continue
-        for start, stop in pairwise([0, *_hidden_starts(chunk, obs).tolist(), len(chunk.starts)]):
+        flagged = chunk.values["terminated"] | chunk.values["truncated"]
+        # A flag inside one of the source's episodes does not end it. Then every start needs its own call.
+        inside = (flagged[:-1] & ~chunk.starts[1:]).any()
+        cuts = np.flatnonzero(chunk.starts) if inside else _hidden_starts(chunk, obs)
+        # Only the next chunk tells whether the episode goes on after this one's last row.
+        for start, stop in pairwise(sorted({0, *cuts.tolist(), rows - int(flagged[-1]), rows})):
             if chunk.starts[start]:
                 buffer.end_episode()
+            if going_on := bool(inside or start == rows - 1):
+                core.set_state(flags_go_on=True)
             with warnings.catch_warnings():
-                # Dropped and kept last rows make that so. `flags.py` looks at the flags as they were given.
+                # Dropped last rows make that so. `flags.py` looks at the flags as they were given.
                 warnings.filterwarnings("ignore", "Every truncated step is terminated", BufferWarning)
                 buffer.extend(**map_leaves(itemgetter(slice(start, stop)), chunk.values))
+            if going_on:
+                core.set_state(flags_go_on=False)
     buffer.end_episode()  # steps that are added later do not continue the dataset
 
 

@@ -52,9 +52,9 @@ def load_dataset(
         capacity: By default, the number of steps. A smaller one keeps the newest.
         keys: The columns whose names are not recognised, as `{role: name}`. The roles are `obs`, `action`,
             `reward`, `next_obs`, `terminated`, `truncated`, `done` (either), `mask` (0 if terminated),
-            `start`, `episode` (an id), `step` (a count within the episode), and with a row for each episode
-            `ends` (cumulative) or `lengths`. None says that there is no such column. The names in `extras`
-            may be mapped too.
+            `has_next`, `start`, `episode` (an id), `step` (a count within the episode), and with a row for
+            each episode `ends` (cumulative) or `lengths`. None says that there is no such column. The names
+            in `extras` may be mapped too.
         alignment: Where next observations are if they have no column: `"next_row"`, `"extra_obs"`,
             `"final_row"`, `"dummy_row"` or `"late_reward"`.
         max_episode_steps: The time limit, for data that does not mark it.
@@ -66,9 +66,9 @@ def load_dataset(
             names columns within a group.
         split: Load only the episodes that the source lists under this name.
         flags: `"last"` counts a flag only on an episode's last step, for flags that stay set after a
-            success. By default all count, with a warning where they cut an episode; `"all"` gives none.
-        keep_last: Keep the rows without a next observation. They are stored as terminated, their `next_obs`
-            repeats `obs`, and the further field `has_next` is False.
+            success. By default all count, with a warning where they lie inside one; `"all"` gives none.
+        keep_last: Keep the rows without a next observation. Their `next_obs` repeats `obs`, their discount is
+            0, and returns stop before them. Batches then have `has_next`, which is False for them.
         progress: Whether to show a bar. By default one appears after two seconds, if tqdm is installed.
         **buffer_options: For `ReplayBuffer`, such as `n_step`, `frame_stack`, `compress` or `backend`.
 

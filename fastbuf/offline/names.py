@@ -49,6 +49,7 @@ _ROLES: dict[str, list[Collection[str]]] = {
     "ends": [_spellings("episodeend")],
     "lengths": [_spellings("episodelength trajlength")],
     "step": [],
+    "has_next": [{"hasnext"}],
 }
 
 

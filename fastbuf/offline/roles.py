@@ -15,7 +15,7 @@ from fastbuf.offline.names import FLAGS
 from fastbuf.offline.steps import Request, Table
 
 EXTRA = f"{names.EXTRAS_GROUP}/"
-_ONE_NUMBER = ("reward", *FLAGS, "start", "episode", "step", "ends", "lengths")
+_ONE_NUMBER = ("reward", *FLAGS, "start", "episode", "step", "ends", "lengths", "has_next")
 
 
 class Roles(NamedTuple):

@@ -69,7 +69,7 @@ def read_table(table: Table, description: str, request: Request) -> Steps:
     fields = {
         role.removeprefix(EXTRA): part
         for role, part in columns.items()
-        if role in ("obs", "next_obs", "action", "reward") or role.startswith(EXTRA)
+        if role in ("obs", "next_obs", "action", "reward", HAS_NEXT) or role.startswith(EXTRA)
     }
     given = {"obs": request.obs, "next_obs": request.obs, "action": request.action, **(request.extras or {})}
     cast = {"reward", *(name for name, spec in given.items() if spec is not None)}
@@ -83,7 +83,7 @@ def _specs(columns: Mapping[str, Any], request: Request) -> Specs:
 
     extras = {role.removeprefix(EXTRA): of(part) for role, part in columns.items() if role.startswith(EXTRA)}
     extras |= {name: spec for name, spec in (request.extras or {}).items() if spec is not None}
-    if request.keep_last:
+    if request.keep_last or HAS_NEXT in extras:
         extras[HAS_NEXT] = Field((), "bool", default=True)
     return Specs(request.obs or of(columns["obs"]), request.action or of(columns["action"]), extras)
 

@@ -122,6 +122,7 @@ class StepWriter(_Writer):
         env_ids: Any = None,
         where: Any = None,
         priority: Any = None,
+        has_next: Any = None,
         **extras: Any,
     ) -> None:
         """Send a step of each of this writer's envs, as `ReplayBuffer.add` takes them.
@@ -135,13 +136,14 @@ class StepWriter(_Writer):
         """
         if truncated is None:
             truncated = False
+        if has_next is None:
+            has_next = True
         values: Columns
         if self._schema.flat and not extras:
-            values = (reward, terminated, truncated, obs, next_obs, action)
+            values = (reward, terminated, truncated, obs, next_obs, action, has_next)
         else:
-            values = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras)[
-                FIRST_FIELD:
-            ]
+            step = (obs, action, reward, next_obs, terminated, truncated)
+            values = self._schema.values(*step, extras, has_next=has_next)[FIRST_FIELD:]
         if env_ids is None:
             self._send(where, priority, values)
         else:
@@ -160,10 +162,12 @@ class StepWriter(_Writer):
         *,
         env_id: int | None = 0,
         priority: Any = None,
+        has_next: Any = None,
         **extras: Any,
     ) -> None:
         """Send consecutive steps of one env, along a leading axis, or with `env_id=None` a block of all."""
-        values = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras, priority)
+        step = (obs, action, reward, next_obs, terminated, truncated)
+        values = self._schema.values(*step, extras, priority, has_next=has_next)
         if env_id is None:
             return self._send_block(values, FIRST_OBS)
         lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)

@@ -19,7 +19,7 @@ SUITE += ["cpu_kernels", "samplers", "compress", "state_machine", "endurance"]
 # The file, the right code, and the wrong code.
 BUGS = {
     "a link from an evicted row": ("ring", "head.started and head.newest >= oldest", "head.started"),
-    "a time limit does not end an episode": ("ring", "= not (terminated or truncated)", "= not terminated"),
+    "a time limit does not end an episode": ("ring", "= (not (terminated or truncated)", "= (not terminated"),
     "only the last leaf is compared": ("ring", "differ |= differing(", "differ = differing("),
     "a wrapped add refreshes half the tree": (
         "ring",
@@ -28,11 +28,12 @@ BUGS = {
     ),
     "the pool is a page short": ("ring", "start // s.pool.page_entries + 1", "start // s.pool.page_entries"),
     "a row past the end of the ring": ("rows", "if id_ < s.oldest else", "if id_ <= s.oldest else"),
-    "returns run into the next episode": ("gather", "row_size).step == 0", "row_size).broke"),
+    "returns run into the next episode": ("rows", "later.step > 0", "not later.broke"),
+    "a return takes a placeholder": ("rows", "and (later.terminated or has_next(later))", ""),
     "a time limit zeroes the discount": (
         "gather",
-        "0.0 if header.terminated else",
-        "0.0 if header.terminated or header.truncated else",
+        "0.0 if header.terminated or not has_next(header) else",
+        "0.0 if header.terminated or header.marks else",
     ),
     "the wrong one of two pool entries": ("gather", "header.pool + header.broke", "header.pool"),
     "the newest row is never drawn": (
@@ -54,7 +55,7 @@ BUGS = {
     "a stale id reaches a new row": ("update", "        if ids[i] < s.oldest:", "        if ids[i] < 0:"),
     "clear leaves episodes open": ("update", "s.heads[env].open = False", "pass"),
     "a window starts a step early": ("indexes", "header.step >= length - 1", "header.step >= length - 2"),
-    "the last goal is never chosen": ("hindsight", "later + 1", "later"),
+    "the last goal is never chosen": ("hindsight", "later + 1)", "max(later, 0))"),
     "an evicted step stays on its track": (
         "tracks",
         "= track.key >> index.env_bits",

@@ -21,11 +21,14 @@ from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
+    has_next,
     head_obs,
     header_at,
     header_of,
+    is_truncated,
     pool_entry,
     prefetch_bytes,
+    return_goes_on,
     row_after,
     row_bytes,
     state_at,
@@ -140,7 +143,7 @@ def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_ste
                     ring, row_size, capacity, row, n_step, gamma
                 )
                 header = header_at(ring, row * row_size)
-                ends[at], limits[at], after = header.terminated, header.truncated, row + header.next
+                ends[at], limits[at], after = header.terminated, is_truncated(header), row + header.next
                 after -= capacity * (after >= capacity)
                 lasts[i - start], next_starts[i - start] = row, after * row_size
                 irregular |= (after == row) | header_at(ring, after * row_size).broke
@@ -173,6 +176,8 @@ def _copy_block(
     lasts: Span[int],
     irregular: bool,
 ) -> None:
+    for j in range(len(starts) if s.has_next and len(outputs[s.has_next]) else 0):
+        outputs[s.has_next][entries[j]] = has_next(header_of(s, lasts[j]))
     for k in range(len(s.plain)):
         _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], entries, starts)
     for k in range(len(s.obs)):
@@ -204,13 +209,13 @@ def n_step_return(
     while steps < n_step and header.next:
         following = row + header.next
         following -= capacity * (following >= capacity)
-        if header_at(ring, following * row_size).step == 0:
+        if not return_goes_on(header, header_at(ring, following * row_size)):
             break
         row, header = following, header_at(ring, following * row_size)
         reward += discount * header.reward
         discount *= gamma
         steps += 1
-    return row, reward, 0.0 if header.terminated else discount, steps
+    return row, reward, 0.0 if header.terminated or not has_next(header) else discount, steps
 
 
 @kernel

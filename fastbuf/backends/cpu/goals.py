@@ -17,7 +17,7 @@ from fastbuf.backends.cpu.lowering.jit import Object
 from fastbuf.backends.cpu.outputs import aim, copied_ids, extra, outputs_at
 from fastbuf.backends.cpu.rows import HEADER_SIZE, id_of, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
-from fastbuf.backends.cpu.tracks import hop, keeps_pace, likely_row, steps_after
+from fastbuf.backends.cpu.tracks import ends_on_placeholder, hop, keeps_pace, likely_row, steps_after
 
 # Each of four stages asks for what the next will read, this many draws before it does.
 _LEAD = BLOCK
@@ -69,7 +69,7 @@ def put_goals(
                 steps[at] = -1
                 row = row_of(s, s.oldest + multiply_high(random_bits(s, number + group), s.count - s.oldest))
             elif kind >= current:
-                later = steps_after(index, row)
+                later = steps_after(index, row) - ends_on_placeholder(s, index, row)  # -1 gives its own obs
                 if discount < 0.0:
                     steps[at] = 1 + multiply_high(random_bits(s, number + group), later + 1)
                 else:

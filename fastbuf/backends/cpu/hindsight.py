@@ -14,9 +14,18 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object
 from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
-from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, row_after, row_of, state_at
+from fastbuf.backends.cpu.rows import (
+    following,
+    has_next,
+    header_of,
+    is_truncated,
+    prefetch_row,
+    row_after,
+    row_of,
+    state_at,
+)
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
-from fastbuf.backends.cpu.tracks import hop, likely_row, steps_after
+from fastbuf.backends.cpu.tracks import ends_on_placeholder, hop, likely_row, steps_after
 
 # The arrays in the tuple of a relabeling: a row for each draw, or for each step of its n-step window.
 STARTS, CHANGED, GOAL_ROWS, ACHIEVED, DESIRED, REWARDS, ENDINGS = range(7)
@@ -34,9 +43,9 @@ def choose_goals(
         prefetch(index.tracks, row_of(s, ids[i]))
     for i in range(len(ids)):
         number, row = i + (2 * (i // group) + 1) * group, row_of(s, ids[i])
-        as_flags(array_bytes(arrays[CHANGED], 1))[i] = random_fraction(s, number) < ratio
-        later = steps_after(index, row)
-        goals[i] = later if final else multiply_high(random_bits(s, number + group), later + 1)
+        later = steps_after(index, row) - ends_on_placeholder(s, index, row)
+        as_flags(array_bytes(arrays[CHANGED], 1))[i] = random_fraction(s, number) < ratio and later >= 0
+        goals[i] = max(later, 0) if final else multiply_high(random_bits(s, number + group), later + 1)
         prefetch(index.tracks, likely_row(s, index, row, goals[i]))
     for i in range(len(ids)):
         goals[i] = hop(s, index, row_of(s, ids[i]), goals[i])
@@ -49,8 +58,9 @@ def choose_goals(
         for at in range(i * n_step * goal.size, (i + 1) * n_step * goal.size, goal.size):
             copy_obs(s, goal, row, True, part(achieved, at, goal.size))
             copy_obs(s, goal, goals[i], True, part(desired, at, goal.size))
-            if following(s, row, False) >= 0:  # a short window repeats its last step
-                row = following(s, row, False)
+            later = following(s, row, False)
+            if later >= 0 and has_next(header_of(s, later)):  # a short window repeats its last step
+                row = later
     return True
 
 
@@ -72,7 +82,10 @@ def relabel(
         row, first, stored_steps = row_of(s, ids[i]), i * n_step, as_ints(outputs[STEPS])[i]
         reward, discount, steps = rewards[first], gamma, 1
         while steps < stored_steps and not (len(endings) and endings[first + steps - 1]):
-            row = row_after(s, row, header_of(s, row).next)
+            later = row_after(s, row, header_of(s, row).next)
+            if not has_next(header_of(s, later)):  # so what it achieved is not known
+                break
+            row = later
             reward += discount * rewards[first + steps]
             discount *= gamma
             steps += 1
@@ -81,7 +94,9 @@ def relabel(
         as_float32s(outputs[DISCOUNT])[i] = 0.0 if terminated else discount
         as_ints(outputs[STEPS])[i] = steps
         as_flags(outputs[TERMINATED])[i] = terminated
-        as_flags(outputs[TRUNCATED])[i] = header_of(s, row).truncated
+        as_flags(outputs[TRUNCATED])[i] = is_truncated(header_of(s, row))
+        if len(outputs[s.has_next]):
+            outputs[s.has_next][i] = True
         for k in range(len(s.obs) if steps < stored_steps else 0):
             leaf = s.obs[k]
             if len(outputs[leaf.next_column]):

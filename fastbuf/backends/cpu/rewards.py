@@ -9,7 +9,7 @@ from fastbuf.backends.cpu.gather import HELP
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s
 from fastbuf.backends.cpu.lowering.jit import Object, compiled
 from fastbuf.backends.cpu.outputs import copied_ids, entry_in, outputs_at
-from fastbuf.backends.cpu.rows import following, rewards_of, row_of, state_at
+from fastbuf.backends.cpu.rows import following, header_of, return_goes_on, rewards_of, row_of, state_at
 
 
 def summing(fill: Callable[..., bool]) -> Callable[..., bool]:
@@ -32,8 +32,8 @@ def sum_rewards(state: int, outputs: int, n_step: int, gamma: float) -> bool:
             row = row_of(s, ids[entry])
             total, discount = rewards_of(s, row)[item], gamma
             for _ in range(n_step - 1):
-                row = following(s, row, False)
-                if row < 0:
+                earlier, row = row, following(s, row, False)
+                if row < 0 or not return_goes_on(header_of(s, earlier), header_of(s, row)):
                     break
                 total += discount * rewards_of(s, row)[item]
                 discount *= gamma

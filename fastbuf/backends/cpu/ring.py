@@ -5,7 +5,17 @@ env or belong to neighbouring envs. All of a run's values are evenly spaced, so 
 instructions.
 """
 
-from fastbuf._storage.layout import CACHE_LINE, ENV_IDS, PRIORITY, REWARD, TERMINATED, TRUNCATED, WHERE
+from fastbuf._storage.layout import (
+    CACHE_LINE,
+    ENV_IDS,
+    IS_PLACEHOLDER,
+    IS_TRUNCATED,
+    PRIORITY,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    WHERE,
+)
 from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
@@ -270,13 +280,15 @@ def _link_steps(
     rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
     ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
     limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    position, j = s.pool.end, 0
+    position, j, marked = s.pool.end, 0, sources[s.has_next].given
     while j < len(run):
         plan, i = run[j], first + j
         env, broke, unshifted = plan.env, plan.broke, plan.unshifted
         head, terminated, truncated = heads[env], ends[i * end_stride] != 0, limits[i * limit_stride] != 0
         step = head.steps if head.open and plan.matches else 0
-        if step == 0 or truncated or unshifted:
+        placeholder = marked and not flag_of(sources[s.has_next], i)
+        if step == 0 or truncated or unshifted or placeholder:
+            s.placeholders += placeholder
             s.episodes += step == 0
             s.breaks += step == 0 and head.open
             s.unshifted += unshifted
@@ -285,7 +297,8 @@ def _link_steps(
         if row >= 0:
             reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
             header = _new_header(ring, (row + j) * size, size, position, step, env, reward)
-            header.terminated, header.truncated = terminated, truncated
+            header.terminated = terminated
+            header.marks = IS_TRUNCATED * truncated + IS_PLACEHOLDER * placeholder
             header.broke, header.unshifted = broke, unshifted
             if head.started and head.newest >= oldest:
                 before = head.newest - origin
@@ -296,11 +309,11 @@ def _link_steps(
                 _write_pool(s, sources, plan, i, one_env and i > 0)
                 position = s.pool.end
             # Most of one env's steps just go on from the one before, and need not pass through its head.
-            while one_env and j + 1 < len(run) and not (terminated or truncated):
+            while one_env and j + 1 < len(run) and not (terminated or truncated or placeholder):
                 i += 1
                 if ends[i * end_stride] | limits[i * limit_stride] | run[j + 1].unshifted:
                     break
-                if not run[j + 1].matches:
+                if not run[j + 1].matches or (marked and not flag_of(sources[s.has_next], i)):
                     break
                 header.next, j, step = 1, j + 1, step + 1
                 reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
@@ -308,7 +321,7 @@ def _link_steps(
         head.newest = id_ + j
         head.steps = step + 1
         head.started = True
-        head.open = not (terminated or truncated)
+        head.open = (not (terminated or truncated) or s.flags_go_on) and not placeholder
         j += 1
 
 
@@ -321,7 +334,7 @@ def _new_header(ring: Bytes, at: int, size: int, pool: int, step: int, env: int,
         ahead += CACHE_LINE
     header = header_at(ring, at)
     header.pool, header.step, header.next, header.env, header.reward = pool, step, 0, env, reward
-    header.terminated, header.truncated, header.broke, header.unshifted = False, False, False, False
+    header.terminated, header.marks, header.broke, header.unshifted = False, 0, False, False
     return header
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from fastbuf._storage.layout import CACHE_LINE
+from fastbuf._storage.layout import CACHE_LINE, IS_PLACEHOLDER, IS_TRUNCATED
 from fastbuf._storage.structs import Bytes, Header, Span, State
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, part, prefetch
 from fastbuf.backends.cpu.lowering.jit import kernel
@@ -58,6 +58,22 @@ def following(s: State, row: int, across: bool) -> int:
         return -1
     row = row_after(s, row, header_of(s, row).next)
     return row if across or header_of(s, row).step else -1
+
+
+@kernel
+def is_truncated(header: Header) -> bool:
+    return header.marks & IS_TRUNCATED != 0
+
+
+@kernel
+def has_next(header: Header) -> bool:
+    return header.marks & IS_PLACEHOLDER == 0
+
+
+@kernel
+def return_goes_on(header: Header, later: Header) -> bool:
+    """Whether a return takes in the env's next step. A placeholder's helps only if it is terminated."""
+    return later.step > 0 and not (header.terminated | header.marks) and (later.terminated or has_next(later))
 
 
 @kernel

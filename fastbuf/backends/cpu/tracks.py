@@ -5,7 +5,7 @@ The hash table's first choice of slot is `place * envs + env`, so envs that keep
 
 from fastbuf._storage.structs import Index, State
 from fastbuf.backends.cpu.lowering.jit import kernel
-from fastbuf.backends.cpu.rows import header_of, row_of
+from fastbuf.backends.cpu.rows import has_next, header_of, row_of
 
 _SCRAMBLE = 0x1E3779B97F4A7C15
 
@@ -76,6 +76,12 @@ def steps_after(index: Index, row: int) -> int:
         if track.later >= 0
         else index.seen[_env_of(index, track.key)] - (track.key >> index.env_bits)
     )
+
+
+@kernel
+def ends_on_placeholder(s: State, index: Index, row: int) -> bool:
+    """Whether the next_obs of its episode's last stored step is one."""
+    return s.placeholders > 0 and not has_next(header_of(s, hop(s, index, row, steps_after(index, row))))
 
 
 @kernel

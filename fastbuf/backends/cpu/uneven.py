@@ -5,7 +5,16 @@ A window's rows are mostly evenly spaced, so each column is copied in runs.
 
 from typing import Any
 
-from fastbuf._storage.layout import DISCOUNT, REWARD, STEPS, TERMINATED, TRUNCATED, VALID, WEIGHT
+from fastbuf._storage.layout import (
+    DISCOUNT,
+    IS_TRUNCATED,
+    REWARD,
+    STEPS,
+    TERMINATED,
+    TRUNCATED,
+    VALID,
+    WEIGHT,
+)
 from fastbuf._storage.structs import Bytes, Header, Span, State, offset_of
 from fastbuf.backends.cpu.gather import HELP, bytes_of, copy_obs, n_step_return
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
@@ -24,10 +33,10 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
-from fastbuf.backends.cpu.rows import header_of, prefetch_row, row_of, state_at
+from fastbuf.backends.cpu.rows import has_next, header_of, is_truncated, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import count_draws
 
-_REWARD, _TERMINATED, _TRUNCATED = (offset_of(Header, name) for name in ("reward", "terminated", "truncated"))
+_REWARD, _TERMINATED, _MARKS = (offset_of(Header, name) for name in ("reward", "terminated", "marks"))
 _PREFETCHED_STEPS = 8
 
 
@@ -170,17 +179,23 @@ def _copy_steps(
             target, some = _slots(out, leaf.column, window, leaf.size, t, count)
             for j in range(some):
                 copy_obs(s, leaf, row + j * distance, False, part(target, j * inner * leaf.size, leaf.size))
+    nexts = positions[s.has_next] if s.has_next else 0
+    wanted, done = max(wanted, nexts), 0
     if n_step == 1:
         for column, offset, size in (
             (REWARD, _REWARD, 4),
             (TERMINATED, _TERMINATED, 1),
-            (TRUNCATED, _TRUNCATED, 1),
+            (TRUNCATED, _MARKS, 1),
         ):
             _copy_run(s, out, column, offset, size, window, t, count, row, distance)
+        target, some = _slots(out, TRUNCATED, window, 1, t, count)
+        for j in range(some if s.placeholders else 0):
+            target[j * inner] &= IS_TRUNCATED
     else:
         wanted = max(wanted, positions[REWARD], positions[TERMINATED], positions[TRUNCATED])
-    done = 0
-    if n_step == 1 and distance and not (s.stacked or out.grid.across):  # each step goes on in the next row
+    if (
+        n_step == 1 and distance and not (s.stacked or out.grid.across or nexts)
+    ):  # each step goes on in the next row
         done = count - 1
         for k in range(len(s.obs)):
             leaf = s.obs[k]
@@ -198,7 +213,7 @@ def _copy_steps(
             )
         target, some = _slots(out, DISCOUNT, window, 4, t, done)
         for j in range(some):
-            as_float32s(target)[j * inner] = gamma
+            as_float32s(target)[j * inner] = 0.0 if header_of(s, row + j * distance).terminated else gamma
         target, some = _slots(out, STEPS, window, 8, t, done)
         for j in range(some):
             as_ints(target)[j * inner] = 1
@@ -210,7 +225,9 @@ def _copy_steps(
         _put(as_float32s(_slots(out, DISCOUNT, window, 4, t + j, 1)[0]), discount)
         _put(as_ints(_slots(out, STEPS, window, 8, t + j, 1)[0]), steps)
         _put(as_flags(_slots(out, TERMINATED, window, 1, t + j, 1)[0]), header_of(s, last).terminated)
-        _put(as_flags(_slots(out, TRUNCATED, window, 1, t + j, 1)[0]), header_of(s, last).truncated)
+        _put(as_flags(_slots(out, TRUNCATED, window, 1, t + j, 1)[0]), is_truncated(header_of(s, last)))
+        if nexts:
+            _put(as_flags(_slots(out, s.has_next, window, 1, t + j, 1)[0]), has_next(header_of(s, last)))
         for k in range(len(s.obs)):
             target, some = _slots(out, s.obs[k].next_column, window, s.obs[k].size, t + j, 1)
             if some:

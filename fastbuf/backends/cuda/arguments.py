@@ -231,6 +231,7 @@ class BatchMemory(Struct):
     depth: Int  # how many of those a block finds at a time
     grid: Grid
     share: PartSlots
+    has_next: BatchColumn
     columns: Annotated[Any, BatchColumn * (EXTRA + FIRST_GOAL)]  # those that are worked out, not copied
 
 

@@ -40,6 +40,8 @@ class BatchColumns:
         )
         first = columns[:FIRST_OBS]
         self.common.columns[: len(first)] = first
+        if session.layout.has_next:
+            self.common.has_next = columns[session.layout.has_next]
         if batch.extra:
             self.common.columns[EXTRA:] = columns[batch.extra : batch.extra + FIRST_GOAL]
 

@@ -68,7 +68,7 @@ __device__ void find_step(
     if (!writes) return;
     put_return(s, out, place, sum);
     if (has_vector_reward(s))
-        put_sums(s, out.target(out.columns[REWARD], place, s.rewards.size), row, n_step, gamma);
+        put_sums(s, out.target(out.columns[REWARD], place, s.rewards.size), row, sum.steps, gamma);
     if (grid.extra) put_derived(s, out, place, row);
 }
 

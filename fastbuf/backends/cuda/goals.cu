@@ -13,11 +13,12 @@ extern "C" __global__ void put_goals(
             steps = -1;
             row = row_of(s, uniform_id(s, number + group));
         } else if (row >= 0 && kind >= current) {
-            i64 later = steps_after(s, *tracks, row);
+            i64 later = later_goals(s, *tracks, row);
             double tail = log(1.0 - random_fraction(s, number + group));
             if (discount < 0.0) steps = 1 + below(random_bits(s, number + group), later + 1);
             else steps = 1 + (discount > 0.0 ? i64(min(tail / log(discount), double(later))) : 0);
-            row = hop(s, *tracks, row, steps - 1);
+            if (later < 0) steps = 0; // its own obs
+            else row = hop(s, *tracks, row, steps - 1);
         }
         out.extra<i64>(GOAL_IDS)[i] = row < 0 ? -1 : id_of(s, row);
         out.extra<i64>(GOAL_STEPS)[i] = steps;

@@ -18,16 +18,16 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) choose
     const Leaf& goal = s.obs[leaf];
     each_row(out.draws, lane_bits, [&](i64 i, Lane lane) {
         i64 row = row_or_none(s, out.chosen()[i]), goal_row = row, number = number_of(out, i, group) + group;
-        if (row >= 0) {
-            i64 later = steps_after(s, *tracks, row);
+        i64 later = row < 0 ? -1 : later_goals(s, *tracks, row);
+        if (later >= 0)
             goal_row = hop(s, *tracks, row, final ? later : below(random_bits(s, number + group), later + 1));
-        }
-        if (lane.index == 0) goals[i] = random_fraction(s, number) < ratio ? goal_row : -1;
+        if (lane.index == 0) goals[i] = later >= 0 && random_fraction(s, number) < ratio ? goal_row : -1;
         for (i64 at = i * n_step * goal.size; at < (i + 1) * n_step * goal.size; at += goal.size) {
             copy_next_obs(s, goal, row, {achieved + at}, lane);
             copy_next_obs(s, goal, goal_row, {desired + at}, lane);
             // A short window repeats its last step.
-            if (row >= 0 && following(s, row, false) >= 0) row = following(s, row, false);
+            if (i64 next = row < 0 ? -1 : following(s, row, false); next >= 0 && has_next(header_of(s, next)))
+                row = next;
         }
     });
 }
@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) relabe
         for (i64 next;; sum.steps++) {
             sum.terminated = judged ? flag_of(in, TERMINATED, i * n_step + sum.steps - 1)
                                     : header_of(s, sum.last).terminated;
-            if (sum.terminated || sum.steps == n_step || (next = following(s, sum.last, false)) < 0) break;
+            if (sum.terminated || sum.steps == n_step || (next = next_in_return(s, sum.last)) < 0) break;
+            if (!has_next(header_of(s, next))) break; // so what it achieved is not known
             sum.last = next;
             sum.reward += sum.discount * widened(reward_of(in, i * n_step + sum.steps));
             sum.discount *= gamma;
@@ -56,8 +57,7 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) relabe
             const Copy& copy = out.copies[k];
             if (copy.leaf.column == s.obs[desired].column)
                 copy_next_obs(s, s.obs[achieved], goals[i], out.target(copy, {i, 0}), lane);
-            else if (copy.origin == NEXT_OBS && judged && sum.terminated) // which may have cut the window
-                                                                          // short
+            else if (copy.origin == NEXT_OBS && sum.steps < n_step) // the window may have become shorter
                 copy_next_obs(s, copy.leaf, sum.last, out.target(copy, {i, 0}), lane);
         }
     });

@@ -15,8 +15,14 @@ struct Add : AddCall {
     }
 };
 
-__device__ bool ends(const Inputs& in, i64 i) {
-    return flag_of(in, TERMINATED, i) | flag_of(in, TRUNCATED, i);
+__device__ bool is_placeholder(const State& s, const Inputs& in, i64 i) {
+    return s.has_next && given(in, s.has_next) && !flag_of(in, s.has_next, i);
+}
+
+// Whether row i ends its episode.
+__device__ bool ends(const State& s, const Inputs& in, i64 i) {
+    bool flagged = flag_of(in, TERMINATED, i) | flag_of(in, TRUNCATED, i);
+    return (flagged && !s.flags_go_on) || is_placeholder(s, in, i);
 }
 
 // Also true of a `where` that is neither 0 nor 1, so that it gets reported.
@@ -146,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) plan_r
             const Head head = s.heads[plans[k].env];
             bool chained = add.chained(first + k);
             plans[k].previous = chained ? plans[k].id - 1 : head.started ? head.newest : -1;
-            plans[k].was_open = chained ? !ends(in, first + k - 1) : head.open;
+            plans[k].was_open = chained ? !ends(s, in, first + k - 1) : head.open;
             plans[k].step = head.steps;
         });
 #pragma unroll 1

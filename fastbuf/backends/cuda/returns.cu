@@ -13,7 +13,7 @@ __device__ Return n_step_return(const State& s, i64 row, i64 n_step, double gamm
     double reward = widened(header_of(s, row).reward), discount = gamma;
     i64 steps = 1;
 #pragma unroll 1
-    for (i64 next; steps < n_step && (next = following(s, row, false)) >= 0; steps++) {
+    for (i64 next; steps < n_step && (next = next_in_return(s, row)) >= 0; steps++) {
         row = next;
         reward += discount * widened(header_of(s, row).reward);
         discount *= gamma;
@@ -23,7 +23,7 @@ __device__ Return n_step_return(const State& s, i64 row, i64 n_step, double gamm
 
 __device__ bool has_vector_reward(const State& s) { return s.rewards.offset >= i64(sizeof(Header)); }
 
-// Sum each item of the rewards over up to `steps` steps. Row -1 gives zeros.
+// Sum each item of the rewards over up to `steps` steps of an episode. Row -1 gives zeros.
 __device__ void put_sums(const State& s, u8* target, i64 first, i64 steps, double gamma) {
 #pragma unroll 1
     for (i64 item = 0; target && item < s.rewards.size / 4; item++) {
@@ -38,9 +38,11 @@ __device__ void put_sums(const State& s, u8* target, i64 first, i64 steps, doubl
 }
 
 __device__ void put_return(const State& s, const Outputs& out, Place place, const Return& sum) {
-    out.put(TRUNCATED, place, sum.last >= 0 && header_of(s, sum.last).truncated);
+    int marks = sum.last < 0 ? IS_PLACEHOLDER : header_of(s, sum.last).marks;
+    out.put(TRUNCATED, place, bool(marks & IS_TRUNCATED));
+    if (u8* target = out.target(out.has_next, place, 1)) *target = !(marks & IS_PLACEHOLDER);
     if (!has_vector_reward(s)) out.put(REWARD, place, narrowed(sum.reward));
-    out.put(DISCOUNT, place, sum.terminated ? 0.0f : narrowed(sum.discount));
+    out.put(DISCOUNT, place, sum.terminated || marks & IS_PLACEHOLDER ? 0.0f : narrowed(sum.discount));
     out.put(STEPS, place, sum.steps);
     out.put(TERMINATED, place, sum.terminated);
 }

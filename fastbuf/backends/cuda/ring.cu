@@ -62,19 +62,25 @@ __device__ void write_header(
     const Plan& plan = w.plans[k];
     float reward = reward_of(in, i);
     bool terminated = flag_of(in, TERMINATED, i), truncated = flag_of(in, TRUNCATED, i);
+    bool placeholder = is_placeholder(s, in, i);
+    u8 marks = IS_TRUNCATED * truncated + IS_PLACEHOLDER * placeholder;
     bool followed = add.one_env() && i + 1 < add.rows;
     i64 step = plan.starts ? 0 : plan.step, last_start = max(i64(plan.last_start), w.before.max);
     if (add.one_env()) step = last_start >= 0 ? i - last_start : plan.step + i;
     if (Header* header = (Header*)w.targets[TO_ROW][k]) {
-        *header = {plan.pool,  step,      followed,   plan.env,      reward,
-                   terminated, truncated, plan.broke, plan.unshifted};
+        *header = {plan.pool,  step,  followed,   plan.env,      reward,
+                   terminated, marks, plan.broke, plan.unshifted};
         if (!add.chained(i) && plan.previous >= s.oldest)
             header_of(s, row_of(s, plan.previous)).next = int(plan.id - plan.previous);
     }
-    if (!followed) s.heads[plan.env] = {plan.id, step + 1, 0, true, !(terminated || truncated)};
+    if (!followed)
+        s.heads[plan.env] = {
+            plan.id, step + 1, 0, true, (!(terminated || truncated) || s.flags_go_on) && !placeholder
+        };
     add_to(counters.episodes, plan.starts);
     add_to(counters.breaks, plan.starts && plan.was_open);
     add_to(counters.unshifted, plan.unshifted);
+    add_to(counters.placeholders, placeholder);
     add_to(counters.truncations, truncated);
     add_to(counters.double_endings, truncated && terminated);
 }

@@ -40,6 +40,15 @@ __device__ i64 following(const State& s, i64 row, bool across) {
     return across || header_of(s, row).step ? row : -1;
 }
 
+__device__ bool has_next(const Header& header) { return !(header.marks & IS_PLACEHOLDER); }
+
+// The next row of a return, or -1. A step with a placeholder helps only if it is terminated.
+__device__ i64 next_in_return(const State& s, i64 row) {
+    if (header_of(s, row).terminated | header_of(s, row).marks || (row = following(s, row, false)) < 0)
+        return -1;
+    return header_of(s, row).terminated || has_next(header_of(s, row)) ? row : -1;
+}
+
 // As `row_of`, but -1 stays.
 __device__ i64 row_or_none(const State& s, i64 id) { return id < 0 ? -1 : row_of(s, id); }
 

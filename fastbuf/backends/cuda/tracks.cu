@@ -45,6 +45,12 @@ __device__ __noinline__ i64 steps_after(const State& s, const Index& index, i64 
     return least;
 }
 
+// How many later steps have a next_obs that may be a goal. -1 if not even this one has.
+__device__ i64 later_goals(const State& s, const Index& index, i64 row) {
+    i64 later = steps_after(s, index, row);
+    return later - !has_next(header_of(s, hop(s, index, row, later)));
+}
+
 __device__ void forget_track(const Index& index, i64 row) {
     const Track track = index.tracks[row];
     atomicMax(&index.gone[env_of(index, track.key)], track.key >> index.env_bits);

@@ -37,6 +37,8 @@ def pack(
     """The tapes and the other fields of single steps."""
     leaves = zip(leaves_of(steps.obs), leaves_of(steps.next_obs), framings, strict=True)
     others = {name: steps[name] for name in fields if name not in ("obs", "next_obs")}
+    if not steps.has_next.all():
+        others["has_next"] = steps.has_next
     return [_record(*leaf) for leaf in leaves], others
 
 

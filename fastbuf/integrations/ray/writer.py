@@ -103,6 +103,7 @@ class ShardWriter:
         env_ids: Any = None,
         where: Any = None,
         priority: Any = None,
+        has_next: Any = None,
         **extras: Any,
     ) -> None:
         """As `ReplayBuffer.add`, but rows have no ids yet. `env_ids` count this writer's envs from 0.
@@ -115,7 +116,9 @@ class ShardWriter:
             if self._rows + len(self._envs) >= self._chunk_size:
                 self._wait(self._max_in_flight - 1)  # first, so that an error here changes nothing
             step = (obs, action, reward, next_obs, terminated, truncated)
-            ids = staging.add(*step, env_ids=env_ids, where=where, priority=priority, **extras)
+            ids = staging.add(
+                *step, env_ids=env_ids, where=where, priority=priority, has_next=has_next, **extras
+            )
             envs = self._all if env_ids is None else inputs.read_integers("env_ids", env_ids).flatten()
             if self._num_envs is None:
                 envs = envs[: int(ids >= 0)]
@@ -134,6 +137,7 @@ class ShardWriter:
         *,
         env_id: int | None = 0,
         priority: Any = None,
+        has_next: Any = None,
         **extras: Any,
     ) -> None:
         """As `ReplayBuffer.extend`, for this writer's envs. If it raises, no step of one env was added.
@@ -144,7 +148,7 @@ class ShardWriter:
             staging = self._opened()
             core = core_of(staging)
             values = core.schema.values(
-                obs, action, reward, next_obs, terminated, truncated, extras, priority
+                obs, action, reward, next_obs, terminated, truncated, extras, priority, has_next=has_next
             )
             if env_id is None:
                 for call in blocks.as_adds(core.layout, values, FIRST_OBS, self._num_envs)[1]:
@@ -260,7 +264,11 @@ class ShardWriter:
             self._sent[shard],
             in_shard[self._shards == shard].tolist(),
             list(zip(*(column.tolist() for column in runs), strict=True)),
-            *chunks.pack(staging.get(ids, n_step=1), recipe.fields, recipe.framings),
+            *chunks.pack(
+                staging.get(ids, n_step=1, fields=[*recipe.fields, "has_next"]),
+                recipe.fields,
+                recipe.framings,
+            ),
             np.where(given, staging.priorities(ids), np.nan) if recipe.priority else None,
         )
 
