@@ -71,7 +71,7 @@ def put_goals(
             elif kind >= current:
                 later = steps_after(index, row) - ends_on_placeholder(s, index, row)  # -1 gives its own obs
                 if discount < 0.0:
-                    steps[at] = 1 + multiply_high(random_bits(s, number + group), later + 1)
+                    steps[at] = min(1 + multiply_high(random_bits(s, number + group), later + 1), later + 1)
                 else:
                     steps[at] = 1 + int(min(math.log(1.0 - random_fraction(s, number + group)) / rate, later))
                 for ahead in range(steps[at] - 1, steps[at] + 1 if not keeps_pace(s, index) else 0):

@@ -165,10 +165,11 @@ class Reader:
     def _refuse_now(self, window: Window | None, choice: Choice, goals: bool = False) -> None:
         """Raise what the host can know of a read, before anything is queued."""
         held, shape, pick = self._known_held(), choice.shape, choice.pick
-        if self.session.device.capturing:
-            if not all(map(self.indexes.has, filter(None, self._keys(window, choice, goals)))):
+        for key in self._keys(window, choice, goals):
+            if key and not self.indexes.has(key):
                 self.session.device.refuse_capture("The first batch of its kind", _WARM_UP)
-        elif held is not None and shape and choice.ids is None:
+                self.indexes.get(key)  # so that even a call that finds nothing prepares a capture
+        if held is not None and shape and choice.ids is None:
             if not held:
                 raise inputs.nothing_to_draw(held)
             if pick and pick.distinct and len(held) < shape[-1]:
