@@ -367,6 +367,7 @@ class BaseBuffer(HasOptions):
         """Evict every row and end every episode. Ids, beta and the largest priority seen carry on."""
         with self._core.lock:
             self._core.store.clear()
+            self._core.aliased = None
 
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once. On the CPU there is none."""

@@ -17,6 +17,7 @@ from fastbuf._util.untraced import eager
 from fastbuf.base import ASSIGNABLE, FIXED, BaseBuffer, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.envs import read_env
+from fastbuf.nesting import map_leaves
 from fastbuf.priority import Prioritized
 
 if TYPE_CHECKING:
@@ -154,13 +155,17 @@ class ReplayBuffer(BaseBuffer):
         core = self._core
         if obs is next_obs and type(obs) is not int:
             core.until_review = 0
-        if core.schema.flat and not extras:  # as `values` would, without the call
-            values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs, action,
-                      has_next)  # fmt: skip
-        else:
-            step = (obs, action, reward, next_obs, terminated, truncated)
-            values = core.schema.values(*step, extras, priority, env_ids, where, has_next)
-        return core.add(values, env_ids)
+        try:
+            if core.schema.flat and not extras:  # as `values` would, without the call
+                values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs,
+                          action, has_next)  # fmt: skip
+            else:
+                step = (obs, action, reward, next_obs, terminated, truncated)
+                values = core.schema.values(*step, extras, priority, env_ids, where, has_next)
+            return core.add(values, env_ids)
+        except (TypeError, ValueError) as error:
+            _refuse_late_reward(obs, reward, next_obs, error)
+            raise
 
     def extend(
         self,
@@ -191,8 +196,7 @@ class ReplayBuffer(BaseBuffer):
 
         `where` is a mask over those envs. Unlike ids picked by a mask, it needs no wait for a GPU.
         """
-        with self._core.lock:
-            self._core.store.end_episodes(env_ids, where)
+        self._core.end_episodes(env_ids, where)
 
     def episodes(self) -> Episodes:
         """A row for each episode with a step held, oldest first. Its rewards take a pass over all rows."""
@@ -273,6 +277,16 @@ class ReplayBuffer(BaseBuffer):
             f"{name}={value}" for name in ("frame_axis", "compress") if (value := getattr(schema, name))
         ]
         return [*parts, f"n_step={core.n_step}", f"gamma={core.gamma}"]
+
+
+def _refuse_late_reward(obs: Any, reward: Any, next_obs: Any, error: Exception) -> None:
+    """TD3's and TD7's own buffers take the reward after next_obs."""
+    shapes = [map_leaves(lambda leaf: getattr(leaf, "shape", ()), value) for value in (obs, reward, next_obs)]
+    if () != shapes[0] == shapes[1] != shapes[2] and not isinstance(next_obs, dict | tuple | list):
+        raise ValueError(
+            "reward looks like an observation, and next_obs does not. The reward comes third: write "
+            "add(obs, action, reward, next_obs, terminated)."
+        ) from error
 
 
 def _around(core: Core[Steps]) -> ReplayBuffer:

@@ -65,6 +65,7 @@ class Record:
     id: int
     env: int = 0
     timestep: int = 0
+    has_next: bool = True
     preceded_by: "Record | None" = None  # the env's previous step, whatever its episode
     continued_by: "Record | None" = None
     followed_by: "Record | None" = None  # the env's next step, whatever its episode
@@ -204,8 +205,9 @@ class ReplayModel(Model):
 
     def add_steps(self, envs, rows, priorities=None):
         ids = self.extend(rows, priorities)
-        for env, index in zip(envs, ids, strict=True):
+        for env, index, row in zip(envs, ids, rows, strict=True):
             step = self.records[index]
+            step.has_next = bool(row.get("has_next", True))
             step.env, step.preceded_by = env, self.last_steps.get(env)
             if env in self.last_steps:
                 self.last_steps[env].followed_by = step
@@ -216,7 +218,7 @@ class ReplayModel(Model):
             else:
                 self.episodes += 1
                 self.breaks += previous is not None
-            if not (step.values["terminated"] or step.values["truncated"]):
+            if step.has_next and not (step.values["terminated"] or step.values["truncated"]):
                 self.open_steps[env] = step
         return ids
 
@@ -233,10 +235,15 @@ class ReplayModel(Model):
         steps = [self.records[index]]
         while len(steps) < length and steps[-1].continued_by:
             steps.append(steps[-1].continued_by)
-        return [step.values for step in steps]
+        return [{**step.values, "has_next": step.has_next} for step in steps]
+
+    def returned(self, index, n_step):
+        """Return the steps of an n-step return, which never bootstraps from a later placeholder."""
+        first, *later = self.window(index, n_step)
+        return [first, *(step for step in later if step["has_next"] or step["terminated"])]
 
     def read(self, index, n_step=None):
-        return self.summed(self.window(index, n_step or self.n_step))
+        return self.summed(self.returned(index, n_step or self.n_step))
 
     def summed(self, steps):
         last = steps[-1]
@@ -246,7 +253,7 @@ class ReplayModel(Model):
             "next_obs": last["next_obs"],
             "terminated": last["terminated"],
             "truncated": last["truncated"],
-            "discount": 0.0 if last["terminated"] else self.gamma ** len(steps),
+            "discount": 0.0 if last["terminated"] or not last["has_next"] else self.gamma ** len(steps),
             "steps": len(steps),
         }
 
@@ -266,7 +273,7 @@ class ReplayModel(Model):
             if boundary in ("pad", "edge") or len(self.sequence(index, length, boundary)) == length
         }
 
-    def derived(self, ids):
+    def derived(self, ids, n_step=None):
         """Return the derived fields. The id -1 gives zeros."""
 
         def column(dtype, function, shape=()):
@@ -279,6 +286,9 @@ class ReplayModel(Model):
         return {
             "env_id": column(np.int64, lambda step: step.env),
             "timestep": column(np.int64, lambda step: step.timestep),
+            "has_next": column(
+                bool, lambda step: self.returned(step.id, n_step or self.n_step)[-1]["has_next"]
+            ),
             "return_to_go": column(np.float32, return_to_go, self.fields["reward"].shape),
         }
 
@@ -306,7 +316,7 @@ class ReplayModel(Model):
             observations.append(
                 map_leaves(lambda *parts: np.stack(parts), *[first] * front, *seen, *[last] * back)
             )
-        ids, batch = np.array(ids), {**self.get(shown, n_step=n_step), **self.derived(shown)}
+        ids, batch = np.array(ids), {**self.get(shown, n_step=n_step), **self.derived(shown, n_step)}
         del batch["weight"]
         if last_obs:
             batch["obs"] = map_leaves(lambda *parts: np.stack(parts), *observations)
@@ -336,13 +346,13 @@ class ReplayModel(Model):
 
     def goals(self, index, strategy):
         """Return every goal that hindsight may give a step."""
-        later = self.window(index, len(self.records))
+        later = [step for step in self.window(index, len(self.records)) if step["has_next"]]
         return [step["next_obs"]["achieved_goal"] for step in (later if strategy == "future" else later[-1:])]
 
     def relabeled(self, index, goal, reward_fn, terminated_fn):
         """Return what a step becomes under a new goal."""
         steps = []
-        for step in self.window(index, self.n_step):
+        for step in [step for step in self.window(index, self.n_step) if step["has_next"]]:
             pair = step["next_obs"]["achieved_goal"][None], goal[None]
             steps.append(
                 {

@@ -141,7 +141,7 @@ class StepRules:
     """For a `ReplayBuffer`."""
 
     def everything(self, ids, **options):
-        return self.model.get(ids, **options) | self.model.derived(ids)
+        return self.model.get(ids, **options) | self.model.derived(ids, **options)
 
     def read_options(self):
         return {"n_step": int(self.rng.integers(1, 4))}
@@ -239,7 +239,8 @@ class StepRules:
         ids = [i for row in table for i in self.model.sequence(row["first_id"], row["length"], "pad")]
         part = pickle.loads(pickle.dumps(self.buffer.subset([row["first_id"] for row in table])))
         assert_same(held(part), self.model.get(np.array(ids, np.int64)) | {"ids": part.ids()})
-        assert_same(part.column("timestep"), self.model.derived(ids)["timestep"])
+        for name in ("timestep", "has_next"):
+            assert_same(part.column(name), self.model.derived(ids, 1)[name])
         assert [row | {"first_id": 0} for row in table_of(part.episodes())] == [
             row | {"first_id": 0} for row in table
         ]
@@ -261,6 +262,7 @@ class StepRules:
                 if k < 0
                 else goal == self.model.sequence(index, k, "pad")[max(k, 1) - 1]
             )
+            assert k <= 0 or self.model.records[goal].has_next
             assert k <= 1 or discount != 0
             goals.append(self.model.records[goal].values["next_obs" if k > 0 else "obs"])
         expected = map_leaves(lambda *parts: np.stack(parts).reshape(2, 8, *parts[0].shape), *goals)

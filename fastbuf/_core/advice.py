@@ -1,12 +1,6 @@
 """Warnings about steps that are stored exactly, but are probably not what the caller meant."""
 
-from typing import Any
-
-import numpy as np
-
-from fastbuf import arrays
-from fastbuf._storage.layout import FIRST_OBS, TERMINATED, TRUNCATED, WHERE, Layout
-from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.protocol import Counters
 from fastbuf.errors import warn
 
 # Mistakes show from the first step, so every early call is reviewed, and later ones only now and then.
@@ -23,20 +17,13 @@ _ENOUGH_TRUNCATIONS = 10
 class Adviser:
     """Gives each of its warnings at most once."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self) -> None:
         self._given: set[str] = set()
         self.silent = False
         self.early = True  # while this holds, reviews are worth waiting for a device's counters
 
-    def review(self, inputs: Columns, counters: Counters, n_step: int, envs: int) -> int:
-        """Look at a call that succeeded, and return how many steps to let pass before the next review."""
-        if "reused" not in self._given and self._reuses_memory(inputs):
-            self._warn(
-                "reused",
-                "obs and next_obs are the same array on a step that does not end, so the env has probably "
-                "overwritten obs. Copy obs before calling env.step, or use fastbuf.record.",
-            )
+    def review(self, counters: Counters, n_step: int, envs: int) -> int:
+        """Return how many steps to let pass before the next review."""
         if counters.added >= _ENOUGH_STEPS:
             if 2 * counters.unshifted > counters.added:
                 self._warn(
@@ -68,35 +55,7 @@ class Adviser:
             else max(_REVIEW_INTERVAL * min(envs, _MAX_STRETCH), _FEWEST_CALLS * envs, settled)
         )
 
-    def _reuses_memory(self, inputs: Columns) -> bool:
-        count = len(self._layout.obs)
-        obs, next_obs = (
-            inputs[FIRST_OBS : FIRST_OBS + count],
-            inputs[FIRST_OBS + count : FIRST_OBS + 2 * count],
-        )
-        # Scalars cannot be overwritten, and one leaf alone may be a constant, such as a goal.
-        pairs = [
-            (a, b) for a, b in zip(obs, next_obs, strict=True) if getattr(a, "ndim", 0) or type(a) is list
-        ]
-        if not pairs or not all(_same_memory(a, b) for a, b in pairs):
-            return False
-        try:
-            ends = _flags(inputs[TERMINATED], False) | _flags(inputs[TRUNCATED], False)
-        except (TypeError, ValueError):  # the flags of skipped rows may be anything
-            return False
-        return bool((_flags(inputs[WHERE], True) & ~ends).any())
-
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._given:
             self._given.add(kind)
             warn(message)
-
-
-def _same_memory(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.may_share_memory(a, b) and a.ctypes.data == b.ctypes.data
-    return a is b or (arrays.is_tensor(a) and arrays.is_tensor(b) and a.data_ptr() == b.data_ptr())
-
-
-def _flags(value: Any, default: bool) -> Any:
-    return arrays.as_array("a flag", default if value is None else value).reshape(-1) != 0

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastbuf import arrays, backends, nesting
-from fastbuf._core import picks, requests, seeds, totals
+from fastbuf._core import aliasing, picks, requests, seeds, to_go, totals
 from fastbuf._core.advice import Adviser
 from fastbuf._core.kinds import KEPT_KINDS, Kinds
+from fastbuf._delivery.derived import address_of
 from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._storage import blocks, inputs
 from fastbuf._storage.batches import DERIVED, BatchLayout, Window
@@ -93,7 +94,8 @@ class Core(Generic[S]):
         self.window: Window | None = None
         self.max_assigned = False
         self.episodes: Any = None
-        self.adviser = Adviser(self.layout)
+        self.aliased: aliasing.Aliased | None = None
+        self.adviser = Adviser()
         self.adviser.silent = isinstance(schema, Records)
         self.until_review = _NEVER if self.adviser.silent else 0
         derived = (*DERIVED, "has_next") if isinstance(schema, Steps) else DERIVED[:2] if envs else ()
@@ -107,12 +109,13 @@ class Core(Generic[S]):
     def add(self, values: Columns, env_ids: Any = None) -> Any:
         """Add one row, or with `num_envs` one of each env, and return the id or ids."""
         rows = self.num_envs if env_ids is None else self._count_envs(env_ids)
-        with self.lock:
-            ids = self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
         self.until_review -= rows or 1
         if self.until_review <= 0:
-            self.review(values, rows or 1)
-        return ids
+            shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
+            add = self.store.add_one if rows is None else lambda values: self.store.add(values, rows, env)
+            return self._watched(values, lambda: [values], shape, env, lambda: add(values))
+        with self.lock:
+            return self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
 
     def extend(self, values: Columns, env_id: Any = 0) -> Any:
         """Add consecutive rows of one env, or for None a block of all envs, and return their ids."""
@@ -120,25 +123,52 @@ class Core(Generic[S]):
             return self._extend_block(values)
         env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
         rows = inputs.leading_length(self.layout, values, self.schema.first_given)
-        with self.lock:
-            ids = self.store.add(values, rows, env)
         self.until_review -= rows
         if self.until_review <= 0:
-            self.review(values, 1)
-        return ids
+            return self._watched(
+                values, lambda: [values], (rows,), env, lambda: self.store.add(values, rows, env)
+            )
+        with self.lock:
+            return self.store.add(values, rows, env)
 
     def _extend_block(self, values: Columns) -> Any:
         self.store.refuse_capture("extend with env_id=None")
-        first, on_gpu = self.schema.first_given, self.place.backend == "cupy"
-        (count, envs), calls = blocks.as_adds(self.layout, values, first, self.num_envs, on_gpu)
-        with self.lock:
+        cut = functools.partial(blocks.as_adds, self.layout, values, self.schema.first_given, self.num_envs)
+        (count, envs), calls = cut(self.place.backend == "cupy")
+
+        def add_all() -> Any:
             ids = self.store.empty((count * envs,), np.dtype(np.int64))
             for t, call in enumerate(calls):
                 self.store.put(ids, t * envs, self.store.add(call, envs, EACH_ENV))
+            return ids.reshape(count, envs)
+
         self.until_review -= count * envs
+        return self._watched(values, lambda: cut()[1], (envs,), EACH_ENV, add_all)
+
+    def _watched(
+        self,
+        values: Columns,
+        calls: Callable[[], Iterable[Columns]],
+        shape: Shape,
+        env: int,
+        add: Callable[[], Any],
+    ) -> Any:
+        """An add that is looked at before and after: an early one, or one whose obs is its next_obs."""
+        with self.lock:
+            aliased = None
+            if self.layout.has_next and (shared := aliasing.shared_leaves(self.layout, values)):
+                self.store.refuse_capture("An add whose obs and next_obs are the same array")
+                aliased = aliasing.follow(self.layout, self.aliased, shared, calls(), shape, env)
+            ids, self.aliased = add(), aliased
         if self.until_review <= 0:
-            self.review(values, envs)
-        return ids.reshape(count, envs)
+            self.review(math.prod(shape) if env == EACH_ENV else 1)
+        return ids
+
+    def end_episodes(self, env_ids: Any, where: Any) -> None:
+        with self.lock:
+            self.store.end_episodes(env_ids, where)
+            if self.aliased:
+                self.aliased = self.aliased.ended(inputs.read_envs(self.layout, env_ids, where))
 
     def _count_envs(self, env_ids: Any) -> int:
         if self.num_envs is None:
@@ -152,14 +182,14 @@ class Core(Generic[S]):
             )
         return options.whole("the number of env_ids", math.prod(shape), 0, MAX_ENVS)
 
-    def review(self, values: Columns, envs: int) -> None:
-        """Let the adviser see a call that has succeeded."""
-        if self.adviser.silent:
-            self.until_review = _NEVER
-            return
-        with self.lock:
-            counters = self.store.counters(wait=self.adviser.early)
-        self.until_review = self.adviser.review(values, counters, self.n_step, envs)
+    def review(self, envs: int) -> None:
+        """Let the adviser see the counters after a call that has succeeded."""
+        wait = _NEVER
+        if not self.adviser.silent:
+            with self.lock:
+                counters = self.store.counters(wait=self.adviser.early)
+            wait = self.adviser.review(counters, self.n_step, envs)
+        self.until_review = 0 if self.aliased else wait
 
     # Choosing and gathering
 
@@ -279,6 +309,10 @@ class Core(Generic[S]):
             for number in nesting.leaves_of(kind.batch.names[name]):
                 field: Field = kind.batch.fields[number]
                 results[number] = self.store.empty((len(held), *field.shape), field.dtype)
+            if name == "return_to_go" and name not in self.schema.names:
+                (result,) = results.values()
+                self.store.write(address_of(result), to_go.returns_to_go(self, held))
+                return result
             for place, batch in self.chunks(kind, held):
                 for number, result in results.items():
                     self.store.put(result, place.start, batch[number])

@@ -1,25 +1,23 @@
 """Keep an array that was computed from a batch's flags in step when `sample(out=batch)` refills them."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fastbuf.arrays import is_tensor
 
-# For each derived array that is alive: its weak reference, the address of `terminated`, and both flags.
+# For each live derived array: its weak reference, the address of `terminated`, and how to compute it.
 # The address also finds those that came from a slice of the batch, or from any other view of its memory.
-watched: dict[int, tuple[Any, int, Any, Any]] = {}
+watched: dict[int, tuple[Any, int, Callable[[], Any]]] = {}
 
 
-def done(terminated: Any, truncated: Any) -> Any:
-    """Either flag, as an array of their library. They are torch, NumPy or CuPy arrays."""
-    result = _either(terminated, truncated)
-    if isinstance(terminated, np.ndarray):
-        result = np.asarray(result)
-    address = address_of(terminated)
+def kept_up(terminated: Any, compute: Callable[[], Any]) -> Any:
+    """The result of a function of a batch's torch, NumPy or CuPy arrays, of which `terminated` is one."""
+    result = np.asarray(compute()) if isinstance(terminated, np.ndarray) else compute()
     key, forget = id(result), watched.pop
-    watched[key] = (weakref.ref(result, lambda _: forget(key, None)), address, terminated, truncated)
+    watched[key] = (weakref.ref(result, lambda _: forget(key, None)), address_of(terminated), compute)
     return result
 
 
@@ -31,10 +29,6 @@ def address_of(array: Any) -> int:
 
 def refresh(start: int, nbytes: int) -> None:
     """Compute again what came from the `terminated` in this memory."""
-    for reference, address, terminated, truncated in watched.copy().values():
+    for reference, address, compute in watched.copy().values():
         if start <= address < start + nbytes and (result := reference()) is not None:
-            result[...] = _either(terminated, truncated)
-
-
-def _either(terminated: Any, truncated: Any) -> Any:
-    return (terminated != 0) | (truncated != 0)
+            result[...] = compute()

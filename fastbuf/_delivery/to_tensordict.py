@@ -44,16 +44,37 @@ def to_tensordict(batch: Any, time_major: bool) -> Any:
             if name in _WITH_LAST_AXIS and tensor.shape == shape:
                 tensor = tensor[..., None]
             _put(entries, leaf_key, tensor, name)
-    if all(_RENAMED[flag] in entries for flag in ("terminated", "truncated")):
-        flags = [batch.terminated, batch.truncated]
-        if type(flags[0]) is not type(flags[1]) or _is_jax(flags[0]):
-            flags = [_tensor(flag) for flag in flags]
-        with import_module("torch").inference_mode(False):  # or a refill outside that mode could not write
-            done = _tensor(derived.done(*flags))
-            done = done[..., None] if done.shape == shape else done
-        _put(entries, ("next", "done"), done, "terminated")
+    if _RENAMED["terminated"] in entries:
+        _put_endings(entries, batch, shape)
     device = _tensor(batch.weight).device
     return tensordict.TensorDict(entries, batch_size=shape, device=device)
+
+
+def _put_endings(entries: dict[Key, Any], batch: Any, shape: tuple[int, ...]) -> None:
+    """TorchRL's losses discount by themselves, so only `terminated` keeps them from a placeholder."""
+    names = ("terminated", "truncated", "has_next" if "has_next" in batch else "discount", "valid")
+    given = {name: batch[name] for name in names if name in batch}
+    given = {
+        name: value for name, value in given.items() if getattr(value, "shape", ()) == batch.terminated.shape
+    }
+    if len(set(map(type, given.values()))) > 1 or _is_jax(batch.terminated):
+        given = {name: _tensor(value) for name, value in given.items()}
+
+    def stops() -> Any:
+        if names[2] not in given:
+            return given["terminated"] != 0
+        unknown = given[names[2]] == 0
+        return (given["terminated"] != 0) | (unknown & (given["valid"] != 0) if "valid" in given else unknown)
+
+    functions = {"terminated": stops} if names[2] in given else {}
+    if functions:
+        del entries[_RENAMED["terminated"]]
+    if "truncated" in given:
+        functions["done"] = lambda: stops() | (given["truncated"] != 0)
+    with import_module("torch").inference_mode(False):  # or a refill outside that mode could not write
+        for name, function in functions.items():
+            flag = _tensor(derived.kept_up(given["terminated"], function))
+            _put(entries, ("next", name), flag[..., None] if flag.shape == shape else flag, "terminated")
 
 
 def _check_for_each_draw(name: str, value: Any, shape: tuple[int, ...], time_major: bool) -> None:

@@ -184,7 +184,7 @@ class Feed:
             added = store.held().stop - before
         core.until_review -= added
         if core.until_review <= 0:
-            core.review(values, self.lanes)
+            core.review(self.lanes)
         return added
 
     def end_episodes(self) -> None:

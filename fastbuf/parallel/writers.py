@@ -1,24 +1,24 @@
 """The writers that `Inbox.writer` hands out. They take what the buffer's own `add` and `extend` take."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._core.advice import Adviser
+from fastbuf._core import aliasing
 from fastbuf._storage import blocks, inputs
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, FIRST_OBS, PRIORITY, WHERE
-from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.protocol import EACH_ENV, Columns
 from fastbuf._storage.schema import Records, Steps
 from fastbuf._util import options
-from fastbuf.arrays import Array
+from fastbuf.arrays import Array, Shape
 from fastbuf.parallel.sender import Sender, Ticket
 
-# An env that reuses its memory does so from the start, and only the actor can see it.
-_REVIEWED_CALLS = 8
-_NO_COUNTS = Counters(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
+# An env that overwrites its observation does so from the start, and only the actor can see it.
+_WATCHED_CALLS = 8
 
 
 class _Writer(Sender):
@@ -107,7 +107,8 @@ class StepWriter(_Writer):
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
         self._schema = Steps.of(ticket.fields)
-        self._adviser, self._reviews = Adviser(ticket.layout), _REVIEWED_CALLS
+        self._watches = _WATCHED_CALLS
+        self._aliased: aliasing.Aliased | None = None
         self.end_episode()
 
     def add(
@@ -144,12 +145,16 @@ class StepWriter(_Writer):
         else:
             step = (obs, action, reward, next_obs, terminated, truncated)
             values = self._schema.values(*step, extras, has_next=has_next)[FIRST_FIELD:]
+        aliased = None
+        if self._watches or self._aliased or obs is next_obs:
+            call = (None, env_ids, where, priority, *values)
+            shape = self._shape if env_ids is None else (math.prod(arrays.shape_of("env_ids", env_ids)),)
+            aliased = self._watch(call, lambda: [call], shape, EACH_ENV)
         if env_ids is None:
             self._send(where, priority, values)
         else:
             self._add_some((None, env_ids, where, priority, *values))
-        if self._reviews:
-            self._review((None, env_ids, where, priority, *values))
+        self._aliased = aliased
 
     def extend(
         self,
@@ -169,12 +174,19 @@ class StepWriter(_Writer):
         step = (obs, action, reward, next_obs, terminated, truncated)
         values = self._schema.values(*step, extras, priority, has_next=has_next)
         if env_id is None:
-            return self._send_block(values, FIRST_OBS)
-        lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)
-        rows = inputs.leading_length(self._layout, values, FIRST_OBS)
-        self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
-        if self._reviews:
-            self._review(values)
+            aliased = self._watch(
+                values,
+                lambda: blocks.as_adds(self._layout, values, FIRST_OBS, self.num_envs)[1],
+                self._shape,
+                EACH_ENV,
+            )
+            self._send_block(values, FIRST_OBS)
+        else:
+            lane = options.whole("env_id", env_id, 0, len(self._env_ids) - 1)
+            rows = inputs.leading_length(self._layout, values, FIRST_OBS)
+            aliased = self._watch(values, lambda: [values], (rows,), lane)
+            self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
+        self._aliased = aliased
 
     def end_episode(self, env_ids: Any = None) -> None:
         """Make the next step of these envs (by default, all of this writer's) start a new episode.
@@ -189,7 +201,11 @@ class StepWriter(_Writer):
             starts[envs] = True
         with self._lock:
             self._starts = starts if self._starts is None else starts | self._starts
+            self._aliased = self._aliased and self._aliased.ended(starts)
 
-    def _review(self, values: Columns) -> None:
-        self._reviews -= 1
-        self._adviser.review(values, _NO_COUNTS, 1, 1)
+    def _watch(
+        self, values: Columns, calls: Callable[[], Iterable[Columns]], shape: Shape, env: int
+    ) -> aliasing.Aliased | None:
+        self._watches = max(self._watches - 1, 0)
+        shared = aliasing.shared_leaves(self._layout, values)
+        return aliasing.follow(self._layout, self._aliased, shared, calls(), shape, env) if shared else None

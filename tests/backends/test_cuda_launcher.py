@@ -371,7 +371,7 @@ def test_a_dropped_buffer_frees_its_memory_at_once(emulator, cupy):
 
 def test_a_cupy_batch_is_refilled_while_another_batchs_done_is_watched(cupy):
     flags = np.zeros(2, bool)
-    done = derived.done(flags, flags)  # as `to_tensordict` makes it
+    done = derived.kept_up(flags, lambda: flags | flags)  # as `to_tensordict` makes it
     buffer = make_replay("cupy", 1, output="cupy")
     buffer.add(0, 0, 0, 1, False)
     batch = buffer.sample(2)

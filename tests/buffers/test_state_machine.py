@@ -536,6 +536,7 @@ class ReplayMachine(StepRules, CommonRules):
         self.obs, frame_stack = observation
         self.extras, self.num_envs = extras, num_envs
         self.upset = upset  # the chance of each kind of irregular step
+        self.placeholders = seed % 2
         options = {"extras": extras, "n_step": n_step, "gamma": gamma, "priority": priority}
         # Not with goals, which are for hindsight.
         vectors = [] if self.has_goals() else [Field((3,)), Field((1,))]
@@ -580,6 +581,7 @@ class ReplayMachine(StepRules, CommonRules):
         flags = {"terminated": np.array(self.rarely()), "truncated": np.array(self.rarely())}
         resets = any(flags.values()) and self.rng.random() < 0.7
         self.current[env] = random_values(self.rng, self.obs) if resets else next_obs
+        flags["has_next"] = np.array(not (self.placeholders and self.rarely()))
         return {"obs": obs, "next_obs": next_obs, **flags, **self.values(fields, ())}
 
     def arguments(self, columns):
@@ -587,6 +589,8 @@ class ReplayMachine(StepRules, CommonRules):
         for name in ["terminated", "truncated"]:
             if not columns[name].any() and self.rng.random() < 0.3:
                 arguments[name] = pick(self.rng, [False, np.False_, None if name == "truncated" else 0])
+        if columns["has_next"].all() and self.rng.random() < 0.7:
+            arguments["has_next"] = pick(self.rng, [None, None, True])
         return arguments
 
     def write(self):
@@ -660,7 +664,7 @@ class ReplayMachine(StepRules, CommonRules):
     def junk(self, fields, shape=()):
         """Return a step that has nothing to do with any env's episode."""
         step = {name: self.model.fields[name] for name in ["obs", "next_obs", "terminated", "truncated"]}
-        return self.values({**step, **fields}, shape)
+        return self.values({**step, "has_next": step["terminated"], **fields}, shape)
 
     def spoiled_write(self, wrong):
         shape = () if self.num_envs is None else (self.num_envs,)

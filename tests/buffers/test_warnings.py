@@ -68,21 +68,6 @@ def test_a_fault_that_starts_late_is_still_reported(backend):
     assert len(messages) == 1
 
 
-@pytest.mark.parametrize("nested", [False, True], ids=["array", "dict"])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("num_envs", [None, 3])
-def test_an_env_that_reuses_its_memory(backend, num_envs, dtype, nested):
-    shape = () if num_envs is None else (num_envs,)
-    wrap = (lambda value: {"state": value}) if nested else (lambda value: value)
-    buffer = make_replay(backend, obs=wrap(Field((2,))), num_envs=num_envs)
-    memory = np.zeros((*shape, 2), dtype)
-    with recorded() as messages:
-        for _ in range(3):
-            memory += 1
-            buffer.add(wrap(memory), np.zeros(shape), np.zeros(shape), wrap(memory), False)
-    assert ["next_obs" in message for message in messages] == [True]
-
-
 def test_the_same_array_is_fine_on_a_step_that_ends_or_is_skipped(backend):
     buffer = make_replay(backend, obs=Field((2,)))
     memory = np.zeros(2, np.float32)

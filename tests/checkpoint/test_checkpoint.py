@@ -159,7 +159,7 @@ def test_numpy_opens_the_file_and_finds_each_frame_once_in_id_order(path, compre
     buffer.save(path, compress=compress)
     with np.load(path, allow_pickle=False) as file:
         assert file.files[0] == "manifest.json"
-        assert json.loads(file["manifest.json"])["version"] == 1
+        assert json.loads(file["manifest.json"])["version"] == 3
         assert_same(file["rows/reward"], np.float32([2, 3, 4, 5]))
         assert_same(file["rows/obs"], frames[2:6, None])
         assert_same(file["heads/obs"], frames[None, 6:])

@@ -78,8 +78,8 @@ def test_foreign_files_are_named(path):
 
 
 def test_a_newer_version_asks_for_an_upgrade(path):
-    with pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
-        fastbuf.load(pack(path, {"manifest.json": {"format": "fastbuf", "version": 3}}))
+    with pytest.raises(CheckpointError, match=r"version 4.*Upgrade"):
+        fastbuf.load(pack(path, {"manifest.json": {"format": "fastbuf", "version": 4}}))
 
 
 @pytest.mark.parametrize("compress", [False, True])

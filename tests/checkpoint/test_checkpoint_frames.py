@@ -1,6 +1,5 @@
 """Format version 2: compressed frames, stacks on the last axis, bfloat16 and vectors of rewards."""
 
-import json
 import tracemalloc
 from pathlib import Path
 
@@ -58,15 +57,6 @@ def test_the_version_2_file_opens_whole(backend):
     assert_same(held(buffer), held(expected))
     assert_same(buffer.sample(8), expected.sample(8))
     assert "in 2 frames on the last axis, LZ4" in describe(VERSION_2, verify=True)
-
-
-@pytest.mark.parametrize(
-    ("options", "version"), [({}, 2), ({"compress": False}, 2), ({"compress": False, "frame_stack": None}, 1)]
-)
-def test_only_buffers_that_need_it_write_version_2(path, options, version):
-    eventful(**options).save(path)
-    with np.load(path) as file:
-        assert json.loads(file["manifest.json"])["version"] == version
 
 
 def test_frames_stay_compressed_on_the_way(path, monkeypatch):
@@ -167,5 +157,4 @@ def test_the_version_2_file_with_bfloat16_and_vector_rewards_opens_whole(backend
     assert_same(held(buffer), held(expected))
     assert "bfloat16" in describe(file, verify=True)
     buffer.save(path)
-    with np.load(path) as saved:
-        assert json.loads(saved["manifest.json"])["version"] == 2
+    assert_same(held(fastbuf.load(path)), held(expected))

@@ -191,11 +191,9 @@ def test_skipped_rows_may_be_none_as_in_gymnasiums_final_obs():
     assert [listed(rows[name]) for name in ("action", "reward", "next_obs")] == [[1], [2], [[3, 4]]]
 
 
-def test_mistakes_are_warned_of_on_the_side_that_sees_them():
+def test_steps_that_break_continuity_are_warned_of_on_arrival():
     with Inbox(make_replay("numba", 64, Field((2,)), n_step=2)) as inbox:
         writer, obs = inbox.writer(), np.zeros(2)
-        with pytest.warns(fastbuf.BufferWarning, match="same array"):
-            add_step(writer, obs, obs)
         for i in range(40):
             add_step(writer, obs + 2 * i, obs + 2 * i + 1)
         with pytest.warns(fastbuf.BufferWarning, match="break continuity"):

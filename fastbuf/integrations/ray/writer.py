@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastbuf._core import core_of
+from fastbuf._core import aliasing, core_of
 from fastbuf._storage import blocks, inputs
 from fastbuf._storage.layout import FIRST_OBS
+from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.integrations.ray import chunks
@@ -150,7 +151,11 @@ class ShardWriter:
             values = core.schema.values(
                 obs, action, reward, next_obs, terminated, truncated, extras, priority, has_next=has_next
             )
+            shared = aliasing.shared_leaves(core.layout, values)
             if env_id is None:
+                if shared:  # before the first call is added
+                    (_, envs), calls = blocks.as_adds(core.layout, values, FIRST_OBS, self._num_envs)
+                    aliasing.follow(core.layout, core.aliased, shared, calls, (envs,), EACH_ENV)
                 for call in blocks.as_adds(core.layout, values, FIRST_OBS, self._num_envs)[1]:
                     if self._rows + len(self._envs) >= self._chunk_size:
                         self._wait(self._max_in_flight - 1)
@@ -159,6 +164,11 @@ class ShardWriter:
             env = options.whole("env_id", env_id, 0, len(self._envs) - 1)
             rows = inputs.leading_length(core.layout, values, FIRST_OBS)
             columns = inputs.convert(core.layout, values, (rows,))
+            aliased = (
+                aliasing.follow(core.layout, core.aliased, shared, [columns], (rows,), env)
+                if shared
+                else None
+            )
             if self._rows + rows >= self._chunk_size:
                 self._wait(self._max_in_flight - 1)  # only now, so that a timeout cannot split the steps
             first = 0
@@ -168,9 +178,10 @@ class ShardWriter:
                     ids = core.store.add(piece, count, env)
                 self._note(staging, ids, np.full(count, env), priority is not None, run=True)
                 first += count
+            core.aliased = aliased
             core.until_review -= rows
-            if core.until_review <= 0 or obs is next_obs:
-                core.review(values, 1)
+            if core.until_review <= 0:
+                core.review(1)
 
     def _note(self, staging: ReplayBuffer, ids: Any, envs: Array, given: bool, run: bool = False) -> None:
         """Remember rows that are now in staging: one of each env, or a `run` of one env."""

@@ -1,0 +1,94 @@
+"""Refuse the steps of an env that overwrites its observation, so that `obs` and `next_obs` are one array.
+
+Sharing alone is no mistake: a grid world may return one cached array when the agent stays where it is. But
+then the episode's next `obs` is that step's `next_obs`, whereas an array that was overwritten has moved on.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastbuf import arrays
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import ENV_IDS, TERMINATED, TRUNCATED, WHERE, Layout
+from fastbuf._storage.protocol import EACH_ENV, Columns
+from fastbuf.arrays import Array, Shape
+
+_OVERWRITTEN = (
+    "obs and next_obs are the same array, and it has changed since this episode's previous step. So env.step "
+    "has overwritten obs, and that step was stored with its next_obs as its obs. Write `obs = obs.copy()` "
+    "before env.step, or use fastbuf.record. If the env was reset, call end_episode() first. If you have no "
+    "next observations, use fastbuf.load_dataset(..., keep_last=True), or a fastbuf.Buffer."
+)
+
+
+class Aliased(NamedTuple):
+    """Each env's latest observation, for the envs whose latest step shared it and left its episode `open`."""
+
+    obs: Array
+    open: Array
+
+    def ended(self, envs: Any) -> "Aliased":
+        still_open = self.open.copy()
+        still_open[envs] = False
+        return Aliased(self.obs, still_open)
+
+
+def shared_leaves(layout: Layout, values: Columns) -> list[int]:
+    """The columns of obs that are arrays, if `next_obs` has every one of them in the same memory."""
+    columns = []
+    for leaf in layout.obs:
+        obs = values[leaf.column]
+        if leaf.size and (getattr(obs, "ndim", 0) or type(obs) is list):  # a scalar cannot be overwritten
+            if not _same_memory(obs, values[leaf.next_column]):
+                return []
+            columns.append(leaf.column)
+    return columns
+
+
+def _same_memory(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, np.ndarray):  # neighbouring rows of one array overlap too
+        return np.may_share_memory(a, b) and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
+    if arrays.is_tensor(a):
+        return a.layout == b.layout and "strided" in str(a.layout) and 0 != a.data_ptr() == b.data_ptr()
+    return arrays.is_on_gpu(a) and a.__cuda_array_interface__["data"] == b.__cuda_array_interface__["data"]
+
+
+def follow(
+    layout: Layout,
+    before: Aliased | None,
+    shared: list[int],
+    calls: Iterable[Columns],
+    shape: Shape,
+    env: int,
+) -> Aliased | None:
+    """Raise if one of these adds shows an overwritten array. Otherwise, return what is known after them."""
+    for values in calls:
+        values = inputs.convert(layout, values, shape)
+        rows = np.concatenate([_as_bytes(values[column]) for column in shared], axis=1)
+        if before is None or before.obs.shape[1] != rows.shape[1]:
+            before = Aliased(np.empty((layout.envs, rows.shape[1]), np.uint8), np.zeros(layout.envs, bool))
+        goes_on = ~values[TERMINATED]
+        if values[TRUNCATED] is not None:
+            goes_on &= ~values[TRUNCATED]
+        if values[layout.has_next] is not None:
+            goes_on &= values[layout.has_next]
+        envs = np.arange(len(rows)) if env == EACH_ENV else np.full(len(rows), env)
+        envs = envs if values[ENV_IDS] is None else values[ENV_IDS]
+        if (where := values[WHERE]) is not None:
+            rows, goes_on, envs = rows[where], goes_on[where], envs[where]
+        previous, was_open = before.obs[envs], before.open[envs]
+        if env != EACH_ENV:
+            previous[1:], was_open[1:] = rows[:-1], goes_on[:-1]
+        if (was_open & (rows != previous).any(axis=1)).any():
+            raise ValueError(_OVERWRITTEN)
+        before = Aliased(before.obs.copy(), before.open.copy())
+        before.obs[envs], before.open[envs] = rows, goes_on
+    return before
+
+
+def _as_bytes(rows: Array) -> Array:
+    return rows.reshape(len(rows), rows[:1].size).view(np.uint8)
