@@ -6,6 +6,12 @@ from typing import Any
 from fastbuf.fields import Field, Spec, leaves, like, read_spec
 
 
+def comes_from(env: Any, *packages: str) -> bool:
+    """Whether the class of `env`, or a base of it, is defined in one of these packages."""
+    prefixes = tuple(f"{package}." for package in packages)
+    return any(f"{kind.__module__}.".startswith(prefixes) for kind in type(env).__mro__)
+
+
 def read_env(env: Any) -> tuple[Any, Any, int | None]:
     """The specs of one env's observation and action, and the number of envs if there is an env axis."""
     names = ("observation_space", "action_space")

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 N = 3
@@ -68,10 +68,8 @@ def on_host(indices):
     return np.array(indices.tolist() if torch.is_tensor(indices) else indices, int)
 
 
-class Isaac(Physics):
+class Eager(Physics):
     """Resets inside `step`, and returns one `extras` for ever, in which `final_obs` has no mask and stays."""
-
-    is_vector_env = True
 
     def __init__(self, send, finals="copied", **options):
         super().__init__(send, **options)
@@ -90,8 +88,9 @@ class Isaac(Physics):
         return self.observe(), *results, self.extras
 
 
-class Unmarked(Isaac):
-    is_vector_env = False
+class Isaac(Eager):
+    __module__ = "isaaclab.envs.manager_based_rl_env"
+    is_vector_env = True
 
 
 class Task(Physics):
@@ -143,6 +142,7 @@ class Resetting(Vector):
     """Resets a `Task` in the same step, and gives a dense `final_observation` with its mask."""
 
     auto_reset = True
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
     def step(self, actions):
         obs, *results, info = self.inner.step(actions)

@@ -41,7 +41,8 @@ def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | No
             wrapping.
         buffer: A `ReplayBuffer` that matches the env, such as `ReplayBuffer.from_env(env, capacity)`, or
             an actor's writer for one.
-        autoreset_mode: An `AutoresetMode` or its name, for an env that declares none or the wrong one.
+        autoreset_mode: An `AutoresetMode` or its name, for an env that declares the wrong one, or for a
+            vector env or simulator that declares none and is not of a known class.
 
     Raises:
         ValueError: The buffer does not match the env, or the env cannot be recorded exactly.

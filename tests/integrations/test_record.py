@@ -323,7 +323,8 @@ class Opaque(VectorEnv):
 @pytest.mark.parametrize(
     ("mode", "metadata", "override"),
     [
-        (NEXT_STEP, {}, None),
+        (NEXT_STEP, {}, NEXT_STEP),
+        (NEXT_STEP, {"autoreset_mode": NEXT_STEP}, None),
         (SAME_STEP, {"autoreset_mode": SAME_STEP}, None),
         (SAME_STEP, {}, SAME_STEP),
         (SAME_STEP, {"autoreset_mode": NEXT_STEP}, "SameStep"),
@@ -337,11 +338,25 @@ def test_mode_from_metadata_or_the_caller(backend, mode, metadata, override):
         assert_holds(buffer, logs_of(envs))
 
 
-@pytest.mark.parametrize("hidden", [False, True])
-def test_metadata_that_another_env_overwrote_is_ignored(backend, monkeypatch, hidden):
+@every_mode
+def test_a_vector_env_that_declares_no_mode_is_refused(backend, monkeypatch, mode):
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", mode)  # as ALE leaves it for all others
+    with vector(Still, mode) as base, pytest.raises(ValueError, match="Opaque declares no autoreset mode"):
+        recorded(Opaque(base), backend)
+
+
+@pytest.mark.parametrize("how", [None, "sync", "async", "vector_entry_point"])
+def test_make_vec_needs_no_mode(backend, how):
+    with closing(gym.make_vec("CartPole-v1", N, how, max_episode_steps=2)) as base:
+        envs, buffer = recorded(base, backend)
+        play(envs, 6)
+    assert listed(held(buffer, n_step=1)["truncated"]) == ([False] * N + [True] * N) * 2
+
+
+def test_metadata_that_another_env_overwrote_is_ignored(backend, monkeypatch):
     with vector(cartpole) as base:
-        monkeypatch.setitem((VectorEnv if hidden else base).metadata, "autoreset_mode", SAME_STEP)
-        envs, buffer = recorded(Opaque(base) if hidden else base, backend)
+        monkeypatch.setitem(base.metadata, "autoreset_mode", SAME_STEP)
+        envs, buffer = recorded(base, backend)
         play(envs, 20)
         assert_holds(buffer, logs_of(envs))
 
@@ -453,9 +468,10 @@ def test_sub_envs_that_reset_themselves_are_refused(backend):
 
 
 @pytest.mark.parametrize("as_list", [False, True])
-def test_an_undeclared_mode_is_known_by_final_observations(backend, as_list):
+def test_another_librarys_final_observations_may_be_a_list(backend, as_list):
     with vector(tidy, SAME_STEP) as base:
-        envs, buffer = recorded(DictInfoToList(Opaque(base)) if as_list else Opaque(base), backend)
+        envs = DictInfoToList(Opaque(base)) if as_list else Opaque(base)
+        envs, buffer = recorded(envs, backend, autoreset_mode=SAME_STEP)
         play(envs, 20)
         assert_holds(buffer, logs_of(envs))
 

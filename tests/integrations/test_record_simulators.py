@@ -1,6 +1,7 @@
 """`fastbuf.record` on batched simulators, with NumPy arrays and with tensors on the host and on a GPU."""
 
 import copy
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorWrapper
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
+from gymnasium.wrappers.vector import TransformReward
 from support import held, listed
 
 import fastbuf
@@ -15,7 +17,7 @@ from fastbuf import BufferWarning, Field
 from fastbuf.parallel import Inbox
 
 torch = pytest.importorskip("torch")
-from simulators import Isaac, Late, ManiSkillVector, N, Resetting, Task, Unmarked, Vector  # noqa: E402
+from simulators import Eager, Isaac, Late, ManiSkillVector, N, Resetting, Task, Vector  # noqa: E402
 
 pytestmark = pytest.mark.with_torch
 N_STEP = 3
@@ -95,27 +97,27 @@ def without_finals(log):
 # Envs that reset inside step
 
 
-def test_an_undeclared_vector_env_with_final_observation(on):
+def test_a_vector_env_of_one_with_final_observation(on):
     env = on.record(Resetting(Task(on.send, count=1)))
     on.play(env, 4)
     assert [step[:2] for step in stored(env)[0]] == [(0, 1), (1, 2), (10, 11), (11, 12)]
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "mode"),
     [
-        Isaac,
-        Unmarked,
-        lambda send: OrderEnforcing(Isaac(send)),
-        lambda send: OrderEnforcing(Isaac(send, count=1)),
-        lambda send: Vector(Isaac(send)),
-        lambda send: Resetting(Task(send)),
-        lambda send: ManiSkillVector(Task(send)),
-        lambda send: VectorWrapper(ManiSkillVector(Task(send))),
+        (Isaac, None),
+        (Eager, "SameStep"),
+        (lambda send: OrderEnforcing(Isaac(send)), None),
+        (lambda send: OrderEnforcing(Isaac(send, count=1)), None),
+        (lambda send: Vector(Isaac(send)), "SameStep"),
+        (lambda send: Resetting(Task(send)), None),
+        (lambda send: ManiSkillVector(Task(send)), None),
+        (lambda send: VectorWrapper(ManiSkillVector(Task(send))), None),
     ],
 )
-def test_final_observations_are_stored(on, make):
-    env = on.record(make(on.send))
+def test_final_observations_are_stored(on, make, mode):
+    env = on.record(make(on.send), mode)
     on.play(env, 7)
     env.reset()
     on.play(env, 12)
@@ -128,7 +130,7 @@ def test_final_observations_are_stored(on, make):
         (lambda send: Isaac(send, None), None),
         (lambda send: Isaac(send, "overwritten"), None),
         (lambda send: Changed(Isaac(send, "overwritten"), 0, finals_too=True), None),
-        (lambda send: Unmarked(send, None), None),
+        (lambda send: Eager(send, None), "SameStep"),
         (lambda send: Vector(Isaac(send, None)), "SameStep"),
         (lambda send: Isaac(send, None, falls=(2, 0, 4)), None),  # both flags
     ],
@@ -340,14 +342,14 @@ def test_a_simulator_that_ignores_reset_mask_is_refused(on):
     assert len(env.buffer) == N
 
 
-# Modes that are assumed, and modes that are wrong
+# Modes that are unknown, and modes that are wrong
 
 
 @pytest.mark.parametrize(
     ("make", "mode"),
     [
-        (lambda send: Vector(Late(send)), None),
-        (lambda send: gym.wrappers.vector.TransformReward(Vector(Late(send)), lambda r: r + (r == 0)), None),
+        (lambda send: Vector(Late(send)), "NextStep"),
+        (lambda send: TransformReward(Vector(Late(send)), lambda r: r + (r == 0)), "NextStep"),
         (Late, "NextStep"),
     ],
 )
@@ -357,38 +359,42 @@ def test_next_step_simulators(on, make, mode, steps):
     on.play(env, steps)
     env.reset()
     on.play(env, 2)
-    env.close()
     assert_holds(env)
 
 
-def test_an_undeclared_vector_env_that_resets_at_once_is_refused_before_a_reset_is_stored(on):
-    env = on.record(Vector(Isaac(on.send, None)))
-    with pytest.raises(ValueError, match=r"assumed NEXT_STEP.*autoreset_mode='SameStep'"):
-        on.play(env, 8)
-    env.close()
-    assert all(step in log[:2] for steps, log in zip(stored(env), env.env.log, strict=True) for step in steps)
-    assert len(env.buffer) >= N
+class Marked(Late):
+    is_vector_env = True  # as programs mark EnvPool for older wrappers
 
 
-@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
-def test_an_undeclared_batched_env_that_takes_a_step_to_reset_is_refused(on):
-    env = on.record(Late(on.send))
-    with pytest.raises(ValueError, match=r"assumed SAME_STEP.*autoreset_mode='NextStep'"):
-        on.play(env, 8)
-    assert_holds(env, without_finals([steps[:2] for steps in env.unwrapped.log]))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda send: Vector(Eager(send, None)),
+        lambda send: Vector(Eager(send)),
+        lambda send: VectorWrapper(Vector(Late(send))),
+        Eager,
+        Late,
+        lambda send: OrderEnforcing(Marked(send)),
+    ],
+)
+def test_an_env_that_declares_no_mode_is_refused(on, make):
+    with pytest.raises(ValueError, match=r"no autoreset mode.*record\(env, buffer, autoreset_mode='Same"):
+        on.record(make(on.send))
 
 
-@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
-def test_sparse_rewards_do_not_look_like_steps_that_only_reset(on):
-    env = on.record(gym.Wrapper(Sparse(on.send, None)))
-    on.play(env, 9)
-    assert len(env.buffer) == sum(map(len, without_finals(env.unwrapped.log)))
-
-
-class Sparse(Unmarked):
-    def step(self, action):
-        obs, reward, *rest = super().step(action)
-        return obs, reward * (reward == 3), *rest
+def test_a_pickle_whose_mode_was_assumed_opens_and_asks_for_it():
+    on = Setting("numba", np.array, False)
+    env = on.record(Vector(Late(on.send)), "NextStep")
+    on.play(env, 4)
+    env._recorder._assumed = True  # as 0.2.0 left it
+    env = pickle.loads(pickle.dumps(env))
+    for call in (env.reset, lambda: on.play(env, 1)):
+        with pytest.raises(ValueError, match=r"only assumed.*record\(env.env, env.buffer, autoreset_mode="):
+            call()
+    env = fastbuf.record(env.env, env.buffer, autoreset_mode="NextStep")
+    env.reset()
+    on.play(env, 4)
+    assert_holds(env)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
@@ -441,10 +447,10 @@ def test_an_actors_writer_takes_a_simulator(on):
     [
         (Isaac, None),
         (lambda send: Isaac(send, None), None),
-        (lambda send: Unmarked(send, None), None),
+        (lambda send: Eager(send, None), "SameStep"),
         (lambda send: Changed(Isaac(send), 0.5, finals_too=True), None),
         (lambda send: Resetting(Task(send)), None),
-        (lambda send: Vector(Late(send)), None),
+        (lambda send: Vector(Late(send)), "NextStep"),
         (Late, "NextStep"),
         (Task, None),
     ],

@@ -22,22 +22,13 @@ def mask_of(flags: Any, count: int, gpu: Any) -> Any:
     mask = (flags if on_gpu else to_numpy(flags)).reshape(-1) != 0
     if len(mask) != count:
         if len(mask) != 1:
-            raise ValueError(
-                f"the env returned {len(mask)} flags or rewards for {count} envs. Return one for each env"
-            )
+            raise ValueError(f"the env returned {len(mask)} flags for {count} envs. Return one for each env")
         mask = mask.expand(count) if on_gpu else mask.repeat(count)
     if gpu is None:
         return mask
     if not on_gpu:  # an upload from pageable memory would wait
         mask = sys.modules["torch"].from_numpy(mask).pin_memory()
     return mask.to(gpu, non_blocking=not on_gpu)
-
-
-def paid_of(reward: Any, count: int, gpu: Any) -> Any:
-    """The mask of the envs with a reward other than 0. Each may have a vector of them."""
-    if getattr(reward, "ndim", 0) > 1 and len(reward) == count:
-        reward = (reward.reshape(count, -1) != 0).any(-1)
-    return mask_of(reward, count, gpu)
 
 
 def mask_at(name: str, indices: Any, count: int, gpu: Any) -> Any:

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastbuf._util.options import brief
 from fastbuf.arrays import is_tensor
+from fastbuf.envs import comes_from
 from fastbuf.integrations.gymnasium.values import (
     Mask,
     arrays_in,
@@ -31,6 +32,11 @@ ENDED = (
     "step() on {} after its episode ended: call {} first. If the env resets itself, say how with "
     "record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
 )
+NO_MODE = (
+    "{}, and a wrong one would store resets as steps. Write record({}, autoreset_mode='SameStep') if the "
+    "step that ends an episode returns the next one's first observation, 'NextStep' if the step after it "
+    "does, or 'Disabled' if you reset the envs yourself"
+)
 
 
 def parse_mode(mode: object) -> AutoresetMode:
@@ -42,11 +48,20 @@ def parse_mode(mode: object) -> AutoresetMode:
     )
 
 
+def find_mode(env: Any, given: object) -> AutoresetMode:
+    """The mode of a vector env or a batched env. Nothing in its steps could tell it for certain."""
+    mode = declared_mode(env) if given is None else parse_mode(given)
+    if mode is None:
+        problem = f"{type(env.unwrapped).__name__} declares no autoreset mode"
+        raise ValueError(NO_MODE.format(problem, "env, buffer"))
+    return mode
+
+
 def declared_mode(env: Any) -> AutoresetMode | None:
-    """The mode of a vector env or a batched env, or None if nothing tells it."""
+    """The mode that an env declares or that its class is known for, if any."""
     *_, base = layers_of(env)
     # ManiSkill's vector wrapper hard-codes its mode, if it has one, in metadata that the env within shares.
-    if any(kind.__module__.partition(".")[0] == "mani_skill" for kind in type(env.unwrapped).__mro__):
+    if comes_from(env.unwrapped, "mani_skill"):
         if isinstance(resets := getattr(base, "auto_reset", None), bool) and isinstance(base, VectorEnv):
             return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
         if base is env.unwrapped:
@@ -55,13 +70,15 @@ def declared_mode(env: Any) -> AutoresetMode | None:
     # Vector envs, ALE's among them, write their own mode into the dicts that envs without metadata inherit.
     if mode is None and env.metadata is not VectorEnv.metadata and env.metadata is not Env.metadata:
         mode = env.metadata.get("autoreset_mode")
-    if mode is None and resets_like_isaac(base):
+    if mode is not None:
+        return parse_mode(mode)
+    if comes_from(base, "isaaclab", "omni.isaac.lab"):  # which declares it only from 3.0
         return AutoresetMode.SAME_STEP
-    return None if mode is None else parse_mode(mode)
+    return None
 
 
 def resets_like_isaac(base: Any) -> bool:
-    """Whether this is marked as Isaac Lab marks its envs, which reset exactly the envs that they flag."""
+    """Whether this is marked as Isaac Lab marks its envs. Others use the mark too, so it tells no mode."""
     return isinstance(base, Env) and getattr(base, "is_vector_env", False) is True
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
 from fastbuf.arrays import squeezed
 from fastbuf.integrations.gymnasium import masks, resets
@@ -33,13 +33,8 @@ _NO_FINAL = (
     "next episode's first observation as next_obs. To keep all, return a copy in info['final_obs'] (Isaac "
     "Lab: cfg.compute_final_obs = True). If the env does not reset inside step, pass its autoreset_mode."
 )
-_NOT_NEXT_STEP = (
-    "The env declares no autoreset mode, so record assumed NEXT_STEP, but the step after an ending had a "
-    "reward or a flag. Pass record(env, buffer, autoreset_mode='SameStep'), or 'Disabled' if you reset it"
-)
-_NOT_SAME_STEP = (
-    "The env declares no autoreset mode, so record assumed SAME_STEP, but its first reward of 0 came right "
-    "after an ending, as in NEXT_STEP. Pass record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
+_WAS_ASSUMED = resets.NO_MODE.format(
+    "This env was pickled by fastbuf 0.2, which only assumed its autoreset mode", "env.env, env.buffer"
 )
 _PARTIAL_RESET = "reset(options={'reset_mask': terminated | truncated}), or with ManiSkill's 'env_idx',"
 _IGNORED_MASK = (
@@ -49,7 +44,7 @@ _IGNORED_MASK = (
 
 
 class _Held(NamedTuple):
-    """Rows whose `next_obs` is right only if the assumed mode is."""
+    """Only pickles of 0.2.0 name this: rows whose `next_obs` rested on an assumed mode."""
 
     step: tuple[Any, ...]
     extras: dict[str, Any]
@@ -62,30 +57,26 @@ class Recorder:
     It is written in masks rather than in branches on flags, so that no step waits for a GPU.
     """
 
+    _assumed = False  # True only in a pickle of 0.2.0
+
     def __init__(self, env: Any, buffer: Writer, count: int, mode: AutoresetMode | str | None) -> None:
-        known = resets.declared_mode(env) if mode is None else resets.parse_mode(mode)
+        self._mode = resets.find_mode(env, mode)
         self._env, self._count, self._extras = env, count, Extras(buffer)
-        self._mode = known or (NEXT_STEP if isinstance(env, VectorEnv) else SAME_STEP)
-        self._assumed = known is None
-        self._untried = known is None and self._mode is NEXT_STEP  # until a step after an ending agrees
-        self._watch = watch_for(env, count) if known in (None, SAME_STEP) else None
+        self._watch = watch_for(env, count) if self._mode is SAME_STEP else None
         self._like_isaac = resets.resets_like_isaac([*layers_of(env)][-1])
         self._findings = Findings()
         self._gpu: Any = None  # where the masks lie, if not on the host
         self._obs: Any = None  # our own copy; None while it is unknown
-        self._ended: Any = (
-            None  # the envs whose last step ended an episode, and that the caller has not reset
-        )
-        self._held: _Held | None = None
+        self._ended: Any = None  # the envs whose last step ended an episode, unless the caller has reset them
         self._final_mask: Any = None  # the latest that the env gave
-        self._paid_nothing: Any = False  # whether a step that follows no ending has had a reward of 0
 
     def reset(self, buffer: Writer, **arguments: Any) -> Any:
         """Reset the env with those arguments that are not None, and end the episodes that this interrupts."""
+        if self._assumed:
+            raise ValueError(_WAS_ASSUMED)
         options = arguments["options"] or {}
         chosen = self._chosen(options, arguments.get("env_ids"))  # read first: the env may pop it
         by_mask = chosen is not None and "reset_mask" in options
-        self.flush(buffer)
         before, self._obs = self._obs, None
         self._end(buffer, chosen)
         result = self._env.reset(**{name: value for name, value in arguments.items() if value is not None})
@@ -126,13 +117,9 @@ class Recorder:
             changed = masks.changed_rows(old, new, self._count, self._gpu) & ~chosen
             self._findings.refuse(changed, _IGNORED_MASK.format(self._env, _name_one(changed)))
 
-    def flush(self, buffer: Writer) -> None:
-        """Store the rows that were held back."""
-        held, self._held = self._held, None
-        if held is not None:
-            self._add(buffer, held.step, held.extras, held.rows)
-
     def step(self, buffer: Writer, actions: Any, extras: dict[str, Any]) -> Any:
+        if self._assumed:
+            raise ValueError(_WAS_ASSUMED)
         obs, after, findings = self._obs, self._ended, self._findings
         if obs is None:
             raise ResetNeeded(resets.RESET_NEEDED)
@@ -142,20 +129,12 @@ class Recorder:
         taken = copy_of(actions)
 
         self._obs = None
-        held, self._held = self._held, None  # an error leaves them in doubt
         result = self._env.step(actions) if self._watch is None else self._watch.step(actions, self._gpu)
         returned, reward, terminated, truncated, info = result
         next_obs = current = copy_of(returned)
         cut = self._mask(truncated)
         ended = self._mask(terminated) | cut
         key, finals = resets.find_finals(info)
-        if self._assumed and finals is not None:
-            # Any earlier ending came without a final observation.
-            if held is not None:
-                self._end(buffer, held.rows)
-            self._mode, self._assumed, self._untried, held = SAME_STEP, False, False, None
-        elif self._assumed:
-            self._check_assumption(after, ended, reward)
 
         wanted = closed = None
         if self._mode is not SAME_STEP:
@@ -169,35 +148,11 @@ class Recorder:
             findings.poll()
         self._obs, self._ended = current, unless_known_empty(ended)
 
-        step = (obs, taken, reward, next_obs, terminated, truncated)
-        if held is not None:
-            self._add(buffer, held.step, held.extras, held.rows)
-        if self._untried and unless_known_empty(cut) is not None:
-            wanted = self._hold(step, extras, wanted, cut)
-        self._add(buffer, step, extras, wanted)
+        self._add(buffer, (obs, taken, reward, next_obs, terminated, truncated), extras, wanted)
         if closed is not None:
             self._end(buffer, closed)
         findings.report()
         return result
-
-    def _check_assumption(self, after: Any, ended: Any, reward: Any) -> None:
-        """A step that only resets an env has no flag and a reward of 0. Nothing else gives it away."""
-        if after is None and (self._mode is NEXT_STEP or self._paid_nothing is np.True_):
-            return
-        paid = masks.paid_of(reward, self._count, self._gpu) if self._watch is None else self._watch.paid
-        if self._mode is NEXT_STEP:
-            self._findings.refuse(after & (paid | ended), _NOT_NEXT_STEP)
-            self._untried &= self._gpu is not None
-            return
-        self._paid_nothing = (~paid if after is None else ~paid & ~after).any() | self._paid_nothing
-        if after is not None:
-            self._findings.refuse(after & ~(paid | ended | self._paid_nothing), _NOT_SAME_STEP)
-
-    def _hold(self, step: tuple[Any, ...], extras: dict[str, Any], wanted: Any, cut: Any) -> Any:
-        """Keep truncated rows until the next step has shown the mode. Returns the rows to store now."""
-        rows = cut if self._gpu is not None else np.ones_like(cut)  # all, so that ids keep their order
-        self._held = _Held(copy_of(step), extras, rows if wanted is None else rows & wanted)
-        return ~rows if wanted is None else ~rows & wanted
 
     def _check_no_reset(self, key: str, finals: Any, returned: Any, ended: Any) -> None:
         """Wrappers for older agents repeat the returned observation under the older key, harmlessly."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fastbuf.integrations.gymnasium.finals import UNCHANGED_FINAL, replaced
-from fastbuf.integrations.gymnasium.masks import differ, mask_of, paid_of
+from fastbuf.integrations.gymnasium.masks import differ, mask_of
 from fastbuf.integrations.gymnasium.resets import find_finals, is_overwritten
 from fastbuf.integrations.gymnasium.values import arrays_in, copy_of, is_passive, layers_of, same_memory
 
@@ -22,14 +22,12 @@ class Watch:
 
     Attributes:
         ended: The mask of the envs for which the simulator set a flag.
-        paid: The mask of those to which it gave a reward other than 0.
         overwritten: Whether its final observations lie in the memory of those that it returned.
     """
 
     def __init__(self, env: Any, base: Any, count: int, names: str) -> None:
         self.message = UNCHANGED_FINAL.format(names)
         self.ended: Any = None
-        self.paid: Any = None
         self.overwritten = False
         self._env, self._base, self._count = env, base, count
         self._changes_obs: Any = False  # a bool, or a scalar on the GPU
@@ -48,9 +46,8 @@ class Watch:
         return result
 
     def _keep(self, result: tuple[Any, ...], gpu: Any) -> tuple[Any, ...]:
-        obs, reward, terminated, truncated, info = result
+        obs, _, terminated, truncated, info = result
         self.ended = mask_of(terminated, self._count, gpu) | mask_of(truncated, self._count, gpu)
-        self.paid = paid_of(reward, self._count, gpu)
         self._obs = None if self._changes_obs is True else copy_of(arrays_in(obs))
         finals = find_finals(info)[1]
         self._finals = [(array, copy_of(array)) for array in arrays_in(finals)]

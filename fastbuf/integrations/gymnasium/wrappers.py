@@ -26,7 +26,7 @@ from fastbuf.integrations.gymnasium.resets import (
     AtariResets,
     check_mode,
     contradiction,
-    declared_mode,
+    find_mode,
     is_atari,
     parse_mode,
     read_reset_mask,
@@ -166,8 +166,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
         self.buffer = buffer
         self._extras = Extras(buffer)
-        mode = declared_mode(env) if autoreset_mode is None else parse_mode(autoreset_mode)
-        self._mode = mode or AutoresetMode.NEXT_STEP
+        self._mode = find_mode(env, autoreset_mode)
         base = env.unwrapped
         self._atari = AtariResets(base) if is_atari(base) else None
         self._final = FinalObservations(env) if self._mode is AutoresetMode.SAME_STEP else None
@@ -289,12 +288,6 @@ class RecordOtherVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     def step(self, actions: ActT, **extras: Any) -> Any:
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
         return self._recorder.step(self.buffer, actions, extras)
-
-    def close(self, **options: Any) -> Any:
-        try:
-            self._recorder.flush(self.buffer)
-        finally:
-            super().close(**options)
 
 
 class RecordBatchedEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
