@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.toy_text import CliffWalkingEnv
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import Autoreset, TimeLimit
@@ -172,9 +173,7 @@ def test_every_real_step_is_stored(backend, mode, kind, copies):
 @every_mode
 @sync_and_async
 def test_nested_observations_and_overwritten_memory(backend, mode, kind):
-    # A worker process overwrites a SAME_STEP final observation before record can see it: see the next test.
-    make_env = tidy if (mode, kind) == (SAME_STEP, AsyncVectorEnv) else Untidy
-    with vector(make_env, mode, kind, copy=False) as base:
+    with vector(Untidy, mode, kind, copy=False) as base:
         envs, buffer = recorded(base, backend)
         play(envs, 40, mode)
         assert_holds(buffer, logs_of(envs))
@@ -182,14 +181,30 @@ def test_nested_observations_and_overwritten_memory(backend, mode, kind):
     assert (stored["terminated"] & stored["truncated"]).any()
 
 
-def test_overwritten_final_observations_in_workers_are_reported(backend):
+@pytest.mark.parametrize("options", [{"context": "spawn"}, {"shared_memory": False}], ids=["spawn", "pipes"])
+def test_workers_copy_final_observations_before_their_reset(options):
+    with vector(Untidy, SAME_STEP, AsyncVectorEnv, **options) as base:
+        envs, buffer = recorded(fastbuf.record(base, make_buffer(base, "numba", extras=None)), "numba")
+        play(envs, 12)
+        assert_holds(buffer, logs_of(envs))
+
+
+def test_workers_that_hide_their_env_are_refused():
     with vector(Untidy, SAME_STEP, AsyncVectorEnv) as base:
-        envs, _ = recorded(base, backend)
-        with pytest.warns(fastbuf.BufferWarning, match="reuse their observation memory.*NEXT_STEP"):
-            play(envs, 12)
+        call = base.call
+        base.call = lambda name: [found() for found in call("get_wrapper_attr", name)]  # far from any env
+        with pytest.raises(ValueError, match=r"cannot reach the envs.*autoreset_mode='NextStep'"):
+            recorded(base, "numba")
 
 
-@pytest.mark.parametrize("make_env", [Still, lambda: gym.make("FrozenLake-v1", max_episode_steps=2)])
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        Still,
+        lambda: gym.make("FrozenLake-v1", max_episode_steps=2),
+        lambda: TimeLimit(CliffWalkingEnv(), 2),
+    ],
+)
 def test_final_observations_may_equal_first_ones(backend, make_env):
     with vector(make_env, SAME_STEP, AsyncVectorEnv) as base:
         envs, buffer = recorded(base, backend)

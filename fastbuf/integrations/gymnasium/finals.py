@@ -16,7 +16,6 @@ from gymnasium.vector import (
     VectorObservationWrapper,
 )
 
-from fastbuf.errors import warn
 from fastbuf.integrations.gymnasium.resets import check_mode
 from fastbuf.integrations.gymnasium.values import (
     Mask,
@@ -29,7 +28,7 @@ from fastbuf.integrations.gymnasium.values import (
     set_row,
     to_numpy,
 )
-from fastbuf.nesting import leaves_of
+from fastbuf.integrations.gymnasium.workers import copy_finals_in_workers
 
 UNCHANGED_FINAL = (
     "{} changes observations but not info['final_obs'], so a SAME_STEP episode would end on an observation "
@@ -52,12 +51,13 @@ class FinalObservations:
         others = [type(wrapper).__name__ for wrapper in wrappers if not _is_trusted(wrapper)]
         self._env, self._base = env, base
         self._watch = _WrapperWatch(" or ".join(others)) if others else None
-        self._reuse = _ReuseWatch() if isinstance(base, AsyncVectorEnv) else None
         self._is_sync = isinstance(base, SyncVectorEnv)
         self._sub_envs: list[Env[Any, Any]] = []
         self._guards: list[Any] = []
         if self._is_sync and hasattr(base, "_env_obs") and all(map(is_passive, wrappers)):
             self._kept = {}
+        if isinstance(base, AsyncVectorEnv):
+            copy_finals_in_workers(base)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         base = self._base
@@ -88,7 +88,7 @@ class FinalObservations:
         watch.outer(result[0])
         return result
 
-    def merge(self, obs: Any, returned: Any, finals: Any, ended: Mask) -> Any:
+    def merge(self, returned: Any, finals: Any, ended: Mask) -> Any:
         """Return a copy of `returned` in which the envs that ended have their final observation."""
         merged, kept = copy_of(returned), self._kept
         for index in ended.nonzero()[0].tolist():
@@ -101,8 +101,6 @@ class FinalObservations:
             if self._watch is not None:
                 self._watch.check(index, final)
             set_row(merged, index, final)
-            if self._reuse is not None:
-                self._reuse.check(row_of(obs, index), row_of(merged, index), row_of(returned, index))
         return merged
 
 
@@ -136,34 +134,6 @@ class _KeepFinal:
     def reset(self, **options: Any) -> Any:
         self._kept[self._index] = copy_of(self._base._env_obs[self._index])
         return self.env.reset(**options)
-
-
-class _ReuseWatch:
-    """Warns of sub-envs in other processes, out of `_CopyFinal`'s reach, that reuse their memory."""
-
-    # A final observation may equal the next first one by chance, but not every time.
-    _ENOUGH = 5
-
-    def __init__(self) -> None:
-        self._repeats: dict[int, int] = {}
-        self._settled: set[int] = set()
-
-    def check(self, obs: Any, final: Any, first: Any) -> None:
-        leaves = zip(leaves_of(obs), leaves_of(final), leaves_of(first), strict=True)
-        for leaf, (before, last, after) in enumerate(leaves):
-            if leaf in self._settled or np.ndim(last) == 0:  # scalars have no memory to reuse
-                continue
-            if not equal(last, after):
-                self._settled.add(leaf)
-            elif not equal(last, before):
-                self._repeats[leaf] = self._repeats.get(leaf, 0) + 1
-                if self._repeats[leaf] == self._ENOUGH:
-                    self._settled.add(leaf)
-                    warn(
-                        "info['final_obs'] keeps repeating the next episode's first observation: the "
-                        "sub-envs seem to reuse their observation memory, so that reset overwrites it. "
-                        "Return a copy from their step(), or use AutoresetMode.NEXT_STEP"
-                    )
 
 
 class _WrapperWatch:

@@ -230,7 +230,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             if (finals is None) is not (self._final is None):
                 check_mode(self._mode, finals is not None)
             if self._final is not None:
-                next_obs, ended = self._final.merge(obs, current, finals, ended), None
+                next_obs, ended = self._final.merge(current, finals, ended), None
             elif (finals := info_column(info, OLD_KEY)) is not None:
                 _check_sub_envs(finals, returned, ended)
         self._obs, self._ended = current, ended
