@@ -28,20 +28,22 @@ def read_env(env: Any) -> tuple[Any, Any, int | None]:
             "num_envs=len(env.possible_agents)), and add a row for each live agent, with its place in "
             "possible_agents as env_ids. Otherwise make a buffer for each agent."
         )
+    if comes_from(pool := getattr(env, "unwrapped", env), "envpool"):  # whose spaces are always one env's
+        return spaces[0], spaces[1], len(pool)
     num_envs = getattr(env, "num_envs", None)
     if hasattr(env, "get_wrapper_attr"):  # a gymnasium.Env, which may be a batch of envs all the same
         return _read_batched(env) or (spaces[0], spaces[1], num_envs)
     return spaces[0], spaces[1], num_envs
 
 
-def _read_batched(env: Any) -> tuple[Any, Any, int] | None:
+def _read_batched(env: Any) -> tuple[Any, Any, int | None] | None:
     """Read a simulator such as Isaac Lab or ManiSkill. Wrappers hide its attributes, but not its spaces."""
     counter = _layer_with(env, "num_envs")
     if counter is None or (count := counter.num_envs) is None:
         return None
     # Behind wrappers, one env passes for a plain env, unless it says otherwise.
     if count == 1 and counter is not env and not getattr(counter, "is_vector_env", False):
-        return None
+        return _unbatched(env, "observation_space"), _unbatched(env, "action_space"), None
     specs = []
     for name in ("observation_space", "action_space"):
         space, layer = getattr(env, name), _layer_with(env, f"single_{name}")
@@ -58,6 +60,22 @@ def _read_batched(env: Any) -> tuple[Any, Any, int] | None:
             return None
         specs = [_one_of(part) if spec is None else spec for part, spec in zip(whole, specs, strict=True)]
     return specs[0], specs[1], count
+
+
+def _unbatched(env: Any, name: str) -> Any:
+    """A wrapped simulator's space without its axis of one env, which a wrapper may have taken off already."""
+    space, owner = getattr(env, name), _layer_with(env, f"single_{name}")
+    if owner is None:
+        return space
+    single, layer = getattr(owner, f"single_{name}"), env
+    while getattr(layer, name) != single:
+        if layer is owner:
+            if getattr(owner, name) == space:
+                return single
+            spec = read_spec(space, name)
+            return _one_of(spec) if all(field.shape[:1] == (1,) for _, field in leaves(spec, "")) else space
+        layer = layer.env
+    return space
 
 
 def _layer_with(env: Any, name: str) -> Any:

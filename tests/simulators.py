@@ -1,4 +1,4 @@
-"""Envs that behave as Isaac Lab's and ManiSkill's do, and the log of what really happened in them."""
+"""Envs that behave as Isaac Lab's, ManiSkill's and EnvPool's do, and a log of what really happened."""
 
 import gymnasium as gym
 import numpy as np
@@ -121,6 +121,41 @@ class Late(Physics):
         self.ended, *results = self.move(action, ~waiting)
         self.restart(waiting)
         return self.observe(), *results, {}
+
+
+class OldPool(gym.Env):
+    """EnvPool up to 1.2.0, which has one env's spaces, a length, and neither `num_envs` nor a mode."""
+
+    __module__ = "envpool.python.gymnasium_envpool"
+    observation_space, action_space = Physics.single_observation_space, Physics.single_action_space
+
+    def __init__(self, batch_size=N, max_num_players=1):
+        self.inner, self.is_async = Late(np.array), batch_size != N
+        self.log, self.config = self.inner.log, {"max_num_players": max_num_players}
+
+    def __len__(self):
+        return N
+
+    def reset(self, env_id=None):
+        if env_id is None:
+            return self.inner.reset()[0], {"env_id": np.arange(N)}
+        self.inner.restart(env_id)
+        self.inner.ended[env_id] = False
+        return {key: part[env_id] for key, part in self.inner.observe().items()}, {"env_id": env_id}
+
+    def step(self, action):
+        return self.inner.step(action)
+
+
+class Pool(OldPool, VectorEnv):
+    """EnvPool after 1.2.0, which answers a `reset_mask` with only the reset rows."""
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    num_envs, is_vector_env = N, True
+    single_observation_space, single_action_space = OldPool.observation_space, OldPool.action_space
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(np.flatnonzero(options["reset_mask"]) if options else None)
 
 
 class Vector(VectorEnv):

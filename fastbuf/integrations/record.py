@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, overload
 
 from fastbuf._util.extras import require
-from fastbuf.integrations.recording import ActT, ArrayT, ObsT, Writer
+from fastbuf.integrations.recording import ADD_YOURSELF, ActT, ArrayT, ObsT, Writer
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -34,7 +34,8 @@ def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | No
     outermost wrapper can take extras, as in `env.step(action, log_prob=...)`.
 
     A simulator that resets inside `step` and gives no final observation loses its truncated steps, with one
-    `BufferWarning`. With CUDA tensors and `backend="cupy"`, recording does not wait for the GPU.
+    `BufferWarning`, and its terminated steps get `has_next=False`. With CUDA tensors and `backend="cupy"`,
+    recording does not wait for the GPU.
 
     Args:
         env: A `gymnasium.Env`, which may have `num_envs`, or a `gymnasium.vector.VectorEnv`. Reset it after
@@ -46,8 +47,14 @@ def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | No
 
     Raises:
         ValueError: The buffer does not match the env, or the env cannot be recorded exactly.
+        ImportError: Gymnasium is missing, or older than 1.1.
     """
-    require("gymnasium", "fastbuf.record", "gymnasium")
+    gymnasium = require("gymnasium", "fastbuf.record", "gymnasium", otherwise=ADD_YOURSELF)
+    if not hasattr(gymnasium.vector, "AutoresetMode"):
+        raise ImportError(
+            f"fastbuf.record needs Gymnasium 1.1 or later, whose envs say how they reset, but this is "
+            f"{gymnasium.__version__}. Upgrade it, or do without record. {ADD_YOURSELF}"
+        )
     from fastbuf.integrations.gymnasium.wrappers import wrap
 
     return wrap(env, buffer, autoreset_mode)

@@ -723,6 +723,27 @@ def test_any_writer_with_the_four_members_serves(backend):
     assert listed(host(writer.calls[-1][2])["where"]) == [False, True, False]
 
 
+def test_an_env_with_the_old_api_is_refused_with_the_add_to_write(backend):
+    advice = r"buffer.add\(obs, action, reward, next_obs, terminated, truncated\).*TimeLimit.truncated"
+    base = Still()
+    env, buffer = recorded(base, backend)
+    base.step = lambda action: (np.zeros(2), 0.0, False, {})
+    with pytest.raises(ValueError, match=f"five values from the env's step, but got 4.*{advice}"):
+        env.step(0)
+    base.reset = lambda **options: np.zeros(2)  # which unpacks into two
+    with pytest.raises(ValueError, match=rf"\(obs, info\) from the env's reset.*{advice}"):
+        env.reset()
+    with pytest.raises(TypeError, match=advice):
+        fastbuf.record(SimpleNamespace(), buffer)
+    assert len(buffer) == 0
+
+
+def test_an_old_gymnasium_is_refused_with_the_add_to_write(monkeypatch):
+    monkeypatch.delattr(gym.vector, "AutoresetMode")
+    with pytest.raises(ImportError, match=r"Gymnasium 1.1 or later.*buffer.add\(obs, action, reward,"):
+        fastbuf.record(Still(), None)
+
+
 def test_gymnasium_is_needed_only_once_record_is_called():
     code = "import sys; sys.modules['gymnasium'] = None; import fastbuf; fastbuf.record(None, None)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)

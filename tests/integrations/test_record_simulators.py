@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from types import SimpleNamespace as Config
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorWrapper
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
@@ -14,10 +16,11 @@ from support import held, listed
 
 import fastbuf
 from fastbuf import BufferWarning, Field
+from fastbuf.integrations.gymnasium.masks import select
 from fastbuf.parallel import Inbox
 
 torch = pytest.importorskip("torch")
-from simulators import Eager, Isaac, Late, ManiSkillVector, N, Resetting, Task, Vector  # noqa: E402
+from simulators import Eager, Isaac, Late, ManiSkillVector, N, OldPool, Pool, Resetting, Task, Vector  # noqa: E402
 
 pytestmark = pytest.mark.with_torch
 N_STEP = 3
@@ -44,7 +47,7 @@ class Setting:
 
     def play(self, env, steps):
         for _ in range(steps):
-            result = env.step(self.send(np.full((env.unwrapped.num_envs, 1), 7, np.float32)))
+            result = env.step(self.send(np.full((len(env.unwrapped.log), 1), 7, np.float32)))
         return result
 
 
@@ -74,7 +77,7 @@ def stored(env):
     assert listed(rows["reward"]) == listed(rows["obs"]["critic"] % 10 + 1)
     columns = rows["obs"]["critic"], rows["next_obs"]["critic"], rows["terminated"], rows["truncated"]
     steps = list(zip(*map(listed, columns), strict=True))
-    return [[step for step in steps if step[0] // 1000 == i] for i in range(env.unwrapped.num_envs)]
+    return [[step for step in steps if step[0] // 1000 == i] for i in range(len(env.unwrapped.log))]
 
 
 def assert_holds(env, log=None):
@@ -141,6 +144,45 @@ def test_without_final_observations_truncated_steps_are_dropped(on, make, mode):
         on.play(env, 14)
     assert [warning.filename for warning in caught] == [__file__]
     assert_holds(env, without_finals(env.unwrapped.log))
+
+
+def with_observations(env, group_history=None, **term):
+    """Give an env the settings that Isaac Lab's observation manager keeps."""
+    term = Config(**{"history_length": 0, "delay_max_lag": 0} | term)
+    policy = Config(history_length=group_history, enable_corruption=True, unused=None, joints=term)
+    env.observation_manager = Config(cfg=Config(critic=None, policy=policy))
+    return env
+
+
+@pytest.mark.parametrize("settings", [{"history_length": 1}, {"group_history": 3}, {"delay_max_lag": 2}])
+def test_isaac_labs_final_observations_with_history_are_not_stored(on, settings):
+    class Behind(Isaac):
+        def step(self, action):
+            before = self.observe(reuse=False)
+            *results, info = super().step(action)
+            return *results, info and {"final_obs": before}
+
+    env = on.record(OrderEnforcing(with_observations(Behind(on.send), **settings)))
+    with pytest.warns(BufferWarning, match="history is a step old"):
+        on.play(env, 14)
+    assert_holds(env, without_finals(env.unwrapped.log))
+
+
+@pytest.mark.parametrize("settings", [{}, {"group_history": 0, "history_length": 3}])
+def test_isaac_labs_final_observations_without_history_are_stored(on, settings):
+    env = on.record(with_observations(Isaac(on.send), **settings))
+    on.play(env, 8)
+    assert_holds(env)
+
+
+def test_masks_go_to_a_device_that_is_not_cuda(monkeypatch):
+    devices, where = [], torch.where
+    monkeypatch.setattr(
+        torch, "where", lambda *parts: devices.extend(p.device for p in parts) or where(*parts)
+    )
+    other = torch.zeros(2, 3, device="meta")  # stands in for MPS
+    select(np.array([True, False]), np.ones((2, 3)), other)
+    assert devices == [other.device] * 3
 
 
 class Frozen(Isaac):
@@ -256,14 +298,15 @@ def test_a_wrapper_that_picks_one_group_is_refused(on):
 
 
 @pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
-def test_a_time_limit_around_the_simulator_does_not_get_an_old_final_observation(on):
-    env = on.record(TimeLimit(Isaac(on.send, limits=(2, 9, 9)), 3))
+@pytest.mark.parametrize("kind", [Isaac, Eager])
+def test_a_time_limit_around_the_simulator_does_not_get_an_old_final_observation(on, kind):
+    env = on.record(TimeLimit(kind(on.send, limits=(2, 9, 9)), 3), "SameStep")
     on.play(env, 3)
     assert_holds(env, [steps[:2] for steps in env.unwrapped.log])
 
 
 @pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
-@pytest.mark.parametrize("kind", ["isaac", "isaac without finals", "maniskill"])
+@pytest.mark.parametrize("kind", ["isaac", "isaac without finals", "other without finals", "maniskill"])
 def test_a_reset_whose_flag_a_wrapper_hides_is_not_stored_as_a_step(on, kind):
     class Hiding(VectorWrapper if kind == "maniskill" else gym.Wrapper):
         def step(self, action):
@@ -271,11 +314,110 @@ def test_a_reset_whose_flag_a_wrapper_hides_is_not_stored_as_a_step(on, kind):
             return obs, reward, terminated & False, truncated, info
 
     options, finals = {"limits": (9, 9, 9), "falls": (2, 0, 3)}, "copied" if kind == "isaac" else None
-    base = Resetting(Task(on.send, **options)) if kind == "maniskill" else Isaac(on.send, finals, **options)
-    env = on.record(Hiding(base))
+    if kind == "maniskill":
+        base = Resetting(Task(on.send, **options))
+    else:
+        base = (Isaac if "isaac" in kind else Eager)(on.send, finals, **options)
+    env = on.record(Hiding(base), "SameStep")
     on.play(env, 6)
     kept = [[step for step in steps if "without" not in kind or not step[2]] for steps in base.log]
     assert_holds(env, [[(a, b, False, False) for a, b, _, _ in steps] for steps in kept])
+
+
+def test_a_wrapper_may_do_the_resetting(on):
+    class Restarting(gym.Wrapper):
+        def step(self, action):
+            _, *results, _ = self.env.step(action)
+            final = self.env.observe(reuse=False)
+            self.env.restart(self.env.ended)
+            return self.env.observe(), *results, {"final_obs": final}
+
+    env = on.record(Restarting(Task(on.send)), "SameStep")
+    on.play(env, 8)
+    assert_holds(env)
+
+
+class Unbatched(gym.ObservationWrapper):
+    """As ManiSkill's wrapper for one env on the CPU."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = env.unwrapped.single_observation_space
+
+    def observation(self, obs):
+        return {key: part[0] for key, part in obs.items()}
+
+
+def widened(env):
+    space = gym.spaces.Dict({**env.observation_space, "more": gym.spaces.Box(0, 1, (1, 1))})
+    return gym.wrappers.TransformObservation(env, lambda obs: obs | {"more": np.ones((1, 1))}, space)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "more"),
+    [
+        (lambda env: env, None),
+        (OrderEnforcing, None),
+        (lambda env: OrderEnforcing(widened(env)), (1,)),
+        (Unbatched, None),
+    ],
+)
+def test_one_maniskill_env_has_no_env_axis_in_its_batches(on, wrap, more):
+    base = Task(on.send, count=1)
+    base.action_space = base.single_action_space  # ManiSkill batches only the observations of one env
+    env = on.record(wrap(base))
+    for _ in range(2):
+        env.step(on.send(np.float32([7])))
+    batch = env.buffer.sample(5)
+    assert (batch.obs["policy"].shape, batch.obs["critic"].shape, batch.action.shape) == (
+        (5, 2),
+        (5,),
+        (5, 1),
+    )
+    assert more is None or batch.obs["more"].shape[1:] == more
+    assert_holds(env)
+
+
+# EnvPool
+
+
+@pytest.fixture
+def on_host(backend):
+    return Setting(backend, np.array, False)
+
+
+@pytest.mark.parametrize("make", [OldPool, Pool, lambda: VectorWrapper(Pool())])
+def test_envpool_is_known_by_its_class(on_host, make):
+    env = on_host.record(make())
+    on_host.play(env, 13)
+    assert_holds(env)
+
+
+@pytest.mark.parametrize("mask", [[True, False, False], [False, True, False], [True, False, True]])
+def test_envpool_answers_a_reset_mask_with_only_those_rows(on_host, mask):
+    env = on_host.record(Pool())
+    for steps in (2, 1, 3):
+        on_host.play(env, steps)
+        obs, _ = env.reset(options={"reset_mask": np.array(mask)})
+        assert len(obs["critic"]) == sum(mask)
+    on_host.play(env, 3)
+    assert_holds(env)
+
+
+def test_rows_of_unnamed_envs_are_refused(on_host):
+    class NoInfo(VectorWrapper):
+        def reset(self, **options):
+            return self.env.reset(**options)[0], {}
+
+    with pytest.raises(ValueError, match=r"fewer rows than it has envs, and no info\['env_id'\]"):
+        on_host.record(NoInfo(Pool())).reset(options={"reset_mask": np.array([True, False, False])})
+
+
+@pytest.mark.parametrize("kind", [OldPool, Pool])
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_num_players": 2}])
+def test_envpools_async_mode_is_refused(on_host, kind, options):
+    with pytest.raises(ValueError, match=r"async mode.*buffer.add\(..., env_ids=info\['env_id'\]\)"):
+        on_host.record(kind(**options))
 
 
 # Envs that the caller resets
@@ -312,6 +454,31 @@ def test_a_partial_reset_ends_only_its_own_episodes(on, how):
     assert listed(held(env.buffer)["steps"]) == [3, 2, 2, 1, 1, 1]
 
 
+class Forwarding(gym.Wrapper):
+    def reset(self, **options):
+        return self.env.reset(**options)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, Forwarding])
+def test_env_ids_pass_the_wrappers_of_gym_make(on, wrap):
+    env = on.record(wrap(gym.make(EnvSpec("Lab-v0", lambda: Isaac(on.send), disable_env_checker=True))))
+    for ids in ([1], [0, 2], [0, 1, 2]):
+        on.play(env, 2)
+        env.reset(env_ids=on.send(np.array(ids)))
+    on.play(env, 2)
+    assert listed(env.unwrapped.episode) == [6, 3, 3]
+    assert_holds(env)
+
+
+def test_env_ids_that_a_wrapper_cannot_take_change_nothing(on):
+    env = on.record(TimeLimit(Isaac(on.send), 99))
+    on.play(env, 1)
+    with pytest.raises(ValueError, match=r"env_ids: TimeLimit.reset does not take it"):
+        env.reset(env_ids=[1])
+    on.play(env, 2)
+    assert_holds(env)
+
+
 def test_bad_indices_change_nothing(on):
     env = on.record(Task(on.send, limits=(9, 9, 9)))
     on.play(env, 1)
@@ -333,11 +500,12 @@ def test_a_step_after_the_end_is_refused_and_not_stored(on):
     assert_holds(env)
 
 
-def test_a_simulator_that_ignores_reset_mask_is_refused(on):
+@pytest.mark.parametrize("options", [{"reset_mask": [True, False, False]}, {"env_idx": [0]}])
+def test_a_simulator_that_ignores_a_partial_reset_is_refused(on, options):
     env = on.record(Isaac(on.send))
     on.play(env, 1)
     with pytest.raises(ValueError, match="which the mask leaves out"):  # noqa: PT012
-        env.reset(options={"reset_mask": on.send(np.array([True, False, False]))})
+        env.reset(options={key: on.send(np.array(value)) for key, value in options.items()})
         on.play(env, 6)
     assert len(env.buffer) == N
 
@@ -411,6 +579,18 @@ def test_a_mode_that_another_env_left_in_shared_metadata_is_ignored(on, monkeypa
     env = on.record(Isaac(on.send))
     on.play(env, 5)
     assert_holds(env)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gym.Wrapper, Vector])
+def test_a_simulator_with_a_four_value_step_is_refused(on_host, wrap):
+    class Old(Eager):
+        def step(self, action):
+            obs, reward, terminated, truncated, info = super().step(action)
+            return obs, reward, terminated | truncated, info
+
+    env = on_host.record(wrap(Old(np.array)), "SameStep")
+    with pytest.raises(ValueError, match=r"five values.*got 4.*buffer.add\(obs, action, reward, next_obs,"):
+        on_host.play(env, 1)
 
 
 def test_a_buffer_for_one_env_is_refused_with_the_cause(on):

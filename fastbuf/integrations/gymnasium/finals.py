@@ -19,6 +19,7 @@ from gymnasium.vector import (
 from fastbuf.integrations.gymnasium.resets import check_mode
 from fastbuf.integrations.gymnasium.values import (
     Mask,
+    checked_step,
     copy_of,
     equal,
     info_column,
@@ -146,7 +147,7 @@ class _WrapperWatch:
         self._finals: dict[int, tuple[Any, Any]] = {}  # by env: the object, and a copy of its value
 
     def inner(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        obs, _, terminated, truncated, info = result
+        obs, _, terminated, truncated, info = checked_step(result)
         self._obs = None if self._changes_obs else copy_of(obs)
         self._finals = {}
         finals = info_column(info, "final_obs")

@@ -77,7 +77,7 @@ def select(mask: Any, chosen: Any, other: Any) -> Any:
     if is_tensor(other):
         torch = sys.modules["torch"]
         rows = mask_of(mask, len(mask), other.device if other.is_cuda else None)
-        rows = rows if other.is_cuda else torch.from_numpy(rows)
+        rows = rows if other.is_cuda else torch.from_numpy(rows).to(other.device)
         chosen = chosen.detach() if is_tensor(chosen) else torch.as_tensor(to_numpy(chosen))
         chosen = chosen.to(other.device, other.dtype).reshape(other.shape)
         return torch.where(rows.reshape(-1, *[1] * (other.ndim - 1)), chosen, other)

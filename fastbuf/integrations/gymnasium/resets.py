@@ -74,7 +74,7 @@ def declared_mode(env: Any) -> AutoresetMode | None:
         return parse_mode(mode)
     if comes_from(base, "isaaclab", "omni.isaac.lab"):  # which declares it only from 3.0
         return AutoresetMode.SAME_STEP
-    return None
+    return AutoresetMode.NEXT_STEP if comes_from(base, "envpool") else None  # and this only after 1.2.0
 
 
 def resets_like_isaac(base: Any) -> bool:

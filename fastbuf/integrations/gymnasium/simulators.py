@@ -10,36 +10,38 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from fastbuf.arrays import squeezed
-from fastbuf.integrations.gymnasium import masks, resets
+from fastbuf.integrations.gymnasium import masks, quirks, resets
 from fastbuf.integrations.gymnasium.findings import Findings
 from fastbuf.integrations.gymnasium.masks import is_on_gpu, unless_known_empty
 from fastbuf.integrations.gymnasium.matching import Extras, lose_step
 from fastbuf.integrations.gymnasium.values import (
     arrays_in,
+    checked_reset,
+    checked_step,
     copy_of,
     info_column,
     is_list,
     layers_of,
     set_row,
 )
-from fastbuf.integrations.gymnasium.watch import watch_for
+from fastbuf.integrations.gymnasium.watch import Watch, watch_for
 from fastbuf.integrations.recording import Writer
 
 NEXT_STEP, SAME_STEP, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 
 _NO_FINAL = (
-    "The env resets inside step and gives no final observation, or one that its reset overwrites. So record "
-    "drops each truncated step and ends its episode, and a terminated step, whose discount is 0, gets the "
-    "next episode's first observation as next_obs. To keep all, return a copy in info['final_obs'] (Isaac "
-    "Lab: cfg.compute_final_obs = True). If the env does not reset inside step, pass its autoreset_mode."
+    "The env resets inside step and gives no final observation, or one that its reset overwrites, or in "
+    "Isaac Lab one whose history is a step old. So record drops each truncated step and ends its episode, "
+    "and stores a terminated step with has_next=False. To keep all, return a copy in info['final_obs'] "
+    "(from Isaac Lab 3.0: cfg.compute_final_obs = True, with no history or delay in the observations)."
 )
 _WAS_ASSUMED = resets.NO_MODE.format(
     "This env was pickled by fastbuf 0.2, which only assumed its autoreset mode", "env.env, env.buffer"
 )
 _PARTIAL_RESET = "reset(options={'reset_mask': terminated | truncated}), or with ManiSkill's 'env_idx',"
 _IGNORED_MASK = (
-    "reset_mask: {} changed {}, which the mask leaves out, so record cannot tell which envs were reset. "
-    "Call reset() with no reset_mask"
+    "{} changed {}, which the mask leaves out, so record cannot tell which envs were reset. "
+    "Call reset() with no reset_mask or env_idx"
 )
 
 
@@ -57,13 +59,18 @@ class Recorder:
     It is written in masks rather than in branches on flags, so that no step waits for a GPU.
     """
 
-    _assumed = False  # True only in a pickle of 0.2.0
+    _assumed = False  # True only in a pickle of 0.2.0, which lacks the next two
+    _stale_finals = False
+    _base_mode: AutoresetMode | None = None
 
     def __init__(self, env: Any, buffer: Writer, count: int, mode: AutoresetMode | str | None) -> None:
         self._mode = resets.find_mode(env, mode)
         self._env, self._count, self._extras = env, count, Extras(buffer)
         self._watch = watch_for(env, count) if self._mode is SAME_STEP else None
-        self._like_isaac = resets.resets_like_isaac([*layers_of(env)][-1])
+        *_, base = layers_of(env)
+        quirks.check_pool(base)
+        self._like_isaac, self._base_mode = resets.resets_like_isaac(base), resets.declared_mode(base)
+        self._stale_finals = self._like_isaac and quirks.has_history(base)
         self._findings = Findings()
         self._gpu: Any = None  # where the masks lie, if not on the host
         self._obs: Any = None  # our own copy; None while it is unknown
@@ -74,13 +81,24 @@ class Recorder:
         """Reset the env with those arguments that are not None, and end the episodes that this interrupts."""
         if self._assumed:
             raise ValueError(_WAS_ASSUMED)
-        options = arguments["options"] or {}
-        chosen = self._chosen(options, arguments.get("env_ids"))  # read first: the env may pop it
+        given = {name: value for name, value in arguments.items() if value is not None}
+        options = given.get("options", {})
+        chosen = self._chosen(options, given.get("env_ids"))  # read first: the env may pop it
         by_mask = chosen is not None and "reset_mask" in options
+        # Isaac Lab ignores all options, and resets every env.
+        in_doubt = by_mask or (chosen is not None and self._like_isaac and "env_idx" in options)
+        if chosen is None:
+            given.pop("env_ids", None)
+        elif "env_ids" in given:
+            quirks.check_takes_env_ids(self._env)
         before, self._obs = self._obs, None
         self._end(buffer, chosen)
-        result = self._env.reset(**{name: value for name, value in arguments.items() if value is not None})
-        obs = result[0]
+        result = (
+            quirks.reset_past_checkers(self._env, given) if "env_ids" in given else self._env.reset(**given)
+        )
+        obs, info = checked_reset(result)
+        if by_mask and self._count > 1:
+            obs = quirks.all_rows(before, obs, info, self._count)
         if chosen is None:
             # A host buffer waits for the GPU anyway, and errors are better raised at once.
             first = next(filter(is_on_gpu, arrays_in(obs)), None)
@@ -90,7 +108,7 @@ class Recorder:
             self._ended = None
         elif self._ended is not None:
             self._ended = unless_known_empty(self._ended & ~chosen)
-        if by_mask:
+        if in_doubt:
             self._check_others(before, obs, chosen)
         self._obs = copy_of(obs)
         return result
@@ -130,7 +148,7 @@ class Recorder:
 
         self._obs = None
         result = self._env.step(actions) if self._watch is None else self._watch.step(actions, self._gpu)
-        returned, reward, terminated, truncated, info = result
+        returned, reward, terminated, truncated, info = checked_step(result)
         next_obs = current = copy_of(returned)
         cut = self._mask(truncated)
         ended = self._mask(terminated) | cut
@@ -170,7 +188,7 @@ class Recorder:
         """Return `next_obs`, the rows to store, and the envs whose episodes no stored flag ends."""
         (key, finals), watch = resets.find_finals(info), self._watch
         # A wrapper may hide the simulator's flags, or add its own, for which there is no final observation.
-        own = watch.ended if watch is not None and self._like_isaac else ended
+        own = watch.ended if watch is not None and self._resets_within(watch, finals) else ended
         marked = info_column(info, f"_{key}")
         if marked is not None:
             # An info that lives on from step to step may hold the mask of an earlier one.
@@ -179,7 +197,7 @@ class Recorder:
             own = marked if is_new else marked & own
         was_reset = ended if own is ended else ended | own
         next_obs, unknown = current, was_reset
-        if finals is not None:
+        if finals is not None and not self._stale_finals:
             if watch is not None:
                 self._findings.refuse(own & watch.forgot(finals, self._gpu), watch.message)
             if not (resets.is_overwritten(finals, returned) or (watch is not None and watch.overwritten)):
@@ -193,6 +211,12 @@ class Recorder:
             dropped = unknown & (cut | ~ended)
             closed = dropped | (was_reset & ~ended)
         return next_obs, ~dropped, unless_known_empty(closed)
+
+    def _resets_within(self, watch: Watch, finals: Any) -> bool:
+        """Whether the simulator's own flags may have reset it, rather than a wrapper that acts on others."""
+        if self._base_mode is not None:
+            return self._base_mode is SAME_STEP
+        return self._like_isaac or finals is None or watch.gave_finals
 
     def _dense(self, key: str, finals: Any, returned: Any) -> tuple[Any, Any]:
         """Final observations nested and batched like `returned`, and the mask of those given, or None."""

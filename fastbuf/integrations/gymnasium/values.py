@@ -14,6 +14,7 @@ from gymnasium.vector import (
 from numpy.typing import NDArray
 
 from fastbuf.arrays import is_tensor
+from fastbuf.integrations.recording import ADD_YOURSELF
 
 Mask = NDArray[np.bool_]
 
@@ -31,6 +32,21 @@ def layers_of(env: Any) -> Iterator[Any]:
 def is_passive(wrapper: object) -> bool:
     """Whether this is one of Gymnasium's wrappers that leave observations, rewards and flags as they are."""
     return type(wrapper).__module__.startswith("gymnasium.") and type(wrapper).__name__ in _PASSIVE
+
+
+def checked_step(result: Any) -> Any:
+    if len(result) != 5:
+        raise ValueError(
+            f"record needs five values from the env's step, but got {len(result)}. {ADD_YOURSELF}"
+        )
+    return result
+
+
+def checked_reset(result: Any) -> Any:
+    """Older envs return the observation alone, which may itself have two parts."""
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | list)):
+        raise ValueError(f"record needs (obs, info) from the env's reset. {ADD_YOURSELF}")
+    return result
 
 
 def info_column(info: Any, key: str) -> Any:
@@ -124,7 +140,7 @@ def row_of(batch: Any, index: Any) -> Any:
     return batch[index]
 
 
-def set_row(batch: Any, index: int, value: Any) -> None:
+def set_row(batch: Any, index: int | list[int], value: Any) -> None:
     if type(batch) is np.ndarray:
         batch[index] = value
     elif isinstance(batch, Mapping):

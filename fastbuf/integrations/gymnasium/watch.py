@@ -7,7 +7,14 @@ from typing import Any
 from fastbuf.integrations.gymnasium.finals import UNCHANGED_FINAL, replaced
 from fastbuf.integrations.gymnasium.masks import differ, mask_of
 from fastbuf.integrations.gymnasium.resets import find_finals, is_overwritten
-from fastbuf.integrations.gymnasium.values import arrays_in, copy_of, is_passive, layers_of, same_memory
+from fastbuf.integrations.gymnasium.values import (
+    arrays_in,
+    checked_step,
+    copy_of,
+    is_passive,
+    layers_of,
+    same_memory,
+)
 
 
 def watch_for(env: Any, count: int) -> Watch | None:
@@ -22,13 +29,14 @@ class Watch:
 
     Attributes:
         ended: The mask of the envs for which the simulator set a flag.
+        gave_finals: Whether it gave final observations.
         overwritten: Whether its final observations lie in the memory of those that it returned.
     """
 
     def __init__(self, env: Any, base: Any, count: int, names: str) -> None:
         self.message = UNCHANGED_FINAL.format(names)
         self.ended: Any = None
-        self.overwritten = False
+        self.overwritten = self.gave_finals = False
         self._env, self._base, self._count = env, base, count
         self._changes_obs: Any = False  # a bool, or a scalar on the GPU
         self._obs: list[Any] | None = None
@@ -46,12 +54,12 @@ class Watch:
         return result
 
     def _keep(self, result: tuple[Any, ...], gpu: Any) -> tuple[Any, ...]:
-        obs, _, terminated, truncated, info = result
+        obs, _, terminated, truncated, info = checked_step(result)
         self.ended = mask_of(terminated, self._count, gpu) | mask_of(truncated, self._count, gpu)
         self._obs = None if self._changes_obs is True else copy_of(arrays_in(obs))
         finals = find_finals(info)[1]
         self._finals = [(array, copy_of(array)) for array in arrays_in(finals)]
-        self.overwritten = is_overwritten(finals, obs)
+        self.gave_finals, self.overwritten = finals is not None, is_overwritten(finals, obs)
         return result
 
     def forgot(self, finals: Any, gpu: Any) -> Any:

@@ -16,7 +16,7 @@ from gymnasium.vector import (
 )
 from gymnasium.wrappers import Autoreset
 
-from fastbuf.envs import read_env
+from fastbuf.envs import comes_from, read_env
 from fastbuf.integrations.gymnasium.finals import FinalObservations
 from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, lose_step
 from fastbuf.integrations.gymnasium.resets import (
@@ -35,6 +35,8 @@ from fastbuf.integrations.gymnasium.resets import (
 from fastbuf.integrations.gymnasium.simulators import Recorder
 from fastbuf.integrations.gymnasium.values import (
     Mask,
+    checked_reset,
+    checked_step,
     copy_of,
     endings,
     equal,
@@ -44,7 +46,7 @@ from fastbuf.integrations.gymnasium.values import (
     to_numpy,
     unless_empty,
 )
-from fastbuf.integrations.recording import ActT, ArrayT, ObsT, Writer
+from fastbuf.integrations.recording import ADD_YOURSELF, ActT, ArrayT, ObsT, Writer
 
 
 def wrap(env: Any, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> Any:
@@ -58,7 +60,7 @@ def wrap(env: Any, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -
         return RecordEnv(env, buffer, autoreset_mode=autoreset_mode)
     raise TypeError(
         f"env: got {type(env).__name__}, expected a gymnasium.Env or gymnasium.vector.VectorEnv. "
-        "For any other kind of env, call buffer.add(...) yourself"
+        f"{ADD_YOURSELF}"
     )
 
 
@@ -71,6 +73,8 @@ def _is_gymnasiums(env: VectorEnv[Any, Any, Any]) -> bool:
 
 def _batch_size(env: Env[Any, Any], buffer: Writer) -> int | None:
     """The number of envs in a simulator that is a `gymnasium.Env`, or None for a single env."""
+    if comes_from(env.unwrapped, "envpool"):  # which has num_envs only after 1.2.0
+        return read_env(env)[2]
     counts = [layer.num_envs for layer in layers_of(env) if getattr(layer, "num_envs", None) is not None]
     if not counts:
         return None
@@ -104,7 +108,7 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
     ) -> tuple[ObsT, dict[str, Any]]:
         self._obs = None
         self.buffer.end_episode()
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
         self._obs, self._ended = copy_of(obs), False
         return obs, info
 
@@ -124,7 +128,7 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
 
         self._obs = None
         result = self.env.step(action)
-        returned, reward, terminated, truncated, info = result
+        returned, reward, terminated, truncated, info = checked_step(result)
         next_obs = current = copy_of(returned)
         try:
             ended = bool(terminated or truncated)
@@ -189,7 +193,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             self.buffer.end_episode()
         elif mask.any():
             self.buffer.end_episode(np.flatnonzero(mask))
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
 
         if mask is not None and not self._obeys_mask:
             for index in np.flatnonzero(~mask):
@@ -218,7 +222,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
 
         self._obs = None
         result = self.env.step(actions) if self._final is None else self._final.step(actions)
-        returned, reward, terminated, truncated, info = result
+        returned, reward, terminated, truncated, info = checked_step(result)
         next_obs = current = copy_of(returned)
         ended = endings(terminated, truncated)
         if self._atari is not None and (dummy is not None or ended is not None):
