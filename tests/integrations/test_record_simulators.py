@@ -84,6 +84,8 @@ def assert_holds(env, log=None):
     """The buffer has the logged steps and no others, and its windows span exactly their episodes."""
     log = env.unwrapped.log if log is None else log
     assert stored(env) == log
+    marks = held(env.buffer, n_step=1, fields=["obs", "next_obs", "has_next"])
+    assert listed(marks["has_next"]) == listed(marks["next_obs"]["critic"] == marks["obs"]["critic"] + 1)
     rows, starts = held(env.buffer), {step[0] for steps in log for step in steps}
     for state, steps in zip(listed(rows["obs"]["critic"]), listed(rows["steps"]), strict=True):
         assert steps == sum(state + k in starts for k in range(N_STEP))
@@ -144,6 +146,23 @@ def test_without_final_observations_truncated_steps_are_dropped(on, make, mode):
         on.play(env, 14)
     assert [warning.filename for warning in caught] == [__file__]
     assert_holds(env, without_finals(env.unwrapped.log))
+
+
+def test_no_goal_is_the_next_episodes_first_observation(on):
+    env = on.record(Isaac(on.send, None, limits=(9, 9, 9), falls=(2, 3, 4)))
+    with pytest.warns(BufferWarning, match="has_next=False"):
+        on.play(env, 12)
+    batch = fastbuf.Goals(env.buffer, future=1.0).sample(400)
+    assert listed(batch.goal["critic"] // 10) == listed(batch.obs["critic"] // 10)
+    assert (batch.goal["critic"] > batch.obs["critic"]).any()
+
+
+def test_has_next_is_not_the_callers_to_give(on):
+    env = on.record(Isaac(on.send), extras={"has_next": Field((), "bool")})
+    with pytest.raises(ValueError, match="has_next: unknown extra"):
+        env.step(on.send(np.zeros((N, 1), np.float32)), has_next=np.zeros(N, bool))
+    on.play(env, 6)
+    assert_holds(env)
 
 
 def with_observations(env, group_history=None, **term):

@@ -74,7 +74,8 @@ class Extras:
     """Catches the usual mistakes in extras before the env moves, while the call can still be repeated."""
 
     def __init__(self, buffer: Writer) -> None:
-        specs = {name: spec for name, spec in buffer.fields.items() if name not in RESERVED_EXTRAS}
+        own = RESERVED_EXTRAS | {"has_next"}  # which is among the fields after keep_last=True
+        specs = {name: spec for name, spec in buffer.fields.items() if name not in own}
         rows = () if buffer.num_envs is None else (buffer.num_envs,)
         self._names = list(specs)
         self._required = [

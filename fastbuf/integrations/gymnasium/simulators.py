@@ -161,7 +161,9 @@ class Recorder:
             if after is not None and self._mode is NEXT_STEP:
                 wanted = ~after
         elif finals is not None or self._watch is not None or unless_known_empty(ended) is not None:
-            next_obs, wanted, closed = self._same_step(returned, current, info, ended, cut)
+            next_obs, unknown, wanted, closed = self._same_step(returned, current, info, ended, cut)
+            if unknown is not None:
+                extras = extras | {"has_next": ~unknown}
         if self._gpu is not None:
             findings.poll()
         self._obs, self._ended = current, unless_known_empty(ended)
@@ -184,8 +186,8 @@ class Recorder:
 
     def _same_step(
         self, returned: Any, current: Any, info: Any, ended: Any, cut: Any
-    ) -> tuple[Any, Any, Any]:
-        """Return `next_obs`, the rows to store, and the envs whose episodes no stored flag ends."""
+    ) -> tuple[Any, Any, Any, Any]:
+        """Return `next_obs`, its placeholders, the rows to store, and the envs to end without a flag."""
         (key, finals), watch = resets.find_finals(info), self._watch
         # A wrapper may hide the simulator's flags, or add its own, for which there is no final observation.
         own = watch.ended if watch is not None and self._resets_within(watch, finals) else ended
@@ -203,14 +205,17 @@ class Recorder:
             if not (resets.is_overwritten(finals, returned) or (watch is not None and watch.overwritten)):
                 finals, given = self._dense(key, finals, returned)
                 known = own if given is None else own & given
-                next_obs, unknown = masks.select(known, finals, current), was_reset & ~known
+                next_obs = masks.select(known, finals, current)
+                if known is was_reset:
+                    return next_obs, None, None, None
+                unknown = was_reset & ~known
         self._findings.warn(unknown, _NO_FINAL)
         if was_reset is ended:
             dropped = closed = unknown & cut
         else:
             dropped = unknown & (cut | ~ended)
             closed = dropped | (was_reset & ~ended)
-        return next_obs, ~dropped, unless_known_empty(closed)
+        return next_obs, unless_known_empty(unknown), ~dropped, unless_known_empty(closed)
 
     def _resets_within(self, watch: Watch, finals: Any) -> bool:
         """Whether the simulator's own flags may have reset it, rather than a wrapper that acts on others."""
