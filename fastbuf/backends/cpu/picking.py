@@ -1,9 +1,12 @@
 """Choose ids uniformly for samplers: among the newest rows, from given envs, or without repeats."""
 
+from typing import Any
+
 import numpy as np
 
+from fastbuf._storage.layout import FAN_BITS, FAN_OUT
 from fastbuf._storage.protocol import OWN_SEED
-from fastbuf._storage.structs import Index, Span, State
+from fastbuf._storage.structs import Index, Span, State, Tree
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
 from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part, prefetch
@@ -16,12 +19,15 @@ from fastbuf.backends.cpu.tree import descend
 # In place of the draw that found nothing.
 PICKED = -1
 _LEAD = 32
+# As in picking.cu, so that both backends draw the same ids.
+_ATTEMPTS = 8
 
 
 def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newest: int, seed: int) -> int:
     """Fill an array with ids among the `newest`, or of the env that the array `envs` has for each.
 
-    With an index of `starts`, a row that starts no window is drawn again.
+    With an index of `starts`, a row that starts no window is drawn again. After a few misses, a start is
+    looked up by its rank, which is slower than a hit but takes no longer where starts are rare.
     """
     s, ids = state_at(state), as_ints(array_bytes(array, 8))
     seed = _seed(s, seed)
@@ -39,24 +45,71 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
             env = as_ints(array_bytes(envs, 8))[i]
             first, count = index.gone[env] + 1, index.seen[env] - index.gone[env]
         bits, row = split_mix(seed, i), -1
-        for attempt in range(4 * count):
+        for attempt in range(_ATTEMPTS if count else 0):
             row = _row(
                 s, index, env, first + multiply_high(split_mix(bits, attempt) if attempt else bits, count)
             )
             if not starts or index_at(starts).valid[row]:
                 break
             row = -1
-        if row < 0 and count:  # there is hardly any start, or none: look at them all
-            found = 0
-            for place in range(first, first + count):
-                if index_at(starts).valid[_row(s, index, env, place)]:
-                    found += 1
-                    if multiply_high(split_mix(bits, -found), found) == 0:
-                        row = _row(s, index, env, place)
+        if row < 0 and count:
+            bits = split_mix(bits, _ATTEMPTS)
+            if env >= 0 and len(index.seen) > 1:
+                row = _start_of_env(s, index_at(starts), index, env, bits)
+            else:
+                row = _start_among_newest(s, index_at(starts), count, bits)
         if row < 0:
             return i
         ids[i] = id_of(s, row)
     return PICKED
+
+
+@kernel
+def _start_among_newest(s: State, starts: Index, count: int, bits: Any) -> int:
+    """The row of a uniform start among so many of the newest rows, or -1 if they have none."""
+    tree, first, last = starts.tree, row_of(s, s.count - count), row_of(s, s.count - 1)
+    total, before = int(tree.sums[0]), _starts_before(tree, first)
+    found = _starts_before(tree, last) + starts.valid[last] - before + total * (last < first)
+    if found == 0:
+        return -1
+    rank, node = (before + multiply_high(bits, found)) % total, 0
+    for level in range(1, len(tree.starts)):
+        node *= FAN_OUT
+        while rank >= tree.sums[tree.starts[level] + node]:
+            rank -= int(tree.sums[tree.starts[level] + node])
+            node += 1
+    return node
+
+
+@kernel
+def _starts_before(tree: Tree, node: int) -> int:
+    """How many rows below this one start a window."""
+    count = 0.0
+    for level in range(len(tree.starts) - 1, 0, -1):
+        for elder in range(node - node % FAN_OUT, node):
+            count += tree.sums[tree.starts[level] + elder]
+        node >>= FAN_BITS
+    return int(count)
+
+
+@kernel
+def _start_of_env(s: State, starts: Index, tracks: Index, env: int, bits: Any) -> int:
+    """The row of a uniform start of one of several envs, or -1. It searches for the step that ends it."""
+    low, high = tracks.gone[env] + starts.width - 1, tracks.seen[env]  # only steps above `low` end one
+    if low >= high:
+        return -1
+    before = starts.tally[_row(s, tracks, env, low)]
+    found = (starts.tally[_row(s, tracks, env, high)] - before) & 0xFFFFFFFF
+    if found == 0:
+        return -1
+    rank = multiply_high(bits, found)
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if (starts.tally[_row(s, tracks, env, middle)] - before) & 0xFFFFFFFF > rank:
+            high = middle
+        else:
+            low = middle
+    return _row(s, tracks, env, high - (starts.width - 1))
 
 
 @kernel

@@ -10,8 +10,44 @@ __device__ void put_picked(Shared& shared, const Outputs& out, i64 i, i64 row) {
     if (row < 0) report(shared, NOTHING_TO_PICK), add_to(out.padded ? shared.refused : shared.unpicked, 1);
 }
 
+// As in picking.py, so that both backends draw the same ids.
+constexpr i64 PICK_ATTEMPTS = 8;
+
+// How many rows below this one start a window.
+__device__ i64 starts_before(const Tree& tree, i64 node) {
+    double count = 0.0;
+    for (i64 level = tree.starts.count - 1; level > 0; level--, node >>= FAN_BITS)
+        for (i64 elder = node - node % FAN_OUT; elder < node; elder++)
+            count += tree.sums[tree.starts[level] + elder];
+    return i64(count);
+}
+
+// The row of a uniform start among so many of the newest rows, or -1 if they have none.
+__device__ i64 start_among_newest(const State& s, const Index& starts, i64 count, u64 bits) {
+    i64 first = row_of(s, s.count - count), last = row_of(s, s.count - 1);
+    i64 total = i64(starts.tree.sums[0]), before = starts_before(starts.tree, first);
+    i64 found = starts_before(starts.tree, last) + starts.valid[last] - before + total * (last < first);
+    return found ? descend(starts.tree, double((before + below(bits, found)) % total)) : -1;
+}
+
+// The row of a uniform start of one of several envs, or -1. It searches for the step that ends it.
+__device__ i64 start_of_env(const State& s, const Index& starts, const Index& tracks, i64 env, u64 bits) {
+    auto row = [&](i64 place) { return row_at(s, tracks, place << tracks.env_bits | env); };
+    i64 low = tracks.gone[env] + starts.width - 1, high = tracks.seen[env]; // only steps above `low` end one
+    if (low >= high) return -1;
+    u32 before = u32(starts.tally[row(low)]), found = u32(starts.tally[row(high)]) - before;
+    if (found == 0) return -1;
+    for (u32 rank = u32(below(bits, found)); high - low > 1;) {
+        i64 middle = (low + high) >> 1;
+        if (u32(starts.tally[row(middle)]) - before > rank) high = middle;
+        else low = middle;
+    }
+    return row(high - (starts.width - 1));
+}
+
 // Among the `newest`, or with `tracks` from an env for each draw: each in turn for `per_env` draws, or if
 // that is 0 the one that `in` has. With an index of `starts`, a row that starts no window is drawn again.
+// After a few misses, a start is looked up by its rank.
 extern "C" __global__ void pick(
     Shared* shared, const __grid_constant__ Outputs out, const Index* starts, i64 seed, const Index* tracks,
     const __grid_constant__ Inputs in, i64 per_env, i64 newest
@@ -31,13 +67,12 @@ extern "C" __global__ void pick(
         };
         u64 bits = split_mix(seed_of(s, seed), i);
         i64 row = -1;
-        for (i64 attempt = 0; row < 0 && attempt < 4 * count; attempt++)
+        for (i64 attempt = 0; row < 0 && count && attempt < PICK_ATTEMPTS; attempt++)
             row = start_at(first + below(attempt ? split_mix(bits, attempt) : bits, count));
-        // There is hardly any start, or none: look at them all.
-        for (i64 place = first, stop = row < 0 ? first + count : first, found = 0; place < stop; place++) {
-            i64 start = start_at(place);
-            found += start >= 0;
-            if (start >= 0 && below(split_mix(bits, -found), found) == 0) row = start;
+        if (row < 0 && count) {
+            bits = split_mix(bits, PICK_ATTEMPTS);
+            row = tracks && tracks->seen.count > 1 ? start_of_env(s, *starts, *tracks, env, bits)
+                                                   : start_among_newest(s, *starts, count, bits);
         }
         put_picked(*shared, out, i, row);
     });
