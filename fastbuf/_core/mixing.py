@@ -57,7 +57,7 @@ class _Plan:
             self.direct = kinds if all(own.fits_into(batch) for own in kinds) else []
         self.row_bytes = _SHUFFLE_BYTES + 2 * batch.draw_size * is_host(kind.handoff.device)
         self.names = list(batch.names)
-        self.columns = np.full((len(batch.fields), len(parts)), -2)  # see `joining.join`
+        self.columns = np.full((len(batch.fields), len(parts)), -2, np.int64)  # see `joining.join`
         for number, own in enumerate(self.kinds):
             for name, columns in batch.names.items():
                 for column, theirs in paired_leaves(columns, own.batch.names.get(name, -1)):
@@ -129,7 +129,7 @@ class Mixer:
             return batch
         batches = self._draw(plan, shape[:-1], counts, beta, n_step)
         if plan.in_kernel:
-            tables = (np.array(counts), plan.columns, np.empty(shape[-1], np.int64))
+            tables = (np.array(counts, np.int64), plan.columns, np.empty(shape[-1], np.int64))
             parts = tuple([batches.get(number) for number in range(len(counts))])
             return self._first.store.reader.join(kind, shape, parts, tables, places[:rows], out)  # type: ignore[attr-defined, no-any-return]
         order = places[:rows].reshape(shape).argsort()

@@ -51,7 +51,7 @@ class ShardedChoices(Choices):
         if how.newest:
             reach = _newest(how.newest, reach, [len(recipe.envs_of(s)) for s in range(recipe.shards)])
         calls = {shard: (window, rows) for shard, rows in enumerate(reach)}
-        ends = np.cumsum(links.ask("count", calls) if only_some else reach)
+        ends = np.cumsum(links.ask("count", calls) if only_some else reach, dtype=np.int64)
         if (total := int(ends[-1])) < (shape[-1] if how.distinct else 1):
             raise inputs.nothing_to_pick(range(sum(links.sizes())), window, shape, how, None)
         if how.distinct:
