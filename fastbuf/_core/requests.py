@@ -1,7 +1,7 @@
 """Check the options of a read."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -95,6 +95,11 @@ def _is_length(value: Any) -> bool:
     except (TypeError, ValueError):
         return True
     return False
+
+
+def rereadable(fields: Any) -> Any:
+    """`fields` in a form that can be checked more than once, which an iterator cannot."""
+    return list(islice(fields, _MAX_NAMES + 1)) if isinstance(fields, Iterator) else fields
 
 
 def cut_to(fields: Any, length: int) -> Any:
