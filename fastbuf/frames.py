@@ -36,7 +36,9 @@ class Framing(NamedTuple):
         return obs.reshape(math.prod(obs.shape[:-1]), self.frames, -1 if obs.size else 0).swapaxes(0, 1)
 
 
-def read_framings(obs: Spec, frame_stack: Any, frame_axis: Any = 0, compress: Any = False) -> list[Framing]:
+def read_framings(
+    obs: Spec, frame_stack: Any, frame_axis: Any = None, compress: Any = False
+) -> list[Framing]:
     """One for each leaf of an observation."""
     return [
         read_framing(field, path, frames, axis, compressed)
@@ -51,9 +53,8 @@ def read_framings(obs: Spec, frame_stack: Any, frame_axis: Any = 0, compress: An
 
 def read_framing(field: Field, path: str, frames: Any, axis: Any, compress: Any = None) -> Framing:
     frames = 1 if frames is None else options.whole(f"frame_stack for {path}", frames, 1)
-    axis = (
-        0 if axis is None else options.whole(f"frame_axis (0 for first, -1 for last) of {path}", axis, -1, 0)
-    )
+    axis = default_axis(field.shape, frames) if axis is None else axis
+    axis = options.whole(f"frame_axis (0 for first, -1 for last) of {path}", axis, -1, 0)
     compress = compress is not None and options.flag(f"compress for {path}", compress)
     if frames > 1 and (not field.shape or field.shape[axis] % frames):
         other_fits = field.shape and field.shape[-1 - axis] % frames == 0
@@ -67,6 +68,11 @@ def read_framing(field: Field, path: str, frames: Any, axis: Any, compress: Any 
         )
     last = axis == -1 and frames > 1 and len(field.shape) > 1
     return Framing(frames, last, compress and as_held(field).nbytes // frames >= LEAST_COMPRESSED_BYTES)
+
+
+def default_axis(shape: Shape, frames: int) -> int:
+    """An axis of exactly so many frames wins, the first before the last. Failing both, it is the first."""
+    return -1 if shape and shape[0] != frames == shape[-1] else 0
 
 
 def _by_leaf(spec: Spec, option: str, value: Any, path: str = "obs") -> Iterator[tuple[Field, str, Any]]:

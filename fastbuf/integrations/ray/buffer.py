@@ -112,7 +112,7 @@ class ShardedReplayBuffer(HasOptions):
         reward_space: Any = None,
         extras: Mapping[str, Any] | None = None,
         frame_stack: Any = None,
-        frame_axis: Any = 0,
+        frame_axis: Any = None,
         compress: Any = False,
         n_step: int = 1,
         gamma: float = 0.99,
