@@ -13,12 +13,11 @@ from fastbuf._storage import inputs
 from fastbuf._storage.protocol import OWN_BETA
 from fastbuf._storage.schema import Records
 from fastbuf._util import options
-from fastbuf._util.assigning import HasOptions, Overridable, assigned_by
+from fastbuf._util.assigning import OF_PRIORITY, HasOptions
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import Array
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Choices, Sampler
-from fastbuf.errors import warn
 from fastbuf.priority import Prioritized
 
 Size: TypeAlias = int | tuple[int, ...]
@@ -28,7 +27,7 @@ Fields: TypeAlias = Iterable[str] | Mapping[str, int | None] | None
 ASSIGNABLE = ("beta", "alpha", "max_priority")
 FIXED = (
     *("capacity", "fields", "num_envs", "priority", "backend", "output", "device", "seed", "storage_dir"),
-    *("beta_increment", "eps", "floor", "normalize", "initial"),
+    *OF_PRIORITY,
 )
 
 
@@ -37,7 +36,6 @@ class BaseBuffer(HasOptions):
     """A ring of rows with ids, priorities and a private random generator. Any thread may call any method."""
 
     _core: Core[Any]
-    _assignable: ClassVar[tuple[str, ...]] = ASSIGNABLE
     _fixed: ClassVar[tuple[str, ...]] = FIXED
 
     @property
@@ -76,7 +74,7 @@ class BaseBuffer(HasOptions):
         with self._core.lock:
             return self._core.store.nbytes
 
-    @Overridable
+    @property
     def batch_nbytes(self) -> int:
         """The host memory kept to hold batches again: at most 256 MiB. `clear` gives it back."""
         with self._core.lock:
@@ -85,8 +83,7 @@ class BaseBuffer(HasOptions):
     @property
     def beta(self) -> float:
         """The exponent of the importance weights. It can be assigned."""
-        if self.priority is None:
-            raise AttributeError(str(inputs.not_prioritized("beta")))
+        self._priority_for("beta")
         with self._core.lock:
             return self._core.store.beta
 
@@ -98,44 +95,33 @@ class BaseBuffer(HasOptions):
     @property
     def alpha(self) -> float:
         """How strongly priorities count. Assigning it works out every mass anew."""
-        return self._core.layout.priority.alpha if self._is_prioritized() else self._own("alpha")  # type: ignore[union-attr]
+        return self._priority_for("alpha").alpha
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        if self._is_prioritized():
-            self._core.set_alpha(alpha)
-        else:
-            self._keep("alpha", alpha)
+        self._priority_for("alpha")
+        self._core.set_alpha(alpha)
 
     @property
     def max_priority(self) -> float:
-        """The priority of new rows: the largest seen. One that is assigned holds until a larger is seen."""
-        if not self._is_prioritized():
-            return self._own("max_priority")
+        """The largest priority seen, which new rows get with `initial="seen"`. Only then can it be assigned."""
+        self._priority_for("max_priority")
         with self._core.lock:
             return self._core.store.counters().max_priority
 
     @max_priority.setter
     def max_priority(self, priority: float) -> None:
-        if not self._is_prioritized():
-            return self._keep("max_priority", priority)
+        if self._priority_for("max_priority").initial == "held":
+            raise AttributeError(
+                "With initial='held', new rows get the largest priority held, so max_priority cannot be "
+                "assigned. Call add(..., priority=p), or make the buffer with Prioritized(initial='seen')."
+            )
         self._core.set_max_priority(priority)
-        if self._core.priority_options("max_priority").initial == "held":
-            warn("With initial='held', max_priority has no effect on new rows. Pass priority= to add.")
 
-    def _is_prioritized(self) -> bool:
-        return hasattr(self, "_core") and self._core.layout.priority is not None
-
-    def _keep(self, name: str, value: Any) -> None:
-        """A program may have an attribute of its own with the name."""
-        if hasattr(self, "_core") and not assigned_by(self, depth=3):
-            warn(f"Assigning {name} has no effect. {inputs.not_prioritized('It')}")
-        vars(self)[name] = value
-
-    def _own(self, name: str) -> float:
-        if name not in vars(self):
-            raise AttributeError(str(inputs.not_prioritized(name)))
-        return vars(self)[name]  # type: ignore[no-any-return]
+    def _priority_for(self, attribute: str) -> Prioritized:
+        if (priority := self._core.layout.priority) is None:
+            raise AttributeError(str(inputs.not_prioritized(attribute)))
+        return priority
 
     def __len__(self) -> int:
         return len(self._core.held())

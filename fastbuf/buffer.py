@@ -6,7 +6,6 @@ from typing import Any
 
 from fastbuf._core.core import Core, Place
 from fastbuf._storage.schema import Records
-from fastbuf._util.assigning import Overridable
 from fastbuf._util.untraced import eager
 from fastbuf.base import BaseBuffer
 from fastbuf.priority import Prioritized
@@ -49,7 +48,7 @@ class Buffer(BaseBuffer):
         place = Place(backend, output, device, storage_dir)
         self._core = Core(Records(fields, num_envs is not None), capacity, num_envs, priority, place, seed)
 
-    @Overridable
+    @property
     def num_envs(self) -> int | None:
         """The length of the env axis, or None if there is none."""
         return self._core.num_envs

@@ -38,7 +38,6 @@ class Hindsight(HasOptions):
         ratio: The probability that a row is relabeled.
     """
 
-    _assignable = ("ratio",)
     _fixed = ("buffer", "reward_fn", "terminated_fn", "strategy")
 
     def __init__(

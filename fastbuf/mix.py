@@ -48,7 +48,6 @@ class Mix(HasOptions):
     a row is `id * len(parts) + source`.
     """
 
-    _assignable = ("shares",)
     _fixed = ("parts",)
 
     def __init__(self, parts: Iterable[tuple[Source, float] | tuple[Source, float, Sampler | None]]) -> None:
@@ -58,7 +57,7 @@ class Mix(HasOptions):
         self._mixer = Mixer([_part(*pair) for pair in zip(self._given, samplers, strict=True)])
         self._cores = [part.core for part in self._mixer.parts]
         self._locks = in_order(core.lock for core in self._cores)
-        self._set_shares(shares)
+        self.shares = shares
         for number, core in enumerate(self._cores):
             _check_match(self._cores[0], core, number)
             if (most := 2**63 // core.id_bound()) < len(self._cores):
@@ -70,18 +69,10 @@ class Mix(HasOptions):
     @property
     def shares(self) -> tuple[float, ...]:
         """Each part's fraction of a batch. They can be assigned at any time, and are normalised."""
-        if "shares" in vars(self):
-            return vars(self)["shares"]  # type: ignore[no-any-return]
         return tuple(share / sum(self._shares) for share in self._shares)
 
     @shares.setter
     def shares(self, shares: Iterable[float]) -> None:
-        if "shares" in vars(self) or not hasattr(self, "_given"):  # a subclass has the name for its own use
-            vars(self)["shares"] = shares
-        else:
-            self._set_shares(shares)
-
-    def _set_shares(self, shares: Iterable[float]) -> None:
         listed = options.is_iterable(shares) and not isinstance(shares, set | frozenset | Mapping)
         given = list(islice(shares, MAX_PARTS + 1)) if listed else []
         if len(given) != len(self._given):

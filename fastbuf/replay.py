@@ -14,7 +14,7 @@ from fastbuf._storage.schema import RESERVED_EXTRAS as RESERVED_EXTRAS
 from fastbuf._storage.schema import Steps
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
-from fastbuf.base import ASSIGNABLE, FIXED, BaseBuffer, Fields, Size
+from fastbuf.base import FIXED, BaseBuffer, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.envs import read_env
 from fastbuf.nesting import map_leaves
@@ -61,7 +61,6 @@ class ReplayBuffer(BaseBuffer):
     """
 
     _core: Core[Steps]
-    _assignable = (*ASSIGNABLE, "n_step", "gamma")
     _fixed = (*FIXED, "extras", "frame_stack", "frame_axis", "compress", "reward_space")
 
     dataset_report: "DatasetReport | None" = None

@@ -13,13 +13,12 @@ from fastbuf._storage import inputs
 from fastbuf._storage.layout import PRIORITY
 from fastbuf._storage.schema import ONLY_FIELDS
 from fastbuf._util import options
-from fastbuf._util.assigning import HasOptions, assigned_by
+from fastbuf._util.assigning import HasOptions
 from fastbuf.arrays import Array
-from fastbuf.base import ASSIGNABLE, FIXED, Boundary, Fields, Size
+from fastbuf.base import FIXED, Boundary, Fields, Size
 from fastbuf.batch import Batch
 from fastbuf.choices import Choices, Sampler
 from fastbuf.envs import read_env
-from fastbuf.errors import warn
 from fastbuf.integrations.ray import saves
 from fastbuf.integrations.ray.actors import Actor, Remote
 from fastbuf.integrations.ray.choices import ShardedChoices
@@ -45,26 +44,6 @@ class _Shared:
         setattr(buffer._model, self._name, value)
 
 
-class _OfPriorities(_Shared):
-    """Without priorities, a program may have an attribute of its own with the name."""
-
-    def __get__(self, buffer: Any, owner: Any = None) -> Any:
-        if buffer is None:
-            return self
-        if not getattr(buffer, "priority", None):
-            if self._name not in vars(buffer):
-                raise AttributeError(str(inputs.not_prioritized(self._name)))
-            return vars(buffer)[self._name]
-        return buffer.stats()["max_priority"] if self._name == "max_priority" else super().__get__(buffer)
-
-    def __set__(self, buffer: Any, value: Any) -> None:
-        if getattr(buffer, "priority", None):
-            return super().__set__(buffer, value)
-        if hasattr(buffer, "priority") and not assigned_by(buffer, depth=2):
-            warn(f"Assigning {self._name} has no effect. {inputs.not_prioritized('It')}")
-        vars(buffer)[self._name] = value
-
-
 class ShardedReplayBuffer(HasOptions):
     """A `ReplayBuffer` in several Ray actors, drawn from as if it were one. Steps come in through `writer`.
 
@@ -83,23 +62,18 @@ class ShardedReplayBuffer(HasOptions):
     """
 
     _remote: ClassVar[type[Remote]] = Actor
-    _assignable = (*ASSIGNABLE, "n_step", "gamma")
     _fixed = (
         *FIXED,
-        "extras",
-        "frame_stack",
-        "frame_axis",
-        "compress",
-        "reward_space",
-        "shards",
-        "checkpoint_dir",
-        "actor_options",
-        "timeout",
+        *("extras", "frame_stack", "frame_axis", "compress", "reward_space"),
+        *("shards", "checkpoint_dir", "actor_options", "timeout"),
     )
 
-    beta, n_step, gamma = _Shared(), _Shared(), _Shared()
-    alpha, max_priority = _OfPriorities(), _OfPriorities()
+    alpha, beta, n_step, gamma = _Shared(), _Shared(), _Shared(), _Shared()
     fields, priority, output, device = _Shared(), _Shared(), _Shared(), _Shared()
+    capacity: int
+    num_envs: int
+    shards: int
+    backend: str
 
     def __init__(
         self,
@@ -183,8 +157,10 @@ class ShardedReplayBuffer(HasOptions):
         resumed: bool,
     ) -> None:
         self._folder = folder
-        self.capacity, self.num_envs, self.shards = recipe.capacity, recipe.num_envs, recipe.shards
-        self.backend = options.choice("backend", backend, BACKENDS)
+        backend = options.choice("backend", backend, BACKENDS)
+        vars(self).update(
+            capacity=recipe.capacity, num_envs=recipe.num_envs, shards=recipe.shards, backend=backend
+        )
         timeout = options.real("timeout", timeout, 0.001)
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f"actor_options must be a dict or None, but got {options.brief(actor_options)}")
@@ -203,6 +179,17 @@ class ShardedReplayBuffer(HasOptions):
         except BaseException:
             self._links.close()
             raise
+
+    @property
+    def max_priority(self) -> float:
+        """As `ReplayBuffer.max_priority`, over all shards."""
+        if not self.priority:
+            raise AttributeError(str(inputs.not_prioritized("max_priority")))
+        return self.stats()["max_priority"]  # type: ignore[no-any-return]
+
+    @max_priority.setter
+    def max_priority(self, priority: float) -> None:
+        self._model.max_priority = priority
 
     def writer(
         self, env_ids: Any = None, *, chunk_size: int | None = None, max_in_flight: int = 4
