@@ -7,11 +7,51 @@ import numpy as np
 
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Pick
+from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
+from fastbuf.priority import Prioritized
 
 
-class Described:
+class Uniform:
+    """A built-in sampler. None of them looks at priorities."""
+
+    _ignore_priorities = False  # also of a pickle from before the option
+
+    def __init__(self, *, ignore_priorities: bool = False) -> None:
+        self.ignore_priorities = ignore_priorities
+
+    @property
+    def ignore_priorities(self) -> bool:
+        """Whether it may draw from a prioritized buffer, where it gives weights of 1. It can be assigned."""
+        return self._ignore_priorities
+
+    @ignore_priorities.setter
+    def ignore_priorities(self, ignore: bool) -> None:
+        self._ignore_priorities = options.flag("ignore_priorities", ignore)
+
+    def _arguments(self) -> list[str]:
+        return []
+
+    def __repr__(self) -> str:
+        return _written(self, self._ignore_priorities)
+
+
+def _written(sampler: Uniform, ignore_priorities: bool) -> str:
+    arguments = sampler._arguments() + ["ignore_priorities=True"] * ignore_priorities
+    return f"{type(sampler).__name__}({', '.join(arguments)})"
+
+
+def check_priorities(sampler: Uniform, priority: Prioritized | None) -> None:
+    """Refuse to pass over a buffer's priorities unasked."""
+    if priority is not None and not sampler.ignore_priorities:
+        raise ValueError(
+            f"{_written(sampler, False)} would ignore the priorities of this buffer, and give weights of 1. "
+            f"If that is meant, pass {_written(sampler, True)}. To draw by priority, leave the sampler out."
+        )
+
+
+class Described(Uniform):
     """A sampler that is a `Pick`. Only a sharded buffer and the user's own code call it."""
 
     @property
@@ -19,12 +59,14 @@ class Described:
         raise NotImplementedError
 
     def __call__(self, buffer: Any, shape: Shape, random: np.random.Generator) -> Any:
+        check_priorities(self, buffer.priority)
         pick, envs = self._pick, None
         if pick.per_env:
             count = buffer.num_envs or 1
             envs = np.arange(count).repeat(_block_length(shape, count))
-        options = {"newest": pick.newest or None, "env_ids": envs, "distinct": pick.distinct}
-        return buffer.choices().draw(shape, random, **options)
+        return buffer.choices().draw(
+            shape, random, newest=pick.newest or None, env_ids=envs, distinct=pick.distinct
+        )
 
 
 def is_described(sampler: Any) -> bool:
@@ -34,6 +76,7 @@ def is_described(sampler: Any) -> bool:
 
 def pick_of(sampler: Described, layout: Layout, shape: Shape) -> Pick:
     """As a backend takes it."""
+    check_priorities(sampler, layout.priority)
     pick = sampler._pick
     check(pick, layout, shape)
     return pick._replace(newest=layout.capacity) if pick.newest > layout.capacity else pick

@@ -8,6 +8,3 @@ class Distinct(Described):
     """Draws uniformly, with no id twice in a minibatch, as `random.sample` does."""
 
     _pick = Pick(distinct=True)
-
-    def __repr__(self) -> str:
-        return "Distinct()"

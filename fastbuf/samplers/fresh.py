@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._core.picks import Uniform, check_priorities
 from fastbuf.arrays import as_array
 
 _CHUNK_ROWS = 1 << 16
 
 
-class Fresh:
+class Fresh(Uniform):
     """Draws each env's new, non-overlapping sequences first, oldest first and each once, then uniformly.
 
     This is DreamerV3's online queue (Hafner et al., 2023). Unless `boundary="cross"`, windows start afresh
@@ -20,7 +21,8 @@ class Fresh:
     it beside a checkpoint. It reads new rows on the host, and so waits for a GPU.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, ignore_priorities: bool = False) -> None:
+        super().__init__(ignore_priorities=ignore_priorities)
         self._window: tuple[int, str] | None = None
         self._seen = 0  # the ids below this
         self._growing: dict[int, tuple[int, int]] = {}  # by env: the start of its next window, and its steps
@@ -35,6 +37,7 @@ class Fresh:
                 "Fresh queues windows in the order of their arrival, which shards do not share. Pass Recent, "
                 "or mix it with uniform draws: Mix([(buffer, 0.5, Recent(n)), (buffer, 0.5)])."
             )
+        check_priorities(self, buffer.priority)
         stats, window = buffer.stats(), (choices.length, choices.boundary)
         if self._window not in (None, window) or stats["added"] < self._seen:
             raise ValueError(
@@ -73,6 +76,3 @@ class Fresh:
             else:
                 self._growing[env] = start, count + 1
             self._seen = id_ + 1
-
-    def __repr__(self) -> str:
-        return "Fresh()"

@@ -8,6 +8,3 @@ class PerEnv(Described):
     """Splits a minibatch into equal consecutive blocks, and draws block e uniformly from env e alone."""
 
     _pick = Pick(per_env=True)
-
-    def __repr__(self) -> str:
-        return "PerEnv()"

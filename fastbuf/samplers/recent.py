@@ -11,7 +11,8 @@ class Recent(Described):
     Sequences start at those of these rows that count.
     """
 
-    def __init__(self, newest: int) -> None:
+    def __init__(self, newest: int, *, ignore_priorities: bool = False) -> None:
+        super().__init__(ignore_priorities=ignore_priorities)
         self.newest = newest
 
     @property
@@ -27,5 +28,5 @@ class Recent(Described):
     def _pick(self) -> Pick:
         return Pick(newest=self._newest)
 
-    def __repr__(self) -> str:
-        return f"Recent({self._newest})"
+    def _arguments(self) -> list[str]:
+        return [str(self._newest)]
