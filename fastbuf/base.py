@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 import numpy as np
 
 from fastbuf import nesting
-from fastbuf._core import Core, requests
+from fastbuf._core import Core, requests, undo
 from fastbuf._storage import inputs
 from fastbuf._storage.protocol import OWN_BETA
 from fastbuf._storage.schema import Records
@@ -272,7 +272,11 @@ class BaseBuffer(HasOptions):
         """
         core, shape = self._core, requests.read_shape(batch_size)
         kind = core.kind(fields, core.read_window(length, boundary, before, last_obs, time_major))
-        return core.sample(self, kind, shape, beta, sampler, 1 if n_step is None else n_step, out)  # type: ignore[no-any-return]
+        request = (self, kind, shape, beta, sampler, 1 if n_step is None else n_step, out)
+        if sampler is None:
+            return core.sample(*request)  # type: ignore[no-any-return]
+        with core.lock:
+            return undo.all_or_nothing(core.sample, *request)  # type: ignore[no-any-return]
 
     def get_sequences(
         self,

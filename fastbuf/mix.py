@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import Core, core_of, has_core, requests
+from fastbuf._core import Core, core_of, has_core, requests, undo
 from fastbuf._core.mixing import Mixer, Part
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
@@ -129,7 +129,9 @@ class Mix(HasOptions):
             raise ValueError("Hindsight relabels transitions, not sequences. Mix its buffer instead.")
         shape, n_step = requests.read_shape(batch_size), 1 if n_step is None else n_step
         windows = [core.read_window(length, boundary, before, last_obs, time_major) for core in self._cores]
-        return holding(self._locks, self._sample, shape, windows[0], fields, beta, n_step, out)
+        return holding(
+            self._locks, undo.all_or_nothing, self._sample, shape, windows[0], fields, beta, n_step, out
+        )
 
     def _sample(
         self, shape: Shape, window: Window | None, fields: Any, beta: Any, n_step: Any, out: Any

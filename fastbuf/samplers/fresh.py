@@ -1,13 +1,15 @@
 """`Fresh`: train on every new step soon."""
 
-import math
+import weakref
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from fastbuf._core import undo
 from fastbuf._core.picks import Uniform, check_priorities
-from fastbuf.arrays import as_array
+from fastbuf.arrays import Array, as_array
 
 _CHUNK_ROWS = 1 << 16
 
@@ -17,9 +19,11 @@ class Fresh(Uniform):
 
     This is DreamerV3's online queue (Hafner et al., 2023). Unless `boundary="cross"`, windows start afresh
     with each episode: its remainder is a padded window, or with `"inside"` is left out. What is held at the
-    first call counts as new. The queue is in this object, so use one for each buffer and length, and pickle
+    first call counts as new. The queue is in this object, so each buffer and length needs its own. Pickle
     it beside a checkpoint. It reads new rows on the host, and so waits for a GPU.
     """
+
+    _buffer: "weakref.ref[Any] | None" = None
 
     def __init__(self, *, ignore_priorities: bool = False) -> None:
         super().__init__(ignore_priorities=ignore_priorities)
@@ -39,40 +43,63 @@ class Fresh(Uniform):
             )
         check_priorities(self, buffer.priority)
         stats, window = buffer.stats(), (choices.length, choices.boundary)
-        if self._window not in (None, window) or stats["added"] < self._seen:
+        other = (owner := self._buffer and self._buffer()) is not None and owner is not buffer
+        if other or self._window not in (None, window) or stats["added"] < self._seen:
             raise ValueError(
-                "This Fresh has the queue of another buffer, length or boundary. Make a new one."
+                "This Fresh has the queue of another buffer, length or boundary. Make a new one: Fresh(). For "
+                "a copy of its buffer, copy it too: copy.deepcopy(fresh)."
             )
         ids = as_array("ids", choices.draw(shape, random))
         buffer.check()
-        self._window, oldest = window, stats["added"] - stats["size"]
-        if self._seen < oldest:  # steps were evicted unseen
-            self._seen, self._growing = oldest, {}
-        while self._seen < stats["added"]:
-            self._take_in(
-                buffer, np.arange(self._seen, min(self._seen + _CHUNK_ROWS, stats["added"])), *window
-            )
-        queue, fresh = self._queue, 0
-        while queue and fresh < math.prod(shape):
-            if (start := queue.popleft()) >= oldest:
+        oldest, stop = stats["added"] - stats["size"], stats["added"]
+        # A window that has lost its start begins again with its env's next step.
+        growing = {env: begun for env, begun in self._growing.items() if begun[0] >= oldest}
+        arrived: list[int] = []
+        for first in range(max(self._seen, oldest), stop, _CHUNK_ROWS):
+            new = np.arange(first, min(first + _CHUNK_ROWS, stop), dtype=np.int64)
+            arrived += _completed(buffer, new, growing, *window)
+
+        queue, taken, fresh = self._queue, list[int](), 0
+        before, queued = (self._buffer, self._window, self._seen, self._growing), len(queue)
+
+        def take_back() -> None:
+            queue.extendleft(reversed(taken))
+            while len(queue) > queued:
+                queue.pop()
+            self._buffer, self._window, self._seen, self._growing = before
+
+        undo.on_failure(take_back)
+        self._buffer, self._window, self._seen, self._growing = weakref.ref(buffer), window, stop, growing
+        queue += arrived
+        while queue and fresh < ids.size:
+            taken.append(start := queue.popleft())
+            if start >= oldest:
                 ids.flat[fresh], fresh = start, fresh + 1
-        while len(queue) > stats["size"]:  # so that it cannot outgrow the buffer
-            queue.popleft()
+        while len(queue) > stats["size"] and queue[0] < oldest:  # so that it cannot outgrow the buffer
+            taken.append(queue.popleft())
         return ids
 
-    def _take_in(self, buffer: Any, ids: Any, length: int, boundary: str) -> None:
-        steps = buffer.get_sequences(ids, 1, fields=["env_id"])
-        envs = as_array("env_id", steps["env_id"])[:, 0].tolist()
-        by_episode = boundary != "cross" and "is_first" not in buffer.fields  # or it is the user's own field
-        firsts = as_array("is_first", steps["is_first"])[:, 0].tolist() if by_episode else [False] * len(envs)
-        for id_, env, is_first in zip(ids.tolist(), envs, firsts, strict=True):
-            start, count = self._growing.pop(env, (id_, 0))
-            if count and is_first:
-                if boundary != "inside":
-                    self._queue.append(start)
-                start, count = id_, 0
-            if count + 1 == length:
-                self._queue.append(start)
-            else:
-                self._growing[env] = start, count + 1
-            self._seen = id_ + 1
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to the first buffer that it draws from."""
+        state = {name: value for name, value in vars(self).items() if name != "_buffer"}
+        return state | {"_queue": self._queue.copy()}
+
+
+def _completed(
+    buffer: Any, ids: Array, growing: dict[int, tuple[int, int]], length: int, boundary: str
+) -> Iterator[int]:
+    """The starts of the windows that these new steps complete. It updates `growing`."""
+    steps = buffer.get_sequences(ids, 1, fields=["env_id"])
+    envs = as_array("env_id", steps["env_id"])[:, 0].tolist()
+    by_episode = boundary != "cross" and "is_first" not in buffer.fields  # or it is the user's own field
+    firsts = as_array("is_first", steps["is_first"])[:, 0].tolist() if by_episode else [False] * len(envs)
+    for id_, env, is_first in zip(ids.tolist(), envs, firsts, strict=True):
+        start, count = growing.pop(env, (id_, 0))
+        if count and is_first:
+            if boundary != "inside":
+                yield start
+            start, count = id_, 0
+        if count + 1 == length:
+            yield start
+        else:
+            growing[env] = start, count + 1
