@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastbuf._core import core_of, requests
+from fastbuf._core.kinds import check_added
 from fastbuf._storage.protocol import GoalRule
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
@@ -47,6 +48,7 @@ class Goals(HasOptions):
     ) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(f"Goals needs the episodes of a ReplayBuffer, but got a {type(buffer).__name__}")
+        check_added(buffer.fields, _ADDS)
         given = {"current": current, "future": future, "random": random}
         self._options: dict[str, Any] = {name: options.real(name, p, 0.0, 1.0) for name, p in given.items()}
         current, future, random = self._options.values()

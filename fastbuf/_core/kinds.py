@@ -1,6 +1,7 @@
 """Make the kinds of batch that a buffer is asked for, and keep the recent ones."""
 
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from fastbuf._core import requests
@@ -9,6 +10,18 @@ from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Store
 
 KEPT_KINDS = 64
+
+
+def check_added(names: Collection[str], adds: tuple[str, ...]) -> None:
+    """Refuse a read that adds a name which a stored field has, since a batch could hold only one of them."""
+    for name in adds:
+        if name in names:
+            raise ValueError(
+                f"This read adds {name!r} to its batch, but the buffer has an extra of that name. Declare it "
+                f"under another, as in extras={{'my_{name}': ...}}. To rename it in stored steps: "
+                f"fastbuf.load_dataset(buffer.to_dict(), extras=['my_{name}'], keys={{'my_{name}': "
+                f"'extras/{name}'}})."
+            )
 
 
 class Kinds:
@@ -70,8 +83,15 @@ class Kinds:
         if (kind := self._made.pop(key, None)) is None:
             if bare:  # no call before the capture would help
                 self._store.refuse_capture("Reading whole columns or episodes")
+            else:
+                check_added(self._names, adds)
             wanted, narrow = None if fields is None else dict(fields), self._narrow and bare is not True
             batch = BatchLayout(self._layout, self._names, wanted, window, adds, pad, narrow)
+            if window and window.boundary == "edge" and "valid" in self._names and "valid" in batch.names:
+                raise ValueError(
+                    "boundary='edge' would repeat this buffer's own field 'valid' into the padding, which "
+                    "would then look valid. Pass boundary='pad', or give the field another name."
+                )
             kind = self._store.reader.kind(batch, bool(bare))
             if len(self._made) >= KEPT_KINDS:
                 del self._made[next(iter(self._made))]
