@@ -9,10 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import Core, core_of, has_core, requests, undo
+from fastbuf._core import Core, core_of, has_core, picks, requests, undo
 from fastbuf._core.mixing import Mixer, Part
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
+from fastbuf._storage.schema import Steps
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
 from fastbuf._util.host_memory import check_fits
@@ -38,7 +39,7 @@ class Source(Protocol):
 
 @eager
 class Mix(HasOptions):
-    """Samples several buffers with matching fields in exact shares, such as online and offline data.
+    """Samples several buffers with matching fields and `gamma` in exact shares, such as online and offline data.
 
     Args:
         parts: Pairs of a buffer (sharded or not) or a `Hindsight`, and its share, with a sampler as an
@@ -64,6 +65,22 @@ class Mix(HasOptions):
                 raise ValueError(
                     f"The ids of part {number} are so large that those of a mix would overflow with more "
                     f"than {most} parts. Mix fewer, or sample that buffer alone."
+                )
+        self._discounted = [core for core in self._cores if isinstance(core.schema, Steps)]
+        # Pickles call this with fractions, and must open. What follows is checked at each call too.
+        if not all(isinstance(share, Fraction) for share in shares):
+            self._check_gamma()
+            for core, sampler in zip(self._cores, samplers, strict=True):
+                if isinstance(sampler, picks.Uniform):
+                    picks.check_priorities(sampler, core.layout.priority)
+
+    def _check_gamma(self) -> None:
+        for core in self._discounted:
+            if core.gamma != (first := self._discounted[0]).gamma:
+                raise ValueError(
+                    f"Part {self._cores.index(first)} of the mix has gamma={first.gamma}, but part "
+                    f"{self._cores.index(core)} has gamma={core.gamma}, so one batch would hold two discounts. "
+                    f"Give every part the same, as in buffer.gamma = {first.gamma}."
                 )
 
     @property
@@ -136,6 +153,7 @@ class Mix(HasOptions):
     def _sample(
         self, shape: Shape, window: Window | None, fields: Any, beta: Any, n_step: Any, out: Any
     ) -> Batch:
+        self._check_gamma()
         if beta is not None:
             beta = options.real("beta", beta, 0.0, 1.0)
         counts = _largest_remainder(self._shares, shape[-1])
