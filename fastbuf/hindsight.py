@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+import numpy as np
+
 from fastbuf._core import core_of, requests
-from fastbuf._storage.layout import FIRST_OBS
+from fastbuf._storage.layout import FIRST_OBS, TERMINATED
 from fastbuf._storage.protocol import Relabeling
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
 from fastbuf._util.untraced import eager
-from fastbuf.arrays import is_tensor
+from fastbuf.arrays import as_array, is_tensor
 from fastbuf.base import Size
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
@@ -33,7 +35,8 @@ class Hindsight(HasOptions):
         buffer: Its observations are dicts with the arrays `achieved_goal` and `desired_goal`.
         reward_fn: Maps batched `(achieved_goal, desired_goal)`, as arrays of the backend, to a reward for
             each row. It also sees rows that are not relabeled, and must not change the buffer.
-        terminated_fn: The same, for whether a step ends its episode. Without it the stored flags stand.
+        terminated_fn: The same, for whether a step ends its episode. With `"stored"` the stored flags stand,
+            as suits an env that ends on a crash. It may be left out only while no held step is terminated.
         strategy: Take the goal from a uniform `"future"` step, or from the `"final"` step stored so far.
         ratio: The probability that a row is relabeled.
     """
@@ -45,24 +48,32 @@ class Hindsight(HasOptions):
         buffer: ReplayBuffer,
         reward_fn: GoalFunction,
         *,
-        terminated_fn: GoalFunction | None = None,
+        terminated_fn: GoalFunction | Literal["stored"] | None = None,
         strategy: Literal["future", "final"] = "future",
         ratio: float = 0.8,
+    ) -> None:
+        self._set_up(buffer, reward_fn, terminated_fn, strategy, ratio)
+        with core_of(buffer).lock:
+            self._check_endings()
+
+    def _set_up(
+        self, buffer: ReplayBuffer, reward_fn: Any, terminated_fn: Any, strategy: Any, ratio: float
     ) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(
                 f"Hindsight needs the episodes of a ReplayBuffer, but got a {type(buffer).__name__}"
             )
-        for name, function in (("reward_fn", reward_fn), ("terminated_fn", terminated_fn)):
-            if not (callable(function) or (function is None and name == "terminated_fn")):
-                raise TypeError(
-                    f"{name} must be a function of (achieved_goal, desired_goal), but got "
-                    f"{options.brief(function)}"
-                )
+        usage = "must be a function of (achieved_goal, desired_goal)"
+        if not callable(reward_fn):
+            raise TypeError(f"reward_fn {usage}, but got {options.brief(reward_fn)}")
+        stored = isinstance(terminated_fn, str) and terminated_fn == "stored"
+        if not (stored or terminated_fn is None or callable(terminated_fn)):
+            raise TypeError(f"terminated_fn {usage} or 'stored', but got {options.brief(terminated_fn)}")
         _check_goals(buffer.fields["obs"])
         self._buffer, self._reward_fn, self._terminated_fn = buffer, reward_fn, terminated_fn
         self._strategy = options.choice("strategy", strategy, ("future", "final"))
         self.ratio = ratio
+        self._checked = 0  # no held step below this id is terminated
         columns = core_of(buffer).batch.names["obs"]
         self._leaves = columns["achieved_goal"] - FIRST_OBS, columns["desired_goal"] - FIRST_OBS
         layout = core_of(buffer).layout
@@ -81,6 +92,24 @@ class Hindsight(HasOptions):
                 "achieved_goal stands in for desired_goal, so they must be stored alike. Give both the same "
                 "frame_stack, frame_axis and compress."
             )
+
+    def _check_endings(self) -> None:
+        """Needs the lock. Without `terminated_fn`, look at the steps that have come since the last time."""
+        if self._terminated_fn is not None:
+            return
+        core = core_of(self._buffer)
+        core.store.refuse_capture("Hindsight")
+        held = core.store.held()
+        if new := range(max(self._checked, held.start), held.stop):
+            for place, batch in core.chunks(core.kind(["terminated"], bare=True), new):
+                if np.count_nonzero(as_array("terminated", batch[TERMINATED])):
+                    raise ValueError(
+                        "This buffer holds terminated steps, and Hindsight cannot know whether they depend "
+                        "on the goal. If reaching it ends an episode, pass Hindsight(buffer, reward_fn, "
+                        "terminated_fn=reached), a function of (achieved_goal, desired_goal). If something "
+                        'else does, such as a crash, pass terminated_fn="stored".'
+                    )
+                self._checked = new.start + place.stop
 
     @property
     def buffer(self) -> ReplayBuffer:
@@ -110,12 +139,13 @@ class Hindsight(HasOptions):
         core, shape = core_of(self._buffer), requests.read_shape(batch_size)
         core.store.refuse_capture("Hindsight")
         kind = core.kind(fields, adds=("relabeled",))
-        return core.sample(self._buffer, kind, shape, beta, sampler, n_step, out, relabeling(self))  # type: ignore[no-any-return]
+        with core.lock:
+            return core.sample(self._buffer, kind, shape, beta, sampler, n_step, out, relabeling(self))  # type: ignore[no-any-return]
 
     def _judge(self, achieved: Any, desired: Any) -> tuple[Any, Any]:
         store = core_of(self._buffer).store
         before = store.changes
-        if self._terminated_fn is None:
+        if not callable(self._terminated_fn):
             verdicts = [self._reward_fn(achieved, desired)]
         else:  # the first may write to its arguments, and both may return the same scratch array
             rewards = self._reward_fn(achieved.copy(), desired.copy())
@@ -128,7 +158,7 @@ class Hindsight(HasOptions):
             raise RuntimeError("reward_fn or terminated_fn changed the buffer. Add or clear outside of them.")
         if any(verdict is None for verdict in verdicts):
             raise ValueError("reward_fn or terminated_fn returned None. Return a value for each row.")
-        return verdicts[0], None if self._terminated_fn is None else verdicts[1]
+        return verdicts[0], verdicts[1] if len(verdicts) > 1 else None
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """The buffer's `update_priorities`."""
@@ -145,14 +175,18 @@ class Hindsight(HasOptions):
 
 
 def relabeling(hindsight: Hindsight) -> Relabeling:
-    """What a read needs to know of it."""
+    """What a read needs to know of it. It needs the buffer's lock until that read is over."""
+    hindsight._check_endings()
     return Relabeling(*hindsight._leaves, hindsight._ratio, hindsight._strategy == "final", hindsight._judge)
 
 
 def _rebuild(
     buffer: ReplayBuffer, reward_fn: GoalFunction, terminated_fn: Any, strategy: Any, ratio: float
 ) -> Hindsight:
-    return Hindsight(buffer, reward_fn, terminated_fn=terminated_fn, strategy=strategy, ratio=ratio)
+    """A pickle opens whatever its buffer holds, and is refused only when it is sampled."""
+    hindsight = object.__new__(Hindsight)
+    hindsight._set_up(buffer, reward_fn, terminated_fn, strategy, ratio)
+    return hindsight
 
 
 def _check_goals(obs: Any) -> None:
