@@ -77,7 +77,7 @@ class Batch(_Attributes):
         if name in Batch.__slots__:  # a subclass did not call `__init__`
             return () if name == "_names" else None
         if name not in self._names:
-            raise AttributeError(f"This batch has no {name!r}")
+            raise AttributeError(_missing(self, name))
         return untraced(_first_read)(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -157,7 +157,7 @@ class Batch(_Attributes):
                 f"buffer.get(batch.ids[rows])."
             )
         if key not in self:
-            raise KeyError(f"{brief(key)} is not in this batch, which has {self.keys()}")
+            raise KeyError(_missing(self, key))
         return getattr(self, key)
 
     def _minibatch(self, number: int) -> "Batch":
@@ -235,6 +235,16 @@ def _mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
     mapped = Batch(**{name: map_leaves(function, value) for name, value in batch.items()})
     object.__setattr__(mapped, "_time_major", batch._time_major)
     return mapped
+
+
+def _missing(batch: Batch, name: str) -> str:
+    message = f"This batch has no {brief(name)}. It has {list(batch._names)}."
+    if name in ("done", "dones", "not_done"):
+        message += (
+            " Bootstrap with batch.reward + batch.discount * value, since discount is 0 where a step is "
+            "terminated. An episode is over where batch.terminated | batch.truncated."
+        )
+    return message
 
 
 def _first_read(batch: Batch, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, Never
 
 from fastbuf._core.core import Core, Place
 from fastbuf._storage.schema import Records
@@ -53,26 +53,37 @@ class Buffer(BaseBuffer):
         """The length of the env axis, or None if there is none."""
         return self._core.num_envs
 
-    def add(self, *, priority: Any = None, **fields: Any) -> Any:
+    def add(self, *by_position: Never, priority: Any = None, **fields: Any) -> Any:
         """Copy in one record, evicting the oldest if the buffer is full, and return its id.
 
         With `num_envs` it takes one record of each env, and `env_ids` and `where` as `ReplayBuffer.add` does.
         """
+        if by_position:
+            raise self._not_by_name("add")
         core = self._core
         if core.num_envs is None:
             return core.add(core.schema.values(fields, priority))
         env_ids, where = fields.pop("env_ids", None), fields.pop("where", None)
         return core.add(core.schema.values(fields, priority, env_ids, where), env_ids)
 
-    def extend(self, *, priority: Any = None, **fields: Any) -> Any:
+    def extend(self, *by_position: Never, priority: Any = None, **fields: Any) -> Any:
         """Add many records, given along a leading axis, as if one by one. Returns their ids.
 
         With `num_envs` they are consecutive records of one env, which `env_id=` names. By default it is 0.
         With `env_id=None` they are a `(T, num_envs, ...)` block, which is added as by T calls of `add`.
         """
+        if by_position:
+            raise self._not_by_name("extend")
         core = self._core
         env = 0 if core.num_envs is None else fields.pop("env_id", 0)
         return core.extend(core.schema.values(fields, priority), env)
+
+    def _not_by_name(self, method: str) -> TypeError:
+        names = ", ".join(f"{name}=..." for name in self._core.schema.fields)
+        return TypeError(
+            f"{method} takes its fields by name: buffer.{method}({names}), or for a dict "
+            f"buffer.{method}(**record)."
+        )
 
     def _described(self) -> list[str]:
         envs = self._core.num_envs
