@@ -24,7 +24,6 @@ Size: TypeAlias = int | tuple[int, ...]
 Boundary: TypeAlias = Literal["inside", "pad", "edge", "cross"]
 Fields: TypeAlias = Iterable[str] | Mapping[str, int | None] | None
 
-ASSIGNABLE = ("beta", "alpha", "max_priority")
 FIXED = (
     *("capacity", "fields", "num_envs", "priority", "backend", "output", "device", "seed", "storage_dir"),
     *OF_PRIORITY,
@@ -104,7 +103,7 @@ class BaseBuffer(HasOptions):
 
     @property
     def max_priority(self) -> float:
-        """The largest priority seen, which new rows get with `initial="seen"`. Only then can it be assigned."""
+        """The largest priority seen. With `initial="seen"` new rows get it, and it can be assigned."""
         self._priority_for("max_priority")
         with self._core.lock:
             return self._core.store.counters().max_priority

@@ -39,7 +39,7 @@ class Source(Protocol):
 
 @eager
 class Mix(HasOptions):
-    """Samples several buffers with matching fields and `gamma` in exact shares, such as online and offline data.
+    """Samples several buffers with the same fields and `gamma` in exact shares: online and offline data, say.
 
     Args:
         parts: Pairs of a buffer (sharded or not) or a `Hindsight`, and its share, with a sampler as an
@@ -79,8 +79,8 @@ class Mix(HasOptions):
             if core.gamma != (first := self._discounted[0]).gamma:
                 raise ValueError(
                     f"Part {self._cores.index(first)} of the mix has gamma={first.gamma}, but part "
-                    f"{self._cores.index(core)} has gamma={core.gamma}, so one batch would hold two discounts. "
-                    f"Give every part the same, as in buffer.gamma = {first.gamma}."
+                    f"{self._cores.index(core)} has gamma={core.gamma}, so one batch would hold two "
+                    f"discounts. Give every part the same, as in buffer.gamma = {first.gamma}."
                 )
 
     @property
@@ -146,9 +146,8 @@ class Mix(HasOptions):
             raise ValueError("Hindsight relabels transitions, not sequences. Mix its buffer instead.")
         shape, n_step = requests.read_shape(batch_size), 1 if n_step is None else n_step
         windows = [core.read_window(length, boundary, before, last_obs, time_major) for core in self._cores]
-        return holding(
-            self._locks, undo.all_or_nothing, self._sample, shape, windows[0], fields, beta, n_step, out
-        )
+        read = partial(self._sample, shape, windows[0], fields, beta, n_step, out)
+        return holding(self._locks, lambda: undo.all_or_nothing(read))
 
     def _sample(
         self, shape: Shape, window: Window | None, fields: Any, beta: Any, n_step: Any, out: Any

@@ -46,8 +46,8 @@ class Fresh(Uniform):
         other = (owner := self._buffer and self._buffer()) is not None and owner is not buffer
         if other or self._window not in (None, window) or stats["added"] < self._seen:
             raise ValueError(
-                "This Fresh has the queue of another buffer, length or boundary. Make a new one: Fresh(). For "
-                "a copy of its buffer, copy it too: copy.deepcopy(fresh)."
+                "This Fresh has the queue of another buffer, length or boundary. Make a new one: Fresh(). "
+                "For a copy of its buffer, copy it too: copy.deepcopy(fresh)."
             )
         ids = as_array("ids", choices.draw(shape, random))
         buffer.check()

@@ -1,12 +1,13 @@
 """Hindsight by example. The state machine covers how it combines with everything else."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
 from support import assert_same, held, host, listed, make_buffer, make_replay, proportional
 
-from fastbuf import EmptyBufferError, Field, Hindsight
+from fastbuf import EmptyBufferError, Field, Hindsight, Mix
 
 GOALS = {"achieved_goal": Field(), "desired_goal": Field()}
 
@@ -73,6 +74,37 @@ def test_an_n_step_window_stops_at_the_step_that_reaches_the_goal(backend):
         [3, 3, -1.5, 0],
         [4, 3, -1.75, 0.125],
     ]
+
+
+def crash(buffer):
+    buffer.add(
+        {"achieved_goal": 70, "desired_goal": -1}, 0, 0, {"achieved_goal": 71, "desired_goal": -1}, True
+    )
+
+
+def test_terminated_steps_need_a_terminated_fn(backend):
+    buffer, twin = (walk(make_replay(backend, obs=GOALS), 0, 3, ends=True) for _ in range(2))
+    hindsight = Hindsight(buffer, reached, ratio=1)
+    assert_same(hindsight.sample(9), Hindsight(twin, reached, terminated_fn="stored", ratio=1).sample(9))
+    for each in (buffer, twin):
+        crash(each), walk(each, 10, 2)
+    opened = pickle.loads(pickle.dumps(hindsight))
+    for call in (
+        lambda: hindsight.sample(1),
+        lambda: hindsight.sample(1, fields=["obs"]),
+        lambda: opened.sample(1),
+        lambda: Mix([(buffer, 1), (hindsight, 1)]).sample(2),
+        lambda: Hindsight(buffer, reached),
+        lambda: Hindsight(copy.deepcopy(buffer), reached),
+    ):
+        with pytest.raises(ValueError, match=r'terminated_fn=reached.*terminated_fn="stored"'):
+            call()
+    stored = [Hindsight(each, reached, terminated_fn="stored", ratio=1) for each in (buffer, twin)]
+    batch = copy.deepcopy(stored[0]).sample(50)
+    assert_same(batch, stored[1].sample(50))
+    assert listed(batch.terminated) == listed(batch.ids == 3) == listed(batch.discount == 0)
+    walk(buffer, 20, 8)  # which evicts the terminated step
+    assert not hindsight.sample(9).terminated.any()
 
 
 def test_the_functions_take_and_may_return_arrays_of_the_backend(backend):

@@ -1,7 +1,9 @@
 """Batches from several buffers."""
 
 import copy
+from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -256,7 +258,13 @@ def unlike_parts(backend, output):
         for obs, next_obs in pairwise(states):
             parts[-1].add(obs, [1, 2], rng.random(2), next_obs, rng.random(2) < 0.1)
     return Mix(
-        [(parts[0], 3), (parts[1], 2), (parts[0], 0), (parts[1], 2, Distinct()), (parts[0], 2, PerEnv())]
+        [
+            (parts[0], 3),
+            (parts[1], 2),
+            (parts[0], 0),
+            (parts[1], 2, Distinct(ignore_priorities=True)),
+            (parts[0], 2, PerEnv(ignore_priorities=True)),
+        ]
     )
 
 
@@ -291,7 +299,7 @@ def test_a_mix_on_the_gpu_gives_what_one_on_the_cpu_gives(cupy, read):
 def test_a_part_on_the_gpu_with_nothing_to_draw_is_refused_at_once_if_the_host_knows(cupy):
     first, twin, last = (part("cupy", 0, output="cupy", priority=proportional()) for _ in range(3))
     with pytest.raises(EmptyBufferError, match="fewer than 6"):
-        Mix([(first, 1), (last, 1, Distinct())]).sample(12)
+        Mix([(first, 1), (last, 1, Distinct(ignore_priorities=True))]).sample(12)
     with pytest.raises(EmptyBufferError, match="Part 1"):
         Mix([(first, 1), (make_buffer("cupy", fields=first.fields, output="cupy"), 1)]).sample(2)
     assert_same(first.sample(9), twin.sample(9))
@@ -300,3 +308,41 @@ def test_a_part_on_the_gpu_with_nothing_to_draw_is_refused_at_once_if_the_host_k
     assert listed(batch["ids"] == -1) == listed(batch["source"] == 1)
     with pytest.raises(EmptyBufferError, match="found nothing"):
         last.check()
+
+
+def test_parts_need_the_same_gamma(backend):
+    first, second = played(backend), played(backend, gamma=0.9)
+    with pytest.raises(ValueError, match=r"part 1 has gamma=0.9.*buffer.gamma = 0.5"):
+        Mix([(first, 1), (second, 1)])
+    second.gamma = 0.5
+    mix = Mix([(first, 1), (second, 1)])
+    first.gamma = 0.25
+    for each in (mix, copy.deepcopy(mix)):
+        for call in (each.sample, partial(each.sample_sequences, length=2)):
+            with pytest.raises(ValueError, match="two discounts"):
+                call(4)
+    assert first.stats()["sampled"] == 0
+    second.gamma = 0.25
+    assert set(listed(mix.sample(64).discount)) == {0, 0.25}
+
+
+def test_no_default_integer_reaches_the_joining_kernel(monkeypatch):
+    """NumPy 1.26 on Windows makes int32 of Python's integers."""
+
+    def narrowing(function):
+        def make(*args, **options):
+            array = function(*args, **options)
+            named = any(each is np.int64 for each in (*args, *options.values()))
+            return array.astype(np.int32) if array.dtype == np.int64 and not named else array
+
+        return make
+
+    windows = vars(np) | {name: narrowing(getattr(np, name)) for name in ("array", "full", "arange")}
+    monkeypatch.setattr("fastbuf._core.mixing.np", SimpleNamespace(**windows))
+    dtypes, parts = set(), [(played("numba"), 1), (played("numba"), 1)]
+    monkeypatch.setattr(
+        "fastbuf.backends.cpu.reader.Reader.join",  # the kernel itself would crash
+        lambda self, kind, shape, parts, plan, places, out: dtypes.update(a.dtype for a in (*plan, places)),
+    )
+    Mix(parts).sample_sequences(4, 2)
+    assert dtypes == {np.dtype(np.int64)}

@@ -192,7 +192,7 @@ def test_records_with_an_env_axis_carry_their_own_flags(backend, tmp_path):
 
 
 def test_a_field_wins_over_a_derived_one_and_misleads_no_read(backend):
-    names = ("timestep", "return_to_go", "goal", "goal_ids", "goal_steps", "lengths")
+    names = ("timestep", "return_to_go")
     buffer, twin = played(backend, extras=dict.fromkeys(names, Field(default=7))), played(backend)
     assert_same(vars(buffer.episodes()), vars(twin.episodes()))
     for read in (

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import pickle
+import re
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -13,11 +15,15 @@ from test_frequencies import fits
 from test_hindsight import GOALS, reached, walk
 
 import fastbuf
-from fastbuf import EmptyBufferError, Field, Goals, Hindsight
+from fastbuf import EmptyBufferError, Field, Goals, Hindsight, Mix
+from fastbuf._core import core_of
 from fastbuf.parallel import prefetch
 from fastbuf.samplers import Distinct, Fresh, PerEnv, Recent
 
-BUILT_IN = pytest.mark.parametrize("sampler", [Recent(30), Distinct(), PerEnv()], ids=repr)
+ANYWAY = {"ignore_priorities": True}
+BUILT_IN = pytest.mark.parametrize(
+    "sampler", [Recent(30, **ANYWAY), Distinct(**ANYWAY), PerEnv(**ANYWAY)], ids=repr
+)
 LENGTHS = pytest.mark.parametrize("length", [None, 3], ids=["rows", "sequences"])
 
 
@@ -36,17 +42,100 @@ def test_draws_are_uniform_whatever_the_priorities(backend, length):
     buffer = played(backend, 60, priority=proportional())
     buffer.update_priorities(buffer.ids(), np.arange(60))
     ids, choices = host(buffer.ids()), host(buffer.starts(length or 1))
-    recent = Recent(25)
+    recent = Recent(25, **ANYWAY)
     assert is_uniform(drawn(buffer, 3000, recent, length), choices[choices >= ids[-25]])
     recent.newest = 10**12
     assert is_uniform(drawn(buffer, 3000, recent, length), choices)
-    blocks, envs = drawn(buffer, 3000, PerEnv(), length).reshape(3, -1), host(buffer.get(choices).obs)[:, 0]
+    blocks, envs = (
+        drawn(buffer, 3000, PerEnv(**ANYWAY), length).reshape(3, -1),
+        host(buffer.get(choices).obs)[:, 0],
+    )
     for env, block in enumerate(blocks):
         assert is_uniform(block, choices[envs == env])
-    calls = drawn(buffer, (1000, 8), Distinct(), length)
+    calls = drawn(buffer, (1000, 8), Distinct(**ANYWAY), length)
     assert {len(set(call)) for call in calls} == {8}
     assert [is_uniform(calls[:, place], choices) for place in (0, 7)] == [True, True]
-    assert sorted(drawn(buffer, len(choices), Distinct(), length)) == listed(choices)
+    assert sorted(drawn(buffer, len(choices), Distinct(**ANYWAY), length)) == listed(choices)
+
+
+@pytest.mark.parametrize("make", [partial(Recent, 30), Distinct, PerEnv, Fresh], ids=["r", "d", "p", "f"])
+def test_priorities_are_ignored_only_when_asked(backend, make):
+    buffer, twin = (played(backend, priority=proportional(beta_increment=0.1)) for _ in range(2))
+    sampler, allowed = make(), make(**ANYWAY)
+    mix = Mix([(buffer, 1), (buffer, 1, changed := make(**ANYWAY))])
+    changed.ignore_priorities = False
+    calls = [
+        lambda: buffer.sample_sequences(6, 2, sampler=sampler),
+        lambda: buffer.sample_sequences(6, 2, sampler=lambda *given: sampler(*given)),
+        lambda: Mix([(buffer, 1, sampler)]),
+        lambda: mix.sample_sequences(6, 2),
+        lambda: pickle.loads(pickle.dumps(mix)).sample_sequences(6, 2),
+    ]
+    if make is not Fresh:
+        calls += [lambda: buffer.sample(6, sampler=sampler), lambda: Goals(buffer).sample(6, sampler=sampler)]
+    pickle.loads(pickle.dumps(mix))
+    for call in calls:
+        with pytest.raises(ValueError, match=re.escape(f"pass {allowed!r}")):
+            call()
+    assert "ignore_priorities=True" in repr(allowed)
+    assert_same(drawn(buffer, 6, copy.deepcopy(allowed), 2), drawn(twin, 6, allowed, 2))
+    with pytest.raises(TypeError, match="ignore_priorities"):
+        make(ignore_priorities="False")
+
+
+def rare_starts(backend, envs):
+    """Yield one buffer as it wraps. Env 0 has few starts of three steps, and any other has many."""
+    buffer, rng = make_replay(backend, 512, num_envs=envs), np.random.default_rng(1)
+    for turn in range(7):
+        for env in range(envs):
+            t = np.arange(90 + 7 * env + 20 * turn)
+            ends = (t < 40) | (t > 43) if env == 0 else (t == t[-1]) | (rng.random(len(t)) < 0.3)
+            buffer.extend(t, t, t, t + 1, ends, env_id=env)
+        yield buffer
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+def test_rare_starts_are_drawn_uniformly(backend, envs):
+    for buffer in rare_starts(backend, envs):
+        starts, ids = host(buffer.starts(3)), host(buffer.ids())
+        own = starts[host(buffer.get(starts, fields=["env_id"]).env_id) == 0]
+        assert is_uniform(drawn(buffer, 400 * envs, PerEnv(), 3)[:400], own)
+        if envs == 1:
+            for newest in (len(ids), ids[-1] - own[-2] + 1):
+                assert is_uniform(drawn(buffer, 400, Recent(newest), 3), own[own > ids[-1] - newest])
+            with pytest.raises(EmptyBufferError):
+                drawn(buffer, 1, Recent(ids[-1] - own[-1]), 3)
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+def test_both_backends_draw_the_same_rare_starts(cupy, envs):
+    for pair in zip(rare_starts("cupy", envs), rare_starts("numba", envs), strict=True):
+        for sampler in (PerEnv(), Recent(400)):
+            assert_same(*(drawn(buffer, 60, sampler, 3) for buffer in pair))
+
+
+def test_a_draw_that_cannot_fit_is_refused_before_ids_are_chosen(backend, monkeypatch):
+    buffer, t = make_replay(backend, 2000, Field(512)), np.arange(2000)
+    buffer.extend(np.zeros((2000, 512)), t, t, np.zeros((2000, 512)), t % 1000 == 999)
+    calls, reader = [], type(core_of(buffer).store.reader)
+    buffer.episodes()
+    monkeypatch.setattr(reader, "read", lambda *_: calls.append("read"))
+    for sampler in (Recent(2000), lambda *_: calls.append("sampler")):
+        with pytest.raises(MemoryError, match="fewer"):
+            buffer.sample_sequences(10**7, 900, sampler=sampler)
+    for shape, replace in [(10**7, True), ((5 * 10**6, 2), False)]:
+        with pytest.raises(MemoryError, match="fewer"):
+            buffer.sample_episodes(shape, replace=replace)
+    assert not calls
+
+
+def test_a_large_draw_of_episodes_is_uniform():
+    buffer = played("numba")
+    table = buffer.episodes()
+    for shape, replace in [((3, 12_000), True), ((5000, 4), False)]:
+        firsts = buffer.sample_episodes(shape, replace=replace, fields=iter(["action"])).action[..., 0]
+        assert is_uniform(firsts, table.first_id[table.complete])
+    assert {len(set(call)) for call in firsts} == {4}
 
 
 def test_envs_may_fall_out_of_step_and_back_into_it(backend):
@@ -282,6 +371,46 @@ def test_fresh_forgets_what_was_evicted_or_cleared(backend):
     assert listed(drawn(buffer, 2, fresh, 3)) == [20, 21]
     advance(buffer, 50)
     assert listed(drawn(buffer, 4, fresh, 3)) == [114, 115, 120, 121]
+
+
+@pytest.mark.parametrize("boundary", ["inside", "pad", "cross"])
+def test_fresh_skips_no_step_after_a_clear_in_the_middle_of_a_window(backend, boundary):
+    buffer, fresh = records(backend), Fresh()
+    advance(buffer, 4)
+    buffer.sample_sequences(2, 3, boundary=boundary, sampler=fresh)
+    buffer.clear()
+    advance(buffer, 9)
+    batch = buffer.sample_sequences(6, 3, boundary=boundary, sampler=fresh)
+    assert listed(batch.ids[:, 0]) == [8, 9, 14, 15, 20, 21]
+
+
+def test_a_read_that_fails_after_fresh_has_chosen_changes_nothing(backend, monkeypatch):
+    buffer, fresh = records(backend), Fresh()
+    core, gather = core_of(buffer), core_of(buffer).gather
+
+    def out_of_memory(kind, choice, *rest):
+        if choice.shape:
+            raise MemoryError
+        return gather(kind, choice, *rest)
+
+    for length, expected in [(2, [0, 1, 6]), (3, [7, 12, 13])]:  # the first does not even fix the length
+        advance(buffer, 6)
+        with monkeypatch.context() as patch:
+            patch.setattr(core, "gather", out_of_memory)
+            with pytest.raises(MemoryError):
+                drawn(buffer, 4, fresh, length)
+        with pytest.raises(ZeroDivisionError):
+            Mix([(buffer, 1, fresh), (buffer, 1, raising)]).sample_sequences(4, 3)
+        assert listed(drawn(buffer, 3, fresh, 3)) == expected
+
+
+def test_fresh_refuses_a_second_buffer(backend):
+    buffer, other, fresh = records(backend), records(backend), Fresh()
+    advance(buffer, 6), advance(other, 9)
+    drawn(buffer, 1, fresh, 3)
+    with pytest.raises(ValueError, match="another buffer"):
+        drawn(other, 1, fresh, 3)
+    assert listed(drawn(other, 2, copy.copy(fresh), 3)) == listed(drawn(buffer, 2, fresh, 3)) == [1, 6]
 
 
 @pytest.mark.parametrize("boundary", ["inside", "pad", "cross"])
