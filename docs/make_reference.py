@@ -103,11 +103,6 @@ def resolved(item):
     return item.final_target if item.is_alias else item
 
 
-def is_method(member):
-    """Not a property, also not one that programs may assign over."""
-    return member.is_function and "Overridable" not in [str(each.value) for each in member.decorators]
-
-
 def heading(name, item, members):
     yield f"### {name}"
     call = item if item.is_function else None if name in HANDED_OUT else members.get("__init__")
@@ -124,8 +119,8 @@ def calls(item):
     """Each public member of a class under its name and signature, with methods first."""
     members = {key: resolved(member) for key, member in item.all_members.items()} if item.is_class else {}
     return {
-        key + (signature(member) if is_method(member) else ""): member
-        for key, member in sorted(members.items(), key=lambda pair: not is_method(pair[1]))
+        key + (signature(member) if member.is_function else ""): member
+        for key, member in sorted(members.items(), key=lambda pair: not pair[1].is_function)
         if key[0] != "_" and member.docstring and key not in INTERNAL
     }
 
@@ -143,7 +138,7 @@ def describe(module, name, shown, said, usual):
     for call, member in calls(item).items():
         if (owner := shown.setdefault(member.path, name)) != name:
             lists.setdefault(f"As in `{owner}`", []).append(member.name)
-        elif guide and is_method(member) and call in usual:
+        elif guide and member.is_function and call in usual:
             lists.setdefault("With the arguments of `fastbuf.ReplayBuffer`'s", []).append(member.name)
         elif call in options and module.path == "fastbuf":  # elsewhere, some differ from their namesakes
             lists.setdefault("Options that can be read back", []).append(call)

@@ -44,7 +44,8 @@ class ReplayBuffer(BaseBuffer):
         num_envs: The length of the env axis of `add`'s arguments, or None if they have no such axis.
         frame_stack: How many frames an observation holds, oldest first, so that each is stored once. For some
             leaves of a dict: `{"pixels": 4}`.
-        frame_axis: The axis that they are stacked on: 0, or -1 for `(H, W, k)` and `(H, W, k * C)`.
+        frame_axis: The axis that they are stacked on: 0, or -1 for `(H, W, k)` and `(H, W, k * C)`. By
+            default an axis of exactly k, the first before the last, and otherwise 0.
         compress: Hold frames of 1 KiB or more losslessly compressed, with `fastbuf[compress]` on the CPU. For
             some leaves of a dict: `{"pixels": True}`.
         n_step: The most steps in a return.
@@ -76,7 +77,7 @@ class ReplayBuffer(BaseBuffer):
         extras: Mapping[str, Any] | None = None,
         num_envs: int | None = None,
         frame_stack: Any = None,
-        frame_axis: Any = 0,
+        frame_axis: Any = None,
         compress: Any = False,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -227,10 +228,18 @@ class ReplayBuffer(BaseBuffer):
         """
         core, shape, replace = self._core, requests.read_shape(n, "n"), options.flag("replace", replace)
         most = core.layout.capacity if max_length is None else options.whole("max_length", max_length, 1)
-        window = core.read_window(1, "pad", 0, last_obs, time_major)
+        window, fields = core.read_window(1, "pad", 0, last_obs, time_major), requests.rereadable(fields)
         n_step = 1 if n_step is None else core.read_n_step(n_step)
+
+        def kind_of(length: int) -> Any:
+            return core.kind(requests.cut_to(fields, length), Window(length, *window[1:]), ("lengths",))
+
+        def check_room(longest: int) -> None:
+            if out is None:
+                core.store.reader.check_room(kind_of(min(longest, most)), shape)
+
         with core.lock:
-            ids, longest = episodes.table_of(core).draw(core, shape, replace)
+            ids, longest = episodes.table_of(core).draw(core, shape, replace, check_room)
             length = min(longest, most)
             if isinstance(out, Batch) and len(had := out.ids.shape) > len(shape):
                 if length > (room := had[-2 if window.time_major else -1]) or room > most:
@@ -239,9 +248,7 @@ class ReplayBuffer(BaseBuffer):
                         f"max_length={room}, or leave out `out`."
                     )
                 length = room
-            window = Window(length, *window[1:])
-            kind = core.kind(requests.cut_to(fields, length), window, ("lengths",))
-            return core.gather(kind, Choice(shape, ids=ids), n_step, out)  # type: ignore[no-any-return]
+            return core.gather(kind_of(length), Choice(shape, ids=ids), n_step, out)  # type: ignore[no-any-return]
 
     def subset(self, first_ids: Any, *, capacity: float | None = None) -> "ReplayBuffer":
         """A new buffer with the same options, and the episodes that `episodes()` lists under these ids.

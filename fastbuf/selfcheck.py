@@ -166,7 +166,7 @@ def _other_reads(buffer: ReplayBuffer, step: int) -> Results:
     """Every other way to choose and to gather. They need a few steps of each env."""
     batches = _queued_reads(buffer, _mix_of(buffer)) | {
         "a sampler of one's own": buffer.sample(
-            16, sampler=lambda *given: Recent(20)(*given), fields=["action"]
+            16, sampler=lambda *given: Recent(20, ignore_priorities=True)(*given), fields=["action"]
         ),
         "episodes": buffer.sample_episodes(2, replace=True),
     }
@@ -177,7 +177,7 @@ def _other_reads(buffer: ReplayBuffer, step: int) -> Results:
 
 
 def _mix_of(buffer: ReplayBuffer) -> Mix:
-    return Mix([(buffer, 1), (buffer, 2, Recent(9))])
+    return Mix([(buffer, 1), (buffer, 2, Recent(9, ignore_priorities=True))])
 
 
 def _queued_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
@@ -188,10 +188,14 @@ def _queued_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
         "minibatches": rows,
         "history": buffer.get_sequences(rows.ids, 3, fields={"obs": 2, "action": None}, **options),
         "goals": Goals(buffer, current=0.2, future=0.5, random=0.3).sample(16, fields=[]),
-        "Recent": buffer.sample(16, sampler=Recent(20), fields=["action"]),
-        "Distinct": buffer.sample((2, 8), sampler=Distinct(), fields=["action"]),
-        "distinct starts": buffer.sample_sequences(4, 2, sampler=Distinct(), fields=["action"]),
-        "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=PerEnv(), fields=["env_id"]),
+        "Recent": buffer.sample(16, sampler=Recent(20, ignore_priorities=True), fields=["action"]),
+        "Distinct": buffer.sample((2, 8), sampler=Distinct(ignore_priorities=True), fields=["action"]),
+        "distinct starts": buffer.sample_sequences(
+            4, 2, sampler=Distinct(ignore_priorities=True), fields=["action"]
+        ),
+        "PerEnv": buffer.sample(
+            buffer.num_envs or 1, sampler=PerEnv(ignore_priorities=True), fields=["env_id"]
+        ),
         "mix": mix.sample((2, 6)),
     }
 

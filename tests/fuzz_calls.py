@@ -166,7 +166,7 @@ CALLS = {
         w.replay.sample(batch_size, fields=fields, n_step=n_step, sampler=sampler),
     "a sampler's results": lambda w, ids=IDS, weights=TWO:
         w.replay.sample(2, sampler=lambda *_: (ids, weights)),
-    "Recent": lambda w, newest=3: w.replay.sample(2, sampler=samplers.Recent(newest)),
+    "Recent": lambda w, newest=3: w.replay.sample(2, sampler=samplers.Recent(newest, ignore_priorities=True)),
     "Choices.draw": lambda w, shape=(2,), random=None, env_ids=None, distinct=False: w.replay.choices().draw(
         shape, np.random.default_rng(0) if random is None else random, env_ids=env_ids, distinct=distinct),
     "get's options": lambda w, ids=(4, -1), fields=None, pad=True, out=None:

@@ -89,7 +89,12 @@ def test_samplers_and_mixes_work_while_a_writer_evicts_rows():
 
     with checks.numbered_buffer(ShardedReplayBuffer, 40) as buffer:
         checks.walk(buffer.writer(1), range(-20, 0))
-        mix = fastbuf.Mix([(buffer, 1, fastbuf.samplers.Distinct()), (buffer, 1, lambda b, *_: b.ids()[:8])])
+        mix = fastbuf.Mix(
+            [
+                (buffer, 1, fastbuf.samplers.Distinct(ignore_priorities=True)),
+                (buffer, 1, lambda b, *_: b.ids()[:8]),
+            ]
+        )
         job, seen = ray.remote(write).remote(buffer.writer(0, chunk_size=20)), set()
         while not ray.wait([job], timeout=0)[0]:
             batch = mix.sample(16)

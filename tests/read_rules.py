@@ -86,16 +86,16 @@ class RowRules:
         allowed = [choices] * size
         if kind == "recent":
             sampler, allowed = (
-                Recent(newest),
+                Recent(newest, ignore_priorities=True),
                 [[i for i in choices if i in self.model.ids()[-newest:]]] * size,
             )
         elif kind == "per env":
-            sampler = PerEnv()
+            sampler = PerEnv(ignore_priorities=True)
             allowed = [
                 [i for i in choices if self.model.records[i].env == place // 2] for place in range(size)
             ]
         elif kind == "distinct":
-            sampler = Distinct()
+            sampler = Distinct(ignore_priorities=True)
         elif choices:
             sampler = lambda buffer, shape, random: (self.as_ids(random.choice(choices, shape)), weights)  # noqa: E731
         else:
@@ -128,7 +128,10 @@ class RowRules:
         self.buffer.alpha = alpha
         self.model.priority = dataclasses.replace(self.model.priority, alpha=alpha)
         assert self.buffer.priority == self.model.priority
-        if largest:
+        if largest and self.model.priority.initial == "held":
+            with pytest.raises(AttributeError, match="priority=p"):
+                self.buffer.max_priority = largest
+        elif largest:
             self.buffer.max_priority = self.model.largest_seen = largest
 
     @precondition(lambda self: not self.graphs)

@@ -72,7 +72,9 @@ class SequenceAdapter(Adapter):
 class HindsightAdapter(Adapter):
     def __init__(self, setup):
         super().__init__(setup)
-        self.hindsight = fastbuf.Hindsight(self.buffer, goal_reward, strategy="future", ratio=0.8)
+        self.hindsight = fastbuf.Hindsight(
+            self.buffer, goal_reward, terminated_fn="stored", strategy="future", ratio=0.8
+        )
 
     def sample_hindsight(self, size):
         return five_fields(self.hindsight.sample(size))

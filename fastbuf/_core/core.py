@@ -17,7 +17,7 @@ from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._storage import blocks, inputs
 from fastbuf._storage.batches import DERIVED, BatchLayout, Window
 from fastbuf._storage.layout import ENV_ID, Layout
-from fastbuf._storage.protocol import EACH_ENV, OWN_BETA, Choice, Columns, GoalRule, Relabeling
+from fastbuf._storage.protocol import EACH_ENV, MANY_DRAWS, OWN_BETA, Choice, Columns, GoalRule, Relabeling
 from fastbuf._storage.schema import MAX_ENVS, Records, Steps
 from fastbuf._util import options
 from fastbuf._util.locks import new_lock
@@ -222,6 +222,8 @@ class Core(Generic[S]):
         with self.lock:
             if out is not None and sampler is not None:  # before a sampler with a state of its own moves on
                 kind.handoff.data_of(out, shape)
+            elif sampler is not None and math.prod(shape) >= MANY_DRAWS:
+                self.store.reader.check_room(kind, shape)
             return self.gather(kind, self.choose(buffer, kind, shape, beta, sampler), n_step, out, goal_rule)
 
     def choose(self, buffer: Any, kind: Any, shape: Shape, beta: Any, sampler: Any) -> Choice:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from fastbuf import arrays
 from fastbuf._core.core import Core
 from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TERMINATED, TIMESTEP, TRUNCATED
+from fastbuf._storage.protocol import MANY_DRAWS
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
 from fastbuf._util.host_memory import check_fits
@@ -98,8 +100,13 @@ class Table:
             self._unfit = key, start, rows[rows >= start]
         return self._unfit[1:]
 
-    def draw(self, core: Core[Steps], shape: tuple[int, ...], replace: bool) -> tuple[Array, int]:
-        """The first ids of complete episodes, drawn uniformly, and the length of the longest."""
+    def draw(
+        self, core: Core[Steps], shape: tuple[int, ...], replace: bool, check_room: Callable[[int], None]
+    ) -> tuple[Array, int]:
+        """The first ids of complete episodes, drawn uniformly, and the length of the longest.
+
+        During a large draw, `check_room` gets the longest so far, and may refuse.
+        """
         start, unfit = self._incomplete(core)
         count, group = self._size - start - len(unfit), shape[-1]
         if not count:
@@ -115,13 +122,20 @@ class Table:
             )
         random = core.seeding.generator(*core.generator()[:2])
         check_fits("A draw of so many episodes", 32 * math.prod(shape), "Ask for fewer at a time.")
-        rows = np.empty(shape, np.int64)
-        for one_call in rows.reshape(-1, group):
-            one_call[:] = random.choice(count, group, replace)
-        rows += start
-        if len(unfit):
-            rows += (unfit - np.arange(len(unfit))).searchsorted(rows, "right")
-        return self._columns[_FIRST][rows], int(self._columns[_STEPS][rows].max())
+        ids, longest = np.empty(shape, np.int64), 0
+        calls = ids.reshape(-1) if replace else ids.reshape(-1, group)
+        step = MANY_DRAWS if replace else max(MANY_DRAWS // group, 1)
+        for first in range(0, len(calls), step):
+            rows = calls[first : first + step]
+            for one_call in np.atleast_2d(rows):
+                one_call[:] = random.choice(count, len(one_call), replace)
+            rows += start
+            if len(unfit):
+                rows += (unfit - np.arange(len(unfit))).searchsorted(rows, "right")
+            if (steps := int(self._columns[_STEPS][rows].max())) > longest and len(calls) > step:
+                check_room(steps)
+            rows[:], longest = self._columns[_FIRST][rows], max(longest, steps)
+        return ids, longest
 
     def spans(self, core: Core[Steps]) -> tuple[Array, Array, Array, Array, Array]:
         """Of each episode with a step held, oldest first: first and last id, env, length, if complete."""

@@ -37,7 +37,7 @@ class Merger:
         if is_tensor(self._like) and self._like.is_cpu:
             # NumPy is quicker at this, and no mode of torch that is on at the first read can affect it.
             self._to_tensor, self._library, self._like = capsule_reader(library), np, None
-        self._sources = sources = np.repeat(np.arange(len(counts)), counts)[order]
+        self._sources = sources = np.repeat(np.arange(len(counts), dtype=np.int64), counts)[order]
         # All calls' rows of one part come before those of the next.
         calls = np.arange(order.size // order.shape[-1]).reshape(*order.shape[:-1], 1)
         starts = np.cumsum([0, *counts])[sources]

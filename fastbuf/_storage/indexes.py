@@ -76,12 +76,13 @@ class Indexes:
         layout, memory = self._layout, self._new_memory()
         # At most half full, unless slots could then not be numbered in 32 bits.
         slots = min(1 << (2 * layout.capacity - 1).bit_length(), 1 << 31) if layout.envs > 1 else 0
+        tallied = layout.envs > 1 and not weighted
         by_row = (
             layout.capacity * ctypes.sizeof(Track) + 4 * slots
             if kind == TRACKS
-            else layout.capacity + 8 * layout.tree_nodes
+            else layout.capacity * (1 + 4 * tallied) + 8 * layout.tree_nodes
         )
-        nbytes = by_row + 8 * layout.envs * (length + 3)
+        nbytes = by_row + 8 * layout.envs * (length + 4)
         memory.check_fits("An index of this buffer's episodes", nbytes, "Lower the capacity, or the length.")
         index = Index(kind=kind, width=length, weighted=weighted)
         index.seen, index.firsts, index.gone = (zeros(memory, layout.envs, ctypes.c_int64) for _ in range(3))
@@ -93,6 +94,9 @@ class Indexes:
             index.recent = zeros(memory, layout.envs * length, ctypes.c_int64)
             index.tree = new_tree(layout, memory)
             index.valid = zeros(memory, layout.capacity, ctypes.c_bool)
+            if tallied:
+                index.completed = zeros(memory, layout.envs, ctypes.c_int64)
+                index.tally = zeros(memory, layout.capacity, ctypes.c_int32)
 
         self._table = self._table or self._table_memory.zeros(MAX_INDEXES * ctypes.sizeof(Index))
         if len(self._kept) == MAX_INDEXES:

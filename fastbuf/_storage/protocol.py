@@ -18,6 +18,8 @@ EACH_ENV = -1
 OWN_BETA = -1
 # As the `seed` of a `Pick`: the store's next random number.
 OWN_SEED = -1
+# Choosing so many ids takes long enough to ask first whether their batch can fit.
+MANY_DRAWS = 1 << 14
 
 
 class Counters(NamedTuple):
@@ -112,6 +114,9 @@ class Reader(Protocol):
         goal_rule: Relabeling | GoalRule | None = None,
     ) -> Any:
         """Choose rows, and gather them into a batch."""
+
+    def check_room(self, kind: Any, shape: Shape) -> None:
+        """Raise `MemoryError` if such a batch cannot fit."""
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
         """Ids of held rows, or of starts of this window. No draw is counted."""

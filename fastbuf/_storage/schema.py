@@ -76,7 +76,7 @@ class Steps:
         action: Any,
         extras: Any = None,
         frame_stack: Any = None,
-        frame_axis: Any = 0,
+        frame_axis: Any = None,
         compress: Any = False,
         reward: Any = None,
     ) -> None:
@@ -110,7 +110,7 @@ class Steps:
 
     @classmethod
     def of(
-        cls, fields: dict[str, Any], frame_stack: Any = None, frame_axis: Any = 0, compress: Any = False
+        cls, fields: dict[str, Any], frame_stack: Any = None, frame_axis: Any = None, compress: Any = False
     ) -> "Steps":
         """From the `fields` of a buffer."""
         extras = {name: spec for name, spec in fields.items() if name not in STEP_FIELDS}

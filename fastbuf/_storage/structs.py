@@ -150,6 +150,9 @@ class Index(Struct):
     recent: Span[Int]  # for each env, `width` of its latest ids, plus 1 so that 0 is none
     valid: Span[Flag]  # whether a row starts a window
     weighted: Flag
+    # These two are empty if `weighted`, or for a single env.
+    completed: Span[Int]  # how many windows each env has completed
+    tally: Span[Int32]  # for each row, that count just after its step, modulo 2**32
     tree: Tree  # its leaves are the masses of the rows that start a window, or 1 unless `weighted`
 
     tracks: Span[Track]

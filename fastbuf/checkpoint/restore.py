@@ -15,6 +15,7 @@ from fastbuf.checkpoint.overlap import behind
 from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, join_marks, regions
 from fastbuf.checkpoint.specs import Stored
 from fastbuf.fields import parts
+from fastbuf.frames import default_axis
 
 
 def new_core(m: Manifest, capacity: float, place: Place, compress: Any = None) -> Core[Any]:
@@ -24,7 +25,7 @@ def new_core(m: Manifest, capacity: float, place: Place, compress: Any = None) -
     if m.has_steps:
         obs = m.fields["obs"]
         frame_stack = _option(obs, lambda leaf: leaf.frames if leaf.frames > 1 else None)
-        frame_axis = _option(obs, lambda leaf: -int(leaf.framing.last))
+        frame_axis = _option(obs, _axis)
         compress = _option(obs, lambda leaf: leaf.framing.compressed) if compress is None else compress
         schema = Steps.of(fields, frame_stack, frame_axis, compress)
     elif compress is not None and compress is not False:
@@ -40,12 +41,20 @@ def new_core(m: Manifest, capacity: float, place: Place, compress: Any = None) -
     return core
 
 
+def _axis(leaf: Stored) -> int | None:
+    """The first axis is named only where it is not the default."""
+    if leaf.framing.last:
+        return -1
+    return 0 if leaf.frames > 1 and default_axis(leaf.field.shape, leaf.frames) else None
+
+
 def _option(obs: Any, value_of: Callable[[Stored], Any]) -> Any:
-    """The shortest option that gives each leaf its value. Those that are false are the default."""
+    """The shortest option that gives each leaf its value. None and False are the default."""
     values = set(map(value_of, nesting.leaves_of(obs)))
     if len(values) == 1:
         return values.pop()
-    return {key: value for key, part in parts(obs) if (value := _option(part, value_of))}
+    by_key = {key: _option(part, value_of) for key, part in parts(obs)}
+    return {key: value for key, value in by_key.items() if value is not None and value is not False}
 
 
 def fill(core: Core[Any], source: Source) -> None:

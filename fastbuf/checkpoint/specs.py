@@ -126,7 +126,7 @@ def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
         raise ValueError(f"the shape {field.shape} is too large")
     if node["default"] is not None:
         options.choice("default", node["default"], ("scalar", "array"))
-    framing = read_framing(field, node["name"], node["frames"], node.get("frame_axis"))
+    framing = read_framing(field, node["name"], node["frames"], node.get("frame_axis") or 0)
     if "lz4_bytes" not in node:
         return Stored(node["name"], field, node["default"], framing)
     options.whole(

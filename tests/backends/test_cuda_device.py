@@ -149,8 +149,13 @@ def test_many_blocks_at_once_give_what_the_cpu_gives(torch, priority):
         assert_same(buffer.add(*on_gpu(torch, step), **moved), twin.add(*step, **options))
 
     def reads(each):
-        mix = Mix([(each, 1), (each, 2, Recent(5000))])
-        samplers = [(size, None), (size, Recent(1000)), (size, Distinct()), (2 * envs, PerEnv())]
+        mix = Mix([(each, 1), (each, 2, Recent(5000, ignore_priorities=True))])
+        samplers = [
+            (size, None),
+            (size, Recent(1000, ignore_priorities=True)),
+            (size, Distinct(ignore_priorities=True)),
+            (2 * envs, PerEnv(ignore_priorities=True)),
+        ]
         batches = [each.sample(count, sampler=sampler) for count, sampler in samplers]
         batches += [each.sample_sequences(size // 4, 4, before=1), Goals(each).sample(size)]
         return [*batches, mix.sample(size), mix.sample_sequences((50, 500), 2, time_major=True)]
@@ -180,13 +185,15 @@ def test_a_thousand_replays_equal_the_calls_on_the_cpu(torch):
     envs, rng = 600, np.random.default_rng(1)
     buffer, twin = twins(50_000, envs, priority=proportional(beta_increment=1e-4))
     steps = [[*step, rng.random(512)] for step in islice(stacked_steps(envs), 1001)]
-    mixes = {each: Mix([(each, 1), (each, 1, Recent(900))]) for each in (buffer, twin)}
+    mixes = {
+        each: Mix([(each, 1), (each, 1, Recent(900, ignore_priorities=True))]) for each in (buffer, twin)
+    }
 
     def train(each, *arguments):
         each.add(*arguments[:-1])
         batch = mixes[each].sample(512)
         mixes[each].update_priorities(batch.ids, arguments[-1])
-        return batch.ids, each.sample(envs, sampler=PerEnv()).next_obs
+        return batch.ids, each.sample(envs, sampler=PerEnv(ignore_priorities=True)).next_obs
 
     inputs = on_gpu(torch, steps[0])
     train(buffer, *inputs), train(twin, *steps[0])
@@ -204,14 +211,17 @@ def test_a_thousand_replays_equal_the_calls_on_the_cpu(torch):
 
 def test_the_steady_state_waits_neither_in_torch_nor_in_cupy(torch):
     buffer, _ = twins(100_000, 64, priority=proportional())
-    mix, step = Mix([(buffer, 1), (buffer, 1, Distinct())]), on_gpu(torch, next(stacked_steps(64)))
+    mix, step = (
+        Mix([(buffer, 1), (buffer, 1, Distinct(ignore_priorities=True))]),
+        on_gpu(torch, next(stacked_steps(64))),
+    )
 
     def iterate():
         buffer.add(*step)
         (
-            buffer.sample(64, sampler=PerEnv()),
+            buffer.sample(64, sampler=PerEnv(ignore_priorities=True)),
             buffer.sample_sequences(8, 1),
-            buffer.sample(8, sampler=Recent(9)),
+            buffer.sample(8, sampler=Recent(9, ignore_priorities=True)),
         )
         batch = mix.sample((2, 32))
         mix.update_priorities(batch.ids, batch.reward)

@@ -312,10 +312,16 @@ REFUSED = {
     "a new boundary": (lambda b, *_: b.sample_sequences(4, 2, boundary="cross"), "once before the capture"),
     "new fields": (lambda b, *_: b.sample(4, fields=["obs"]), "once before the capture"),
     "an add without a pool": (lambda b, step, _: b.add(*step), r'pool="worst".*pool=n'),
-    "a new index of envs": (lambda b, *_: b.sample(4, sampler=PerEnv()), "once before the capture"),
+    "a new index of envs": (
+        lambda b, *_: b.sample(4, sampler=PerEnv(ignore_priorities=True)),
+        "once before the capture",
+    ),
     "a new mix": (lambda b, *_: fastbuf.Mix([(b, 1)]).sample(4), "once before the capture"),
     "choices": (lambda b, *_: b.choices().draw((2,), np.random.default_rng(0)), "Recent, Distinct or PerEnv"),
-    "Fresh": (lambda b, *_: b.sample_sequences(4, 2, sampler=Fresh()), "before or after"),
+    "Fresh": (
+        lambda b, *_: b.sample_sequences(4, 2, sampler=Fresh(ignore_priorities=True)),
+        "before or after",
+    ),
     "a mix's host ids": (
         lambda b, step, _: fastbuf.Mix([(b, 1)]).update_priorities([0], 1),
         "before or after",
@@ -439,7 +445,7 @@ def test_shapes_fields_windows_and_goals_replay_as_their_calls(graphs):
         add(*step), twin.add(*step), replay()
         for pair in zip(batches, reads(twin), strict=True):
             assert_same_batch(*pair)
-    assert_same(*(each.sample(8, sampler=Recent(9)) for each in (buffer, twin)))
+    assert_same(*(each.sample(8, sampler=Recent(9, ignore_priorities=True)) for each in (buffer, twin)))
     buffer.end_episode(), twin.end_episode(), add(*step), twin.add(*step), add(*step), twin.add(*step)
     assert_same(*(each.sample_episodes(2) for each in (buffer, twin)))
     assert_same_state(buffer, twin)
@@ -492,7 +498,11 @@ def test_a_pool_is_a_number_or_the_worst_case_and_preparing_again_keeps_it(graph
 
 
 @pytest.mark.parametrize("adds", ["replayed", "called"])
-@pytest.mark.parametrize("sampler", [Recent(17), Distinct(), PerEnv()], ids=repr)
+@pytest.mark.parametrize(
+    "sampler",
+    [Recent(17, ignore_priorities=True), Distinct(ignore_priorities=True), PerEnv(ignore_priorities=True)],
+    ids=repr,
+)
 def test_built_in_samplers_replay_as_their_calls(graphs, sampler, adds):
     (buffer, twin), source = twins(graphs), steps(resets=0.03)
 
@@ -521,7 +531,9 @@ def test_per_env_follows_many_envs_through_replays(graphs, monkeypatch):
     monkeypatch.setattr("fastbuf.backends.cuda.reader._PIECE_ROWS", 1000)
     (buffer, twin), source = twins(graphs, 2500, num_envs=600), stacked_steps(600)
     buffer.add(*(step := next(source))), twin.add(*step)
-    draw, twins_draw = (partial(each.sample, 1200, sampler=PerEnv()) for each in (buffer, twin))
+    draw, twins_draw = (
+        partial(each.sample, 1200, sampler=PerEnv(ignore_priorities=True)) for each in (buffer, twin)
+    )
     draw(), twins_draw(), buffer.prepare_capture()
     replay, batch = graphs.capture(draw)
     for count in (1, 0, 5):
@@ -535,7 +547,7 @@ def test_per_env_follows_many_envs_through_replays(graphs, monkeypatch):
 def test_a_mix_and_its_priority_updates_replay_as_their_calls(graphs):
     online, offline = twins(graphs), twins(graphs, 30, priority=None, n_step=1, seed=1)
     mix, twin = (
-        fastbuf.Mix([(theirs, 2), (ours, 2), (ours, 1, Recent(6))])
+        fastbuf.Mix([(theirs, 2), (ours, 2), (ours, 1, Recent(6, ignore_priorities=True))])
         for ours, theirs in zip(online, offline, strict=True)
     )
     source = steps()

@@ -267,7 +267,9 @@ def test_large_indexes_and_draws_equal_the_cpus(cupy, envs, monkeypatch):
         rng, results = np.random.default_rng(0), {}
         spec = {"achieved_goal": Field(), "desired_goal": Field()}
         buffer = make_replay(backend, 4000, spec, num_envs=envs, priority=proportional())
-        hindsight = fastbuf.Hindsight(buffer, lambda achieved, desired: host(achieved) - host(desired))
+        hindsight = fastbuf.Hindsight(
+            buffer, lambda achieved, desired: host(achieved) - host(desired), terminated_fn="stored"
+        )
         for turn, rows in enumerate([3000, 700, 2300]):  # the last evicts, and an episode spans each gap
             goals = np.arange(rows + 1.0) + buffer.stats()["added"]
             obs, next_obs = (dict.fromkeys(spec, part) for part in (goals[:-1], goals[1:]))

@@ -96,7 +96,9 @@ def test_ids_pass_every_narrower_type(backend, tmp_path, limit):
         buffer.update_priorities(shift + np.arange(21), np.arange(21))
         buffer.update([shift + 2, shift + 18], reward=[5, 6])
         buffer.save(tmp_path / "file")
-        hindsight = fastbuf.Hindsight(buffer, lambda achieved, desired: host(achieved) - host(desired))
+        hindsight = fastbuf.Hindsight(
+            buffer, lambda achieved, desired: host(achieved) - host(desired), terminated_fn="stored"
+        )
         batches = [
             buffer.sample(20),
             buffer.sample_sequences(5, 3),

@@ -153,7 +153,9 @@ def test_a_forked_child_goes_on_with_a_copy_of_its_own():
 READS = {
     "episodes": lambda buffer: buffer.sample_episodes(2),
     "goals": lambda buffer: fastbuf.Goals(buffer).sample(4),
-    "a sampler": lambda buffer: buffer.sample_sequences(4, 2, sampler=PerEnv(), boundary="cross"),
+    "a sampler": lambda buffer: buffer.sample_sequences(
+        4, 2, sampler=PerEnv(ignore_priorities=True), boundary="cross"
+    ),
     "alpha": lambda buffer: setattr(buffer, "alpha", 0.5),
     "seed": lambda buffer: buffer.seed(1),
 }

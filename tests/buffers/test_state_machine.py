@@ -750,7 +750,15 @@ class ReplayMachine(StepRules, CommonRules):
             return host(achieved)[:, 0] == host(desired)[:, 0]
 
         functions = {"reward_fn": reward_fn, "terminated_fn": terminated_fn if judged else None}
-        batch = host(Hindsight(self.buffer, **functions, strategy=strategy, ratio=0.7).sample(12))
+        batch = host(
+            Hindsight(
+                self.buffer,
+                reward_fn,
+                terminated_fn=terminated_fn if judged else "stored",
+                strategy=strategy,
+                ratio=0.7,
+            ).sample(12)
+        )
         ids, rows = batch["ids"].tolist(), []
         for index, relabeled, goal in zip(
             ids, batch.pop("relabeled"), batch["obs"]["desired_goal"], strict=True

@@ -25,7 +25,9 @@ def walked(obs=GOALS, backend="numba", output="torch", **options):
 
 
 def hindsight(buffer):
-    return fastbuf.Hindsight(buffer, lambda achieved, desired: host(achieved)[:, 0] - host(desired)[:, 0])
+    return fastbuf.Hindsight(
+        buffer, lambda achieved, desired: host(achieved)[:, 0] - host(desired)[:, 0], terminated_fn="stored"
+    )
 
 
 def refilling(buffer):

@@ -23,7 +23,9 @@ def walked(backend, output="jax", **options):
 
 
 def hindsight(buffer):
-    return fastbuf.Hindsight(buffer, lambda achieved, desired: host(achieved)[:, 0] - host(desired)[:, 0])
+    return fastbuf.Hindsight(
+        buffer, lambda achieved, desired: host(achieved)[:, 0] - host(desired)[:, 0], terminated_fn="stored"
+    )
 
 
 WAYS = {

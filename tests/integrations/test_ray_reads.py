@@ -26,7 +26,7 @@ from ray_support import (
 from support import assert_same, host, proportional
 
 import fastbuf
-from fastbuf import BufferWarning, EmptyBufferError, Field, Mix, Prioritized
+from fastbuf import EmptyBufferError, Field, Mix, Prioritized
 from fastbuf.integrations.ray import ShardLostWarning, numbering, shard
 from fastbuf.nesting import map_leaves
 from fastbuf.parallel import prefetch
@@ -168,15 +168,17 @@ def test_built_in_samplers(backend):
         windows = buffer.sample_sequences(shape, 4, sampler=sampler, fields=["action"])
         return buffer.sample(shape, sampler=sampler, fields=["action"]).action, windows.action[..., 0]
 
-    for drawn, among in zip(both(Distinct(), (100, 30)), (rows, starts), strict=True):
+    for drawn, among in zip(both(Distinct(ignore_priorities=True), (100, 30)), (rows, starts), strict=True):
         assert all(len(set(minibatch)) == 30 for minibatch in drawn)
         assert_uniform(drawn, among)
-    assert_uniform(both(Distinct(), (500, 2))[0][:, 1], rows)
-    for drawn, among in zip(both(PerEnv(), (10, 200)), (rows, starts), strict=True):
+    assert_uniform(both(Distinct(ignore_priorities=True), (500, 2))[0][:, 1], rows)
+    for drawn, among in zip(both(PerEnv(ignore_priorities=True), (10, 200)), (rows, starts), strict=True):
         assert_uniform(drawn[:, :100], [action for action in among if action < 100])
         assert_uniform(drawn[:, 100:], [action for action in among if action >= 100])
     for newest, firsts in ((12, (4, 124)), (30, (0, 110)), (10**6, (0, 100))):
-        for drawn, among in zip(both(Recent(newest), 2000), (rows, starts), strict=True):
+        for drawn, among in zip(
+            both(Recent(newest, ignore_priorities=True), 2000), (rows, starts), strict=True
+        ):
             assert_uniform(drawn, [action for action in among if action >= firsts[action >= 100]])
 
 
@@ -191,7 +193,9 @@ def test_recent_starts_are_counted_in_a_ring_that_has_wrapped(added):
             )
     starts = buffer.get(buffer.starts(3)).action
     for each in (17, 70, 100):
-        drawn = buffer.sample_sequences(3000, 3, sampler=Recent(2 * each)).action[:, 0]
+        drawn = buffer.sample_sequences(3000, 3, sampler=Recent(2 * each, ignore_priorities=True)).action[
+            :, 0
+        ]
         assert_uniform(drawn, starts[starts % 1000 >= added - each])
         share = np.mean(starts[starts % 1000 >= added - each] < 1000)
         assert np.mean(drawn < 1000) == pytest.approx(share, abs=0.035)
@@ -265,14 +269,30 @@ def failing(buffer, shape, random):
         (lambda b: b.get_sequences([1, 59], 2, boundary="inside"), ValueError, "id 59 does not start 2"),
         (lambda b: b.sample_sequences(2, 31), EmptyBufferError, "No episode has 31 steps"),
         (lambda b: b.sample_sequences(2, 51), ValueError, "the smallest holds 50"),
-        (lambda b: b.sample_sequences(2, 2, sampler=Fresh()), ValueError, "shards do not share"),
-        (lambda b: b.sample_sequences(2, 31, sampler=PerEnv()), EmptyBufferError, "Env 0 has no start"),
-        (lambda b: b.sample_sequences(2, 9, sampler=Recent(8)), EmptyBufferError, "newest 8 rows hold no"),
-        (lambda b: b.sample(41, sampler=Distinct()), EmptyBufferError, "fewer than 41"),
+        (
+            lambda b: b.sample_sequences(2, 2, sampler=Fresh(ignore_priorities=True)),
+            ValueError,
+            "shards do not share",
+        ),
+        (
+            lambda b: b.sample_sequences(2, 31, sampler=PerEnv(ignore_priorities=True)),
+            EmptyBufferError,
+            "Env 0 has no start",
+        ),
+        (
+            lambda b: b.sample_sequences(2, 9, sampler=Recent(8, ignore_priorities=True)),
+            EmptyBufferError,
+            "newest 8 rows hold no",
+        ),
+        (lambda b: b.sample(41, sampler=Distinct(ignore_priorities=True)), EmptyBufferError, "fewer than 41"),
         (lambda b: b.sample(1, sampler=lambda *_: [999]), IndexError, "id 999 was never issued"),
         (lambda b: b.sample(2, sampler=lambda *_: [0]), ValueError, "sampler's ids have shape"),
         (lambda b: b.sample(2, sampler=failing), ValueError, "of my own"),
-        (lambda b: b.sample(2, sampler=Recent(3), beta=1), ValueError, "Leave beta out"),
+        (
+            lambda b: b.sample(2, sampler=Recent(3, ignore_priorities=True), beta=1),
+            ValueError,
+            "Leave beta out",
+        ),
         (lambda b: setattr(b, "alpha", -1), ValueError, "alpha"),
         (lambda b: setattr(b, "max_priority", -1), ValueError, "max_priority"),
         (lambda b: b.seed(-1), ValueError, "seed"),
@@ -290,24 +310,27 @@ def test_a_refused_read_changes_nothing(call, error, words):
         walk(each.writer(0), [10])
     assert buffer.stats() | {"nbytes": 0} == twin.stats() | {"nbytes": 0}
     assert_same(buffer.priorities(buffer.ids()), twin.priorities(twin.ids()))
-    for sampler in (None, Distinct()):
+    for sampler in (None, Distinct(ignore_priorities=True)):
         assert_same(buffer.sample(20, sampler=sampler), twin.sample(20, sampler=sampler))
 
 
 def test_an_env_without_rows_is_named_as_the_caller_knows_it(backend):
     buffer = numbered_buffer(LocalBuffer, num_envs=4, backend=backend)
     with pytest.raises(EmptyBufferError, match="is empty"):
-        buffer.sample(4, sampler=Distinct())
+        buffer.sample(4, sampler=Distinct(ignore_priorities=True))
     for env in range(3):
         walk(buffer.writer(env), [env])
     with pytest.raises(EmptyBufferError, match="Env 3 has no row"):
-        buffer.sample(4, sampler=PerEnv())
+        buffer.sample(4, sampler=PerEnv(ignore_priorities=True))
     assert buffer.choices().draw((3,), np.random.default_rng(0), env_ids=[2, 0, 1]).tolist() == [1, 0, 2]
 
 
 def draws_of(buffer):
     len(buffer)  # so that the learner knows the total
-    return [buffer.sample(20, sampler=sampler).action.tolist() for sampler in (None, Distinct(), Distinct())]
+    return [
+        buffer.sample(20, sampler=sampler).action.tolist()
+        for sampler in (None, Distinct(ignore_priorities=True), Distinct(ignore_priorities=True))
+    ]
 
 
 def test_seeds_and_saves_fix_the_draws(tmp_path):
@@ -323,7 +346,7 @@ def test_seeds_and_saves_fix_the_draws(tmp_path):
     buffer.seed()
     loaded.seed()
     assert draws_of(loaded) != draws_of(buffer)
-    with pytest.warns(BufferWarning, match=r"Call seed\(n\)"):
+    with pytest.raises(AttributeError, match=r"Call buffer.seed\(n\)"):
         buffer.seed = 3
 
 
@@ -361,18 +384,21 @@ def test_an_assigned_max_priority_is_that_of_new_rows_in_every_shard(assigned):
     )
 
 
-def test_without_priorities_alpha_is_only_an_attribute():
-    class Own(LocalBuffer):
-        def __init__(self, *arguments, **options):
-            self.alpha = 3
-            super().__init__(*arguments, **options)
-            self.max_priority = 4
-
-    buffer = numbered_buffer(Own, priority=None)
-    assert (buffer.alpha, buffer.max_priority) == (3, 4)
-    with pytest.warns(BufferWarning, match="Assigning alpha has no effect"):
-        buffer.alpha = 5
-    assert not hasattr(numbered_buffer(LocalBuffer, priority=None), "alpha")
+@pytest.mark.parametrize(
+    ("priority", "names"),
+    [
+        (None, "alpha max_priority compress capacity num_envs shards backend timeout device"),
+        (Prioritized(initial="held"), "max_priority eps"),
+    ],
+)
+def test_an_assignment_that_would_have_no_effect_is_refused(priority, names):
+    buffer = numbered_buffer(LocalBuffer, priority=priority)
+    assert hasattr(buffer, "alpha") == hasattr(buffer, "max_priority") == bool(priority)
+    for name in names.split():
+        before = getattr(buffer, name, None)
+        with pytest.raises(AttributeError, match=name):
+            setattr(buffer, name, 5)
+        assert getattr(buffer, name, None) == before
 
 
 @pytest.mark.parametrize("time_major", [False, True])
@@ -407,7 +433,7 @@ def test_shards_are_a_part_of_a_mix(backend, time_major):
 def test_windows_and_mixes_arrive_in_other_libraries(output):
     pytest.importorskip(output)
     buffer, big = filled(Prioritized(), output=output)
-    for source in (buffer, Mix([(buffer, 1)]), Mix([(buffer, 1, Distinct())])):
+    for source in (buffer, Mix([(buffer, 1)]), Mix([(buffer, 1, Distinct(ignore_priorities=True))])):
         batch = source.sample_sequences(6, 3, before=1, time_major=True)
         assert type(batch.reward).__module__.startswith(output)
         expected = big.get_sequences(in_big(buffer, big, batch.ids[1]), 3, before=1, time_major=True)
@@ -431,7 +457,9 @@ def test_the_ids_of_a_loaded_buffer_fit_a_mix(tmp_path, monkeypatch):
 
 def test_prefetch():
     buffer = uneven()
-    with prefetch(buffer, (2, 4), length=3, sampler=PerEnv(), fields=["env_id"]) as batches:
+    with prefetch(
+        buffer, (2, 4), length=3, sampler=PerEnv(ignore_priorities=True), fields=["env_id"]
+    ) as batches:
         assert next(batches).env_id[..., 0].tolist() == [[0, 0, 1, 1]] * 2
     with prefetch(buffer, 8) as batches:
         batch = next(batches)

@@ -21,7 +21,7 @@ RUN = [page for page in PAGES if snippets(page) and page.stem != "recipes"]  # w
 
 
 def played(envs, **options):
-    buffer = fastbuf.ReplayBuffer.from_env(envs, 1000, priority=fastbuf.Prioritized(), **options)
+    buffer = fastbuf.ReplayBuffer.from_env(envs, 1000, **{"priority": fastbuf.Prioritized(), **options})
     envs = fastbuf.record(envs, buffer)
     envs.reset(seed=0)
     for _ in range(100):
@@ -52,7 +52,11 @@ def given(page, torch):
         )
         return names | {"buffer": played(gym.wrappers.Autoreset(env))}
     if page == "sampling":
-        return {"online": played(envs), "offline": played(envs), **names}
+        return names | {
+            "buffer": played(envs, priority=None),
+            "online": played(envs),
+            "offline": played(envs),
+        }
     if page == "offline":
         columns = names["buffer"].to_dict()
         with pytest.importorskip("h5py").File("halfcheetah-medium.hdf5", "w") as file:

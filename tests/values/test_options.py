@@ -123,12 +123,12 @@ def test_a_plain_buffer_may_use_the_names_of_a_step(backend):
         (Field((4, 3)), 0),
         (Field((4, 3)), -2),
         (Field((4, 3)), 2.5),
-        (Field((4, 3)), 3),
+        (Field((4, 5)), 3),
         (Field((4, 3)), 8),
         (Field(), 2),
         (Field((4, 3)), {"pixels": 4}),
         ({"pixels": Field((4, 3))}, {"pixles": 4}),
-        ({"pixels": Field((4, 3))}, {"pixels": 3}),
+        ({"pixels": Field((4, 5))}, {"pixels": 3}),
     ],
 )
 def test_a_frame_stack_that_does_not_fit_the_observation(backend, obs, frame_stack):

@@ -48,7 +48,11 @@ def _enable_starts(s: State, intake: Intake, index: Index) -> None:
         recent[seen % length] = id_ + 1
         index.seen[header.env] = seen + 1
         start = recent[(seen + 1) % length] - 1
-        if start >= s.oldest and (index.kind == ACROSS or header.step >= length - 1):
+        completes = start >= s.oldest and (index.kind == ACROSS or header.step >= length - 1)
+        if len(index.tally):
+            index.completed[header.env] += completes
+            index.tally[row_of(s, id_)] = index.completed[header.env]
+        if completes:
             row = row_of(s, start)
             index.valid[row] = True
             masses(index.tree)[row] = masses(s.tree)[row] if index.weighted else 1.0

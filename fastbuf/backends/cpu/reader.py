@@ -21,7 +21,7 @@ from fastbuf._storage.layout import (
     WEIGHT,
     Layout,
 )
-from fastbuf._storage.protocol import Choice, Columns, GoalRule, Pick, Relabeling
+from fastbuf._storage.protocol import MANY_DRAWS, Choice, Columns, GoalRule, Pick, Relabeling
 from fastbuf._storage.structs import Index, State, Tree
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import MAX_CAPACITY
@@ -206,8 +206,14 @@ class Reader:
             self._finish(kind, arrays)
         return kind.stage.deliver(room, shape, out)
 
+    def check_room(self, kind: Kind, shape: Shape) -> None:
+        nbytes = math.prod(shape) * kind.batch.draw_size
+        check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
+
     def _accepted(self, kind: Kind, given: Any) -> Array:
         ids = inputs.read_integers("ids", given).copy()  # or they might change once they are checked
+        if ids.size >= MANY_DRAWS:  # checking a start walks its whole window
+            self.check_room(kind, ids.shape)
         if (bad := compiled(placing.check)(self._state, kind.outputs, ids)) != placing.ACCEPTED:
             inputs.check_held(ids.reshape(-1)[bad : bad + 1], self._held())
             assert kind.batch.window

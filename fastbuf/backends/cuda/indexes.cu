@@ -18,7 +18,9 @@ __device__ i64 enable_start(const State& s, const Index& index, i64 id) {
         recent[seen % length] = id + 1;
         start = recent[(seen + 1) % length] - 1;
     }
-    if (start < s.oldest || (index.kind == INSIDE && header.step < length - 1)) return -1;
+    bool completes = start >= s.oldest && (index.kind == ACROSS || header.step >= length - 1);
+    if (index.tally.count) index.tally[row_of(s, id)] = int(index.completed[header.env] += completes);
+    if (!completes) return -1;
     set_start(s, index, row_of(s, start), true);
     return row_of(s, start);
 }

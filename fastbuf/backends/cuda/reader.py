@@ -145,6 +145,13 @@ class Reader:
         return kind.handoff.deliver(block, form, out)
 
     @queues
+    def check_room(self, kind: Kind, shape: Shape) -> None:
+        if (
+            not self.session.device.capturing
+        ):  # only the allocator knows. Its pool keeps the block for the read.
+            self.session.scratch.block(kind.handoff.form(shape).nbytes)
+
+    @queues
     def check_part(self, batch: BatchLayout, share: Share) -> None:
         if (held := self._known_held()) is not None and not held:
             raise inputs.empty_part(share.source)

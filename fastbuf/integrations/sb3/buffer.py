@@ -55,7 +55,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         gamma: The discount factor of returns. By default the algorithm's, or 0.99 without one.
         frame_stack: The `n_stack` of a `VecFrameStack`, so that each frame is stored once. For some keys of
             a Dict: `{"pixels": 4}`.
-        frame_axis: -1 if the algorithm sees the frames on the last axis, without a `VecTransposeImage`.
+        frame_axis: As in `fastbuf.ReplayBuffer`. Frames are last only without a `VecTransposeImage`.
         compress: Hold frames losslessly compressed. See `fastbuf.ReplayBuffer`.
         priority: `Prioritized(...)`, for a `train()` that calls `sample_weighted` and `update_priorities`.
         backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
@@ -80,7 +80,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         n_steps: int = 1,
         gamma: float | None = None,
         frame_stack: Any = None,
-        frame_axis: Any = 0,
+        frame_axis: Any = None,
         compress: Any = False,
         priority: Prioritized | None = None,
         backend: str = "numba",
