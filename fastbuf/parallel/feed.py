@@ -40,7 +40,10 @@ _LARGE_SLOT_BYTES = 1 << 17
 class Feed:
     """One writer, as the inbox sees it. Any method may be interrupted, and then called again."""
 
-    def __init__(self, buffer: Buffer | ReplayBuffer, env_ids: tuple[int, ...], slots: int) -> None:
+    def __init__(
+        self, buffer: Buffer | ReplayBuffer, env_ids: tuple[int, ...], slots: int, refused: list[float]
+    ) -> None:
+        """The priorities of steps that are left out are appended to `refused`."""
         self._buffer, self.env_ids, self._envs = buffer, env_ids, np.array(env_ids, np.int64)
         self._core = core_of(buffer)
         self.lanes = len(env_ids) or 1
@@ -48,6 +51,8 @@ class Feed:
         self._ring = Ring(self._segment.map(), self._core.layout, slots, self.lanes)
         self._large = slot_size(self._core.layout, self.lanes) >= _LARGE_SLOT_BYTES
         self._read = 0
+        self._priority = self._core.layout.priority  # as the writer knows it
+        self._refused = refused
         self.sealed = False
         self._final: int | None = None
 
@@ -121,12 +126,29 @@ class Feed:
         while self._read < written:
             start = self._read % ring.slots
             count = min((newest if self._read < newest else written) - self._read, ring.slots - start)
+            if self._core.layout.priority is not self._priority:
+                count = self._screened(start, count)
             if self.lanes > 1 and (count <= self.lanes or self._large):
                 rows += sum(self._move_slot(slot) for slot in range(start, start + count))
             else:
                 rows += sum(self._move_lane(lane, start, start + count) for lane in range(self.lanes))
             self._read += count
         return rows
+
+    def _screened(self, start: int, count: int) -> int:
+        """Leave out the first slot's steps whose priority is too large for a newer alpha.
+
+        Returns how many slots can be moved before the next such step.
+        """
+        marks, priorities = self._ring.marks[start:][:count], self._ring.priorities[start:][:count]
+        bad = (marks & HAS_PRIORITY != 0) & (abs(priorities) > self._core.priority_options("priority=").limit)
+        if bad[0].any():
+            if self.env_ids:  # or a return could bridge the gap
+                with self._core.lock:
+                    self._core.store.end_episodes(self._envs[bad[0]])
+            self._refused += abs(priorities[0, bad[0]]).tolist()
+            marks[0, bad[0]], bad[0] = 0, False
+        return int(bad.any(axis=1).argmax()) or count
 
     def _move_slot(self, slot: int) -> int:
         ring = self._ring

@@ -14,6 +14,7 @@ from fastbuf.arrays import Shape
 from fastbuf.buffer import Buffer
 from fastbuf.parallel import segment
 from fastbuf.parallel.feed import Feed
+from fastbuf.parallel.refusals import left_out
 from fastbuf.parallel.ring import InboxClosedError, attempts, default_slots, offsets
 from fastbuf.parallel.writers import RecordWriter, StepWriter
 from fastbuf.replay import ReplayBuffer
@@ -85,6 +86,7 @@ class Inbox(Generic[B]):
         self._closed = self._inherited = False
         self._sweep_at = 0.0
         self._unreported = 0  # steps moved since `drain` last returned
+        self._refused: list[float] = []  # the priorities of steps that were left out, until they are reported
         _inboxes.add(self)
 
     def _slots(self, lanes: int) -> int:
@@ -120,7 +122,7 @@ class Inbox(Generic[B]):
                         "that writer or end its process first, or give each actor env_ids of its own."
                     )
             self._make_room(earlier)
-            feed = Feed(self.buffer, envs, self._slots(len(envs) or 1))
+            feed = Feed(self.buffer, envs, self._slots(len(envs) or 1), self._refused)
             writer = feed.writer(shape, self._timeout)
             self._feeds.append(feed)
             self._open_gates()
@@ -161,6 +163,8 @@ class Inbox(Generic[B]):
 
         Raises:
             TimeoutError: The writers did not send enough within `timeout` seconds.
+            ValueError: Steps were left out, since their priorities are too large for an `alpha` that was
+                assigned after their writer was made. All others have been moved.
         """
         wait, deserted = options.flag("wait", wait), False
         for _ in attempts(self._timeout):
@@ -168,6 +172,7 @@ class Inbox(Generic[B]):
                 self._check_open()
                 self._collect()
                 owed = self._open_gates()
+                self._report()
                 if owed <= 0 or not wait or deserted:
                     moved, self._unreported = self._unreported, 0
                     return moved
@@ -195,6 +200,12 @@ class Inbox(Generic[B]):
             self._unreported += feed.move()
             if feed.sealed:
                 self._retire(feed)
+
+    def _report(self) -> None:
+        if self._refused:
+            error = left_out(core_of(self.buffer).priority_options("priority="), self._refused)
+            self._refused.clear()
+            raise error
 
     def _retire(self, feed: Feed) -> None:
         feed.end_episodes()
@@ -236,6 +247,7 @@ class Inbox(Generic[B]):
             for feed in self._feeds:
                 feed.seal()
             self._collect()
+            self._report()
 
     def __enter__(self) -> Self:
         return self

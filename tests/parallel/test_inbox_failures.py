@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import add_step, assert_same, held, listed, make_buffer, make_replay
 
-from fastbuf import Field
+from fastbuf import Field, Prioritized
 from fastbuf.parallel import Inbox, InboxClosedError, atomics, feed, ring, segment
 
 
@@ -291,3 +291,35 @@ def test_on_arm_the_shared_words_get_acquire_and_release_instructions():
     words = machine.emit_assembly(binding.parse_assembly(atomics.source())).split()
     accesses = [word for word in words if word in ("ldar", "stlr", "ldr", "str", "ldapr")]
     assert accesses == ["ldar", "stlr", "stlr", "ldar"]
+
+
+@pytest.mark.parametrize("envs", [1, 2, 8])
+@pytest.mark.parametrize("bad", [0, 2, 4])
+@pytest.mark.parametrize("call", ["drain", "close"])
+def test_a_priority_that_a_newer_alpha_cannot_take_costs_only_its_step(backend, envs, bad, call):
+    buffer = make_replay(backend, 64, num_envs=envs, priority=Prioritized())
+    with Inbox(buffer) as inbox:
+        writer, zeros = inbox.writer(), np.zeros(envs)
+        buffer.alpha = 10
+        for t in range(5):
+            priority = np.where((np.arange(envs) == 0) & (t == bad), -1e35, 1)
+            writer.add(zeros, np.arange(envs) * 10 + t, zeros, zeros.copy(), False, priority=priority)
+        with pytest.raises(ValueError, match=r"Left out 1 .* priority 1e\+35"):
+            getattr(inbox, call)()
+        assert len(buffer) == 5 * envs - 1
+        assert getattr(inbox, call)() in (None, 5 * envs - 1)
+    rows = held(buffer, n_step=9)
+    steps = dict(zip(rows["action"].tolist(), rows["steps"].tolist(), strict=True))
+    expected = {env * 10 + t: 5 - t for env in range(envs) for t in range(5) if env or t > bad}
+    assert steps == expected | {t: bad - t for t in range(bad)}
+
+
+def test_records_with_such_priorities_are_reported_together():
+    buffer = make_buffer("numba", priority=Prioritized())
+    with Inbox(buffer) as inbox:
+        (writer := inbox.writer()).extend(x=range(5), priority=[1e35, 1, 1e35, 1e35, 1])
+        buffer.alpha = 10
+        with pytest.raises(ValueError, match="Left out 3 "):
+            inbox.drain()
+        writer.add(x=5)
+    assert listed(held(buffer)["x"]) == [1, 4, 5]
