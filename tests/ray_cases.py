@@ -21,7 +21,7 @@ import ray_support as checks
 from support import host
 
 import fastbuf
-from fastbuf.integrations.ray import ShardedReplayBuffer, ShardLostError
+from fastbuf.integrations.ray import ShardedReplayBuffer, ShardLostError, ShardLostWarning
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "apex_ray.py"
 
@@ -138,6 +138,21 @@ def test_killed_shards_restart_and_old_ids_never_land_on_new_rows(tmp_path):
         assert loaded.get(loaded.ids()[:50]).action.tolist() == list(range(19_952, 20_002))
     with pytest.raises(ShardLostError, match="Shard 1 is gone"):
         checks.walk(writer, [0])
+
+
+def test_calls_that_ray_gives_up_on_during_a_restart_are_sent_again():
+    with checks.numbered_buffer(ShardedReplayBuffer, actor_options={"max_task_retries": 0}) as buffer:
+        kill(buffer, 0)
+        checks.walk(buffer.writer(0, chunk_size=10), range(40))
+        with pytest.warns(ShardLostWarning):
+            assert buffer.get(buffer.ids(), n_step=40).steps.tolist() == list(range(40, 0, -1))
+
+
+def test_without_restarts_a_lost_shard_raises():
+    with checks.numbered_buffer(ShardedReplayBuffer, actor_options={"max_restarts": 0}) as buffer:
+        kill(buffer, 0)
+        with pytest.raises(ShardLostError, match="Shard 0 is gone"):
+            len(buffer)
 
 
 def test_a_shard_that_cannot_start_says_why():

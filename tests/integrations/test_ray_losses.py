@@ -1,6 +1,8 @@
 """Saves and lost shards, on shards in this process. Ray is not needed."""
 
+import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ from ray_support import (
 from support import assert_same
 
 import fastbuf
-from fastbuf.integrations.ray import ShardLostWarning
+from fastbuf.integrations.ray import ShardedReplayBuffer, ShardLostWarning, actors
 
 
 @pytest.fixture
@@ -165,3 +167,106 @@ def test_a_damaged_file_is_named_and_leaves_no_shards_behind(buffer, tmp_path, n
     with pytest.raises(fastbuf.CheckpointError, match=name):
         LocalBuffer.load(tmp_path)
     assert set(LocalRemote.processes) == running
+
+
+def test_cleared_rows_do_not_come_back_with_a_restart(buffer, tmp_path):
+    walk(buffer.writer(0), [0, 1])
+    buffer.save()
+    buffer.clear()
+    buffer.process(0).restart()
+    with pytest.warns(ShardLostWarning, match="with no rows"):
+        assert len(buffer) == 0
+    walk(buffer.writer(0), [2])
+    buffer.save()
+    for each in (buffer, LocalBuffer.load(tmp_path)):
+        each.process(0).restart()
+        with pytest.warns(ShardLostWarning):
+            assert each.column("action").tolist() == [2]
+
+
+def test_a_save_from_before_clears_were_noted_loads(buffer, tmp_path):
+    walk(buffer.writer(0), [0])
+    buffer.save()
+    (path,) = tmp_path.rglob("0.json")
+    path.write_text(json.dumps({n: v for n, v in json.loads(path.read_text()).items() if n != "cleared"}))
+    assert len(LocalBuffer.load(tmp_path)) == 1
+
+
+def test_an_update_that_timed_out_cannot_undo_a_later_one(buffer):
+    walk(buffer.writer(0), [0])
+    ids, process = buffer.ids(), buffer.process(0)
+    buffer.update_priorities(ids, 2)
+    process.stalled = True
+    with pytest.raises(TimeoutError):
+        len(buffer)
+    buffer.update_priorities(ids, 3)
+    with pytest.raises(TimeoutError):
+        len(buffer)
+    process.calls.reverse()
+    process.stalled = False
+    assert buffer.priorities(ids).tolist() == [3]
+
+
+class StandInRay:
+    """What `Actor` uses of Ray, in this process. While `outage` lasts, calls fail as Ray's do."""
+
+    class exceptions:
+        GetTimeoutError = type("GetTimeoutError", (TimeoutError,), {})
+        RayActorError = type("RayActorError", (Exception,), {})
+        ActorUnavailableError = type("ActorUnavailableError", (RayActorError,), {})
+        ActorUnschedulableError = type("ActorUnschedulableError", (Exception,), {})
+
+    outage, runs_anyway = 0, False
+
+    def options(self, **_):
+        return self
+
+    def remote(self, *arguments):
+        host = actors.ShardHost(*arguments)
+
+        def call(message):
+            if not self.outage:
+                return host.call(message)
+            self.outage -= 1
+            if self.runs_anyway:
+                host.call(message)
+            return self.exceptions.ActorUnavailableError()
+
+        return SimpleNamespace(call=SimpleNamespace(remote=call))
+
+    def get(self, answer, timeout):
+        if isinstance(answer, self.exceptions.RayActorError):
+            raise answer
+        return answer
+
+
+@pytest.fixture(params=[False, True], ids=["calls lost", "answers lost"])
+def ray(request, monkeypatch):
+    ray = StandInRay()
+    ray.runs_anyway = request.param
+    for name in ("_running_ray", "_actor_class"):
+        monkeypatch.setattr(actors, name, lambda: ray)
+    monkeypatch.setattr(actors, "_RETRY_SECONDS", 0.001, raising=False)
+    return ray
+
+
+def test_a_shard_that_is_unavailable_for_a_while_is_waited_for(ray):
+    buffer = numbered_buffer(ShardedReplayBuffer)
+    ray.outage = 3
+    walk(buffer.writer(0, chunk_size=2), range(12))
+    ray.outage = 3
+    assert buffer.get(buffer.ids(), n_step=12).steps.tolist() == [*range(12, 0, -1)]
+
+
+def test_a_shard_that_stays_unavailable_times_out_and_loses_nothing(ray):
+    buffer = numbered_buffer(ShardedReplayBuffer, timeout=0.02)
+    writer = buffer.writer(0)
+    walk(writer, [0])
+    buffer.update_priorities(buffer.ids(), 7)
+    ray.outage = 10**9
+    for call in (lambda: walk(writer, [1], priority=2), writer.flush, buffer.stats):
+        with pytest.raises(TimeoutError, match="Shard 0 has not answered"):
+            call()
+    ray.outage, buffer._links.timeout, writer._timeout = 0, 60, 60
+    writer.flush()
+    assert buffer.priorities(buffer.ids()).tolist() == [7, 2]

@@ -1,6 +1,8 @@
 """How steps reach their shards, on shards in this process. Ray is not needed."""
 
 import pickle
+from collections import deque
+from itertools import permutations
 
 import gymnasium as gym
 import numpy as np
@@ -135,3 +137,57 @@ def test_record_takes_a_writer():
     ours, theirs = (each.ids()[each.get(each.ids()).obs[:, 0].argsort()] for each in (buffer, big))
     assert_same(buffer.get(ours), dict(big.get(theirs).items()) | {"ids": ours})
     assert big.stats()["episodes"] > 6
+
+
+def assert_one_episode(buffer, steps):
+    batch = buffer.get(buffer.ids(), n_step=steps)
+    assert (batch.action.tolist(), batch.steps.tolist()) == ([*range(steps)], [*range(steps, 0, -1)])
+
+
+@pytest.mark.parametrize("order", [*permutations(range(4)), (1, 0, 1, 3, 2, 0), (0, 1, 2, 3, 1)], ids=str)
+def test_chunks_may_arrive_in_any_order_and_twice(order):
+    buffer = numbered_buffer(LocalBuffer, 200)
+    writer, process = buffer.writer(0, chunk_size=10), buffer.process(0)
+    for i in range(40):
+        writer.add(i, i, 1, i + 1, False)
+    process.calls = deque([process.calls[place] for place in order])
+    writer.flush()
+    assert_one_episode(buffer, 40)
+
+
+def test_after_one_late_chunk_the_others_are_sent_once_again():
+    buffer = numbered_buffer(LocalBuffer, 200)
+    writer, process = buffer.writer(0, chunk_size=1), buffer.process(0)
+    before = len(process.log)
+    for i in range(100):
+        writer.add(i, i, 1, i + 1, False)
+        if i == 1:
+            process.calls.reverse()
+    writer.flush()
+    assert len(process.log) - before <= 104
+    assert_one_episode(buffer, 100)
+
+
+def test_a_chunk_that_is_repeated_after_another_writers_is_not_added_again():
+    buffer = numbered_buffer(LocalBuffer)
+    walk(buffer.writer(0), [0])
+    repeated = buffer.process(0).log[-1]
+    walk(buffer.writer(0), [1])
+    buffer.process(0).calls.append(repeated)
+    assert buffer.column("action").tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("bad", [0, 2, 4])
+def test_a_priority_that_a_newer_alpha_cannot_take_costs_only_its_step(bad):
+    buffer = numbered_buffer(LocalBuffer)
+    writer = buffer.writer(0)
+    buffer.alpha = 10
+    for i in range(5):
+        writer.add(0, i, 1, 0, False, priority=-1e35 if i == bad else 1)
+    with pytest.raises(ValueError, match=r"Left out 1 .* priority 1e\+35"):
+        writer.flush()
+    writer.add(0, 5, 1, 0, False)
+    writer.flush()
+    batch = buffer.get(buffer.ids(), n_step=9)
+    assert batch.action.tolist() == [i for i in range(6) if i != bad]
+    assert batch.steps.tolist() == [*range(bad, 0, -1), *range(5 - bad, 0, -1)]

@@ -1,7 +1,9 @@
 """A shard as a Ray actor. This is the only module that calls Ray."""
 
 import functools
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fastbuf._util.extras import require
@@ -12,19 +14,23 @@ from fastbuf.integrations.ray.shard import Shard
 # Ray restarts a shard, and repeats the calls that it had not answered. A call that itself ends the process,
 # for lack of memory say, must not be repeated forever.
 _OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, "max_task_retries": 5}
+_RETRY_SECONDS = 0.1
 
 
 class Remote(Protocol):
-    """A shard somewhere else. It can be pickled, and runs each sender's calls in order."""
+    """A shard somewhere else. It can be pickled. A call may run twice, or after a later one."""
 
     def __init__(self, index: int, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> None:
         """Start a `Shard(*arguments)`, without waiting for it."""
 
     def send(self, method: str, *arguments: Any) -> Any:
-        """Call a method without waiting, and return a ticket. The arguments are copied at once."""
+        """Call a method without waiting, and return a ticket. Until the answer, the arguments must stay."""
 
     def receive(self, ticket: Any, timeout: float) -> Any:
-        """The result, with read-only arrays. Raises the call's error, `TimeoutError` or `ShardLostError`."""
+        """The result, with read-only arrays. Raises the call's error, `TimeoutError` or `ShardLostError`.
+
+        After a `TimeoutError`, the ticket is still good.
+        """
 
     def stop(self) -> None: ...
 
@@ -62,6 +68,12 @@ def _actor_class() -> Any:
     return _running_ray().remote(ShardHost)
 
 
+@dataclass
+class _Ticket:
+    message: wire.Message
+    answer: Any  # Ray's reference, from the latest attempt
+
+
 class Actor:
     """See `Remote`."""
 
@@ -72,17 +84,18 @@ class Actor:
 
     def send(self, method: str, *arguments: Any) -> Any:
         _running_ray()
-        return self.handle.call.remote(wire.encode((method, arguments)))
+        message = wire.encode((method, arguments))
+        return _Ticket(message, self.handle.call.remote(message))
 
     def receive(self, ticket: Any, timeout: float) -> Any:
         ray = _running_ray()
         try:
-            result = ray.get(ticket, timeout=timeout)
-        except ray.exceptions.GetTimeoutError:
+            result = self._insist(ray, ticket, time.monotonic() + timeout)
+        except (ray.exceptions.GetTimeoutError, ray.exceptions.ActorUnavailableError) as error:
             raise TimeoutError(
                 f"Shard {self._index} has not answered for {timeout:g} s. Check that the cluster has a "
                 "machine with the resources in actor_options, or pass a longer timeout."
-            ) from None
+            ) from error
         except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             raise ShardLostError(
                 f"Shard {self._index} is gone: its buffer was closed, the learner has ended, or Ray could "
@@ -92,6 +105,17 @@ class Actor:
             result.add_note(f"Raised in shard {self._index}.")
             raise result
         return wire.decode(result)
+
+    def _insist(self, ray: Any, ticket: _Ticket, deadline: float) -> Any:
+        """Ray gives up on a call after its retries, even if the shard is only restarting or out of reach."""
+        while True:
+            try:
+                return ray.get(ticket.answer, timeout=max(deadline - time.monotonic(), 0))
+            except ray.exceptions.ActorUnavailableError:
+                ticket.answer = self.handle.call.remote(ticket.message)
+                if time.monotonic() + _RETRY_SECONDS > deadline:
+                    raise
+                time.sleep(_RETRY_SECONDS)
 
     def stop(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """The learner's side of its shards: calls, draws, routing by id, and what the shards last reported."""
 
 import math
+import secrets
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from fastbuf._storage.batches import Window
 from fastbuf.arrays import Array
 from fastbuf.integrations.ray import draws
 from fastbuf.integrations.ray.actors import Remote
-from fastbuf.integrations.ray.errors import ShardLostWarning
+from fastbuf.integrations.ray.errors import ShardLostError, ShardLostWarning
 from fastbuf.integrations.ray.numbering import unused_number
 from fastbuf.integrations.ray.shard import News, Status, Update
 from fastbuf.nesting import map_leaves
@@ -41,8 +42,9 @@ class Links:
         # Their own, so that they need not wait for another thread's draw. `ShardedCore.lock` says why it is
         # not a `new_lock`.
         self._updates_lock = threading.RLock()
-        self._hold = self._holds = 0
-        self._releases: list[tuple[Remote, Any]] = []  # tickets that nobody has waited for
+        self._hold = self._holds = self._cleared = 0
+        self._asked: dict[int, Any] = {}  # by shard, the ticket of a call that has no answer yet
+        self._releases: dict[int, Any] = {}  # likewise
         self._start_totals: dict[tuple[int, int], float] = {}  # the last known, for each kind of window
 
     def check_open(self) -> None:
@@ -55,23 +57,46 @@ class Links:
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         """Call a method of some shards at once, each with its own arguments, and list the results."""
         self.check_open()
-        while self._releases:  # for the errors of chunks that were put off
-            remote, ticket = self._releases.pop()
-            remote.receive(ticket, self.timeout)
+        self._catch_up()
+        if method == "clear":
+            self._cleared = 1 + secrets.randbits(62)
         top = sorted(((status.largest, shard) for shard, status in self.statuses.items()), reverse=True)[:2]
-        tickets = {}
         for shard, own in arguments.items():
             elsewhere = next((largest for largest, other in top if other != shard), 0.0)
             with self._updates_lock:
                 updates, self._updates[shard] = self._updates[shard], []
-            news = News(int(self._issued[shard]), elsewhere, self.alpha, self._hold, updates)
-            tickets[shard] = self.remotes[shard].send("ask", news, method, *own)
+            news = News(int(self._issued[shard]), elsewhere, self.alpha, self._cleared, self._hold, updates)
+            self._asked[shard] = self.remotes[shard].send("ask", news, method, *own)
         results = []
-        for shard, ticket in tickets.items():
-            status, result = self.remotes[shard].receive(ticket, self.timeout)
+        for shard in arguments:
+            status, result = self._receive(self._asked, shard)
             self._note(shard, status)
             results.append(result)
         return results
+
+    def _catch_up(self) -> None:
+        """Wait for the calls that an error left open, or their updates could be lost, or undo later ones."""
+        for shard in list(self._asked):
+            try:
+                status, _ = self._receive(self._asked, shard)
+            except (TimeoutError, ShardLostError):
+                raise
+            except Exception:  # its caller has had an error already
+                continue
+            self._note(shard, status)
+        for shard in list(self._releases):  # for the errors of chunks that were put off
+            self._receive(self._releases, shard)
+
+    def _receive(self, tickets: dict[int, Any], shard: int) -> Any:
+        """The answer to a shard's ticket, which stays only if it is late."""
+        try:
+            answer = self.remotes[shard].receive(tickets[shard], self.timeout)
+        except Exception as error:
+            if not isinstance(error, TimeoutError):
+                del tickets[shard]
+            raise
+        del tickets[shard]
+        return answer
 
     def _note(self, shard: int, status: Status) -> None:
         before = self.statuses.get(shard, status)
@@ -102,7 +127,9 @@ class Links:
         finally:
             self._hold = 0
             if not self.closed:
-                self._releases += [(remote, remote.send("release")) for remote in self.remotes]
+                for shard, remote in enumerate(self.remotes):
+                    if shard not in self._releases:  # or it has been asked nothing since the last
+                        self._releases[shard] = remote.send("release")
 
     def sizes(self) -> list[int]:
         """As the shards last reported them."""

@@ -33,13 +33,13 @@ def write_notes(path: Path, notes: dict[str, Any]) -> None:
         file.write(json.dumps({"format": FORMAT, **notes}).encode())
 
 
-def read_notes(path: Path, *names: str) -> dict[str, Any]:
+def read_notes(path: Path, *names: str, **defaults: Any) -> dict[str, Any]:
     """Raises `CheckpointError` unless the file is JSON of this format, with all the `names`."""
     try:
         notes = json.loads(path.read_bytes())
         version = notes["format"]
         if version == FORMAT:
-            return {name: notes[name] for name in names}
+            return {name: notes[name] for name in names} | {n: notes.get(n, d) for n, d in defaults.items()}
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Load a copy of the folder.") from None
     raise CheckpointError(f"{path} has format {version!r}, but this fastbuf reads {FORMAT}. Upgrade it.")

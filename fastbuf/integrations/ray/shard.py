@@ -3,6 +3,7 @@
 import secrets
 import warnings
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from fastbuf.integrations.ray import chunks, draws, saves
 from fastbuf.integrations.ray.numbering import Numbering
 from fastbuf.integrations.ray.recipe import Recipe
 from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.parallel.refusals import left_out
 from fastbuf.priority import masses_of
 from fastbuf.replay import ReplayBuffer
 
@@ -28,6 +30,8 @@ Update = tuple[Array, Any]
 
 # With more chunks than this put off, writers are told to wait.
 _MOST_DEFERRED = 64
+# Beyond one for each env, the writers that a shard remembers, in case Ray repeats a call of theirs.
+_FORMER_WRITERS = 4096
 
 
 class News(NamedTuple):
@@ -36,6 +40,7 @@ class News(NamedTuple):
     issued: int  # above every number that the learner has seen
     largest_elsewhere: float
     alpha: float | None
+    cleared: int  # names the learner's latest `clear`, unless 0
     hold: int  # unless 0, it names a sampler's call, until whose end no row may come or go
     updates: list[Update]
 
@@ -63,7 +68,7 @@ class Shard:
         self._recipe, self._index = recipe, index
         self._life = secrets.randbits(63)
         self._numbering, self._numbered = Numbering(), False
-        self._stale_updates = 0
+        self._stale_updates = self._cleared = 0
         self._largest_elsewhere = 0.0
         self._hold, self._deferred = 0, deque[chunks.Chunk]()
         envs = len(recipe.envs_of(index))
@@ -73,6 +78,8 @@ class Shard:
             self._buffer = recipe.buffer(recipe.capacity_of(index), num_envs=envs, backend=backend, seed=seed)
         self._core = core_of(self._buffer)
         self._restored = self._core.held()
+        # The latest chunk that each writer has handed in, the longest silent first.
+        self._taken = dict(sorted(self._last_chunks))
 
     def _own_seed(self, seed: int) -> int:
         return int(np.random.SeedSequence([seed, self._index]).generate_state(1, np.uint64)[0])
@@ -80,7 +87,8 @@ class Shard:
     def _restore(self, folder: Path | None, backend: str) -> bool:
         while save := saves.latest(folder):
             try:
-                notes = saves.read_notes(save / f"{self._index}.json", "spans", "chunks", "stale_updates")
+                names = ("spans", "chunks", "stale_updates")
+                notes = saves.read_notes(save / f"{self._index}.json", *names, cleared=0)
                 buffer: ReplayBuffer = checkpoint.load(save / f"{self._index}.npz", backend=backend)
             except FileNotFoundError:
                 if saves.latest(folder) == save:
@@ -88,13 +96,25 @@ class Shard:
                 continue  # a newer save has just replaced it
             self._buffer, self._numbering = buffer, Numbering(notes["spans"])
             self._last_chunks = [(writer, number) for writer, number in notes["chunks"]]
-            self._stale_updates = notes["stale_updates"]
+            self._stale_updates, self._cleared = notes["stale_updates"], notes["cleared"]
             return True
         return False
 
-    def write(self, chunk: chunks.Chunk) -> bool:
-        """Add a writer's steps, at the latest before the next read. Returns `is_behind()`."""
-        self._deferred.append(chunk)
+    def write(self, chunk: chunks.Chunk, oldest: int) -> bool | None:
+        """Add a writer's steps, at the latest before the next read. Returns `is_behind()`.
+
+        Returns None for a chunk that has overtaken another: it must be sent again. `oldest` is the first
+        that the writer has no answer for. Any that are missing before it were lost, and will not come.
+        """
+        taken = self._taken.get(chunk.writer, -1)
+        if chunk.number > max(taken + 1, oldest):
+            return None
+        if chunk.number > taken:
+            self._taken.pop(chunk.writer, None)
+            self._taken[chunk.writer] = chunk.number
+            if len(self._taken) > len(self._last_chunks) + _FORMER_WRITERS:
+                del self._taken[next(iter(self._taken))]
+            self._deferred.append(chunk)
         if not self._hold:
             self.release()
         return self.is_behind()
@@ -110,12 +130,9 @@ class Shard:
             self._add(self._deferred.popleft())
 
     def _add(self, chunk: chunks.Chunk) -> None:
-        """After a restart, chunks may be missing, or come twice."""
-        last = [self._last_chunks[env] for env in chunk.envs]
-        if any(writer == chunk.writer and number >= chunk.number for writer, number in last):
-            return
+        """After a restart, chunks may be missing."""
         before = (chunk.writer, chunk.number - 1)
-        if gaps := [env for env, seen in zip(chunk.envs, last, strict=True) if seen != before]:
+        if gaps := [env for env in chunk.envs if self._last_chunks[env] != before]:
             self._buffer.end_episode(gaps)
         priorities = chunk.priorities
         if priorities is not None and (missing := np.isnan(priorities)).any():
@@ -123,25 +140,35 @@ class Shard:
             if self._core.priority_options("priority=").initial == "held":
                 initial = initial or 1.0
             priorities = np.where(missing, initial, priorities)
+        # The writer has checked them against the alpha of its own day.
+        priority, refused = self._buffer.priority, []
+        if priority and priorities is not None:
+            refused = np.flatnonzero(priorities > priority.limit).tolist()
 
-        rows = slice(0, 0)
         with warnings.catch_warnings(action="ignore", category=BufferWarning):  # the writer has given them
-            for env, count, ended in chunk.runs:
-                rows = slice(rows.stop, rows.stop + count)
+            for env, rows, ended in _runs_without(chunk, refused):
                 if ended:
                     self._buffer.end_episode([env])
+                if rows.start == rows.stop:
+                    continue
                 steps = chunks.unpack(chunk, self._recipe.fields, self._recipe.framings, rows)
                 self._buffer.extend(
                     **steps, env_id=env, priority=None if priorities is None else priorities[rows]
                 )
         for env in chunk.envs:
             self._last_chunks[env] = (chunk.writer, chunk.number)
+        if refused and priority and priorities is not None:
+            raise left_out(priority, priorities[refused].tolist())
 
     def ask(self, news: News, method: str, *arguments: Any) -> tuple[Status, Any]:
         """Apply the learner's updates, then call one of the methods below."""
         if not self._numbered:  # only the learner knows which numbers earlier lives gave out
             self._numbering.begin(self._restored.stop, news.issued, self._restored.start)
             self._numbered = True
+            if self._restored and news.cleared not in (0, self._cleared):  # the save is from before it
+                self._buffer.clear()
+                self._restored = range(0)
+        self._cleared = news.cleared
         if news.hold != self._hold or not news.hold:  # the learner may have been kept from releasing
             self.release()
         self._hold, self._largest_elsewhere = news.hold, news.largest_elsewhere
@@ -293,5 +320,17 @@ class Shard:
                 "all machines share."
             )
         self._buffer.save(save / f"{self._index}.npz", compress=compress)
-        notes = {"spans": self._numbering.spans, "chunks": self._last_chunks}
+        notes = {"spans": self._numbering.spans, "chunks": self._last_chunks, "cleared": self._cleared}
         saves.write_notes(save / f"{self._index}.json", notes | {"stale_updates": self._stale_updates})
+
+
+def _runs_without(chunk: chunks.Chunk, refused: list[int]) -> Iterator[tuple[int, slice, bool]]:
+    """The env, the rows and the `ended` of each run. A refused row splits its run, and ends the episode."""
+    start, gaps = 0, deque(refused)
+    for env, count, ended in chunk.runs:
+        stop = start + count
+        while gaps and gaps[0] < stop:
+            yield env, slice(start, gaps[0]), ended
+            start, ended = gaps.popleft() + 1, True
+        yield env, slice(start, stop), ended
+        start = stop

@@ -56,7 +56,8 @@ class ShardWriter:
 
         self._name = secrets.randbits(63)
         self._sent = dict.fromkeys(self._remotes, 0)
-        self._in_flight: dict[int, deque[Any]] = {shard: deque() for shard in self._remotes}
+        # Tickets, each with its chunk, which is kept in case it has to be sent again.
+        self._in_flight: dict[int, deque[tuple[Any, chunks.Chunk]]] = {s: deque() for s in self._remotes}
         self._staging: ReplayBuffer | None = None
         self._all = np.arange(envs.size)
         # For each call: its ids in staging, its envs, whether it had priorities, and which envs had ended.
@@ -230,11 +231,16 @@ class ShardWriter:
                     raise
                 tickets.popleft()
 
-    def _await(self, shard: int, tickets: deque[Any]) -> None:
+    def _await(self, shard: int, tickets: deque[tuple[Any, chunks.Chunk]]) -> None:
         """Wait for the answer to the oldest chunk, and then until the shard is no longer behind."""
         remote, deadline = self._remotes[shard], time.monotonic() + self._timeout
-        while remote.receive(tickets[0], self._timeout):
-            tickets[0] = remote.send("is_behind")
+        while (behind := remote.receive(tickets[0][0], self._timeout)) is not False:
+            oldest = tickets[0][1]
+            if behind is None:  # it came too early, and so did all that followed it
+                for place, (_, chunk) in enumerate(list(tickets)):
+                    tickets[place] = remote.send("write", chunk, oldest.number), chunk
+                continue
+            tickets[0] = remote.send("is_behind"), oldest
             if time.monotonic() > deadline:
                 raise TimeoutError(
                     f"Shard {shard} has waited {self._timeout:g} s for a sampler of the learner's to return. "
@@ -261,7 +267,9 @@ class ShardWriter:
         for shard in ready:
             self._sent[shard] += 1
         for shard, chunk in ready.items():
-            self._in_flight[shard].append(self._remotes[shard].send("write", chunk))
+            tickets = self._in_flight[shard]
+            oldest = tickets[0][1] if tickets else chunk
+            tickets.append((self._remotes[shard].send("write", chunk, oldest.number), chunk))
 
     def _chunk(
         self, staging: ReplayBuffer, shard: int, ids: Array, envs: Array, given: Array, ended: Array
