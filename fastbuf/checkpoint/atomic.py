@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from typing import IO
 
@@ -24,7 +25,7 @@ def replacing(target: str) -> Iterator[IO[bytes]]:
                 _copy_access(old, file.fileno())
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
             if nameless:  # any dir_fd makes Python use linkat, the one call that follows the link
                 os.link(f"{_OWN_FILES}/{file.fileno()}", temporary, src_dir_fd=file.fileno())
         os.replace(temporary, target)
@@ -66,11 +67,26 @@ def _copy_access(old: os.stat_result, descriptor: int) -> None:
             os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
+def _sync(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's cache, which a power cut empties."""
+    if sys.platform != "win32":
+        import fcntl
+
+        if (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+            try:
+                fcntl.fcntl(descriptor, full)
+                return
+            except OSError as error:
+                if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # or the file system lacks it
+                    raise
+    os.fsync(descriptor)
+
+
 def _sync_folder(folder: str) -> None:
     """Make the rename survive a power cut. Windows and some network file systems cannot, and need not."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)

@@ -160,3 +160,25 @@ def test_only_a_regular_file_in_an_existing_folder_is_written(buffer, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"missing/buffer\.npz"):
         buffer.save(tmp_path / "missing" / "buffer.npz")
     assert [file.is_fifo() for file in tmp_path.iterdir()] == [True]
+
+
+@pytest.mark.parametrize("error", [None, errno.ENOTSUP, errno.EIO])
+def test_the_drive_is_told_to_empty_its_cache_where_fsync_does_not(buffer, path, monkeypatch, error):
+    fcntl, calls = pytest.importorskip("fcntl"), []
+
+    def full_sync(descriptor, command):
+        calls.append((command, len(fastbuf.load(path))))
+        if error:
+            raise OSError(error, os.strerror(error))
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_sync)
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    if error == errno.EIO:
+        with pytest.raises(OSError, match="not saved"):
+            buffer.save(path)
+        assert not len(fastbuf.load(path))
+    else:
+        buffer.save(path)
+        instead = ["fsync"] * bool(error)
+        assert calls == [(51, 0), *instead, (51, 5000), *instead]  # the file, and after the rename its folder
