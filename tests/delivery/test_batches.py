@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import assert_same, host, listed, make_buffer, make_replay
 
-from fastbuf import Batch, Field
+from fastbuf import Batch, Field, Prioritized
 
 
 def numbered(backend, **options):
@@ -238,3 +238,16 @@ def test_a_slice_keeps_what_the_caller_added_without_rows():
         batch[np.array([0, 1])]
     with pytest.raises(TypeError, match="no axis of rows"):
         len(buffer.get(0))
+
+
+def test_a_dtype_that_the_device_lacks_is_refused_at_once(torch, monkeypatch):
+    def empty_as_on_mps(*arguments, empty=torch.empty, **options):
+        if options.get("dtype") is torch.float64:
+            raise TypeError("no float64 here")
+        return empty(*arguments, **options)
+
+    monkeypatch.setattr(torch, "empty", empty_as_on_mps)
+    fields = {"x": Field(), "y": {"z": Field((3,), "float64")}}
+    with pytest.raises(ValueError, match=r"y has float64 values.*Field\(\(3,\), 'float32'\)"):
+        make_buffer("numba", fields=fields, output="torch", device="meta")
+    make_buffer("numba", output="torch", device="meta", priority=Prioritized())

@@ -13,6 +13,8 @@ from fastbuf.arrays import Shape
 from fastbuf.backends.cpu.delivery import Room
 from fastbuf.backends.cpu.leases import Block, KeptMemory
 from fastbuf.batch import Batch
+from fastbuf.fields import dtype_name
+from fastbuf.nesting import leaves_of
 
 
 class Upload(Handoff):
@@ -71,7 +73,20 @@ class ToTorch(Upload):
                 f"torch cannot use device={device!r} ({error}). Pass one that it can, or None."
             ) from error
         self._is_gpu = self._device.type == "cuda"
+        self._check_dtypes(torch, layout)
         super().__init__(layout, kept, "torch", str(self._device))
+
+    def _check_dtypes(self, torch: Any, layout: BatchLayout) -> None:
+        """A batch travels as bytes, so a dtype that the device lacks would show only when a field is read."""
+        for name, columns in layout.names.items():
+            for field in (layout.fields[column] for column in leaves_of(columns)):
+                try:
+                    torch.empty(0, dtype=getattr(torch, dtype_name(field)), device=self._device)
+                except (TypeError, RuntimeError) as error:
+                    raise ValueError(
+                        f"{name} has {dtype_name(field)} values, which torch cannot hold on {self._device} "
+                        f"({error}). Declare it as Field({field.shape}, 'float32'), or pass device='cpu'."
+                    ) from error
 
     def _wrapper(self) -> Wrap:
         layout, torch = self._layout, self._torch
