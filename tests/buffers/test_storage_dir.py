@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import errno
+import gc
 import os
 import signal
 import sys
@@ -140,3 +141,17 @@ def test_a_kill_leaves_no_file(tmp_path):
 
     assert exit_code_of_child(in_child) == -signal.SIGKILL
     assert not list(tmp_path.iterdir())
+
+
+@linux
+def test_a_file_that_keeps_growing_takes_one_descriptor_and_is_unmapped_at_the_end(tmp_path):
+    pytest.importorskip("lz4")
+    buffer = make_replay("numba", 1000, Field((4096,), "uint8"), compress=True, storage_dir=tmp_path)
+    frames = np.random.default_rng(0).integers(256, size=(1001, 4096), dtype=np.uint8)
+    for t in range(1000):
+        add_step(buffer, frames[t], frames[t + 1])
+    assert len(open_files(tmp_path)) == 1
+    assert_same(held(copy.deepcopy(buffer))["next_obs"], frames[1:])
+    del buffer
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 from fastbuf._storage.layout import CACHE_LINE
 from fastbuf._util.options import brief, check_path, size_text
 
-# Each mapping costs a file descriptor, so small blocks share one of at least this part of the file.
+# A process may have only so many mappings, so small blocks share one of at least this part of the file.
 _LEAST_GROWTH = 64
 _ZEROS_BYTES = 1 << 20
 
@@ -40,7 +42,7 @@ class MappedMemory:
             raise OSError(error.errno, problem, self._folder) from None
         weakref.finalize(self, self._file.close)
         self._owner = weakref.ref(owner)
-        self._maps: list[mmap.mmap] = []
+        self._maps: list[_Mapping] = []
         self._size = 0
         self._spare = range(0)  # the addresses in the newest mapping that no block has yet
         _live.add(self)
@@ -55,17 +57,15 @@ class MappedMemory:
 
     def read_ahead(self, address: int, nbytes: int) -> None:
         """Ask for a long stretch at once, which would otherwise come from the disk a page at a time."""
-        if not hasattr(mmap, "MADV_WILLNEED"):
-            return
         for mapping in self._maps:
-            if 0 <= (start := address - _address_of(mapping)) < len(mapping):
-                mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, nbytes + mmap.PAGESIZE)
+            if address in mapping.addresses:
+                _advise(range(address, min(address + nbytes, mapping.addresses.stop)), "MADV_WILLNEED")
 
     def _grow(self, nbytes: int) -> None:
         nbytes += -nbytes % mmap.ALLOCATIONGRANULARITY
         try:
             self._reserve(nbytes)
-            mapping = mmap.mmap(self._file.fileno(), nbytes, offset=self._size)
+            mapping = _Mapping(self._file.fileno(), nbytes, self._size)
         except OSError as error:
             with contextlib.suppress(OSError):
                 self._file.truncate(self._size)  # gives back what a failed reservation took
@@ -76,11 +76,10 @@ class MappedMemory:
                 "folder",
                 self._folder,
             ) from None
-        if hasattr(mmap, "MADV_RANDOM"):  # or each draw would also read up to megabytes around its row
-            mapping.madvise(mmap.MADV_RANDOM)
+        _advise(mapping.addresses, "MADV_RANDOM")  # or each draw would also read megabytes around its row
         self._maps.append(mapping)
         self._size += nbytes
-        self._spare = range(_address_of(mapping), _address_of(mapping) + nbytes)
+        self._spare = mapping.addresses
 
     def _reserve(self, nbytes: int) -> None:
         """Take the disk's blocks now: a write to a mapped hole on a full disk is a bus error."""
@@ -118,8 +117,34 @@ class _Inherited:
         )
 
 
-def _address_of(mapping: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+class _Mapping:
+    """A part of a file in memory. Before Python 3.13, each `mmap.mmap` keeps a descriptor of its own."""
+
+    def __init__(self, descriptor: int, nbytes: int, offset: int) -> None:
+        if sys.platform == "win32":  # which has handles to spare
+            mapping = mmap.mmap(descriptor, nbytes, offset=offset)
+            address, self.close = ctypes.addressof(ctypes.c_char.from_buffer(mapping)), mapping.close
+        else:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            if (address := _libc().mmap(0, nbytes, access, mmap.MAP_SHARED, descriptor, offset)) == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            self.close = weakref.finalize(self, _libc().munmap, address, nbytes)
+            self.close.atexit = False  # a daemon thread or a later exit handler may still use the rows
+        self.addresses = range(address, address + nbytes)
+
+
+@functools.cache
+def _libc() -> Any:
+    libc, word, integer = ctypes.CDLL(None, use_errno=True), ctypes.c_int64, ctypes.c_int
+    libc.mmap.argtypes, libc.mmap.restype = (word, word, integer, integer, integer, word), word
+    libc.munmap.argtypes, libc.madvise.argtypes = (word, word), (word, word, integer)
+    return libc
+
+
+def _advise(addresses: range, advice: str) -> None:
+    if hasattr(mmap, advice):
+        start = addresses.start - addresses.start % mmap.PAGESIZE
+        _libc().madvise(start, addresses.stop - start, getattr(mmap, advice))
 
 
 def _after_fork() -> None:
