@@ -193,3 +193,40 @@ def test_windows_have_the_unstacked_leaves_of_a_step_that_does_not_shift(tmp_pat
     for each in (buffer, fastbuf.load(tmp_path / "file", compress=False, output="numpy")):
         assert each.get_sequences(0, 2).obs["map"][:, 0, 0].tolist() == [7, 8]
         assert each.sample_episodes(1, last_obs=True).obs["map"][0, :, 0, 0].tolist() == [7, 8, 9]
+
+
+LIMIT = 2**26
+CONTAINERS = {
+    "0::/job\n": ("job", "memory.max", "memory.current", ""),
+    "4:memory:/job\n": ("memory/job", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+@pytest.mark.parametrize("membership", CONTAINERS)
+def test_growth_stops_before_the_container_is_full_whoever_fills_it(tmp_path, monkeypatch, membership):
+    folder, limit, usage, prefix = CONTAINERS[membership]
+    (group := tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "own").write_text(membership)
+    (group / limit).write_text(str(LIMIT))
+    (group / "memory.stat").write_text(f"{prefix}inactive_file {LIMIT // 8}\n")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "memory_limit", host_memory.memory_limit.__wrapped__)
+    buffer = make_replay("numba", 2000, Field((2**16,), "uint8"), compress=True)
+    frame, others = np.random.default_rng(0).integers(256, size=2**16, dtype=np.uint8), LIMIT * 3 // 4
+
+    def fill():
+        while True:
+            (group / usage).write_text(str(others + LIMIT // 8 + buffer.nbytes))
+            buffer.add(frame, 0, 0, frame.copy(), False)
+
+    with pytest.raises(MemoryError, match="do not compress enough"):
+        fill()
+    assert LIMIT // 8 < buffer.nbytes < LIMIT - others  # cached files do not count
+
+
+def test_growth_stops_before_the_machine_is_full(tmp_path, monkeypatch):
+    (tmp_path / "info").write_text("MemTotal: 9000 kB\nSwapFree: 0 kB\nAnonPages: 8000 kB\nShmem: 990 kB\n")
+    monkeypatch.setattr(host_memory, "_MEMINFO", tmp_path / "info")
+    with pytest.raises(MemoryError, match=r"only 10\.0 KiB free"):
+        filled(steps_of(frames_of(300, noisy=1.0)), 200, compress=True)

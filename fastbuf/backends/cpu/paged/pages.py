@@ -9,7 +9,7 @@ from fastbuf._storage.layout import CACHE_LINE, Layout
 from fastbuf._storage.state import table
 from fastbuf._storage.structs import FrameRef, Leaf, Span, State
 from fastbuf._util import lz4
-from fastbuf._util.host_memory import check_fits
+from fastbuf._util.host_memory import check_growth
 from fastbuf._util.options import size_text
 from fastbuf.arrays import Array
 from fastbuf.backends.cpu.allocation import HostMemory
@@ -69,9 +69,8 @@ class Pages:
         count, size = max(missing, queue.count // LEAST_GROWTH), self._page_size
         if self._in_memory:
             fix = "Its frames do not compress enough for this capacity. Lower it, or pass storage_dir."
-            check_fits(
-                "With the frames that it holds, the buffer", self._fixed + self.nbytes + count * size, fix
-            )
+            what, held = "With the frames that it holds, the buffer", self._fixed + self.nbytes
+            check_growth(what, held, count * size, fix)
         block, current = self._bulk.empty(count * size), Page.from_address(queue.page)
         for address in range(block, block + count * size, size):
             page = Page.from_address(address)
