@@ -16,8 +16,9 @@ _UNSHIFTED = "rows/_unshifted"
 
 def to_file(table: str, m: Manifest, layout: Layout, store: Store, arrays: dict[str, Array]) -> None:
     """Replace the references among the bytes that were read from a store with their frames."""
+    obs = m.obs
     for k in layout.paged:
-        leaf, name = m.obs[k], f"{table}/{m.obs[k].name}"
+        leaf, name = obs[k], f"{table}/{obs[k].name}"
         refs = arrays.pop(name).view(np.int64).reshape(-1, 2)
         data = pages_of(store).read(refs)
         if leaf.framing.compressed and table != "heads":
