@@ -1,9 +1,11 @@
 """Keep `torch.compile` out of a function, without importing torch."""
 
+import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,3 +56,30 @@ def tell_torch() -> None:
     while _waiting and hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(_waiting.pop(), frames._FrameExecStrategy(skip, skip))
+    if _waiting and hasattr(frames, "skip_code_recursive_flag"):
+        codes, _waiting[:] = list(dict.fromkeys(_waiting)), []
+        thread = threading.Thread(target=_skip_on_old_torch, args=(frames, codes))
+        thread.start()
+        thread.join()
+
+
+def _skip_on_old_torch(frames: Any, codes: list[CodeType]) -> None:
+    """torch 2.5 and 2.6 skip code with all below it only if their frame hook answers so, and then for good.
+
+    So each code is called under such a hook, and stopped before its first line. Both hooks are the thread's.
+    """
+
+    def hook(*_: Any) -> Any:
+        sys.settrace(len)  # type: ignore[arg-type]  # it takes one argument, so it raises as the call begins
+        return frames.skip_code_recursive_flag
+
+    for code in codes:
+        function = FunctionType(code, {}, closure=tuple(CellType() for _ in code.co_freevars))
+        keywords = dict.fromkeys(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
+        with contextlib.suppress(TypeError):
+            frames.set_eval_frame(hook)
+            try:
+                _generator = function(*[None] * code.co_argcount, **keywords)  # dropped with the hooks off
+            finally:
+                frames.set_eval_frame(None)
+                sys.settrace(None)
