@@ -1,6 +1,8 @@
 """Hand the NumPy or CuPy arrays of a batch to JAX, through DLPack."""
 
+import functools
 import math
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -17,6 +19,29 @@ def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`, for an array that JAX need not copy."""
     block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
+
+
+def refuse_tracing() -> None:
+    """Raise if JAX is recording a computation, which would keep what is read now as a constant."""
+    if (jax := sys.modules.get("jax")) is None:
+        return
+    state, eager = _trace_states()
+    # Under `grad` or `vmap` alone, Python runs at every call, and arithmetic on constants gives values.
+    if not state() == eager and isinstance(jax.lax.add(0, 0), jax.core.Tracer):
+        raise RuntimeError(
+            "A buffer cannot be read inside jax.jit, scan or another traced function, which would keep one "
+            "batch for ever. Read it outside, and pass the batch in: update(params, buffer.sample(256)). For "
+            "a loop of 20 steps: jax.lax.scan(update, params, buffer.sample((20, 256)))."
+        )
+
+
+@functools.cache
+def _trace_states() -> tuple[Callable[[], Any], Any]:
+    """What tells this thread's state of tracing, and its answer outside all transformations."""
+    old, new = import_module("jax.core"), import_module("jax.extend.core")  # it moved in JAX 0.10
+    state = getattr(new, "get_opaque_trace_state", None) or old.get_opaque_trace_state
+    with old.eval_context():
+        return state, state()
 
 
 def find_device(jax: Any, device: Any) -> Any:
