@@ -2,15 +2,15 @@
 
 import hashlib
 import os
-import sys
 import weakref
 from itertools import count
-from typing import Any
 
 import numpy as np
 
+from fastbuf._core import workers
+
 _all: "weakref.WeakSet[Seeding]" = weakref.WeakSet()
-# Those that this process has made its own, so that copies made here go on exactly.
+# Those that this process has made its own or has saved, so that copies made here go on exactly.
 _own_keys: set[int] = set()
 _unseeded = count()
 
@@ -27,6 +27,7 @@ class Seeding:
     Attributes:
         given: Whether the caller chose one.
         due: Whether `new_key` must be asked before the next draw.
+        forked: Whether the key came from another process, which may have given it to others too.
     """
 
     def __init__(self, given: bool) -> None:
@@ -36,13 +37,14 @@ class Seeding:
 
     def may_change(self) -> bool:
         """Whether `new_key` is worth waiting for a GPU's key."""
-        return _worker() is not None or (self.forked and not self.given)
+        return workers.info() is not None or (self.forked and not self.given)
 
     def new_key(self, key: int) -> int | None:
         """The key that this process must draw with instead, if any."""
-        if (worker := _worker()) and key not in _own_keys:
-            # Without a seed of its own, a buffer follows torch's alone.
-            key = key_of(worker.seed, self.given, key % 2**64 if self.given else next(_unseeded))
+        if (worker := workers.info()) and key not in _own_keys:
+            # Without a seed of its own, a buffer follows torch's alone, which ranks may share.
+            own = key % 2**64 if self.given else next(_unseeded)
+            key = key_of(worker.seed, self.given, own, workers.rank())
             _own_keys.add(key)
             return key
         return key_of() if self.forked and not self.given else None
@@ -50,8 +52,17 @@ class Seeding:
     def chosen(self, key: int) -> None:
         """Note a key that is final for this process."""
         self.due = self.forked = False
-        if _worker():
+        if workers.info():
             _own_keys.add(key)
+
+    def saved(self, key: int) -> None:
+        """Note a key that goes into a checkpoint or a copy."""
+        if not self.given:
+            _own_keys.add(key)
+
+    def restored(self, given: bool, key: int) -> None:
+        """Note the key of a checkpoint or a copy. Without a seed, only the process that saved it keeps it."""
+        self.given, self.due, self.forked = given, True, key not in _own_keys
 
     def generator(self, key: int, draws: int) -> np.random.Generator:
         """One that depends on these two alone. A new one would cost more than a batch, so it is reset."""
@@ -65,12 +76,6 @@ class Seeding:
             "uinteger": 0,
         }
         return self._generator[1]
-
-
-def _worker() -> Any:
-    """What torch knows of the DataLoader worker that this process is, or None."""
-    data = sys.modules.get("torch.utils.data")
-    return data and data.get_worker_info()
 
 
 def _after_fork() -> None:

@@ -6,7 +6,7 @@ import os
 import warnings
 from typing import Any, TypeVar
 
-from fastbuf._core import attach, core_of
+from fastbuf._core import attach, core_of, workers
 from fastbuf._core.core import Place
 from fastbuf._delivery.handoff import is_host
 from fastbuf.checkpoint import restore, writer
@@ -22,13 +22,22 @@ def reduce(buffer: Any) -> tuple[Any, ...]:
     file, keys, core = io.BytesIO(), list[Any](), core_of(buffer)
     with frozen(core) as snapshot:
         writer.write(file, snapshot, objects=keys)
+        parent = workers.parent_for(core)
     place = core.place._asdict()
     if not isinstance(place["device"], str | int | None):  # a library's own, which would need it to unpickle
         place["device"] = core.store.reader.device
-    return unpickle, (type(buffer), file.getvalue(), keys, place, core.seeding.given), _foreign_state(buffer)
+    arguments = (type(buffer), file.getvalue(), keys, place, core.seeding.given)
+    return unpickle, (*arguments, parent) if parent else arguments, _foreign_state(buffer)
 
 
-def unpickle(cls: type[B], data: bytes, keys: list[Any], place: dict[str, Any], seeded: bool = True) -> B:
+def unpickle(
+    cls: type[B],
+    data: bytes,
+    keys: list[Any],
+    place: dict[str, Any],
+    seeded: bool = True,
+    parent: workers.Parent | None = None,
+) -> B:
     """Pickles name this function, so it must keep its name and its module."""
     source = Reader(io.BytesIO(data), keys)
     m = source.manifest
@@ -55,7 +64,9 @@ def unpickle(cls: type[B], data: bytes, keys: list[Any], place: dict[str, Any], 
             stacklevel=2,
         )
     restore.fill(core, source)
-    core.seeding.given = seeded
+    core.seeding.given = seeded  # which the manifests of older pickles do not say
+    if parent:
+        workers.follow(core, parent)
     return attach(object.__new__(cls), core)  # type: ignore[no-any-return]
 
 
@@ -64,7 +75,6 @@ def duplicate(buffer: B, memo: dict[int, Any]) -> B:
     with frozen(source := core_of(buffer)) as snapshot:
         core = restore.new_core(snapshot.manifest, source.layout.capacity, source.place)
         restore.fill(core, snapshot)
-    core.seeding.given = source.seeding.given
     twin: B = attach(object.__new__(type(buffer)), core)
     memo[id(buffer)] = twin  # an attribute may refer back to the buffer
     state = copy.deepcopy(_foreign_state(buffer), memo)

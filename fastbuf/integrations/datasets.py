@@ -1,13 +1,15 @@
 """`torch_dataset`: batches for a `DataLoader`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastbuf._core import requests
+from fastbuf._core import Core, core_of, has_core, requests, seeds, workers
 from fastbuf._util import options as checks
+from fastbuf._util.locks import holding, in_order
 
 
 class Batches(IterableDataset):  # type: ignore[misc]
@@ -20,8 +22,29 @@ class Batches(IterableDataset):  # type: ignore[misc]
         worker = get_worker_info()
         first, step = (worker.id, worker.num_workers) if worker else (0, 1)
         sample = self.source.sample_sequences if "length" in self._options else self.source.sample
+        draw = partial(sample, self._batch_size, **self._options)
+        # Ranks often share a seed. Buffers that have none differ anyway.
+        if (rank := workers.rank()) and (cores := [c for c in _cores_of(self.source) if c.seeding.given]):
+            draw = partial(holding, in_order(core.lock for core in cores), _draw_as, rank, cores, draw)
         for _ in count() if self._batches is None else range(first, self._batches, step):
-            yield sample(self._batch_size, **self._options)
+            yield draw()
+
+
+def _cores_of(source: Any) -> list[Core[Any]]:
+    buffer = source if has_core(source) else getattr(source, "buffer", None)
+    return [core_of(buffer)] if has_core(buffer) else []
+
+
+def _draw_as(rank: int, cores: list[Core[Any]], draw: Callable[[], Any]) -> Any:
+    """Draw with keys of this rank's own. The buffers keep theirs, so any rank's checkpoint resumes on all."""
+    keys = {core: core.generator()[0] for core in cores}
+    try:
+        for core, key in keys.items():
+            core.set_state(key=seeds.key_of(key % 2**64, rank))
+        return draw()
+    finally:
+        for core, key in keys.items():
+            core.set_state(key=key)
 
 
 class SomeBatches(Batches):
@@ -34,7 +57,8 @@ class SomeBatches(Batches):
 def torch_dataset(source: Any, batch_size: Any, *, batches: int | None = None, **options: Any) -> Batches:
     """An `IterableDataset` of `source.sample(batch_size, **options)`, for `DataLoader(batch_size=None)`.
 
-    Each worker draws from its own copy of the source, as it was when the worker started.
+    Workers, and the ranks of a process group, draw different batches. Each worker has its own copy of the
+    source, and raises `RuntimeError` once the original has changed.
 
     Args:
         source: A buffer, `Hindsight`, `Goals` or `Mix`.
