@@ -156,6 +156,8 @@ class BaseBuffer(HasOptions):
         core = self._core
         usual = fields is None and n_step is None and sampler is None and not core.seeding.due
         if usual and type(batch_size) is int and 0 < batch_size <= options.MAX_CAPACITY:  # in fewer steps
+            if core.for_jax:
+                core.refuse_tracing()
             with core.lock:
                 beta = OWN_BETA if beta is None else core.read_beta(beta)
                 return core.store.reader.sample(batch_size, core.n_step, core.gamma, beta, out)
@@ -220,6 +222,7 @@ class BaseBuffer(HasOptions):
     ) -> Iterator[Batch]:
         core, rows = self._core, math.prod(shape)
         while True:
+            core.refuse_tracing()
             with core.lock:
                 oldest, window = core.held().start, rows
                 while len(held := np.flatnonzero(order[:window] >= oldest)) < rows and window < len(order):
@@ -304,6 +307,7 @@ class BaseBuffer(HasOptions):
         """The ids that count as starts of such sequences, oldest first, as an int64 array of the backend."""
         core = self._core
         window = core.read_window(length, boundary)
+        core.refuse_tracing()
         with core.lock:
             return core.store.reader.starts(window) if window.whole else core.store.ids()
 
@@ -344,11 +348,13 @@ class BaseBuffer(HasOptions):
         """
         if self._core.layout.priority is None:
             raise inputs.not_prioritized("priorities")
+        self._core.refuse_tracing()
         with self._core.lock:
             return self._core.store.priorities(ids)
 
     def ids(self) -> Any:
         """The ids held, oldest first, as an int64 array of the backend."""
+        self._core.refuse_tracing()
         with self._core.lock:
             return self._core.store.ids()
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import Core, core_of, has_core, picks, requests, undo
+from fastbuf._core import Core, core_of, has_core, picks, requests, undo, workers
 from fastbuf._core.mixing import Mixer, Part
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
@@ -108,6 +108,8 @@ class Mix(HasOptions):
             raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
         scale = math.lcm(*(share.denominator for share in exact))
         self._shares = tuple([int(share * scale) for share in exact])
+        for core in self._cores:
+            workers.changed(core)
 
     def sample(
         self,
@@ -199,6 +201,11 @@ class Mix(HasOptions):
             for given, share, part in zip(self._given, self._shares, self._mixer.parts, strict=True)
         ]
         return f"Mix([{', '.join(parts)}])"
+
+
+def cores_of(mix: Mix) -> list[Core[Any]]:
+    """Those of its parts."""
+    return mix._cores
 
 
 def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:

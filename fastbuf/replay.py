@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
-from fastbuf._core import attach, episodes, export, requests, subsets
+from fastbuf._core import attach, episodes, export, requests, subsets, workers
 from fastbuf._core.core import Core, Place
 from fastbuf._core.episodes import Episodes
 from fastbuf._storage.batches import Window
@@ -116,6 +116,7 @@ class ReplayBuffer(BaseBuffer):
     @n_step.setter
     def n_step(self, n_step: int) -> None:
         self._core.n_step = options.whole("n_step", n_step, 1)
+        workers.changed(self._core)
 
     @property
     def gamma(self) -> float:
@@ -125,6 +126,7 @@ class ReplayBuffer(BaseBuffer):
     @gamma.setter
     def gamma(self, gamma: float) -> None:
         self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
+        workers.changed(self._core)
 
     def add(
         self,
@@ -229,6 +231,7 @@ class ReplayBuffer(BaseBuffer):
         core, shape, replace = self._core, requests.read_shape(n, "n"), options.flag("replace", replace)
         most = core.layout.capacity if max_length is None else options.whole("max_length", max_length, 1)
         window, fields = core.read_window(1, "pad", 0, last_obs, time_major), requests.rereadable(fields)
+        core.refuse_tracing()
         n_step = 1 if n_step is None else core.read_n_step(n_step)
 
         def kind_of(length: int) -> Any:

@@ -9,9 +9,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from fastbuf import arrays, backends, nesting
-from fastbuf._core import aliasing, picks, requests, seeds, to_go, totals
+from fastbuf._core import aliasing, picks, requests, seeds, to_go, totals, workers
 from fastbuf._core.advice import Adviser
 from fastbuf._core.kinds import KEPT_KINDS, Kinds
+from fastbuf._delivery import to_jax
 from fastbuf._delivery.derived import address_of
 from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._storage import blocks, inputs
@@ -78,7 +79,7 @@ class Core(Generic[S]):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         on_host = options.choice("backend", place.backend, backends.BACKENDS) == "numba"
         self.schema: S = schema
-        self.place = place
+        self.place, self.for_jax = place, place.output == "jax"
         envs = (self.num_envs or 1) if schema.framings else 0
         capacity = options.whole("capacity", capacity, 1)
         self.layout = Layout(capacity, schema.columns, priority, schema.framings, envs, on_host)
@@ -103,6 +104,7 @@ class Core(Generic[S]):
             name for name in {**schema.names, **dict.fromkeys(derived)} if name not in ("ids", "weight")
         ]
         self._kinds = Kinds(self.store, self.layout, schema.names, self._known, narrow)
+        workers.register(self)
 
     # Writing
 
@@ -193,6 +195,11 @@ class Core(Generic[S]):
 
     # Choosing and gathering
 
+    def refuse_tracing(self) -> None:
+        """Before a read, whose result `jax.jit` would keep as a constant."""
+        if self.for_jax:
+            to_jax.refuse_tracing()
+
     def kind(
         self,
         fields: Any = None,
@@ -202,6 +209,8 @@ class Core(Generic[S]):
         bare: bool | str = False,
     ) -> Any:
         """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `bare`."""
+        if self.for_jax:
+            to_jax.refuse_tracing()
         if fields is None and not (window or adds or pad or bare):
             return self.store.reader.plain
         return self._kinds.get(self.lock, fields, window, adds, pad, bare)

@@ -135,6 +135,7 @@ class Manifest:
     priorities: Priorities | None
     fields: dict[str, Any]
     version: int = VERSION
+    unseeded: bool = False
 
     @property
     def held(self) -> range:
@@ -219,7 +220,7 @@ def encode(m: Manifest, objects: list[Any] | None) -> bytes:
         "transitions": m.transitions and asdict(m.transitions, dict_factory=_without_false),
         "priorities": m.priorities and asdict(m.priorities, dict_factory=_without_false),
         "fields": specs.to_json(m.fields, objects),
-    }
+    } | _without_false([("unseeded", m.unseeded)])
     text = json.dumps(content, allow_nan=False).encode()
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(
@@ -271,6 +272,7 @@ def _manifest(content: dict[str, Any], objects: list[Any], version: int) -> Mani
         None if priorities is None else _priorities(priorities),
         specs.from_json(content["fields"], objects),
         version,
+        options.flag("unseeded", content.get("unseeded", False)),
     )
     _check_fields(manifest)
     return _with_has_next_freed(manifest)

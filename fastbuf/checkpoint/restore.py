@@ -109,6 +109,7 @@ def fill(core: Core[Any], source: Source) -> None:
     if m.priorities:
         s.max_priority, s.beta = m.priorities.max_priority, m.priorities.beta
     store.restore(s)
+    core.seeding.restored(not m.unseeded, s.key)
 
     if not (p := m.priorities):
         return

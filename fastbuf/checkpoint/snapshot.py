@@ -1,6 +1,7 @@
 """A buffer, seen as a checkpoint."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -42,21 +43,23 @@ class Snapshot:
             transitions,
             Priorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
             specs.named(fields, iter(self._layout.framings), self._layout.vector_reward),
+            unseeded=not core.seeding.given,
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
-        if packed := {
-            leaf.name: self._measured(leaf) for leaf in self.manifest.obs if leaf.framing.compressed
-        }:
+        if packed := self._measured([leaf for leaf in self.manifest.obs if leaf.framing.compressed]):
             fields = nesting.map_leaves(lambda leaf: packed.get(leaf.name, leaf), self.manifest.fields)
             self.manifest = replace(self.manifest, fields=fields)
 
-    def _measured(self, leaf: specs.Stored) -> specs.Stored:
-        """With the bytes that its compressed frames take."""
-        in_rows, in_pool = (
-            sum(int(read[name].view(np.int64)[1::2].sum()) for _, read in self._read(table, {name}))
-            for table, name in (("rows", f"rows/{leaf.name}"), ("pool", f"pool/{leaf.name}"))
-        )
-        return replace(leaf, packed=(in_rows, in_pool))
+    def _measured(self, leaves: list[specs.Stored]) -> dict[str, specs.Stored]:
+        """By name, each with the bytes that its compressed frames take. One pass serves all."""
+        sizes = Counter[str]()
+        for table in ("rows", "pool") if leaves else ():
+            for _, read in self._read(table, {f"{table}/{leaf.name}" for leaf in leaves}):
+                sizes.update({name: int(refs.view(np.int64)[1::2].sum()) for name, refs in read.items()})
+        return {
+            leaf.name: replace(leaf, packed=(sizes[f"rows/{leaf.name}"], sizes[f"pool/{leaf.name}"]))
+            for leaf in leaves
+        }
 
     def _read(self, table: str, names: Collection[str]) -> Iterator[tuple[range, dict[str, Array]]]:
         """The bytes in the store, for each chunk."""
@@ -85,7 +88,7 @@ def frozen(core: Core[Any]) -> Iterator[Snapshot]:
     """Keep other threads out of a buffer while it is read."""
     with core.lock:
         core.store.check()
-        core.generator()  # which settles the key that this process draws with
+        core.seeding.saved(core.generator()[0])  # the key that this process draws with
         snapshot = Snapshot(core)
         yield snapshot
         if core.store.held() != snapshot.manifest.held:  # the lock lets this thread's signal handlers in

@@ -34,7 +34,7 @@ class Adapter(Generic[B]):
 
     def __init__(self, buffer: B) -> None:
         self.buffer = buffer
-        self._lock, self._add = core_of(buffer).lock, core_of(buffer).store.add_one
+        self._lock, self._inner = core_of(buffer).lock, core_of(buffer)
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -47,7 +47,7 @@ class Adapter(Generic[B]):
         return self._held().stop % self.buffer.capacity
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_add")}
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_inner")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():  # touching __dict__ would slow every later attribute down

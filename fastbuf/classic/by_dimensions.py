@@ -65,7 +65,7 @@ class ReplayMemory(_Memory):
     def append(self, state: Any, action: Any, reward: Any, next_state: Any, mask: Any) -> None:
         """Copy one transition in."""
         with self._lock:
-            self._add((None, None, None, None, state, action, reward, next_state, mask))
+            self._inner.store.add_one((None, None, None, None, state, action, reward, next_state, mask))
 
     def sample(self, batch_size: int) -> tuple[Any, Any, Any, Any, Any]:
         """`(states, actions, rewards, next_states, masks)` as float32 tensors, with scalars as `(B, 1)`."""
@@ -93,7 +93,7 @@ class DiffusionMemory(_Memory):
     def append(self, state: Any, action: Any) -> None:
         """Copy one pair in."""
         with self._lock:
-            self._add((None, None, None, None, state, action))
+            self._inner.store.add_one((None, None, None, None, state, action))
 
     def sample(self, batch_size: int) -> tuple[Any, Any, Array]:
         """`(states, best_actions, idxs)`. The actions are a leaf that requires grad, and `idxs` is NumPy."""
@@ -148,7 +148,7 @@ class ReplayMem(Adapter[Buffer]):
     def add_sample(self, obs: Any, act: Any, rwd: Any, end: Any) -> None:
         """Copy one step in."""
         with self._lock:
-            self._add((None, None, None, None, obs, act, rwd, end))
+            self._inner.store.add_one((None, None, None, None, obs, act, rwd, end))
 
     def get_batch(self, batch_size: int) -> tuple[Array, Array, Array, Array, Array]:
         """`(obs, act, rwd, end, next_obs)` as NumPy arrays. `rwd` and the uint8 `end` have shape `(B,)`.

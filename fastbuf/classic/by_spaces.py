@@ -87,7 +87,7 @@ class ReplayBuffer(_BySpaces):
     def add(self, state: Any, action: Any, reward: Any, done: Any, state_prime: Any) -> Self:
         """Copy one transition in."""
         with self._lock:
-            self._add((None, None, None, None, state, action, reward, done, state_prime))
+            self._inner.store.add_one((None, None, None, None, state, action, reward, done, state_prime))
         return self
 
 
@@ -139,7 +139,9 @@ class PrioritizedReplayBuffer(_BySpaces):
     def add(self, state: Any, action: Any, reward: Any, done: Any, state_prime: Any) -> Self:
         """Copy one transition in."""
         with self._lock:
-            id_ = self._add((None, None, None, None, state, action, reward, done, state_prime))
+            id_ = self._inner.store.add_one(
+                (None, None, None, None, state, action, reward, done, state_prime)
+            )
             if self._may_be_below_one:
                 if id_ < self.max_size and as_array("priority", self.buffer.priorities(id_)) < 1:
                     self.buffer.update_priorities(id_, 1.0)

@@ -98,7 +98,7 @@ class _Records(_Memory[Buffer]):
     def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
         """Copy one transition in."""
         with self._lock:
-            self._add((None, None, None, None, state, action, next_state, reward, done))
+            self._inner.store.add_one((None, None, None, None, state, action, next_state, reward, done))
 
 
 @eager
@@ -119,6 +119,7 @@ class JaxReplayMemory(_Records):
 
     def sample(self, batch_size: int, key: Any) -> Transitions:
         """Float32 JAX arrays, as a pytree. The same key and contents give the same batch."""
+        self._inner.refuse_tracing()
         batch_size = options.whole("batch_size", batch_size, 1)
         check_fits(
             f"A batch of {batch_size:,}", batch_size * core_of(self.buffer).batch.draw_size, "Ask for fewer."
@@ -172,7 +173,9 @@ class SequentialMemory(_Memory[ReplayBuffer]):
         """Copy one transition in."""
         try:
             with self._lock:
-                self._add((None, None, None, None, reward, done, None, state, next_state, action))
+                self._inner.store.add_one(
+                    (None, None, None, None, reward, done, None, state, next_state, action)
+                )
         except (TypeError, ValueError) as error:
             name, _, problem = str(error).partition(" ")  # a message starts with the buffer's own name
             raise type(error)(f"{_ARGUMENTS.get(name, name)} {problem}") from None

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from fastbuf._core import Core, core_of, has_core, requests, seeds, workers
 from fastbuf._util import options as checks
 from fastbuf._util.locks import holding, in_order
+from fastbuf.mix import Mix, cores_of
 
 
 class Batches(IterableDataset):  # type: ignore[misc]
@@ -31,6 +32,8 @@ class Batches(IterableDataset):  # type: ignore[misc]
 
 
 def _cores_of(source: Any) -> list[Core[Any]]:
+    if isinstance(source, Mix):
+        return cores_of(source)
     buffer = source if has_core(source) else getattr(source, "buffer", None)
     return [core_of(buffer)] if has_core(buffer) else []
 

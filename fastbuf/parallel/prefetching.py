@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from fastbuf._core import requests
+from fastbuf._delivery.to_jax import refuse_tracing
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
 from fastbuf.parallel.handover import Handover
@@ -121,6 +122,7 @@ class Prefetcher(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        refuse_tracing()
         return self._worker.take()
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._core import undo
+from fastbuf._core import core_of, undo, workers
 from fastbuf._core.picks import Uniform, check_priorities
 from fastbuf.arrays import Array, as_array
 
@@ -42,6 +42,11 @@ class Fresh(Uniform):
                 "or mix it with uniform draws: Mix([(buffer, 0.5, Recent(n)), (buffer, 0.5)])."
             )
         check_priorities(self, buffer.priority)
+        if workers.is_copy(core_of(buffer)):
+            raise RuntimeError(
+                "Each DataLoader worker has its own copy of this Fresh, so all would draw the same new "
+                "sequences. Use DataLoader(dataset, batch_size=None, num_workers=0)."
+            )
         stats, window = buffer.stats(), (choices.length, choices.boundary)
         other = (owner := self._buffer and self._buffer()) is not None and owner is not buffer
         if other or self._window not in (None, window) or stats["added"] < self._seen:

@@ -1,5 +1,6 @@
 """Format version 2: compressed frames, stacks on the last axis, bfloat16 and vectors of rewards."""
 
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -158,3 +159,22 @@ def test_the_version_2_file_with_bfloat16_and_vector_rewards_opens_whole(backend
     assert "bfloat16" in describe(file, verify=True)
     buffer.save(path)
     assert_same(held(fastbuf.load(path)), held(expected))
+
+
+def test_the_work_of_a_save_is_linear_in_the_compressed_leaves(tmp_path):
+    def calls_to_save(leaves):
+        space = {f"k{i}": Field((1024,), "uint8") for i in range(leaves)}
+        buffer, calls = make_replay("numba", 8, space, compress=True), []
+        obs = dict.fromkeys(space, np.zeros(1024, np.uint8))
+        for _ in range(8):
+            buffer.add(obs, 0, 0, obs, False)
+        buffer.save(tmp_path / "file")
+        earlier = sys.getprofile()
+        sys.setprofile(lambda *_: calls.append(None))
+        try:
+            buffer.save(tmp_path / "file")
+        finally:
+            sys.setprofile(earlier)
+        return len(calls)
+
+    assert calls_to_save(100) < 11 * calls_to_save(10)

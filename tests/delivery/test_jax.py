@@ -3,6 +3,7 @@
 import gc
 import pickle
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from support import assert_same, host, listed, make_buffer, make_replay
 
 import fastbuf
 from fastbuf import Field
+from fastbuf.classic import JaxReplayMemory
+from fastbuf.parallel import prefetch
 
 GOALS = {"achieved_goal": Field((2,)), "desired_goal": Field((2,), "float32"), "more": (Field((), "uint8"),)}
 
@@ -142,3 +145,59 @@ def test_all_batches_are_trees_of_one_kind(jax):
     carried, _ = jax.lax.scan(lambda batch, _: (batch, None), batches[0], length=2)
     assert listed(carried.reward) == listed(batches[0].reward)
     assert ".reward" in [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(carried)]
+
+
+READS = WAYS | {
+    "sampler": lambda buffer: buffer.sample_sequences(2, 2, sampler=fastbuf.samplers.Fresh()),
+    "get_sequences": lambda buffer: buffer.get_sequences([10], 2),
+    "episodes": lambda buffer: buffer.sample_episodes(2),
+    "goals": lambda buffer: fastbuf.Goals(buffer).sample(4),
+    "plain mix": lambda buffer: fastbuf.Mix([(buffer, 1), (buffer, 1)]).sample(4),
+    "column": lambda buffer: buffer.column("reward"),
+    "ids": lambda buffer: buffer.ids(),
+    "starts": lambda buffer: buffer.starts(2),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_under_jit_is_refused_and_changes_nothing(backend, jax, read):
+    buffer, twin = walked(backend), walked(backend)
+    with pytest.raises(RuntimeError, match="pass the batch in"):
+        jax.jit(lambda: READS[read](buffer) is None)()
+    assert_same(buffer.sample(8), twin.sample(8))
+
+
+def test_every_way_of_tracing_is_refused(jax):
+    buffer, memory = walked("numba", priority=fastbuf.Prioritized()), JaxReplayMemory(1, 1)
+    memory.add_transition([0], [0], [0], 0, 0)
+    key, epoch = jax.random.key(0), buffer.epoch(2)
+
+    def step(x):
+        return x * buffer.sample(1).reward[0]
+
+    with prefetch(buffer, 2) as ahead:
+        for trace in (
+            lambda: jax.lax.scan(lambda x, _: (step(x), None), 1.0, length=2),
+            lambda: jax.lax.fori_loop(0, 2, lambda _, x: step(x), 1.0),
+            lambda: jax.lax.cond(True, step, step, 1.0),
+            lambda: jax.jit(jax.grad(step))(1.0),
+            lambda: jax.jit(jax.vmap(step))(np.ones(2)),
+            jax.jit(lambda: memory.sample(2, key)),
+            jax.jit(lambda: buffer.priorities([10])),
+            jax.jit(lambda: next(epoch)),
+            jax.jit(lambda: next(ahead)),
+        ):
+            with pytest.raises(RuntimeError, match="pass the batch in"):
+                trace()
+
+
+def test_reads_work_wherever_python_runs_at_every_call(jax):
+    buffer, twin = walked("numba"), walked("numba")
+    slope = jax.grad(lambda x: x * buffer.sample(1).reward[0])
+    result = jax.ShapeDtypeStruct((), "float32")
+    io_callback = import_module("jax.experimental").io_callback
+    called_back = jax.jit(lambda _: io_callback(lambda: host(buffer.sample(1).reward)[0], result))
+    for function in (slope, called_back) * 3:
+        assert function(1.0) == twin.sample(1).reward[0]
+    rewards = jax.lax.scan(lambda _, batch: (None, batch.reward), None, buffer.sample((3, 4)))[1]
+    assert_same(rewards, twin.sample((3, 4)).reward)

@@ -17,7 +17,7 @@ from fastbuf._storage.layout import IDS, Layout
 from fastbuf._storage.protocol import Columns, Counters
 from fastbuf._storage.state import counters_of, new_state, table
 from fastbuf._storage.structs import Head, Span, State
-from fastbuf._util.host_memory import check_fits
+from fastbuf._util.host_memory import check_fits, check_growth
 from fastbuf.arrays import Array, Shape, is_tensor
 from fastbuf.backends.cpu import ring, update
 from fastbuf.backends.cpu.allocation import HostMemory
@@ -142,7 +142,7 @@ class Store:
             return
         count = pool.pages_to_add(queue.pages.count, count)
         if self._bulk is self._memory:
-            check_fits(pool.GROWN_BUFFER, self.nbytes + count * size, pool.SMALLER_POOL)
+            check_growth(pool.GROWN_BUFFER, self.nbytes, count * size, pool.SMALLER_POOL)
         block = self._bulk.empty(count * size)
         fresh = [Span[int](block + i * size, size) for i in range(count)]
         pages = pool.widened(_items(queue.pages, Span), fresh, queue.end, queue.page_entries)
