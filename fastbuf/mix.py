@@ -107,9 +107,9 @@ class Mix(HasOptions):
         if not any(exact):
             raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
         scale = math.lcm(*(share.denominator for share in exact))
-        self._shares = tuple([int(share * scale) for share in exact])
-        for core in self._cores:
+        for core in self._cores if hasattr(self, "_shares") else ():  # a new mix leaves its parts as they are
             workers.changed(core)
+        self._shares = tuple([int(share * scale) for share in exact])
 
     def sample(
         self,
@@ -240,7 +240,8 @@ def _part(given: Any, sampler: Any) -> Part:
 def _check_match(first: Core[Any], other: Core[Any], number: int) -> None:
     ours, theirs = (map_leaves(core.batch.fields.__getitem__, core.batch.names) for core in (first, other))
     for name in ours | theirs:
-        if ours.get(name) != theirs.get(name):
+        is_derived = name == "has_next" and first.layout.has_next and other.layout.has_next
+        if ours.get(name) != theirs.get(name) and not is_derived:
             has = [describe(fields[name]) if name in fields else "missing" for fields in (ours, theirs)]
             raise ValueError(
                 f"{name} is {has[0]} in part 0 of the mix, but {has[1]} in part {number}. Declare the same "

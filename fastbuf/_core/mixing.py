@@ -91,6 +91,11 @@ class Mixer:
         self.parts, self._first = parts, parts[0].core
         self._adds = ("source", "relabeled") if any(part.relabeling for part in parts) else ("source",)
         self._plans: dict[Any, Any] = {}
+        # By default a batch has `has_next` only if every part's has.
+        shown = {"has_next" in part.core.batch.names for part in parts}
+        self._fields = (
+            None if len(shown) == 1 else [name for name in self._first.batch.names if name != "has_next"]
+        )
         self._needs_host = next(filter(None, map(_host_needed, parts)), None)
 
     def sample(
@@ -109,6 +114,8 @@ class Mixer:
                 part.core.store.refuse_capture(f"A mix with {self._needs_host}")
                 if counts[number] and not part.core.has_rows():
                     raise inputs.empty_part(number)
+        if fields is None and self._fields:
+            fields = [name for name in self._fields if name != "next_obs" or not (window and window.last_obs)]
         kind = self._first.kind(fields, window, self._adds)
         if (plan := self._plans.get(kind)) is None:
             plan = _Plan(self.parts, kind) if self._needs_host else self._device_mix(kind)

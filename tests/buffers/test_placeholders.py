@@ -144,6 +144,18 @@ def test_torchrl_does_not_bootstrap_from_a_placeholder(backend, torch, keep_last
     assert listed(padded["next", "terminated"].flatten()) == [False, False, True, False]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dataset_with_its_last_rows_mixes_with_an_online_buffer(backend, order):
+    offline = load(COLUMNS, keep_last=True, observation_space=Field(), action_space=Field(), backend=backend)
+    online = make_replay(backend, action=Field())
+    online.add(50, 0, 0, 51, False)
+    mix = fastbuf.Mix([(offline, 1), (online, 1)][::order])
+    assert set(mix.sample(4)) == {*online.sample(1), "source"}
+    assert "has_next" not in mix.sample_sequences(4, 1, last_obs=True)
+    batch = host(mix.sample(60, fields=["obs", "has_next"]))
+    assert listed(batch["has_next"]) == listed((batch["obs"] == 50) | (batch["obs"] % 3 != 2))
+
+
 def success_demos():
     t = np.arange(6.0)
     demo = {"obs": t, "next_obs": t + 1, "actions": t, "rewards": np.ones(6), "dones": (t >= 3) * 1}
