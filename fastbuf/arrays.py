@@ -2,13 +2,14 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastbuf._util import bfloat16
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import brief
 
@@ -24,7 +25,10 @@ MAX_LIST_ITEMS = 2**28
 MAX_EMPTY_EXTENT = 2**24
 # Up to this many elements, converting a value is harmless even if it is then refused.
 FEW_ELEMENTS = 2**20
+# BLAS starts threads for longer dot products.
+SHORT_DOT = 8192
 
+_FLOAT32 = np.dtype(np.float32)
 _NUMBERS = {bool, int, float}
 # What cannot mark a value as missing.
 _BARE = {*_NUMBERS, *np.sctypeDict.values(), np.ndarray, range, str, bytes}
@@ -295,47 +299,67 @@ def _reward_advice(name: str, shape: Shape, expected: Shape) -> str:
     )
 
 
-def cast(
-    name: str,
-    array: Array,
-    dtype: np.dtype[Any],
-    rows: Array | None = None,
-    on_overflow: Callable[[], None] | None = None,
-) -> Array:
-    """`array` as a C-contiguous array of `dtype`. A cast to an integer or bool must keep every value.
+def cast(name: str, array: Array, dtype: np.dtype[Any], rows: Array | None = None) -> Array:
+    """`array` as a C-contiguous array of `dtype`.
 
+    A cast to an integer or bool must keep every value, and one to a float must keep finite values finite.
     `rows` is a mask over the leading axis: the values that it leaves out are not checked.
-    `on_overflow` is called if a finite value becomes infinite.
     """
     if array.dtype.type is dtype.type and array.dtype.isnative:
         return np.asarray(array, order="C")
     if dtype.kind != "f" and not np.can_cast(array.dtype, dtype):
-        if rows is not None:
-            array = array.copy()
-            array[~rows] = 0
+        array = only_rows(array, rows)
         _check_kept(name, array, dtype)
-    try:
-        result, overflowed = _converted(array, dtype)
-    except OverflowError:
-        raise ValueError(f"{name} holds an integer too large for {dtype}. Scale it down.") from None
-    if overflowed and on_overflow and (rows is None or _converted(array[rows], dtype)[1]):
-        on_overflow()
+    result, overflowed = _converted(name, array, dtype)
+    if overflowed:
+        suspects = only_rows(array, rows)[np.isinf(result)]
+        _check_infinite(name, suspects[suspects != 0], dtype.name, float(np.finfo(dtype).max))
     return result
 
 
-def _converted(array: Array, dtype: np.dtype[Any]) -> tuple[Array, bool]:
+def cast_for_bfloat16(name: str, array: Array, rows: Array | None = None) -> Array:
+    """As `cast` to float32, for values that must stay finite when a kernel rounds them on to bfloat16."""
+    result = np.asarray(array, order="C") if array.dtype is _FLOAT32 else _converted(name, array, _FLOAT32)[0]
+    if not surely_below(result, bfloat16.OVERFLOW):
+        result = only_rows(result, rows)  # the kernel rounds skipped rows too
+        _check_infinite(name, array[np.abs(result) >= bfloat16.OVERFLOW], "bfloat16", bfloat16.LARGEST)
+    return result
+
+
+def only_rows(array: Array, rows: Array | None) -> Array:
+    """`array` with zeros in the rows that a mask leaves out."""
+    if rows is not None:
+        array = array.copy()
+        array[~rows] = 0
+    return array
+
+
+def surely_below(floats: Array, limit: float) -> bool:
+    """A quick test that every value is smaller than `limit` in size. False proves nothing."""
+    if floats.size <= SHORT_DOT:
+        return float(np.vdot(floats, floats)) < limit * limit
+    return -limit < float(floats.min()) and float(floats.max()) < limit
+
+
+def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> tuple[Array, bool]:
     """The array in `dtype`, and whether that overflowed. The processor's flag tells, without a search."""
     flags = []
-    with np.errstate(all="ignore", over="call", call=lambda *flag: flags.append(flag)):
-        # The view settles aliases such as longlong, which astype takes for equal and leaves alone.
-        return array.astype(dtype, order="C").view(dtype), bool(flags)
+    try:
+        with np.errstate(all="ignore", over="call", call=lambda *flag: flags.append(flag)):
+            # The view settles aliases such as longlong, which astype takes for equal and leaves alone.
+            return array.astype(dtype, order="C").view(dtype), bool(flags)
+    except OverflowError:
+        raise ValueError(f"{name} holds an integer too large for {dtype}. Scale it down.") from None
 
 
-def overflow_text(name: str, dtype: np.dtype[Any]) -> str:
-    return (
-        f"{name} was given a finite value beyond {dtype}'s largest, {np.finfo(dtype).max:.5g}, and stores it "
-        "as inf. Scale or clip the values, or declare a wider dtype."
-    )
+def _check_infinite(name: str, values: Array, dtype: str, largest: float) -> None:
+    """Refuse values that are to be stored as infinities, unless they were passed as such."""
+    if (finite := values[np.abs(values) != math.inf]).size:
+        shown = brief(finite[0]) if type(finite[0]) is int else str(finite[0])
+        raise ValueError(
+            f"{name} is stored as {dtype}, which cannot hold {shown}: it would become infinite. Scale the "
+            f"values, clip them with np.clip(x, -{largest}, {largest}), or declare a dtype that holds them."
+        )
 
 
 def _check_kept(name: str, array: Array, dtype: np.dtype[Any]) -> None:

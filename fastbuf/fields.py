@@ -12,11 +12,14 @@ from fastbuf._util import bfloat16, options
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import brief
 from fastbuf.arrays import Array, Shape
-from fastbuf.errors import warn
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
 MAX_LENGTH = 2**48
+# A float64 space is stored as float32, which may not move a value this far: whole numbers must stay apart.
+SPACE_TOLERANCE = 0.5
+# Below this size, float32 never does.
+ALWAYS_TOLERATED = 2.0**23
 
 RESERVED = frozenset(
     {
@@ -51,6 +54,8 @@ class Field:
     dtype: np.dtype[Any]
     default: Array | None
     bfloat16: bool = False
+    # Whether it stands for a float64 space. That only limits what may be added, so equality ignores it.
+    from_float64: bool = False
 
     def __init__(self, shape: Any = (), dtype: Any = "float32", default: Any = None) -> None:
         object.__setattr__(self, "shape", _read_shape(shape))
@@ -62,13 +67,7 @@ class Field:
                 arrays.check_shape("default", given, self.shape)
                 check_fits("This default", self.nbytes, "Pass a scalar.")
             default = arrays.as_array("default", default).reshape(self.shape if given else ())
-            default = arrays.cast(
-                "default",
-                default,
-                self.dtype,
-                None,
-                lambda: warn(arrays.overflow_text("default", self.dtype)),
-            ).copy()
+            default = cast_for(self, "default", default).copy()
             if self.bfloat16:
                 default = bfloat16.widened(bfloat16.narrowed(default))
             default.flags.writeable = False
@@ -107,8 +106,47 @@ def dtype_name(field: Field) -> str:
 def like(field: Field, shape: Shape, dtype: Any = None) -> Field:
     """With no default, and with a shape that is not checked."""
     other = Field((), dtype or field.dtype)
-    vars(other).update(shape=shape, bfloat16=field.bfloat16)
+    vars(other).update(shape=shape, bfloat16=field.bfloat16, from_float64=field.from_float64)
     return other
+
+
+def for_space(shape: Any, dtype: Any) -> Field:
+    """The field that stores a space of this dtype."""
+    field = Field(shape, dtype)
+    if field.dtype == np.float64:
+        vars(field).update(dtype=np.dtype(np.float32), from_float64=True)
+    return field
+
+
+def cast_for(field: Field, name: str, array: Array, rows: Array | None = None) -> Array:
+    """As `arrays.cast` to the field's `dtype`, and refusing all else that the field would not keep."""
+    if field.from_float64 and not np.can_cast(array.dtype, field.dtype):
+        return _cast_for_space(field, name, array, rows)
+    if field.bfloat16:
+        return arrays.cast_for_bfloat16(name, array, rows)
+    return arrays.cast(name, array, field.dtype, rows)
+
+
+def _cast_for_space(field: Field, name: str, array: Array, rows: Array | None) -> Array:
+    given = arrays.cast(name, array, np.dtype(np.float64), rows)
+    with np.errstate(all="ignore"):
+        result = given.astype(np.float32)
+        if arrays.surely_below(result, ALWAYS_TOLERATED):
+            return result
+        moved = arrays.only_rows(np.abs(given - result) >= SPACE_TOLERANCE, rows)
+    if moved.any():
+        raise ValueError(
+            f"{name} has a float64 space and is stored as float32, which cannot hold {given[moved][0]}: it "
+            f"would become {float(result[moved][0])}. {space_advice(field)}"
+        )
+    return result
+
+
+def space_advice(field: Field) -> str:
+    return (
+        f"In place of that space, declare fastbuf.Field({field.shape}, 'float64') to keep such values, or "
+        f"fastbuf.Field({field.shape}, 'float32') to round them."
+    )
 
 
 def repeated(field: Field, count: int) -> Field:
@@ -188,10 +226,9 @@ def _read_space(space: Any, path: str) -> Field:
         shape, dtype = (), "int64" if dtype is None else dtype
     if shape is not None and dtype is not None and not hasattr(space, "__array__"):
         try:
-            field = Field(shape, dtype)
+            return for_space(shape, dtype)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{path}: {error}") from None
-        return Field(shape, "float32") if field.dtype == np.float64 else field
     if hasattr(space, "sample"):
         raise ValueError(
             f"{path} is a {type(space).__name__} space, whose values have no fixed shape. Encode them as "

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from fastbuf._storage.protocol import Columns, Pick
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import FEW_ELEMENTS, Array, Shape
-from fastbuf.errors import EmptyBufferError, warn
-from fastbuf.fields import Field
+from fastbuf.errors import EmptyBufferError
+from fastbuf.fields import Field, cast_for
 
 SMALLER_BUFFER = "Lower the capacity, store smaller dtypes (uint8 for pixels), or use frame_stack."
 
@@ -27,8 +26,6 @@ _FEWER_ROWS = "Pass fewer at a time."
 
 _INT64 = np.dtype(np.int64)
 _PLAIN = {type(None), bool, int, float, *np.sctypeDict.values()}
-# By identity, since each buffer has columns of its own, which equal those of its like.
-_overflowed: WeakValueDictionary[int, Column] = WeakValueDictionary()
 
 
 def unwrap(inputs: Columns, most: float = FEW_ELEMENTS) -> Columns:
@@ -115,14 +112,7 @@ def convert_one(column: Column, value: Any, shape: Shape, active: Array | None =
     elif rows or array.shape != (0,):  # an empty list cannot show the shape of its rows
         arrays.check_shape(column.name, array.shape, shape + field.shape)
     array = array.reshape((rows, *field.shape))
-    return arrays.cast(column.name, array, field.dtype, active, lambda: warn_overflow(column))
-
-
-def warn_overflow(column: Column) -> None:
-    """Say, once for each of a layout's `inputs`, that a finite value was too large for its float dtype."""
-    if id(column) not in _overflowed:
-        _overflowed[id(column)] = column
-        warn(arrays.overflow_text(column.name, column.field.dtype))
+    return cast_for(field, column.name, array, active)
 
 
 def leading_length(layout: Layout, inputs: Columns, first: int) -> int:

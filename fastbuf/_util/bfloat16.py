@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 
 NAN = 0x7FC0
+LARGEST = 2.0**128 - 2.0**120
+# The least float32 that rounds to infinity.
+OVERFLOW = 2.0**128 - 2.0**119
 
 
 def narrowed(values: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastbuf._util import lz4, options
-from fastbuf.fields import MAX_DEPTH, Field, Spec, as_held, dtype_name, like, parts, repeated
+from fastbuf.fields import MAX_DEPTH, Field, Spec, as_held, dtype_name, for_space, like, parts, repeated
 from fastbuf.frames import Framing, read_framing
 
 _NAME = re.compile(r"[A-Za-z0-9-][\w/~-]*", re.ASCII)  # names that start with "_" are the format's own
@@ -83,6 +83,7 @@ def to_json(nested: Any, objects: list[Any] | None) -> dict[str, Any]:
         "dtype": dtype_name(nested.field),
         "default": nested.default,
         "frames": nested.frames,
+        **({"from_float64": True} if nested.field.from_float64 else {}),
         **({"frame_axis": -1} if nested.framing.last else {}),
         **({"lz4_bytes": nested.packed} if nested.framing.compressed else {}),
     }
@@ -122,6 +123,10 @@ def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
     if not _NAME.fullmatch(node["name"]) or not _DTYPE.fullmatch(node["dtype"]):
         raise ValueError(f"a field has the name {node['name']!r} and the dtype {node['dtype']!r}")
     field = Field(tuple(node["shape"]), node["dtype"])
+    if options.flag("from_float64", node.get("from_float64", False)):
+        if node["dtype"] != "float32" or node["default"] is not None:
+            raise ValueError("a field for a float64 space is not float32, or has a default")
+        field = for_space(field.shape, "float64")
     if math.prod(length or 1 for length in field.shape) > _MAX_ITEMS:
         raise ValueError(f"the shape {field.shape} is too large")
     if node["default"] is not None:

@@ -10,24 +10,29 @@ from fastbuf import nesting
 from fastbuf._storage import inputs
 from fastbuf._storage.layout import FIRST_FIELD, PRIORITY, WHERE, Column, Layout
 from fastbuf._storage.protocol import Columns
-from fastbuf.arrays import EXACT_INTEGERS, Array, Shape
+from fastbuf.arrays import EXACT_INTEGERS, SHORT_DOT, Array, Shape, surely_below
+from fastbuf.fields import ALWAYS_TOLERATED
 from fastbuf.parallel.ring import HAS_PRIORITY, PRESENT, Ring
 
 _FLOATS = frozenset({float, np.float64, np.float32})
+_REALS = _FLOATS | {int}
 _INTEGERS = frozenset({int, *(np.dtype(code).type for code in "bBhHiIlLqQ")})
 _FLAGS = frozenset({bool, np.bool_})
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _scalar_route(column: Column, array: Array) -> tuple[frozenset[type], Any]:
-    """The types of scalar that can be assigned to a slot with no other check, and what to assign them to."""
-    dtype = array.dtype
+def _scalar_route(column: Column, array: Array) -> tuple[frozenset[type], frozenset[type], Any]:
+    """The types of scalar that a slot takes as they are, those that it takes if small, and where they go."""
+    dtype, none = array.dtype, frozenset[type]()
     if math.prod(array.shape[1:]) != 1:
-        return _FLAGS if column.broadcast and dtype == _BOOL else frozenset(), array
+        return _FLAGS if column.broadcast and dtype == _BOOL else none, none, array
     if dtype == np.float16:
-        return frozenset(), array
+        return none, none, array
     # A memoryview takes a scalar faster than an array does, and refuses integers that are out of range.
-    return {"f": _FLOATS, "b": _FLAGS}.get(dtype.kind, _INTEGERS), array.reshape(-1).data
+    numbers = array.reshape(-1).data
+    if dtype.kind == "f":
+        return none, _REALS, numbers
+    return _FLAGS if dtype == _BOOL else _INTEGERS, none, numbers
 
 
 class Packer:
@@ -40,8 +45,12 @@ class Packer:
         self._routes = []
         for index, array in enumerate(ring.columns, FIRST_FIELD):
             shapes = (array.shape[1:],) if ring.lanes > 1 else (array.shape[2:], array.shape[1:])
-            scalar_route = _scalar_route(layout.inputs[index], array)
-            self._routes.append((array, array.dtype, shapes, *scalar_route, index))
+            column = layout.inputs[index]
+            # The ring holds bfloat16 as float32, but a value too large for it must be refused here.
+            same = None if column.field.bfloat16 else array.dtype
+            # No float32, float64 or bfloat16 column refuses a value below this size.
+            small = ALWAYS_TOLERATED if column.field.from_float64 else float(EXACT_INTEGERS)
+            self._routes.append((array, same, shapes, *_scalar_route(column, array), small, index))
         self._marks: Any = ring.marks if ring.lanes > 1 else ring.marks.reshape(-1).data
         self._limit = layout.priority.limit if layout.priority else -1.0
 
@@ -55,17 +64,21 @@ class Packer:
         if priority is not None:
             self._fill_priority(slot, where, priority)
             mark |= HAS_PRIORITY
-        for value, (array, dtype, shapes, scalars, numbers, index) in zip(values, self._routes):  # noqa: B905
+        for value, (array, same, shapes, scalars, reals, numbers, small, index) in zip(values, self._routes):  # noqa: B905
             kind = type(value)
             if kind is np.ndarray:
-                if value.dtype is dtype and value.shape in shapes:
+                dtype = value.dtype
+                if dtype is same and value.shape in shapes:
                     array[slot] = value
                     continue
-                if value.dtype is _FLOAT64 and dtype is _FLOAT32 and value.shape in shapes:  # as envs give it
-                    with np.errstate(all="ignore"):
-                        array[slot] = value
+                if (
+                    (dtype is _FLOAT64 or dtype is _FLOAT32)  # envs give the former
+                    and array.dtype is _FLOAT32
+                    and value.shape in shapes
+                    and _put_small(array, slot, value, small)
+                ):
                     continue
-            elif kind in scalars or (kind is int and scalars is _FLOATS and abs(value) < EXACT_INTEGERS):
+            elif kind in scalars or (kind in reals and abs(value) < small):
                 try:
                     numbers[slot] = value
                     continue
@@ -112,6 +125,23 @@ class Packer:
             ring.priorities[slots, lanes] = priority[rows]
         ring.marks[slots] = 0
         ring.marks[slots, lanes] = PRESENT if priority is None else PRESENT | HAS_PRIORITY
+
+
+def _put_small(array: Array, slot: int, floats: Array, small: float) -> bool:
+    """Copy floats to a slot of float32. False if a finite one may not be below `small` in size."""
+    try:
+        if floats.size <= SHORT_DOT:
+            if not surely_below(floats, small):
+                return False
+            array[slot] = floats
+        else:
+            with np.errstate(all="ignore", over="raise"):
+                array[slot] = floats
+                # It overflows for just those values, and is quicker than min and max.
+                np.multiply(array[slot], np.float32(2.0**128 / small))
+    except (FloatingPointError, RuntimeWarning):  # also an underflow, if NumPy was told to mind that
+        return False
+    return True
 
 
 def _default(column: Column) -> Array:

@@ -1,5 +1,7 @@
 """Values that are already on the GPU: their casts, their errors, and calls too large for one block."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support import assert_same, held, host, listed, make_buffer, make_replay, proportional
@@ -68,6 +70,11 @@ def awkward(dtype):
         2047.5,
         65519.9,
         65520,
+        2.0**23 - 0.25,
+        2.0**23 + 0.5,
+        1700000001,
+        2.0**128 - 2.0**119 - 2.0**104,
+        -(2.0**128 - 2.0**119),
         1e300,
         np.inf,
         np.nan,
@@ -76,13 +83,13 @@ def awkward(dtype):
         return np.array([*map(float, bounds), *reals]).astype(dtype)
 
 
-@pytest.mark.parametrize("target", DTYPES)
+@pytest.mark.parametrize("target", [*DTYPES, "bfloat16", "a float64 space"])
 def test_the_device_casts_and_refuses_what_the_host_does(cupy, target):
+    is_space = target.endswith("space")
+    spec = SimpleNamespace(shape=(), dtype="float64") if is_space else Field((), target)
     for source in DTYPES:
         values = awkward(source)
-        on_host, on_device = (
-            make_buffer(backend, 99, {"x": Field((), target)}) for backend in ("numba", "cupy")
-        )
+        on_host, on_device = (make_buffer(backend, 99, {"x": spec}) for backend in ("numba", "cupy"))
         accepted = []
         for value in values:
             try:
@@ -91,7 +98,7 @@ def test_the_device_casts_and_refuses_what_the_host_does(cupy, target):
                 accepted.append(-1)
         assert listed(on_device.extend(x=cupy.asarray(values))) == accepted, source
         if -1 in accepted:
-            with pytest.raises(ValueError, match=f"x that {target} cannot hold"):
+            with pytest.raises(ValueError, match=f"x that {'float32' if is_space else target} cannot hold"):
                 on_device.check()
         on_device.check()
         assert_same(held(on_device), held(on_host), source)

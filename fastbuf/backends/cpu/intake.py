@@ -31,16 +31,15 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_ITEMS, ArrayBody, DtypeBody
-from fastbuf.fields import as_held
+from fastbuf.fields import SPACE_TOLERANCE, as_held
 
 # The types that are cast here. NumPy casts the others.
 _KINDS = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
 FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_KINDS))
 OTHER, BFLOAT16 = -1, len(_KINDS)  # no input is read as bfloat16
 _ITEM_SIZES = tuple(np.dtype(kind).itemsize for kind in _KINDS)
-# The least float64 that rounds to float32's infinity.
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _NAN, _LOW = bfloat16.NAN, int(sys.byteorder == "big")
+_INFINITY = 0x7F80  # of bfloat16
 
 # Larger casts are left to NumPy, whose overhead no longer counts by then.
 _SCRATCH_BYTES = 1 << 20
@@ -68,6 +67,7 @@ class Expected(Struct):
     shape: Span[Int]  # without axes of length 1
     items: Int
     size: Int
+    tolerance: Float  # a cast to float32 must err by less. Only an overflow errs by infinity.
     default: Bytes
     has_default: Flag
     broadcast: Flag
@@ -111,6 +111,7 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
                 shape=ints(squeezed(field.shape)),
                 items=math.prod(field.shape),
                 size=as_held(field).nbytes,
+                tolerance=SPACE_TOLERANCE if field.from_float64 else math.inf,
                 default=Span(memory.copy_of(default), len(default)),
                 has_default=field.default is not None,
                 broadcast=column.broadcast,
@@ -231,9 +232,9 @@ def _read_value(
     intake.scratch_used += (rows * expected.size + 7) & -8
     if scalar_type == intake.int_type:
         number = python_int(value)
-        return abs(number) < EXACT_INTEGERS and _put(source.data, expected.kind, 0, number)
+        return abs(number) < EXACT_INTEGERS and _put(source.data, expected, 0, number)
     if value == intake.true or value == intake.false:
-        return not is_id and _put(source.data, expected.kind, 0, 1.0 if value == intake.true else 0.0)
+        return not is_id and _put(source.data, expected, 0, 1.0 if value == intake.true else 0.0)
     kind = FLOAT64 if scalar_type == intake.float_type else OTHER
     for known in range(len(intake.kinds)):
         if scalar_type == intake.kinds[known]:
@@ -241,7 +242,7 @@ def _read_value(
     if kind == OTHER or (is_id and kind != INT32):
         return False
     items = rows * expected.items
-    return _cast(source.data, expected.kind, bytes_at(data, items * _ITEM_SIZES[kind]), kind, items)
+    return _cast(source.data, expected, bytes_at(data, items * _ITEM_SIZES[kind]), kind, items)
 
 
 @kernel
@@ -257,15 +258,15 @@ def _shape_fits(shape: Span[int], rows: int, expected: Span[int]) -> bool:
 
 
 @kernel
-def _cast(target: Bytes, target_kind: int, source: Bytes, kind: int, items: int) -> bool:
-    """Cast as NumPy would. Decline an overflow, and a value that an integer or bool might not keep."""
-    if kind == FLOAT64 and target_kind == FLOAT32:
-        overflowed = False
+def _cast(target: Bytes, expected: Expected, source: Bytes, kind: int, items: int) -> bool:
+    """Cast as NumPy would. Decline a value that the column might not keep."""
+    if kind == FLOAT64 and expected.kind == FLOAT32:
+        lost, tolerance = False, expected.tolerance
         for i in range(items):
             number = as_floats(source)[i]
             as_float32s(target)[i] = number
-            overflowed |= (abs(number) >= _FLOAT32_OVERFLOW) & (abs(number) < math.inf)
-        return not overflowed
+            lost |= _error(number) >= tolerance
+        return not lost
     for i in range(items):
         if kind == FLOAT32:
             number = as_float32s(source)[i]
@@ -281,16 +282,23 @@ def _cast(target: Bytes, target_kind: int, source: Bytes, kind: int, items: int)
             number = float(source[i])
         else:
             number = 1.0 if as_flags(source)[i] else 0.0
-        if not _put(target, target_kind, i, number):
+        if not _put(target, expected, i, number):
             return False
     return True
 
 
 @kernel
-def _put(target: Bytes, kind: int, i: int, number: float) -> bool:
+def _error(number: float) -> float:
+    """How far float32 moves a number. For an infinity or NaN that is NaN, which reaches no tolerance."""
+    return abs(number - float(np.float32(number)))
+
+
+@kernel
+def _put(target: Bytes, expected: Expected, i: int, number: float) -> bool:
+    kind = expected.kind
     if kind == FLOAT32:
         as_float32s(target)[i] = number
-        return True
+        return not _error(number) >= expected.tolerance
     if kind == FLOAT64:
         as_floats(target)[i] = number
         return True
@@ -300,7 +308,7 @@ def _put(target: Bytes, kind: int, i: int, number: float) -> bool:
         bits = as_int32s(word)[0]
         bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if number == number else bits >> 16 & 0x8000 | _NAN
         target[2 * i + _LOW], target[2 * i + 1 - _LOW] = bits, bits >> 8
-        return not _FLOAT32_OVERFLOW <= abs(number) < math.inf
+        return bool(bits & 0x7FFF != _INFINITY or abs(number) == math.inf)
     if not abs(number) < EXACT_INTEGERS:
         return False
     whole = int(number)

@@ -1,15 +1,16 @@
-"""Late errors and warnings: the words for what only the device could notice."""
+"""Late errors: the words for what only the device could notice."""
 
 from array import array
 
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
-from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, PRIORITY, Layout
+from fastbuf._storage.layout import ENV_IDS, IDS, PRIORITY, Layout
 from fastbuf._storage.protocol import Pick
 from fastbuf._storage.structs import State
 from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.arguments import Fault
 from fastbuf.errors import EmptyBufferError
+from fastbuf.fields import dtype_name, space_advice
 
 
 def fault_count(layout: Layout) -> int:
@@ -32,17 +33,13 @@ class Faults:
         self._layout = layout
 
     def report(self, counts: bytes, s: State) -> None:
-        """Go through the counters that have grown, up to the first that stands for an error."""
+        """Raise the error of the first counter that has grown."""
         for fault, (count, before) in enumerate(
             zip(array("q", counts), array("q", self.reported), strict=True)
         ):
-            if count == before:
-                continue
-            self.reported = counts[: 8 * (fault + 1)] + self.reported[8 * (fault + 1) :]
-            column = fault - Fault.BAD_VALUE
-            if column < FIRST_FIELD or self._layout.inputs[column].field.dtype.kind != "f":
+            if count != before:
+                self.reported = counts[: 8 * (fault + 1)] + self.reported[8 * (fault + 1) :]
                 raise self._error(fault, s)
-            inputs.warn_overflow(self._layout.inputs[column])
 
     def _error(self, fault: int, s: State) -> Exception:
         column = fault - Fault.BAD_VALUE
@@ -67,6 +64,12 @@ class Faults:
                 "and its episodes were ended. Call prepare_capture with a larger pool, or pool='worst'. "
                 + intact
             )
+        if fault == Fault.BAD_VERDICT:
+            return ValueError(
+                "In an earlier call, the result of reward_fn had finite values that float32 cannot hold, or "
+                "that of terminated_fn had others than 0 and 1. Those rows were not relabeled. Scale or clip "
+                f"the rewards, and return bools as flags. {intact}"
+            )
         if fault == Fault.NOT_HELD:
             return IndexError(
                 f"{late} ids that were not held, and gave zeros. Pass ids from buffer.ids(). {intact}"
@@ -84,6 +87,11 @@ class Faults:
                 "that were NaN, infinite or too large",
                 "Check the loss for divergence, or clip it.",
             )
+        elif field.from_float64:
+            fault_text, fix = "that float32 cannot hold to within 0.5", space_advice(field)
+        elif field.dtype.kind == "f":
+            fault_text = f"that {dtype_name(field)} cannot hold, as they would become infinite"
+            fix = "Scale or clip them, or declare a dtype that holds them."
         else:
             fault_text, fix = (
                 f"that {field.dtype} cannot hold",

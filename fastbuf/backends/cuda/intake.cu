@@ -83,7 +83,8 @@ __device__ Cast cast(u64 bits, int kind, int target) {
         // Not through `real`, which would round a large integer twice.
         u32 single = __float_as_uint(is_float ? narrowed(real) : is_signed ? float(i64(bits)) : float(bits));
         u32 half = real != real ? (single >> 16 & 0x8000) | 0x7FC0 : (single + 0x7FFF + (single >> 16 & 1)) >> 16;
-        return {target == FLOAT32 ? single : half, !finite || single << 1 != 0xFF000000u};
+        if (target == BFLOAT16) return {half, !finite || (half & 0x7FFF) != 0x7F80};
+        return {single, !finite || single << 1 != 0xFF000000u};
     }
 
     bool negative = real < 0.0;
@@ -146,6 +147,12 @@ __device__ double priority_of(const Inputs& in, i64 i) {
 // polls.
 __device__ void report(Shared& shared, i64 fault) { add_to(shared.faults[fault], 1); }
 
+// Whether float32 moves an element by less than a float64 space allows. For an infinity, the error is NaN.
+__device__ bool stays_close(const Value& value, u32 index) {
+    double exact = __longlong_as_double(i64(read_element(value.data, index, value.kind, FLOAT64).bits));
+    return !(fabs(exact - widened(__uint_as_float(u32(value.element(index).bits)))) >= 0.5);
+}
+
 // Whether this lane's share of row i has a valid priority and survives its casts. Reports it if not.
 __device__ bool check_values(Shared& shared, const Inputs& in, i64 i, Lane lane) {
     bool valid = true;
@@ -156,11 +163,12 @@ __device__ bool check_values(Shared& shared, const Inputs& in, i64 i, Lane lane)
     for (i64 column = 0; column < in.columns; column++) {
         Input input = input_of(in, column);
         if (!input.lossy) continue;
+        const Value value = value_of(in, column, i);
         bool kept = true;
         for (i64 item = lane.index; item < input.items; item += lane.count)
-            kept &= value_of(in, column, i).element(item).kept;
+            kept &= input.from_float64 ? stays_close(value, item) : value.element(item).kept;
         if (!kept) report(shared, BAD_VALUE + column);
-        valid &= kept || input.target >= FLOAT16; // an overflow is only worth a warning
+        valid &= kept;
     }
     return valid;
 }

@@ -50,7 +50,6 @@ class Call:
     struct: Inputs
     argument: Any  # passes `struct` to a kernel
     unchecked: bool  # whether only the device can tell which rows are valid and wanted
-    lossy: bool  # whether the device has a cast to check
     foreign: bool  # as for `OnDevice`, of any input
     where: Array | None  # that input, if it came from the host
     keep: list[Any]  # the memory that was made for it
@@ -76,13 +75,15 @@ def _may_lose(kind: Kind, target: Kind) -> bool:
     if kind == target or target == Kind.FLOAT64:
         return False
     if target in (Kind.FLOAT32, Kind.BFLOAT16):
-        return kind == Kind.FLOAT64
+        return kind in (Kind.FLOAT32, Kind.FLOAT64)
     if target == Kind.FLOAT16:
         return kind not in (Kind.BOOL, Kind.UINT8, Kind.INT8, Kind.INT16)
     return kind >= Kind.FLOAT16 or not np.can_cast(kind.name.lower(), target.name.lower())
 
 
 _LOSSY = {(kind, target) for kind in list(Kind)[1:] for target in list(Kind)[1:] if _may_lose(kind, target)}
+# What float32 rounds, though it never overflows.
+_LONG_INTEGERS = {Kind.INT32, Kind.UINT32, Kind.INT64, Kind.UINT64}
 
 
 class Intake:
@@ -187,8 +188,9 @@ class Intake:
                 if (stride := _row_stride(value, shape)) is None:
                     keep.append(value := self._packed_copy(value))
                     stride = _row_stride(value, shape)
-                lossy = (value.kind, target) in _LOSSY
-                described[column] = Input(value.address, stride, items, value.kind, target, lossy)
+                strict = self._layout.inputs[column].field.from_float64
+                lossy = (value.kind, target) in _LOSSY or (strict and value.kind in _LONG_INTEGERS)
+                described[column] = Input(value.address, stride, items, value.kind, target, lossy, strict)
             elif column in flags:
                 described[column] = Input(self.flags + value, 0, items, target, target)
             elif value is not None:
@@ -205,14 +207,9 @@ class Intake:
         if len(values) > DIRECT_INPUTS:
             keep.append(self._put_further(described[DIRECT_INPUTS:], struct))
         unchecked = any(
-            column in (IDS, ENV_IDS, WHERE, PRIORITY)
-            or (described[column].lossy and self._targets[column] < Kind.FLOAT16)
-            for column in on_device
+            column in (IDS, ENV_IDS, WHERE, PRIORITY) or described[column].lossy for column in on_device
         )
-        lossy = any(described[column].lossy for column in on_device)
-        call = Call(
-            struct, self._kernels.argument(struct), unchecked, lossy, foreign, staged.get(WHERE), keep
-        )
+        call = Call(struct, self._kernels.argument(struct), unchecked, foreign, staged.get(WHERE), keep)
         if call.repeatable:
             words = (ctypes.c_int64 * (_INPUT_WORDS * len(values))).from_buffer(struct)
             call.aim = functools.partial(words.__setitem__, slice(None, None, _INPUT_WORDS))
