@@ -150,11 +150,88 @@ class Still(Noise):
         return self.observation_space.sample(), 1.0, False, False, {}
 
 
-@pytest.mark.parametrize(("cls", "space"), [(sb3.DQN, VECTOR), (PrioritizedDQN, spaces.Discrete(1))])
+@pytest.mark.parametrize("cls", [sb3.DQN, PrioritizedDQN])
+@pytest.mark.parametrize("space", [VECTOR, spaces.Discrete(1)])
 def test_returns_stop_at_the_reset_of_a_second_learn(cls, space):
     model = model_of(cls, Still(space, CHOICE), {"n_steps": 3}).learn(4).learn(2)
     model.learn(2, reset_num_timesteps=False)
     assert listed(held(model.replay_buffer.storage)["steps"]) == [3, 3, 2, 1] * 2
+
+
+class OwnAdd(ReplayBuffer):
+    def add(self, *step):
+        super().add(*step)
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, OwnAdd])
+def test_returns_stop_where_another_env_or_model_takes_over(tmp_path, kind):
+    def still():
+        return Still(spaces.Discrete(1), CHOICE)
+
+    model, other = (model_of(sb3.DQN, still(), {"n_steps": 3}, replay_buffer_class=kind) for _ in range(2))
+    model.learn(2).set_env(still())
+    other.replay_buffer = model.learn(2, reset_num_timesteps=False).replay_buffer
+    other.learn(2).save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    model.learn(2, reset_num_timesteps=False)
+    assert listed(held(model.replay_buffer.storage)["steps"]) == [2, 1] * 4
+
+
+def test_a_loaded_buffer_is_drawn_as_the_model_says(tmp_path):
+    model_of(sb3.DQN, buffer={"n_steps": 2}, gamma=0.5).learn(40).save_replay_buffer(tmp_path / "buffer")
+    for options, assigned, expected in [({"n_steps": 3}, None, 3), ({"n_steps": 3}, 4, 4), (None, None, 2)]:
+        model = model_of(sb3.DQN, buffer=options, gamma=0.25).learn(2)
+        model.load_replay_buffer(tmp_path / "buffer")
+        if assigned:
+            model.replay_buffer.n_steps = assigned
+        model.train(1, 16)
+        assert (model.replay_buffer.storage.n_step, model.replay_buffer.storage.gamma) == (expected, 0.25)
+    model.gamma = 0.75
+    model.train(1, 16)
+    assert model.replay_buffer.storage.gamma == 0.75
+
+
+def test_a_model_does_not_train_with_two_gammas():
+    model = model_of(sb3.DQN, buffer={"gamma": 0.5}, gamma=0.5).learn(44)
+    model.gamma = 0.25
+    with pytest.raises(ValueError, match=r"model\.replay_buffer\.gamma = 0\.25"):
+        model.train(1, 16)
+    model.replay_buffer.gamma = 0.25
+    model.train(1, 16)
+
+
+def test_a_saved_model_whose_gamma_was_only_its_buffers_opens(tmp_path):
+    model = model_of(sb3.DQN, buffer={"gamma": 0.5}, gamma=0.5).learn(44)
+    model.gamma = 0.99
+    model.save(tmp_path / "model")
+    loaded = sb3.DQN.load(tmp_path / "model", noise()).learn(44)
+    assert (loaded.gamma, loaded.replay_buffer.gamma) == (0.5, 0.5)
+
+
+@pytest.mark.parametrize("change", ["extend", "clear"])
+def test_positions_are_refused_once_the_storage_was_changed_directly(change):
+    model = model_of(sb3.DQN, vec_env.VecNormalize(noise()), {"n_steps": 3}).learn(44)
+    buffer, env = model.replay_buffer, model.get_vec_normalize_env()
+    obs, zeros = np.zeros((2, 3)), np.zeros(2)
+    buffer.storage.clear() if change == "clear" else buffer.storage.extend(obs, zeros, zeros, obs + 1, False)
+    for read in (buffer.size, lambda: buffer.sample(4, env), lambda: buffer._get_samples([0])):
+        with pytest.raises(RuntimeError, match=r"replay_buffer\.reset\(\)"):
+            read()
+    buffer.reset()
+    assert model.learn(44).replay_buffer.pos == 2
+
+
+def test_a_step_that_was_stored_before_ctrl_c_is_counted(monkeypatch):
+    model, add = model_of(sb3.DQN).learn(4), fastbuf.ReplayBuffer.add
+
+    def interrupted(*step):
+        add(*step)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fastbuf.ReplayBuffer, "add", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(2)
+    assert model.replay_buffer.size() == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*n_steps.*is ignored")
@@ -164,6 +241,7 @@ def test_returns_stop_at_the_reset_of_a_second_learn(cls, space):
         (sb3.DQN, {"n_steps": 3}, r"replay_buffer_kwargs=\{'n_steps': 3\}"),
         (sb3.DQN, {"n_steps": 3, "replay_buffer_class": DrawsAsSB3, "buffer": {"n_steps": 2}}, "n_steps=2"),
         (sb3.DQN, {"gamma": 0.9, "buffer": {"gamma": 0.8}}, "takes the algorithm's"),
+        (sb3.DQN, {"gamma": 0.99, "buffer": {"gamma": 0.8}}, r"DQN\(\.\.\., gamma=0\.8\)"),
         (sb3.DQN, {"buffer": {"priority": Prioritized()}}, "PrioritizedDQN"),
         (sb3.DQN, {"optimize_memory_usage": True}, "Leave it out"),
         (PrioritizedDQN, {"optimize_memory_usage": True}, "Leave it out"),

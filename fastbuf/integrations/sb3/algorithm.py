@@ -1,10 +1,12 @@
 """Check a buffer's options against the algorithm that it serves.
 
 SB3 tells a custom buffer neither its `n_steps` nor its `gamma`. So the algorithm is looked up in the call
-stack, which is the only way to keep either from being dropped unnoticed.
+stack, which is the only way to keep either from being dropped unnoticed. Nor does SB3 tell of the resets that
+`learn` makes.
 """
 
 import inspect
+import sys
 from types import FrameType
 from typing import Any
 
@@ -31,6 +33,34 @@ def calling_algorithm(buffer: Any) -> Any:
     return caller if isinstance(caller, OffPolicyAlgorithm) else None
 
 
+def algorithm_in(method: str) -> Any:
+    """The algorithm whose `method` called the buffer's method that asks, or None.
+
+    It goes by names, and so takes next to no time in a loop that has no algorithm.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    asking = frame and frame.f_code.co_name
+    while frame and frame.f_code.co_name == asking:  # and the overrides of subclasses
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_name != method:
+        return None
+    caller = frame.f_locals.get("self")
+    return caller if isinstance(caller, OffPolicyAlgorithm) else None
+
+
+def latest_reset(algorithm: Any) -> object:
+    """An object that an off-policy algorithm replaces just when `learn` resets its envs."""
+    return algorithm._last_episode_starts
+
+
+def named_n_steps(algorithm: Any) -> int | None:
+    """The `n_steps` that the algorithm was made with, if any."""
+    n_steps: int | None = algorithm.replay_buffer_kwargs.get(
+        "n_steps", algorithm.n_steps if algorithm.n_steps > 1 else None
+    )
+    return n_steps
+
+
 def check_n_steps(algorithm: Any, n_steps: int) -> None:
     if algorithm.n_steps not in (1, n_steps):
         raise ValueError(
@@ -44,12 +74,24 @@ def shared_gamma(algorithm: Any, gamma: float | None) -> float:
     """The discount factor, which the algorithm, the buffer's options or both may give."""
     if gamma is None:
         return options.real("gamma", algorithm.gamma, 0.0, 1.0)
-    if algorithm.gamma not in (DEFAULT_GAMMA, gamma):
+    if algorithm.num_timesteps and algorithm.gamma == DEFAULT_GAMMA:
+        algorithm.gamma = gamma  # a model that 0.2 saved may have trained with its buffer's alone
+    if algorithm.gamma != gamma:
         raise ValueError(
             f"{type(algorithm).__name__} has gamma={algorithm.gamma}, but replay_buffer_kwargs has "
-            f"gamma={gamma}. Leave the latter out: the buffer takes the algorithm's."
+            f"gamma={gamma}. Give it only as {type(algorithm).__name__}(..., gamma={gamma}): the buffer "
+            "takes the algorithm's."
         )
     return gamma
+
+
+def check_gamma(algorithm: Any, gamma: float) -> None:
+    if algorithm.gamma != gamma:
+        raise ValueError(
+            f"{type(algorithm).__name__} has gamma={algorithm.gamma}, but its buffer was given "
+            f"gamma={gamma}. Choose one: model.replay_buffer.gamma = {algorithm.gamma}, or "
+            f"model.gamma = {gamma}."
+        )
 
 
 def check_uses_priorities(algorithm: Any) -> None:

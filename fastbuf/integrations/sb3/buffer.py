@@ -11,12 +11,12 @@ from stable_baselines3.common.preprocessing import check_for_nested_spaces, get_
 from stable_baselines3.common.utils import get_device
 
 from fastbuf import replay
-from fastbuf._core import BACKENDS
+from fastbuf._core import BACKENDS, core_of
 from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf.arrays import check_shape
 from fastbuf.batch import Batch
-from fastbuf.fields import Field, Spec
+from fastbuf.fields import Field, Spec, for_space
 from fastbuf.frames import read_framings
 from fastbuf.integrations.sb3 import algorithm
 from fastbuf.integrations.sb3.images import Images
@@ -52,7 +52,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         optimize_memory_usage: Must be False. Observations are always stored once.
         handle_timeout_termination: Whether `info["TimeLimit.truncated"]` keeps an ending out of `dones`.
         n_steps: The most steps in a return.
-        gamma: The discount factor of returns. By default the algorithm's, or 0.99 without one.
+        gamma: The discount factor of returns. It is the algorithm's, or by default 0.99 without one.
         frame_stack: The `n_stack` of a `VecFrameStack`, so that each frame is stored once. For some keys of
             a Dict: `{"pixels": 4}`.
         frame_axis: As in `fastbuf.ReplayBuffer`. Frames are last only without a `VecTransposeImage`.
@@ -116,7 +116,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             "storage_dir": storage_dir,
         }
         self._storage: replay.ReplayBuffer | None = None
-        self._steps = 0  # of each env, since the last reset
+        self._steps, self._first_id = 0, 0  # the steps of each env since `reset`, and the id of the first
+        self._latest_reset: object = None  # see `algorithm.latest_reset`
         self._flattens_actions = len(action_space.shape) > 1
         shapes = self.obs_shape.values() if isinstance(self.obs_shape, dict) else [self.obs_shape]
         self._images = Images() if any(len(shape) == 3 for shape in shapes) else None
@@ -130,6 +131,11 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             self._gamma = algorithm.shared_gamma(owner, None if gamma is None else self._gamma)
             if priority:
                 algorithm.check_uses_priorities(owner)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaded=True, _latest_reset=None)
+        if "_first_id" not in state:  # from version 0.2 or before
+            self._first_id = self._held().stop - self._steps * self.n_envs
 
     @property
     def storage(self) -> replay.ReplayBuffer:
@@ -146,7 +152,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             self._storage = replay.ReplayBuffer(
                 self.buffer_size * self.n_envs,
                 _obs_spec(self.observation_space),
-                Field((self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype)),
+                for_space((self.action_dim,), self.action_space.dtype),
                 num_envs=self.n_envs,
                 n_step=self._n_steps,
                 gamma=self._gamma,
@@ -162,6 +168,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     @n_steps.setter
     def n_steps(self, n_steps: int) -> None:
         self._n_steps = options.whole("n_steps", n_steps, 1)
+        self._loaded = False  # whether it came with a pickle, and so yields to the algorithm's
         if self._storage is not None:
             self._storage.n_step = self._n_steps
 
@@ -185,12 +192,26 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     @property
     def pos(self) -> int:
         """Where SB3's ring would put the next step. It cannot be assigned: `reset()` empties the buffer."""
-        return self._steps % self.buffer_size
+        return self._counted_steps() % self.buffer_size
 
     @property
     def full(self) -> bool:
         """Whether the next step evicts the oldest."""
-        return self._steps >= self.buffer_size
+        return self._counted_steps() >= self.buffer_size
+
+    def _held(self) -> range:
+        return range(0) if self._storage is None else core_of(self._storage).held()
+
+    def _counted_steps(self) -> int:
+        """The steps of each env since `reset`. Positions hold only if all rows came through `add`."""
+        held, stop = self._held(), self._first_id + self._steps * self.n_envs
+        if (held.stop, len(held)) != (stop, min(self._steps, self.buffer_size) * self.n_envs):
+            raise RuntimeError(
+                "The storage's rows are not those that add was given, so steps have no positions in SB3's "
+                "ring. Call replay_buffer.reset(), and then add with replay_buffer.add or extend, not "
+                "through replay_buffer.storage."
+            )
+        return self._steps
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Mapping[str, Any]]
@@ -214,8 +235,19 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             action = np.reshape(action, (self.n_envs, -1))
         if self._images:
             obs, next_obs = self._images.contiguous(obs, next_obs)
-        self.storage.add(obs, action, reward, next_obs, done, truncated)
-        self._steps += 1
+        caller = algorithm.algorithm_in("_store_transition")
+        if caller is not None and (reset := algorithm.latest_reset(caller)) is not self._latest_reset:
+            self.end_episodes()
+            self._latest_reset = reset
+        try:
+            self.storage.add(obs, action, reward, next_obs, done, truncated)
+            self._steps += 1
+        except BaseException as error:
+            if self._held().stop == self._first_id + (self._steps + 1) * self.n_envs:
+                self._steps += 1  # Ctrl-C came once the step was stored
+            if str(error).startswith("action has a float64 space"):
+                error.add_note("SB3's samples have float32 actions. Scale them to [-1, 1], as SB3 does.")
+            raise
 
     def extend(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Call `add` for each step along a leading axis. Dict observations may be one dict, or a list."""
@@ -229,10 +261,10 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """Empty the buffer."""
         if self._storage is not None:
             self._storage.clear()
-        self._steps = 0
+        self._steps, self._first_id = 0, self._held().stop
 
     def end_episodes(self) -> None:
-        """Keep returns from crossing a reset that has no flag, even if it leaves the observation as it is."""
+        """Tell of a reset that has no flag, in a loop of your own. Those of `learn` need no call."""
         if self._storage is not None:
             self._storage.end_episode()
 
@@ -244,13 +276,17 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """
         if self._options["priority"] and (caller := algorithm.calling_algorithm(self)) is not None:
             raise ValueError(algorithm.UNWEIGHTED.format(type(caller).__name__))
-        return self._samples(self._filled().sample(batch_size), env)
+        if (caller := algorithm.algorithm_in("train")) is not None:
+            self._follow(caller)
+        return self._samples(self._filled(env).sample(batch_size), env)
 
     def sample_weighted(
         self, batch_size: int, env: Any = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """`sample`, along with importance weights and ids. `beta` replaces `storage.beta` for this call."""
-        batch = self._filled().sample(batch_size, beta=beta)
+        if (caller := algorithm.algorithm_in("train")) is not None:
+            self._follow(caller)
+        batch = self._filled(env).sample(batch_size, beta=beta)
         return WeightedSamples(self._samples(batch, env), to_column(batch.weight, self.device), batch.ids)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
@@ -266,9 +302,20 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         envs = np.random.randint(self.n_envs, size=len(ages))  # noqa: NPY002 (as SB3 does)
         return self._samples(storage.get(storage.stats()["added"] - (ages + 1) * self.n_envs + envs), env)
 
-    def _filled(self) -> replay.ReplayBuffer:
+    def _follow(self, caller: Any) -> None:
+        """Draw as the algorithm says, which may have changed its gamma, or have loaded this buffer."""
+        if self._has_own_gamma:
+            algorithm.check_gamma(caller, self.gamma)
+        elif caller.gamma != self.gamma:
+            self.storage.gamma = caller.gamma
+        if self._loaded:
+            self.n_steps = algorithm.named_n_steps(caller) or self.n_steps
+
+    def _filled(self, env: Any = None) -> replay.ReplayBuffer:
         if self._storage is None:
             raise inputs.nothing_to_draw(range(0))
+        if env is not None and self._storage.n_step > 1 and getattr(env, "norm_reward", True):
+            self._counted_steps()  # the rewards of a return are found by their positions
         return self._storage
 
     def _samples(self, batch: Batch, env: Any) -> Any:

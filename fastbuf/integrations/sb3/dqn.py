@@ -123,11 +123,7 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         self._check_buffer()
-        resumes = self._last_obs is not None
-        result = super()._setup_learn(*args, **kwargs)
-        if self.num_timesteps == 0 or not resumes:  # SB3 has reset the env
-            self.replay_buffer.end_episodes()
-        return result
+        return super()._setup_learn(*args, **kwargs)
 
     def _beta(self) -> float:
         storage = self.replay_buffer.storage

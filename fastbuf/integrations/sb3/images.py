@@ -24,7 +24,7 @@ class Images:
             obs, next_obs = dict(obs), dict(next_obs)
             for name in obs.keys() & next_obs.keys():
                 obs[name], next_obs[name] = self.contiguous(obs[name], next_obs[name], name)
-        # One array for both is left as it is, for the buffer to warn of.
+        # One array for both is left as it is, for the buffer to notice.
         elif obs is not next_obs and (content := _content(next_obs)):
             if key in self._latest and self._latest[key][0] == _content(obs):
                 obs = self._latest[key][1]
