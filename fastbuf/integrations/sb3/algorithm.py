@@ -33,16 +33,18 @@ def calling_algorithm(buffer: Any) -> Any:
     return caller if isinstance(caller, OffPolicyAlgorithm) else None
 
 
-def algorithm_in(method: str) -> Any:
-    """The algorithm whose `method` called the buffer's method that asks, or None.
+def algorithm_in(method: str, asking: str) -> Any:
+    """The algorithm whose `method` called the buffer's method `asking`, or None.
 
-    It goes by names, and so takes next to no time in a loop that has no algorithm.
+    It goes by names, which is quicker than `calling_algorithm` in a loop that has no algorithm.
     """
-    frame: FrameType | None = sys._getframe(1)
-    asking = frame and frame.f_code.co_name
-    while frame and frame.f_code.co_name == asking:  # and the overrides of subclasses
-        frame = frame.f_back
-    if frame is None or frame.f_code.co_name != method:
+    try:
+        frame: Any = sys._getframe(2)
+        while (name := frame.f_code.co_name) == asking:  # an override in a subclass
+            frame = frame.f_back
+    except (ValueError, AttributeError):  # the stack has ended
+        return None
+    if name != method:
         return None
     caller = frame.f_locals.get("self")
     return caller if isinstance(caller, OffPolicyAlgorithm) else None

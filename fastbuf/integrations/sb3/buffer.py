@@ -235,12 +235,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             action = np.reshape(action, (self.n_envs, -1))
         if self._images:
             obs, next_obs = self._images.contiguous(obs, next_obs)
-        caller = algorithm.algorithm_in("_store_transition")
+        caller = algorithm.algorithm_in("_store_transition", "add")
         if caller is not None and (reset := algorithm.latest_reset(caller)) is not self._latest_reset:
             self.end_episodes()
             self._latest_reset = reset
+        storage = self.storage if self._storage is None else self._storage  # spares a call
         try:
-            self.storage.add(obs, action, reward, next_obs, done, truncated)
+            storage.add(obs, action, reward, next_obs, done, truncated)
             self._steps += 1
         except BaseException as error:
             if self._held().stop == self._first_id + (self._steps + 1) * self.n_envs:
@@ -276,7 +277,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """
         if self._options["priority"] and (caller := algorithm.calling_algorithm(self)) is not None:
             raise ValueError(algorithm.UNWEIGHTED.format(type(caller).__name__))
-        if (caller := algorithm.algorithm_in("train")) is not None:
+        if (caller := algorithm.algorithm_in("train", "sample")) is not None:
             self._follow(caller)
         return self._samples(self._filled(env).sample(batch_size), env)
 
@@ -284,7 +285,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self, batch_size: int, env: Any = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """`sample`, along with importance weights and ids. `beta` replaces `storage.beta` for this call."""
-        if (caller := algorithm.algorithm_in("train")) is not None:
+        if (caller := algorithm.algorithm_in("train", "sample_weighted")) is not None:
             self._follow(caller)
         batch = self._filled(env).sample(batch_size, beta=beta)
         return WeightedSamples(self._samples(batch, env), to_column(batch.weight, self.device), batch.ids)
