@@ -4,6 +4,7 @@ from typing import Any, Generic, TypeVar
 
 from fastbuf._core import core_of
 from fastbuf._util.untraced import eager
+from fastbuf.arrays import as_array
 from fastbuf.base import BaseBuffer
 from fastbuf.fields import Field
 
@@ -35,6 +36,22 @@ class Adapter(Generic[B]):
     def __init__(self, buffer: B) -> None:
         self.buffer = buffer
         self._lock, self._inner = core_of(buffer).lock, core_of(buffer)
+        # The latest array that was both states of a step, its bytes then, and the id that would continue it.
+        self._shared: tuple[Any, bytes, int] | None = None
+
+    def _check_shared(self, state: Any, name: str, flag: Any, ends_if: bool = True) -> None:
+        """For a step whose state is its next state. A cached array may be both, but that never changes."""
+        if not (getattr(state, "ndim", 0) or type(state) is list):
+            return
+        content, id_ = as_array("state", state).tobytes(), self._held().stop
+        if (last := self._shared) and last[0] is state and last[2] == id_ and last[1] != content:
+            raise ValueError(
+                "state and the next state are the same array, and it has changed since the previous step. So "
+                "env.step has overwritten state, and that step was stored with its next state for both. "
+                "Write `state = state.copy()` before env.step."
+            )
+        ends = flag is None or bool(as_array(name, flag).any()) == ends_if
+        self._shared = None if ends else (state, content, id_ + 1)
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -47,7 +64,9 @@ class Adapter(Generic[B]):
         return self._held().stop % self.buffer.capacity
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_inner")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "_inner", "_shared")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():  # touching __dict__ would slow every later attribute down

@@ -65,6 +65,8 @@ class ReplayMemory(_Memory):
     def append(self, state: Any, action: Any, reward: Any, next_state: Any, mask: Any) -> None:
         """Copy one transition in."""
         with self._lock:
+            if state is next_state:
+                self._check_shared(state, "mask", mask, ends_if=False)
             self._inner.store.add_one((None, None, None, None, state, action, reward, next_state, mask))
 
     def sample(self, batch_size: int) -> tuple[Any, Any, Any, Any, Any]:

@@ -87,6 +87,8 @@ class ReplayBuffer(_BySpaces):
     def add(self, state: Any, action: Any, reward: Any, done: Any, state_prime: Any) -> Self:
         """Copy one transition in."""
         with self._lock:
+            if state is state_prime:
+                self._check_shared(state, "done", done)
             self._inner.store.add_one((None, None, None, None, state, action, reward, done, state_prime))
         return self
 
@@ -139,6 +141,8 @@ class PrioritizedReplayBuffer(_BySpaces):
     def add(self, state: Any, action: Any, reward: Any, done: Any, state_prime: Any) -> Self:
         """Copy one transition in."""
         with self._lock:
+            if state is state_prime:
+                self._check_shared(state, "done", done)
             id_ = self._inner.store.add_one(
                 (None, None, None, None, state, action, reward, done, state_prime)
             )

@@ -98,6 +98,8 @@ class _Records(_Memory[Buffer]):
     def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
         """Copy one transition in."""
         with self._lock:
+            if state is next_state:
+                self._check_shared(state, "done", done)
             self._inner.store.add_one((None, None, None, None, state, action, next_state, reward, done))
 
 
@@ -173,6 +175,8 @@ class SequentialMemory(_Memory[ReplayBuffer]):
         """Copy one transition in."""
         try:
             with self._lock:
+                if state is next_state:
+                    self._check_shared(state, "done", done)
                 self._inner.store.add_one(
                     (None, None, None, None, reward, done, None, state, next_state, action)
                 )

@@ -260,6 +260,33 @@ def test_errors_name_the_arguments_of_the_adapter(torch):
         memory.add_transition([1, 2], 0, [1, 2], 0, 0.5)
 
 
+ADDS = {
+    "ReplayMemory": ((2, 1, 9), lambda m, x, done: m.append(x, [0], 0, x, 0.9 * (not done))),
+    "ReplayBuffer": ((STATES, Discrete(2), 9), lambda m, x, done: m.add(x, 0, 0, done, x)),
+    "PrioritizedReplayBuffer": (
+        (STATES, Discrete(2), 9, 1, 1, 0),
+        lambda m, x, done: m.add(x, 0, 0, done, x),
+    ),
+    "TransitionMemory": ((2, 1), lambda m, x, done: m.add_transition(x, [0], x, 0, done)),
+    "SequentialMemory": ((2, 1), lambda m, x, done: m.add_transition(x, [0], x, 0, done)),
+}
+
+
+@pytest.mark.parametrize("name", ADDS)
+def test_a_state_that_the_env_overwrites_is_refused_and_a_cached_one_is_not(place, torch, name):
+    arguments, stay = ADDS[name]
+    memory, cached, reused = getattr(classic, name)(*arguments, **place), np.ones(2), np.zeros(2)
+    for state, done in [(cached, False), (cached, False), (reused, True)]:
+        stay(memory, state, done)
+    reused += 1
+    stay(memory, reused, False)
+    reused += 1
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"state = state\.copy\(\)"):
+            stay(memory, reused, False)
+    assert len(memory) == 4
+
+
 def counting_mem(seed):
     memory = classic.ReplayMem(1, 1, 1000, seed=seed)
     for t in range(1000):
