@@ -133,7 +133,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 algorithm.check_uses_priorities(owner)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _loaded=True, _latest_reset=None)
+        self.__dict__.update(state, _loaded=True, _latest_reset=None)
         if "_first_id" not in state:  # from version 0.2 or before
             self._first_id = self._held().stop - self._steps * self.n_envs
 
