@@ -167,21 +167,22 @@ def test_finding_nothing_to_draw_gives_ids_of_minus_one(cupy):
 
 def test_a_skipped_step_leaves_a_gap_that_no_return_bridges(cupy):
     buffer, zeros = make_replay("cupy", 20, num_envs=2, n_step=5), np.zeros(2)
+    same = zeros.copy()  # one array as obs and next_obs would be checked on the host
     for _ in range(3):
-        buffer.add(zeros, zeros, [1, 1], zeros, False)
-    assert listed(buffer.add(zeros, cupy.asarray(np.array([0.5, 1])), [1, 1], zeros, False)) == [-1, 6]
+        buffer.add(zeros, zeros, [1, 1], same, False)
+    assert listed(buffer.add(zeros, cupy.asarray(np.array([0.5, 1])), [1, 1], same, False)) == [-1, 6]
     with pytest.raises(ValueError, match="action"):
         buffer.check()
-    buffer.add(zeros, zeros, [1, 1], zeros, False)
+    buffer.add(zeros, zeros, [1, 1], same, False)
     assert listed(buffer.get([0, 1]).steps) == [3, 5]
 
-    assert listed(buffer.extend(zeros, cupy.asarray(np.array([1, 0.5])), zeros, zeros, False, env_id=1)) == [
+    assert listed(buffer.extend(zeros, cupy.asarray(np.array([1, 0.5])), zeros, same, False, env_id=1)) == [
         -1,
         -1,
     ]
     with pytest.raises(ValueError, match="action"):
         buffer.check()
-    buffer.add(zeros, zeros, [1, 1], zeros, False)
+    buffer.add(zeros, zeros, [1, 1], same, False)
     assert listed(buffer.get([7, 8]).steps) == [2, 1]
 
 
