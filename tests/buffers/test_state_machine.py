@@ -29,6 +29,7 @@ from support import assert_same, held, host, listed, make_buffer, make_replay
 
 from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized, load
 from fastbuf.backends.cuda.graphs import CupyGraphs
+from fastbuf.fields import like
 
 # The data is odd on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
@@ -121,7 +122,8 @@ def random_values(rng, spec, leading=()):
     def leaf(field):
         dtype = np.dtype(field.dtype)
         if dtype.kind == "f":
-            values = [0.0, -0.0, 0.1, -3.0, np.nan, np.inf, np.finfo(dtype).max, np.finfo(dtype).tiny]
+            largest = 2.0**128 - 2.0**119 - 2.0**104 if field.bfloat16 else np.finfo(dtype).max
+            values = [0.0, -0.0, 0.1, -3.0, np.nan, np.inf, largest, np.finfo(dtype).tiny]
         elif dtype.kind == "b":
             values = [False, True]
         else:
@@ -567,16 +569,15 @@ class ReplayMachine(StepRules, CommonRules):
         axis = self.frame_axis
         return np.concatenate([*np.split(stack, depth, axis)[1:], np.split(fresh, depth, axis)[0]], axis)
 
-    def nudged(self, array):
+    def nudged(self, array, field):
         """Change at most one element, which a partial comparison would miss."""
         array = array.copy()
-        field = Field((), array.dtype)
-        array.flat[self.rng.integers(array.size)] = random_values(self.rng, field)
+        array.flat[self.rng.integers(array.size)] = random_values(self.rng, like(field, ()))
         return array
 
     def next_step(self, env, fields):
         """Make up an env's next step. After an ending it may or may not start from a new observation."""
-        obs = map_leaves(self.nudged, self.current[env]) if self.rarely() else self.current[env]
+        obs = map_leaves(self.nudged, self.current[env], self.obs) if self.rarely() else self.current[env]
         next_obs = map_leaves(self.shifted, obs, random_values(self.rng, self.obs), self.depths)
         flags = {"terminated": np.array(self.rarely()), "truncated": np.array(self.rarely())}
         resets = any(flags.values()) and self.rng.random() < 0.7

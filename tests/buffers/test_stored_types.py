@@ -20,6 +20,7 @@ def awkward_floats():
     """Ties to both sides, their neighbours, subnormals and the ends of the range."""
     upper = np.array([0, 1, 2, 0x7F, 0x80, 0x3F80, 0x3F81, 0x7F7E, 0x7F7F], np.uint32) << 16
     bits = upper[:, None] + np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    bits = bits[bits < 0x7F7F8000]  # the rest would overflow, and are refused
     values = np.append(bits.view(np.float32), np.float32([np.inf, np.nan, 0.1]))
     return np.append(values, -values).reshape(-1, 3)
 
@@ -73,7 +74,7 @@ def test_torch_gets_bfloat16(torch, device):
         for name in {"obs", "action", "goal"} & set(batch.keys()):
             assert (batch[name].dtype, batch[name].shape) == (torch.bfloat16, expected[name].shape)
             assert device or batch[name].tolist() == expected[name].tolist()
-    values = torch.from_numpy(awkward_floats()).nan_to_num()
+    values = torch.from_numpy(awkward_floats()).nan_to_num(0, np.inf, -np.inf)
     buffer = make_buffer("numba", 99, {"x": Field((3,), torch.bfloat16)}, output="torch")
     for given in (values, values.bfloat16()):
         assert torch.equal(buffer.get(buffer.extend(x=given)).x, values.bfloat16())

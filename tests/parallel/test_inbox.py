@@ -110,7 +110,6 @@ def outcome(call):
 @pytest.mark.parametrize(
     "dtype", ["bool", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64"]
 )
-@pytest.mark.filterwarnings("ignore:.*stores it as inf")
 @pytest.mark.filterwarnings("error")
 def test_each_form_of_a_value_is_stored_or_refused_as_by_the_buffer(dtype):
     numbers = [True, 1, -1, 2, 256, 2**63, 2**70, 1.0, 0.5, 0.1, -0.0, 1e300, float("nan"), float("inf")]

@@ -110,10 +110,7 @@ class IndexPhase(IntEnum):
 
 
 class Fault(IntEnum):
-    """What only the device could notice. A bad value in input column c counts as `BAD_VALUE + c`.
-
-    In a float field, that is a finite value which became infinite. It is stored all the same.
-    """
+    """What only the device could notice. A bad value in input column c counts as `BAD_VALUE + c`."""
 
     NOTHING_TO_DRAW = 0
     NOT_HELD = 1
@@ -121,7 +118,8 @@ class Fault(IntEnum):
     POOL_FULL = 3
     NOT_A_START = 4
     NOTHING_TO_PICK = 5
-    BAD_VALUE = 6
+    BAD_VERDICT = 6
+    BAD_VALUE = 7
 
 
 @struct
@@ -134,6 +132,7 @@ class Input(Struct):
     kind: Byte
     target: Byte  # the kind of its column
     lossy: Flag  # whether the cast between the two must be checked
+    from_float64: Flag  # as for its column's field
 
 
 @struct

@@ -32,6 +32,19 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) choose
     });
 }
 
+// A draw keeps its own goal if a result of the caller's functions for it does not survive its cast.
+extern "C" __global__ void check_verdicts(
+    Shared* shared, i64* goals, const __grid_constant__ Inputs in, i64 steps, i64 n_step
+) {
+    each(steps, [&](i64 i) {
+        bool kept = value_of(in, REWARD, i).element(0).kept;
+        if (given(in, TERMINATED)) kept &= value_of(in, TERMINATED, i).element(0).kept;
+        if (kept) return;
+        report(*shared, BAD_VERDICT);
+        atomicExch((u64*)&goals[i / n_step], ~0ULL);
+    });
+}
+
 // Change the relabeled rows of a gathered batch. The inputs have a row for each step.
 extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) relabel(
     Shared* shared, const __grid_constant__ Outputs out, const i64* goals, const __grid_constant__ Inputs in,

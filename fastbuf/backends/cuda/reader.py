@@ -296,7 +296,12 @@ class Reader:
         )
         call = session.intake.read((*ONLY_FIELDS, *verdicts), (steps,), partial=True)
         args = (form.argument, goals, call.argument, how.achieved, how.desired, n_step, gamma)
-        return session.by_rows("relabel", draws, *args), (block, call, verdicts)
+        check = session.spread("check_verdicts", steps, goals, call.argument, steps, n_step)
+        return (check if call.unchecked else []) + session.by_rows("relabel", draws, *args), (
+            block,
+            call,
+            verdicts,
+        )
 
     def _verdict(self, column: Column, value: Any, steps: int) -> Any:
         """What one of the caller's functions returned, checked under that function's name."""

@@ -144,7 +144,7 @@ class Store:
 
     def _plan_add(self, call: Call, rows: int, env: int) -> None:
         session, linked = self.session, bool(self._layout.obs)
-        counted = call.unchecked or call.lossy or call.where is not None
+        counted = call.unchecked or call.where is not None
         tile, tiles, slice_bits, threads = tiling(rows, self._lanes)
         tiles_a_block = max(-(-tiles // ADD_BLOCKS), 1)
         blocks, plans = -(-tiles // tiles_a_block), self._plans
