@@ -162,8 +162,8 @@ class ReplayBuffer(BaseBuffer):
                 values = (None, env_ids, where, priority, reward, terminated, truncated, obs, next_obs,
                           action, has_next)  # fmt: skip
             else:
-                step = (obs, action, reward, next_obs, terminated, truncated)
-                values = core.schema.values(*step, extras, priority, env_ids, where, has_next)
+                values = core.schema.values(obs, action, reward, next_obs, terminated, truncated, extras,
+                                            priority, env_ids, where, has_next)  # fmt: skip
             return core.add(values, env_ids)
         except (TypeError, ValueError) as error:
             _refuse_late_reward(obs, reward, next_obs, error)

@@ -113,9 +113,7 @@ class Core(Generic[S]):
         rows = self.num_envs if env_ids is None else self._count_envs(env_ids)
         self.until_review -= rows or 1
         if self.until_review <= 0:
-            shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
-            add = self.store.add_one if rows is None else lambda values: self.store.add(values, rows, env)
-            return self._watched(values, lambda: [values], shape, env, lambda: add(values))
+            return self._add_watched(values, rows, EACH_ENV)
         with self.lock:
             return self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
 
@@ -127,11 +125,17 @@ class Core(Generic[S]):
         rows = inputs.leading_length(self.layout, values, self.schema.first_given)
         self.until_review -= rows
         if self.until_review <= 0:
-            return self._watched(
-                values, lambda: [values], (rows,), env, lambda: self.store.add(values, rows, env)
-            )
+            return self._add_watched(values, rows, env)
         with self.lock:
             return self.store.add(values, rows, env)
+
+    def _add_watched(self, values: Columns, rows: int | None, env: int) -> Any:
+        """Apart from its callers, since a closure would slow down each of their calls."""
+        if rows is None:
+            return self._watched(values, lambda: [values], (), 0, lambda: self.store.add_one(values))
+        return self._watched(
+            values, lambda: [values], (rows,), env, lambda: self.store.add(values, rows, env)
+        )
 
     def _extend_block(self, values: Columns) -> Any:
         self.store.refuse_capture("extend with env_id=None")

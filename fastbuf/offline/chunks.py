@@ -66,7 +66,8 @@ def read_chunks(
         known = plan.has_next[start:stop][keep]
         if HAS_NEXT in values:  # the source's own marks
             known = known & arrays.cast(HAS_NEXT, values[HAS_NEXT], known.dtype).reshape(known.shape)
-        values[HAS_NEXT] = known
+        if not known.all() or HAS_NEXT in values:
+            values[HAS_NEXT] = known
         yield Chunk(values, starts)
 
 

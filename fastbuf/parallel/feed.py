@@ -49,6 +49,8 @@ class Feed:
         self.lanes = len(env_ids) or 1
         self._segment = Segment.create(offsets(self._core.layout, slots, self.lanes)[-1])
         self._ring = Ring(self._segment.map(), self._core.layout, slots, self.lanes)
+        if self._core.layout.has_next:
+            self._ring.columns[-1].fill(True)
         self._large = slot_size(self._core.layout, self.lanes) >= _LARGE_SLOT_BYTES
         self._read = 0
         self._priority = self._core.layout.priority  # as the writer knows it

@@ -108,6 +108,8 @@ class StepWriter(_Writer):
         super().__init__(ticket)
         self._schema = Steps.of(ticket.fields)
         self._watches = _WATCHED_CALLS
+        # A ring starts with has_next set in every slot, so that need not be sent until it has been given.
+        self._marked, self._careful = False, True
         self._aliased: aliasing.Aliased | None = None
         self.end_episode()
 
@@ -137,23 +139,25 @@ class StepWriter(_Writer):
         """
         if truncated is None:
             truncated = False
-        if has_next is None:
-            has_next = True
         values: Columns
         if self._schema.flat and not extras:
-            values = (reward, terminated, truncated, obs, next_obs, action, has_next)
+            values = (reward, terminated, truncated, obs, next_obs, action)
         else:
-            step = (obs, action, reward, next_obs, terminated, truncated)
-            values = self._schema.values(*step, extras, has_next=has_next)[FIRST_FIELD:]
-        aliased = None
-        if self._watches or self._aliased or obs is next_obs:
-            call = (None, env_ids, where, priority, *values)
-            shape = self._shape if env_ids is None else (math.prod(arrays.shape_of("env_ids", env_ids)),)
-            aliased = self._watch(call, lambda: [call], shape, EACH_ENV)
-        if env_ids is None:
+            step = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras)
+            values = step[FIRST_FIELD:-1]
+        if self._careful or obs is next_obs or has_next is not None or env_ids is not None:
+            self._add_carefully((None, env_ids, where, priority, *values, has_next))
+        else:
             self._send(where, priority, values)
+
+    def _add_carefully(self, call: Columns) -> None:
+        env_ids = call[ENV_IDS]
+        shape = self._shape if env_ids is None else (math.prod(arrays.shape_of("env_ids", env_ids)),)
+        aliased = self._watch(call, lambda: [call], shape, EACH_ENV)
+        if env_ids is None:
+            self._send(call[WHERE], call[PRIORITY], call[FIRST_FIELD:])
         else:
-            self._add_some((None, env_ids, where, priority, *values))
+            self._add_some(call)
         self._aliased = aliased
 
     def extend(
@@ -207,5 +211,7 @@ class StepWriter(_Writer):
         self, values: Columns, calls: Callable[[], Iterable[Columns]], shape: Shape, env: int
     ) -> aliasing.Aliased | None:
         self._watches = max(self._watches - 1, 0)
+        self._marked |= values[-1] is not None
         shared = aliasing.shared_leaves(self._layout, values)
+        self._careful = bool(self._watches or self._marked or shared or self._aliased)
         return aliasing.follow(self._layout, self._aliased, shared, calls(), shape, env) if shared else None

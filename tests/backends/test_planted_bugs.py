@@ -19,7 +19,7 @@ SUITE += ["cpu_kernels", "samplers", "compress", "state_machine", "endurance"]
 # The file, the right code, and the wrong code.
 BUGS = {
     "a link from an evicted row": ("ring", "head.started and head.newest >= oldest", "head.started"),
-    "a time limit does not end an episode": ("ring", "= (not (terminated or truncated)", "= (not terminated"),
+    "a time limit does not end an episode": ("ring", "= not (terminated or truncated)", "= not terminated"),
     "only the last leaf is compared": ("ring", "differ |= differing(", "differ = differing("),
     "a wrapped add refreshes half the tree": (
         "ring",
@@ -28,7 +28,7 @@ BUGS = {
     ),
     "the pool is a page short": ("ring", "start // s.pool.page_entries + 1", "start // s.pool.page_entries"),
     "a row past the end of the ring": ("rows", "if id_ < s.oldest else", "if id_ <= s.oldest else"),
-    "returns run into the next episode": ("rows", "later.step > 0", "not later.broke"),
+    "returns run into the next episode": ("rows", "later.step != 0", "not later.broke"),
     "a return takes a placeholder": ("rows", "and (later.terminated or has_next(later))", ""),
     "a time limit zeroes the discount": (
         "gather",

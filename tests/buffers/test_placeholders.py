@@ -88,6 +88,17 @@ def through_an_inbox(buffer):
     return new
 
 
+def test_a_writer_leaves_no_mark_in_a_slot_that_it_uses_again():
+    buffer, expected = make_replay("numba", 200), np.arange(200) != 20
+    with Inbox(buffer, ring_size=64) as inbox:
+        writer = inbox.writer(0)
+        for t, known in enumerate(expected):
+            writer.add(t, 0, 0, t + 1, False, has_next=None if known else False)
+            if t % 50 == 49:
+                inbox.drain()
+    assert listed(buffer.column("has_next")) == listed(expected)
+
+
 ROUTES = {
     "pickle": lambda buffer: pickle.loads(pickle.dumps(buffer)),
     "to_dict": lambda buffer: load(buffer.to_dict(), backend=buffer.backend),

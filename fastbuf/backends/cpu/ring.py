@@ -17,7 +17,7 @@ from fastbuf._storage.layout import (
     WHERE,
 )
 from fastbuf._storage.protocol import EACH_ENV
-from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, struct
+from fastbuf._storage.structs import Bytes, Flag, Head, Header, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
     Source,
     array_bytes,
@@ -280,15 +280,13 @@ def _link_steps(
     rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
     ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
     limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    position, j, marked = s.pool.end, 0, sources[s.has_next].given
+    position, j, unusual = s.pool.end, 0, sources[s.has_next].given or s.flags_go_on
     while j < len(run):
         plan, i = run[j], first + j
         env, broke, unshifted = plan.env, plan.broke, plan.unshifted
         head, terminated, truncated = heads[env], ends[i * end_stride] != 0, limits[i * limit_stride] != 0
         step = head.steps if head.open and plan.matches else 0
-        placeholder = marked and not flag_of(sources[s.has_next], i)
-        if step == 0 or truncated or unshifted or placeholder:
-            s.placeholders += placeholder
+        if step == 0 or truncated or unshifted:
             s.episodes += step == 0
             s.breaks += step == 0 and head.open
             s.unshifted += unshifted
@@ -297,8 +295,7 @@ def _link_steps(
         if row >= 0:
             reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
             header = _new_header(ring, (row + j) * size, size, position, step, env, reward)
-            header.terminated = terminated
-            header.marks = IS_TRUNCATED * truncated + IS_PLACEHOLDER * placeholder
+            header.terminated, header.marks = terminated, IS_TRUNCATED * truncated
             header.broke, header.unshifted = broke, unshifted
             if head.started and head.newest >= oldest:
                 before = head.newest - origin
@@ -309,11 +306,11 @@ def _link_steps(
                 _write_pool(s, sources, plan, i, one_env and i > 0)
                 position = s.pool.end
             # Most of one env's steps just go on from the one before, and need not pass through its head.
-            while one_env and j + 1 < len(run) and not (terminated or truncated or placeholder):
+            while one_env and j + 1 < len(run) and not (terminated or truncated or unusual):
                 i += 1
                 if ends[i * end_stride] | limits[i * limit_stride] | run[j + 1].unshifted:
                     break
-                if not run[j + 1].matches or (marked and not flag_of(sources[s.has_next], i)):
+                if not run[j + 1].matches:
                     break
                 header.next, j, step = 1, j + 1, step + 1
                 reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
@@ -321,8 +318,21 @@ def _link_steps(
         head.newest = id_ + j
         head.steps = step + 1
         head.started = True
-        head.open = (not (terminated or truncated) or s.flags_go_on) and not placeholder
+        head.open = not (terminated or truncated)
+        if unusual:
+            _mark(s, sources[s.has_next], head, i, row + j if row >= 0 else -1)
         j += 1
+
+
+@kernel
+def _mark(s: State, has_next: Source, head: Head, i: int, row: int) -> None:
+    """What few adds need for input row i: mark a placeholder, or let an episode go on after a flag."""
+    head.open = head.open or s.flags_go_on
+    if has_next.given and not flag_of(has_next, i):
+        head.open = False
+        s.placeholders += 1
+        if row >= 0:
+            header_of(s, row).marks |= IS_PLACEHOLDER
 
 
 @inlined

@@ -73,6 +73,8 @@ def has_next(header: Header) -> bool:
 @kernel
 def return_goes_on(header: Header, later: Header) -> bool:
     """Whether a return takes in the env's next step. A placeholder's helps only if it is terminated."""
+    if not header.terminated | header.marks | later.marks:  # as for most steps
+        return later.step != 0
     return later.step > 0 and not (header.terminated | header.marks) and (later.terminated or has_next(later))
 
 
