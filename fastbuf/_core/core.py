@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastbuf import arrays, backends, nesting
-from fastbuf._core import aliasing, picks, requests, seeds, to_go, totals, workers
+from fastbuf._core import adding, aliasing, picks, requests, seeds, to_go, totals, workers
 from fastbuf._core.advice import Adviser
 from fastbuf._core.kinds import KEPT_KINDS, Kinds
 from fastbuf._delivery import to_jax
 from fastbuf._delivery.derived import address_of
 from fastbuf._delivery.handoff import OUTPUTS, is_host
-from fastbuf._storage import blocks, inputs
+from fastbuf._storage import inputs
 from fastbuf._storage.batches import DERIVED, BatchLayout, Window
 from fastbuf._storage.layout import ENV_ID, Layout
 from fastbuf._storage.protocol import EACH_ENV, MANY_DRAWS, OWN_BETA, Choice, Columns, GoalRule, Relabeling
@@ -110,83 +110,30 @@ class Core(Generic[S]):
 
     def add(self, values: Columns, env_ids: Any = None) -> Any:
         """Add one row, or with `num_envs` one of each env, and return the id or ids."""
-        rows = self.num_envs if env_ids is None else self._count_envs(env_ids)
+        rows = self.num_envs if env_ids is None else adding.count_envs(self, env_ids)
         self.until_review -= rows or 1
         if self.until_review <= 0:
-            return self._add_watched(values, rows, EACH_ENV)
+            return adding.add_watched(self, values, rows, EACH_ENV)
         with self.lock:
             return self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
 
     def extend(self, values: Columns, env_id: Any = 0) -> Any:
         """Add consecutive rows of one env, or for None a block of all envs, and return their ids."""
         if env_id is None:
-            return self._extend_block(values)
+            return adding.extend_block(self, values)
         env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
         rows = inputs.leading_length(self.layout, values, self.schema.first_given)
         self.until_review -= rows
         if self.until_review <= 0:
-            return self._add_watched(values, rows, env)
+            return adding.add_watched(self, values, rows, env)
         with self.lock:
             return self.store.add(values, rows, env)
-
-    def _add_watched(self, values: Columns, rows: int | None, env: int) -> Any:
-        """Apart from its callers, since a closure would slow down each of their calls."""
-        if rows is None:
-            return self._watched(values, lambda: [values], (), 0, lambda: self.store.add_one(values))
-        return self._watched(
-            values, lambda: [values], (rows,), env, lambda: self.store.add(values, rows, env)
-        )
-
-    def _extend_block(self, values: Columns) -> Any:
-        self.store.refuse_capture("extend with env_id=None")
-        cut = functools.partial(blocks.as_adds, self.layout, values, self.schema.first_given, self.num_envs)
-        (count, envs), calls = cut(self.place.backend == "cupy")
-
-        def add_all() -> Any:
-            ids = self.store.empty((count * envs,), np.dtype(np.int64))
-            for t, call in enumerate(calls):
-                self.store.put(ids, t * envs, self.store.add(call, envs, EACH_ENV))
-            return ids.reshape(count, envs)
-
-        self.until_review -= count * envs
-        return self._watched(values, lambda: cut()[1], (envs,), EACH_ENV, add_all)
-
-    def _watched(
-        self,
-        values: Columns,
-        calls: Callable[[], Iterable[Columns]],
-        shape: Shape,
-        env: int,
-        add: Callable[[], Any],
-    ) -> Any:
-        """An add that is looked at before and after: an early one, or one whose obs is its next_obs."""
-        with self.lock:
-            aliased = None
-            if self.layout.has_next and (shared := aliasing.shared_leaves(self.layout, values)):
-                self.store.refuse_capture("An add whose obs and next_obs are the same array")
-                aliased = aliasing.follow(self.layout, self.aliased, shared, calls(), shape, env)
-            ids, self.aliased = add(), aliased
-        if self.until_review <= 0:
-            self.review(math.prod(shape) if env == EACH_ENV else 1)
-        return ids
 
     def end_episodes(self, env_ids: Any, where: Any) -> None:
         with self.lock:
             self.store.end_episodes(env_ids, where)
             if self.aliased:
                 self.aliased = self.aliased.ended(inputs.read_envs(self.layout, env_ids, where))
-
-    def _count_envs(self, env_ids: Any) -> int:
-        if self.num_envs is None:
-            raise ValueError(
-                "env_ids needs an env axis. Make the buffer with num_envs=..., or leave env_ids out."
-            )
-        shape = arrays.shape_of("env_ids", env_ids)
-        if sum(length != 1 for length in shape) > 1:
-            raise ValueError(
-                f"env_ids has shape {tuple(shape)}, but one axis is expected. Pass an id for each row."
-            )
-        return options.whole("the number of env_ids", math.prod(shape), 0, MAX_ENVS)
 
     def review(self, envs: int) -> None:
         """Let the adviser see the counters after a call that has succeeded."""

@@ -1,6 +1,8 @@
 """The `return_to_go` of all rows at once. To walk each row's episode, as a read does, is quadratic."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,8 +10,11 @@ from fastbuf import arrays
 from fastbuf._storage.layout import ENV_ID, REWARD, TIMESTEP
 from fastbuf.arrays import Array
 
+if TYPE_CHECKING:
+    from fastbuf._core.core import Core
 
-def returns_to_go(core: Any, held: range) -> Array:
+
+def returns_to_go(core: Core[Any], held: range) -> Array:
     """Needs the lock."""
     envs, timesteps = core.on_host(held, ENV_ID, TIMESTEP)
     order, shape = envs.argsort(kind="stable"), core.layout.outputs[REWARD].shape
