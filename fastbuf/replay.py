@@ -17,7 +17,6 @@ from fastbuf._util.untraced import eager
 from fastbuf.base import FIXED, BaseBuffer, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.envs import read_env
-from fastbuf.nesting import map_leaves
 from fastbuf.priority import Prioritized
 
 if TYPE_CHECKING:
@@ -128,6 +127,11 @@ class ReplayBuffer(BaseBuffer):
         self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
         workers.changed(self._core)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "n_steps" and not hasattr(type(self), name):  # as Stable-Baselines3 spells it
+            raise AttributeError(f"There is no n_steps. Write buffer.n_step = {options.brief(value)}.")
+        super().__setattr__(name, value)
+
     def add(
         self,
         obs: Any,
@@ -164,6 +168,8 @@ class ReplayBuffer(BaseBuffer):
             else:
                 values = core.schema.values(obs, action, reward, next_obs, terminated, truncated, extras,
                                             priority, env_ids, where, has_next)  # fmt: skip
+                if values[core.probe[0]] is values[core.probe[1]]:
+                    core.until_review = 0
             return core.add(values, env_ids)
         except (TypeError, ValueError) as error:
             _refuse_late_reward(obs, reward, next_obs, error)
@@ -188,8 +194,6 @@ class ReplayBuffer(BaseBuffer):
         With `env_id=None` they are a `(T, num_envs, ...)` block, which is added as by T calls of `add`.
         """
         core = self._core
-        if obs is next_obs:
-            core.until_review = 0
         step = (obs, action, reward, next_obs, terminated, truncated)
         return core.extend(core.schema.values(*step, extras, priority, has_next=has_next), env_id)
 
@@ -290,8 +294,10 @@ class ReplayBuffer(BaseBuffer):
 
 def _refuse_late_reward(obs: Any, reward: Any, next_obs: Any, error: Exception) -> None:
     """TD3's and TD7's own buffers take the reward after next_obs."""
-    shapes = [map_leaves(lambda leaf: getattr(leaf, "shape", ()), value) for value in (obs, reward, next_obs)]
-    if () != shapes[0] == shapes[1] != shapes[2] and not isinstance(next_obs, dict | tuple | list):
+    forms = [set(v) if isinstance(v, dict) else getattr(v, "shape", ()) for v in (obs, reward, next_obs)]
+    if isinstance(obs, tuple) and isinstance(reward, tuple):
+        forms[:2] = len(obs), len(reward)
+    if () != forms[0] == forms[1] != forms[2] and not isinstance(next_obs, dict | tuple | list):
         raise ValueError(
             "reward looks like an observation, and next_obs does not. The reward comes third: write "
             "add(obs, action, reward, next_obs, terminated)."

@@ -21,11 +21,24 @@ if TYPE_CHECKING:
     from fastbuf._core.core import Core
 
 
-def add_watched(core: Core[Any], values: Columns, rows: int | None, env: int) -> Any:
-    """Not part of `Core.add`, where a closure would slow down every call."""
+def add_watched(core: Core[Any], values: Columns, rows: int | None) -> Any:
+    """An early add, one whose obs is its next_obs, or one that is due for a review."""
     if rows is None:
-        return _watched(core, values, lambda: [values], (), 0, lambda: core.store.add_one(values))
-    return _watched(core, values, lambda: [values], (rows,), env, lambda: core.store.add(values, rows, env))
+        ids = _watched(core, values, lambda: [values], (), 0, lambda: core.store.add_one(values))
+    else:
+        ids = _watched(
+            core, values, lambda: [values], (rows,), EACH_ENV, lambda: core.store.add(values, rows, EACH_ENV)
+        )
+    if core.layout.has_next:
+        core.watches, core.probe = max(core.watches - 1, 0), aliasing.probe(core.layout, values)
+    core.review(1 if rows is None else rows)
+    return ids
+
+
+def extend(core: Core[Any], values: Columns, rows: int, env: int) -> Any:
+    ids = _watched(core, values, lambda: [values], (rows,), env, lambda: core.store.add(values, rows, env))
+    core.count(rows, 1)
+    return ids
 
 
 def extend_block(core: Core[Any], values: Columns) -> Any:
@@ -39,8 +52,9 @@ def extend_block(core: Core[Any], values: Columns) -> Any:
             core.store.put(ids, t * envs, core.store.add(call, envs, EACH_ENV))
         return ids.reshape(count, envs)
 
-    core.until_review -= count * envs
-    return _watched(core, values, lambda: cut()[1], (envs,), EACH_ENV, add_all)
+    ids = _watched(core, values, lambda: cut()[1], (envs,), EACH_ENV, add_all)
+    core.count(count * envs, envs)
+    return ids
 
 
 def _watched(
@@ -51,15 +65,13 @@ def _watched(
     env: int,
     add: Callable[[], Any],
 ) -> Any:
-    """An add that is looked at before and after: an early one, or one whose obs is its next_obs."""
+    """Call `add`, unless the values show an overwritten observation."""
     with core.lock:
         aliased = None
         if core.layout.has_next and (shared := aliasing.shared_leaves(core.layout, values)):
             core.store.refuse_capture("An add whose obs and next_obs are the same array")
             aliased = aliasing.follow(core.layout, core.aliased, shared, calls(), shape, env)
         ids, core.aliased = add(), aliased
-    if core.until_review <= 0:
-        core.review(math.prod(shape) if env == EACH_ENV else 1)
     return ids
 
 

@@ -15,6 +15,10 @@ from fastbuf._storage.layout import ENV_IDS, TERMINATED, TRUNCATED, WHERE, Layou
 from fastbuf._storage.protocol import EACH_ENV, Columns
 from fastbuf.arrays import Array, Shape
 
+# An env that overwrites its observation does so from the start, so the first calls of `add` are checked.
+WATCHED_CALLS = 8
+NO_PROBE = (ENV_IDS, TERMINATED)  # two columns that never hold the same object
+
 _OVERWRITTEN = (
     "obs and next_obs are the same array, and it has changed since this episode's previous step. So env.step "
     "has overwritten obs, and that step was stored with its next_obs as its obs. Write `obs = obs.copy()` "
@@ -37,24 +41,43 @@ class Aliased(NamedTuple):
 
 def shared_leaves(layout: Layout, values: Columns) -> list[int]:
     """The columns of obs that are arrays, if `next_obs` has every one of them in the same memory."""
-    columns = []
-    for leaf in layout.obs:
-        obs = values[leaf.column]
-        if leaf.size and (getattr(obs, "ndim", 0) or type(obs) is list):  # a scalar cannot be overwritten
-            if not _same_memory(obs, values[leaf.next_column]):
-                return []
-            columns.append(leaf.column)
-    return columns
+    pairs = _array_leaves(layout, values)
+    return [a for a, _ in pairs] if all(_same_memory(values[a], values[b]) for a, b in pairs) else []
+
+
+def probe(layout: Layout, values: Columns) -> tuple[int, int]:
+    """A leaf's columns in obs and next_obs, for later adds to compare. A goal may always be shared."""
+    pairs = _array_leaves(layout, values)
+    return min(pairs, key=lambda pair: values[pair[0]] is values[pair[1]], default=NO_PROBE)
+
+
+def _array_leaves(layout: Layout, values: Columns) -> list[tuple[int, int]]:
+    """A scalar cannot be overwritten."""
+    return [
+        (leaf.column, leaf.next_column)
+        for leaf in layout.obs
+        if leaf.size and (getattr(values[leaf.column], "ndim", 0) or type(values[leaf.column]) is list)
+    ]
 
 
 def _same_memory(a: Any, b: Any) -> bool:
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, np.ndarray):  # neighbouring rows of one array overlap too
+    if a is b:
+        return True
+    if type(a) is type(b) is list:  # of one array for each env
+        pairs = zip(a, b, strict=False)
+        return len(a) == len(b) > 0 and all(getattr(x, "ndim", 0) and _same_memory(x, y) for x, y in pairs)
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):  # neighbouring rows of one array overlap too
         return np.may_share_memory(a, b) and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
-    if arrays.is_tensor(a):
-        return a.layout == b.layout and "strided" in str(a.layout) and 0 != a.data_ptr() == b.data_ptr()
-    return arrays.is_on_gpu(a) and a.__cuda_array_interface__["data"] == b.__cuda_array_interface__["data"]
+    return 0 != _address(a) == _address(b)
+
+
+def _address(value: Any) -> int:
+    """0 for what has none."""
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data
+    if arrays.is_tensor(value):
+        return int(value.data_ptr()) if "strided" in str(value.layout) and not value.is_nested else 0
+    return int(getattr(value, "__cuda_array_interface__", {"data": [0]})["data"][0])
 
 
 def follow(

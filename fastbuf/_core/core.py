@@ -79,7 +79,7 @@ class Core(Generic[S]):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         on_host = options.choice("backend", place.backend, backends.BACKENDS) == "numba"
         self.schema: S = schema
-        self.place, self.for_jax = place, place.output == "jax"
+        self.place, self.for_jax = place, place.output != "torch"  # whether a batch may go into JAX
         envs = (self.num_envs or 1) if schema.framings else 0
         capacity = options.whole("capacity", capacity, 1)
         self.layout = Layout(capacity, schema.columns, priority, schema.framings, envs, on_host)
@@ -98,7 +98,9 @@ class Core(Generic[S]):
         self.aliased: aliasing.Aliased | None = None
         self.adviser = Adviser()
         self.adviser.silent = isinstance(schema, Records)
-        self.until_review = _NEVER if self.adviser.silent else 0
+        self.watches, self.probe = 0 if self.adviser.silent else aliasing.WATCHED_CALLS, aliasing.NO_PROBE
+        # `add` counts by itself, so that rows from elsewhere cannot put off a look at its first calls.
+        self.until_review = self._until_bulk_review = _NEVER if self.adviser.silent else 0
         derived = (*DERIVED, "has_next") if isinstance(schema, Steps) else DERIVED[:2] if envs else ()
         self._known = [
             name for name in {**schema.names, **dict.fromkeys(derived)} if name not in ("ids", "weight")
@@ -113,7 +115,7 @@ class Core(Generic[S]):
         rows = self.num_envs if env_ids is None else adding.count_envs(self, env_ids)
         self.until_review -= rows or 1
         if self.until_review <= 0:
-            return adding.add_watched(self, values, rows, EACH_ENV)
+            return adding.add_watched(self, values, rows)
         with self.lock:
             return self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
 
@@ -123,17 +125,19 @@ class Core(Generic[S]):
             return adding.extend_block(self, values)
         env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
         rows = inputs.leading_length(self.layout, values, self.schema.first_given)
-        self.until_review -= rows
-        if self.until_review <= 0:
-            return adding.add_watched(self, values, rows, env)
-        with self.lock:
-            return self.store.add(values, rows, env)
+        return adding.extend(self, values, rows, env)
 
     def end_episodes(self, env_ids: Any, where: Any) -> None:
         with self.lock:
             self.store.end_episodes(env_ids, where)
             if self.aliased:
                 self.aliased = self.aliased.ended(inputs.read_envs(self.layout, env_ids, where))
+
+    def count(self, rows: int, envs: int) -> None:
+        """After rows have come by another way than `add`."""
+        self._until_bulk_review -= rows
+        if self._until_bulk_review <= 0 or self.aliased:
+            self.review(envs)
 
     def review(self, envs: int) -> None:
         """Let the adviser see the counters after a call that has succeeded."""
@@ -142,7 +146,7 @@ class Core(Generic[S]):
             with self.lock:
                 counters = self.store.counters(wait=self.adviser.early)
             wait = self.adviser.review(counters, self.n_step, envs)
-        self.until_review = 0 if self.aliased else wait
+        self.until_review, self._until_bulk_review = 0 if self.aliased or self.watches else wait, wait
 
     # Choosing and gathering
 

@@ -206,9 +206,7 @@ class Feed:
                     marks[place] = 0
                 raise
             added = store.held().stop - before
-        core.until_review -= added
-        if core.until_review <= 0:
-            core.review(self.lanes)
+        core.count(added, self.lanes)
         return added
 
     def end_episodes(self) -> None:

@@ -17,9 +17,6 @@ from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
 from fastbuf.parallel.sender import Sender, Ticket
 
-# An env that overwrites its observation does so from the start, and only the actor can see it.
-_WATCHED_CALLS = 8
-
 
 class _Writer(Sender):
     """It acts as a buffer with just its own envs, if it has any."""
@@ -107,7 +104,7 @@ class StepWriter(_Writer):
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
         self._schema = Steps.of(ticket.fields)
-        self._watches = _WATCHED_CALLS
+        self._watches, self._probe = aliasing.WATCHED_CALLS, aliasing.NO_PROBE
         # A ring starts with has_next set in every slot, so that need not be sent until it has been given.
         self._marked, self._careful = False, True
         self._aliased: aliasing.Aliased | None = None
@@ -145,6 +142,8 @@ class StepWriter(_Writer):
         else:
             step = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras)
             values = step[FIRST_FIELD:-1]
+            if step[self._probe[0]] is step[self._probe[1]]:
+                self._careful = True
         if self._careful or obs is next_obs or has_next is not None or env_ids is not None:
             self._add_carefully((None, env_ids, where, priority, *values, has_next))
         else:
@@ -153,6 +152,7 @@ class StepWriter(_Writer):
     def _add_carefully(self, call: Columns) -> None:
         env_ids = call[ENV_IDS]
         shape = self._shape if env_ids is None else (math.prod(arrays.shape_of("env_ids", env_ids)),)
+        self._watches, self._probe = max(self._watches - 1, 0), aliasing.probe(self._layout, call)
         aliased = self._watch(call, lambda: [call], shape, EACH_ENV)
         if env_ids is None:
             self._send(call[WHERE], call[PRIORITY], call[FIRST_FIELD:])
@@ -210,7 +210,6 @@ class StepWriter(_Writer):
     def _watch(
         self, values: Columns, calls: Callable[[], Iterable[Columns]], shape: Shape, env: int
     ) -> aliasing.Aliased | None:
-        self._watches = max(self._watches - 1, 0)
         self._marked |= values[-1] is not None
         shared = aliasing.shared_leaves(self._layout, values)
         self._careful = bool(self._watches or self._marked or shared or self._aliased)

@@ -10,6 +10,7 @@ from fastbuf.parallel import Inbox
 FORMS = {
     "array": (Field((2,)), lambda memory: memory),
     "view": (Field((2,)), lambda memory: memory[...]),
+    "list": (Field((2,)), lambda memory: list(memory) if memory.ndim > 1 else memory),
     "dict": ({"state": Field((2,))}, lambda memory: {"state": memory}),
 }
 
@@ -50,6 +51,40 @@ def test_an_env_that_overwrites_its_observation_is_refused(backend, target_of, n
     assert_same(held(buffer), before)
     target.end_episode()
     add()
+
+
+def refuses_the_second_step(target, wrap):
+    memory = np.zeros(2, np.float32)
+    add_step(target, wrap(memory), wrap(memory))
+    memory += 1
+    with pytest.raises(ValueError, match="same array"):
+        add_step(target, wrap(memory), wrap(memory))
+
+
+@pytest.mark.parametrize(("call", "form"), [("extend", "view"), ("extend", "dict"), ("add", "dict")])
+def test_earlier_steps_do_not_delay_the_refusal(backend, target_of, call, form):
+    spec, wrap = FORMS[form]
+    target, rows = target_of(make_replay(backend, 999, spec)), (1,) if call == "extend" else ()
+    for t in range(140):
+        obs, next_obs = (wrap(np.full((*rows, 2), value)) for value in (t, t + 1))
+        getattr(target, call)(obs, np.zeros(rows), np.zeros(rows), next_obs, False)
+    refuses_the_second_step(target, wrap)
+
+
+def test_steps_from_an_inbox_do_not_delay_the_refusal(backend):
+    buffer, steps = make_replay(backend, 999, Field((2,))), np.arange(141.0)[:, None].repeat(2, 1)
+    with Inbox(buffer) as inbox:
+        inbox.writer(0).extend(steps[:-1], np.zeros(140), np.zeros(140), steps[1:], False)
+        inbox.drain()
+    refuses_the_second_step(buffer, FORMS["view"][1])
+
+
+def test_a_tensor_and_an_array_of_one_memory_are_the_same(backend, torch):
+    buffer, memory = make_replay(backend, obs=Field((2,))), np.zeros(2, np.float32)
+    add_step(buffer, torch.from_numpy(memory), memory)
+    memory += 1
+    with pytest.raises(ValueError, match="same array"):
+        add_step(buffer, torch.from_numpy(memory), memory)
 
 
 def test_it_is_refused_however_late_it_starts_and_on_the_gpu(cupy):

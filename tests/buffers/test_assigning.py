@@ -81,3 +81,10 @@ def test_alpha_and_max_priority_take_effect_and_are_saved(backend, tmp_path):
     for each in (buffer, fastbuf.load(tmp_path / "file", backend=backend)):
         each.extend([[0, 0, 0]], [0], [0], [[0, 0, 1]], False)
         assert (each.alpha, each.stats()["total_mass"]) == (0.5, pytest.approx(2 + 3 + 4 + 0.5))
+
+
+def test_the_other_spelling_of_n_step_is_refused(backend):
+    buffer = make_replay(backend)
+    with pytest.raises(AttributeError, match=r"buffer\.n_step = 3"):
+        buffer.n_steps = 3
+    assert buffer.n_step == 1

@@ -25,7 +25,8 @@ pytestmark = [
 
 def draws(buffer):
     mix = Mix([(buffer, 1), (buffer, 1)])
-    batches = buffer.sample(9), buffer.sample(9, sampler=Recent(50)), buffer.sample_episodes(3), mix.sample(9)
+    recent = buffer.sample(9, sampler=Recent(50, ignore_priorities=True))
+    batches = buffer.sample(9), recent, buffer.sample_episodes(3), mix.sample(9)
     return [listed(batch.ids) for batch in (*batches, next(buffer.epoch(9)))]
 
 

@@ -180,9 +180,7 @@ class ShardWriter:
                 self._note(staging, ids, np.full(count, env), priority is not None, run=True)
                 first += count
             core.aliased = aliased
-            core.until_review -= rows
-            if core.until_review <= 0:
-                core.review(1)
+            core.count(rows, 1)
 
     def _note(self, staging: ReplayBuffer, ids: Any, envs: Array, given: bool, run: bool = False) -> None:
         """Remember rows that are now in staging: one of each env, or a `run` of one env."""
