@@ -74,6 +74,8 @@ class Kinds:
                 "return_to_go sums the stored rewards, which do not hold for a new goal. Leave it out of "
                 "fields, or read it with buffer.get(batch.ids)."
             )
+        if self._layout.has_next and "has_next" in self._names and requests.lacks_has_next(dict(fields)):
+            return (*fields, ("has_next", dict(fields)["terminated"]))
         return fields
 
     def _make(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbuf._core import picks
+from fastbuf._core import picks, requests
 from fastbuf._core.core import AS_DELIVERED, Core
 from fastbuf._delivery.handoff import is_host
 from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
@@ -117,6 +117,8 @@ class Mixer:
         if fields is None and self._fields:
             fields = [name for name in self._fields if name != "next_obs" or not (window and window.last_obs)]
         kind = self._first.kind(fields, window, self._adds)
+        if self._fields and requests.lacks_has_next(wanted := kind.batch.wanted):
+            kind = self._first.kind(wanted | {"has_next": wanted["terminated"]}, window, self._adds)
         if (plan := self._plans.get(kind)) is None:
             plan = _Plan(self.parts, kind) if self._needs_host else self._device_mix(kind)
             if len(self._plans) == _KEPT_PLANS:

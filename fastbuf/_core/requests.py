@@ -86,6 +86,13 @@ def read_fields(
     return tuple([(name, lengths.get(name)) for name in known if name in names])
 
 
+def lacks_has_next(lengths: Mapping[str, int | None]) -> bool:
+    """Whether a loss would go by `terminated` alone, and so bootstrap from placeholders."""
+    if "terminated" not in lengths or "has_next" in lengths:
+        return False
+    return lengths.get("discount", 0) != lengths["terminated"]
+
+
 def _is_length(value: Any) -> bool:
     """Whether it is meant as one. A dict of specs, such as `buffer.fields`, is only a list of names."""
     if value is None or type(value) is int:

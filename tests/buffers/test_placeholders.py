@@ -156,6 +156,19 @@ def test_torchrl_does_not_bootstrap_from_a_placeholder(backend, torch, keep_last
 
 
 @pytest.mark.parametrize("order", [1, -1])
+def test_has_next_comes_with_terminated_unless_discount_does(backend, order):
+    offline = load(COLUMNS, keep_last=True, observation_space=Field(), action_space=Field(), backend=backend)
+    online = make_replay(backend, action=Field())
+    online.add(1, 0, 0, 2, False)
+    for source in (offline, fastbuf.Mix([(offline, 1), (online, 1)][::order])):
+        batch = host(source.sample(60, fields=["obs", "terminated"]))
+        assert listed(batch["has_next"]) == listed(batch["obs"] % 3 != 2)
+        assert "has_next" not in source.sample(2, fields=["terminated", "discount"])
+    assert offline.sample_sequences(4, 2, fields={"terminated": 1, "discount": 2}).has_next.shape == (4, 1)
+    assert "has_next" not in online.sample(1, fields=["terminated"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
 def test_a_dataset_with_its_last_rows_mixes_with_an_online_buffer(backend, order):
     offline = load(COLUMNS, keep_last=True, observation_space=Field(), action_space=Field(), backend=backend)
     online = make_replay(backend, action=Field())
