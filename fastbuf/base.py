@@ -1,6 +1,7 @@
 """What `Buffer` and `ReplayBuffer` share: everything but the way that rows come in."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from typing import Any, ClassVar, Literal, Self, TypeAlias
@@ -156,7 +157,7 @@ class BaseBuffer(HasOptions):
         core = self._core
         usual = fields is None and n_step is None and sampler is None and not core.seeding.due
         if usual and type(batch_size) is int and 0 < batch_size <= options.MAX_CAPACITY:  # in fewer steps
-            if core.for_jax:
+            if core.for_jax and "jax" in sys.modules:
                 core.refuse_tracing()
             with core.lock:
                 beta = OWN_BETA if beta is None else core.read_beta(beta)

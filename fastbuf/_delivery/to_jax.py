@@ -38,10 +38,13 @@ def refuse_tracing() -> None:
 @functools.cache
 def _trace_states() -> tuple[Callable[[], Any], Any]:
     """What tells this thread's state of tracing, and its answer outside all transformations."""
-    old, new = import_module("jax.core"), import_module("jax.extend.core")  # it moved in JAX 0.10
-    state = getattr(new, "get_opaque_trace_state", None) or old.get_opaque_trace_state
-    with old.eval_context():
-        return state, state()
+    try:
+        old, new = import_module("jax.core"), import_module("jax.extend.core")  # it moved in JAX 0.10
+        state = getattr(new, "get_opaque_trace_state", None) or old.get_opaque_trace_state
+        with old.eval_context():
+            return state, state()
+    except (ImportError, AttributeError, TypeError):  # NumPy batches may go to a JAX too old for the extra
+        return getattr(import_module("jax.core"), "trace_state_clean", lambda: True), True
 
 
 def find_device(jax: Any, device: Any) -> Any:

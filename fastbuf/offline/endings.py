@@ -70,7 +70,7 @@ def settle(
     if (inside := flagged & ~last).any():
         stay_set = 2 * np.count_nonzero(inside[:-1] & flagged[1:]) > np.count_nonzero(inside)
         if request.flags is None and own is not None:
-            inferred.append(f"Flags are set in the middle of episodes, and stop returns there. {_IF_SUCCESS}")
+            inferred.append(f"Flags are set in the middle of episodes, and cut n-step returns. {_IF_SUCCESS}")
         elif request.flags is None and stay_set and _go_on(columns, inside, flagged):
             inferred.append(f"Flags stay set for several steps, and each ends an episode. {_IF_SUCCESS}")
         # Ids may name envs and not episodes, and then a reset follows each flag.

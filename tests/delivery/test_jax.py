@@ -160,8 +160,9 @@ READS = WAYS | {
 
 
 @pytest.mark.parametrize("read", READS)
-def test_a_read_under_jit_is_refused_and_changes_nothing(backend, jax, read):
-    buffer, twin = walked(backend), walked(backend)
+@pytest.mark.parametrize("output", ["jax", "numpy"])
+def test_a_read_under_jit_is_refused_and_changes_nothing(backend, jax, read, output):
+    buffer, twin = walked(backend, output), walked(backend, output)
     with pytest.raises(RuntimeError, match="pass the batch in"):
         jax.jit(lambda: READS[read](buffer) is None)()
     assert_same(buffer.sample(8), twin.sample(8))
