@@ -31,7 +31,7 @@ MAX_PARTS = 1024
 _USAGE = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
 
 
-class Source(Protocol):
+class Mixable(Protocol):
     """A buffer, a sharded buffer or a `Hindsight`."""
 
     def sample(self, batch_size: int, /) -> Batch: ...
@@ -51,7 +51,9 @@ class Mix(HasOptions):
 
     _fixed = ("parts",)
 
-    def __init__(self, parts: Iterable[tuple[Source, float] | tuple[Source, float, Sampler | None]]) -> None:
+    def __init__(
+        self, parts: Iterable[tuple[Mixable, float] | tuple[Mixable, float, Sampler | None]]
+    ) -> None:
         self._given, shares, samplers = _read_parts(parts)
         if not shares:
             raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")

@@ -48,7 +48,7 @@ class Episodes:
         return len(self.first_id)
 
 
-class Table:
+class EpisodeTable:
     """Every method needs the core's lock. Get one from `table_of`."""
 
     def __init__(self, envs: int, start: int) -> None:
@@ -156,12 +156,12 @@ class Table:
         return firsts[order], lasts[order], envs[order], (steps - skipped)[order], complete[rows][order]
 
 
-def table_of(core: Core[Steps]) -> Table:
+def table_of(core: Core[Steps]) -> EpisodeTable:
     """The core's table, up to date. Needs the lock."""
     held = core.store.held()
     table, core.episodes = core.episodes, None  # one that Ctrl-C has left half done is built again
     if table is None or table.count < held.start:
-        table = Table(core.layout.envs, held.start)
+        table = EpisodeTable(core.layout.envs, held.start)
     while table.count < held.stop:
         envs, timesteps = core.on_host(range(table.count, held.stop)[:_CHUNK_ROWS], ENV_ID, TIMESTEP)
         table.take_in(envs, timesteps, held.start)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastbuf import arrays, nesting
 from fastbuf._storage.batches import Window
-from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, INSIDE, PRIORITY, WHERE, Column, Layout
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, INSIDE, PRIORITY, WHERE, ColumnSpec, Layout
 from fastbuf._storage.protocol import Columns, Pick
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
@@ -18,8 +18,8 @@ from fastbuf.fields import Field, cast_for
 
 SMALLER_BUFFER = "Lower the capacity, store smaller dtypes (uint8 for pixels), or use frame_stack."
 
-NEW_REWARDS = Column("the result of reward_fn", Field())
-NEW_ENDINGS = Column("the result of terminated_fn", Field((), "bool"))
+NEW_REWARDS = ColumnSpec("the result of reward_fn", Field())
+NEW_ENDINGS = ColumnSpec("the result of terminated_fn", Field((), "bool"))
 
 _FEW_ROWS = 4096
 _FEWER_ROWS = "Pass fewer at a time."
@@ -73,7 +73,7 @@ def convert(
     return tuple(converted)
 
 
-def _without_skipped(column: Column, value: Any, active: Array) -> Any:
+def _without_skipped(column: ColumnSpec, value: Any, active: Array) -> Any:
     """A list of rows may hold anything for those that are skipped, as Gymnasium's `final_obs` holds None."""
     is_list = isinstance(value, list | tuple) or (
         isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
@@ -84,7 +84,7 @@ def _without_skipped(column: Column, value: Any, active: Array) -> Any:
     return [row if wanted else filler for row, wanted in zip(value, active, strict=True)]
 
 
-def _check_bulk(given: list[tuple[Column, Any]], shape: Shape) -> None:
+def _check_bulk(given: list[tuple[ColumnSpec, Any]], shape: Shape) -> None:
     """Before the first of many rows is copied: all the shapes, and the room for all the copies."""
     row_bytes = _INT64.itemsize
     for column, value in given:
@@ -97,11 +97,11 @@ def _check_bulk(given: list[tuple[Column, Any]], shape: Shape) -> None:
     check_fits(f"Converting {rows:,} rows", rows * row_bytes, _FEWER_ROWS)
 
 
-def _serves_all(column: Column, value: Any) -> bool:
+def _serves_all(column: ColumnSpec, value: Any) -> bool:
     return column.broadcast and isinstance(value, int | float | np.generic)
 
 
-def convert_one(column: Column, value: Any, shape: Shape, active: Array | None = None) -> Array:
+def convert_one(column: ColumnSpec, value: Any, shape: Shape, active: Array | None = None) -> Array:
     """One input, checked and converted. `active` is a mask of the rows whose values count."""
     field, rows = column.field, math.prod(shape)
     if type(value) not in _PLAIN and math.prod(given := arrays.shape_of(column.name, value)) > FEW_ELEMENTS:
@@ -137,7 +137,7 @@ def leading_length(layout: Layout, inputs: Columns, first: int) -> int:
     raise ValueError("extend needs at least one field, to know how many rows to add")
 
 
-def _refuse_block(layout: Layout, column: Column, shape: Shape) -> None:
+def _refuse_block(layout: Layout, column: ColumnSpec, shape: Shape) -> None:
     """Explain rows that come along two axes, as a vector env's rollout does."""
     steps, envs, inner = shape[0], shape[1], column.field.shape
     if envs < 2 or arrays.squeezed(shape[2:]) != arrays.squeezed(inner):

@@ -34,7 +34,7 @@ _PAGE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnSpec:
     """One array of a call."""
 
     name: str
@@ -43,13 +43,13 @@ class Column:
 
 
 _FIRST_INPUTS = (
-    Column("ids", Field((), "int64")),
-    Column("env_ids", Field((), "int64")),
-    Column("where", Field((), "bool"), broadcast=True),
-    Column("priority", Field((), "float64"), broadcast=True),
+    ColumnSpec("ids", Field((), "int64")),
+    ColumnSpec("env_ids", Field((), "int64")),
+    ColumnSpec("where", Field((), "bool"), broadcast=True),
+    ColumnSpec("priority", Field((), "float64"), broadcast=True),
 )
 
-HAS_NEXT = Column("has_next", Field((), "bool", default=True), broadcast=True)
+HAS_NEXT = ColumnSpec("has_next", Field((), "bool", default=True), broadcast=True)
 
 
 class Layout:
@@ -73,7 +73,7 @@ class Layout:
     def __init__(
         self,
         capacity: int,
-        columns: Sequence[Column],
+        columns: Sequence[ColumnSpec],
         priority: Prioritized | None,
         framings: Sequence[Framing] = (),
         envs: int = 0,

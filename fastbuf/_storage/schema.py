@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from fastbuf import nesting
-from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, HAS_NEXT, IDS, STEPS, WEIGHT, Column
+from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, HAS_NEXT, IDS, STEPS, WEIGHT, ColumnSpec
 from fastbuf._storage.protocol import Columns
 from fastbuf._util import options
 from fastbuf.fields import RESERVED, Field, Spec, dtype_name, leaves, read_named_specs, read_spec
@@ -181,8 +181,8 @@ def read_reward(space: Any) -> Field:
     return Field(spec.shape)
 
 
-def _columns(specs: dict[str, Spec]) -> list[Column]:
-    return [Column(path, field) for name, spec in specs.items() for path, field in leaves(spec, name)]
+def _columns(specs: dict[str, Spec]) -> list[ColumnSpec]:
+    return [ColumnSpec(path, field) for name, spec in specs.items() for path, field in leaves(spec, name)]
 
 
 def _numbered(specs: dict[str, Spec], first: int) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from importlib import import_module
 from fastbuf._storage.protocol import Store
 from fastbuf._util import options
 
-BACKENDS = {"numba": "fastbuf.backends.cpu.store", "cupy": "fastbuf.backends.cuda.store"}
+BACKENDS = {"numba": ("cpu.store", "CpuStore"), "cupy": ("cuda.store", "CudaStore")}
 
 
 def store_class(backend: str, paged: bool = False) -> type[Store]:
     """The `Store` of the backend with this name. For `paged`, see `Layout`."""
-    module = import_module(BACKENDS[options.choice("backend", backend, BACKENDS)])
+    module, name = BACKENDS[options.choice("backend", backend, BACKENDS)]
     if paged and backend == "numba":
-        module = import_module("fastbuf.backends.cpu.paged.store")
-    return module.Store  # type: ignore[no-any-return]
+        module, name = "cpu.paged.store", "PagedStore"
+    return getattr(import_module(f"fastbuf.backends.{module}"), name)  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from fastbuf._core import attach, core_of, workers
 from fastbuf._core.core import Place
 from fastbuf._delivery.handoff import is_host
 from fastbuf.checkpoint import restore, writer
-from fastbuf.checkpoint.loading import Reader
+from fastbuf.checkpoint.loading import FileReader
 from fastbuf.checkpoint.snapshot import frozen
 from fastbuf.errors import BufferWarning
 
@@ -39,7 +39,7 @@ def unpickle(
     parent: workers.Parent | None = None,
 ) -> B:
     """Pickles name this function, so it must keep its name and its module."""
-    source = Reader(io.BytesIO(data), keys)
+    source = FileReader(io.BytesIO(data), keys)
     m = source.manifest
     if place["storage_dir"] is not None and not os.path.isdir(place["storage_dir"]):
         warnings.warn(

@@ -12,7 +12,7 @@ from fastbuf._delivery.handoff import is_host
 from fastbuf._util import options
 from fastbuf.buffer import Buffer
 from fastbuf.checkpoint import restore
-from fastbuf.checkpoint.loading import Reader
+from fastbuf.checkpoint.loading import FileReader
 from fastbuf.checkpoint.progress import shown
 from fastbuf.checkpoint.saving import read_path
 from fastbuf.errors import CheckpointError
@@ -59,11 +59,11 @@ def load(
 
 
 @contextlib.contextmanager
-def opened(path: "str | PathLike[str]") -> Iterator[Reader]:
+def opened(path: "str | PathLike[str]") -> Iterator[FileReader]:
     """A reader whose errors name the file."""
     with open(path := read_path(path), "rb") as file:
         try:
-            yield Reader(file)
+            yield FileReader(file)
         except CheckpointError as error:
             error.args = (f"{path}: {error}",)
             raise

@@ -9,8 +9,8 @@ import numpy as np
 from fastbuf._util.options import size_text
 from fastbuf.arrays import Array
 from fastbuf.checkpoint.files import opened
-from fastbuf.checkpoint.links import Links, by_env
-from fastbuf.checkpoint.loading import Reader
+from fastbuf.checkpoint.links import LinkChecker, by_env
+from fastbuf.checkpoint.loading import FileReader
 from fastbuf.checkpoint.manifest import HAS_NEXT_ARRAY, HEADER_ARRAYS, Chunk, Manifest
 from fastbuf.fields import dtype_name
 from fastbuf.frames import Framing
@@ -77,8 +77,8 @@ def _aligned(lines: list[tuple[str, ...]]) -> list[str]:
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
-def _episode_facts(reader: Reader) -> dict[str, str]:
-    links, episodes = Links(reader.manifest), _Episodes(reader.manifest.envs)
+def _episode_facts(reader: FileReader) -> dict[str, str]:
+    links, episodes = LinkChecker(reader.manifest), _Episodes(reader.manifest.envs)
     for chunk in reader.chunks("rows", _small_arrays(reader.manifest)):
         links.check_rows(chunk)
         with np.errstate(all="ignore"):  # rewards may be NaN or infinite

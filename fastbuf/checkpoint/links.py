@@ -20,7 +20,7 @@ def by_env(env: Array, envs: int) -> tuple[Array, Array, Array]:
     return order, np.append(0, changes), np.append(changes - 1, len(env) - 1)
 
 
-class Links:
+class LinkChecker:
     """Takes every chunk of the rows, in order, and then every chunk of the heads."""
 
     def __init__(self, manifest: Manifest) -> None:

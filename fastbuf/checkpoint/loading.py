@@ -33,7 +33,7 @@ _ZIP_ERRORS = (
 )
 
 
-class Reader:
+class FileReader:
     """A `Source` that reads an open file.
 
     Once it is made, the file is known to be large enough for every array that its manifest promises. Each

@@ -66,7 +66,7 @@ def stream_of(table: str, leaf: Stored) -> Stream:
     return Stream(next(names), next(names), leaf.packed[table == "pool"], leaf.frame.nbytes)
 
 
-class Table(NamedTuple):
+class StoredTable(NamedTuple):
     """Arrays of one length, which are streamed side by side."""
 
     length: int
@@ -103,7 +103,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Transitions:
+class StoredTransitions:
     """What only a buffer with linked rows has. A `Buffer`'s `records` are the action, and obs is empty."""
 
     num_envs: int | None
@@ -131,7 +131,7 @@ class Manifest:
     output: str
     key: int
     counters: dict[str, int]
-    transitions: Transitions | None
+    transitions: StoredTransitions | None
     priorities: Priorities | None
     fields: dict[str, Any]
     version: int = VERSION
@@ -163,7 +163,7 @@ class Manifest:
         """Before version 3, only the extra that `load_dataset(keep_last=True)` added did that."""
         return self.has_steps and (self.version >= 3 or "has_next" in self.fields)
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, StoredTable]:
         """Every array of the checkpoint, in the order of the file."""
         leaves, size = list(leaves_of(self.fields)), len(self.held)
         packed = [leaf for leaf in self.obs if leaf.framing.compressed]
@@ -172,20 +172,26 @@ class Manifest:
         if self.marks_placeholders:
             rows[HAS_NEXT_ARRAY] = _FLAG
         tables = {
-            "defaults": Table(1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}),
-            "rows": Table(
+            "defaults": StoredTable(
+                1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}
+            ),
+            "rows": StoredTable(
                 size,
                 rows | HEADER_ARRAYS if self.transitions else rows,
                 tuple(stream_of("rows", leaf) for leaf in packed),
             ),
         }
         if self.priorities:
-            tables["priorities"] = Table(size, {PRIORITY_ARRAY: Field((), "float64")})
+            tables["priorities"] = StoredTable(size, {PRIORITY_ARRAY: Field((), "float64")})
         if self.transitions:
             pool = {f"pool/{o.name}": o.whole for o in self.obs if not o.framing.compressed}
             pool |= {stream_of("pool", o).sizes: Field((o.frames,), "int32") for o in packed}
-            tables["pool"] = Table(self.transitions.pooled, pool, tuple(stream_of("pool", o) for o in packed))
-            tables["heads"] = Table(self.envs, {f"heads/{o.name}": o.whole for o in self.obs} | HEAD_ARRAYS)
+            tables["pool"] = StoredTable(
+                self.transitions.pooled, pool, tuple(stream_of("pool", o) for o in packed)
+            )
+            tables["heads"] = StoredTable(
+                self.envs, {f"heads/{o.name}": o.whole for o in self.obs} | HEAD_ARRAYS
+            )
         return tables
 
     @property
@@ -196,7 +202,7 @@ class Manifest:
         )
 
 
-class Source(Protocol):
+class CheckpointSource(Protocol):
     """A checkpoint that can be read once."""
 
     manifest: Manifest
@@ -292,9 +298,9 @@ def _with_has_next_freed(m: Manifest) -> Manifest:
     return replace(m, fields={name if key == "has_next" else key: part for key, part in m.fields.items()})
 
 
-def _transitions(content: Any, size: int) -> Transitions:
+def _transitions(content: Any, size: int) -> StoredTransitions:
     num_envs = content["num_envs"]
-    return Transitions(
+    return StoredTransitions(
         None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS),
         options.whole("n_step", content["n_step"], 1),
         options.real("gamma", content["gamma"], 0.0, 1.0),

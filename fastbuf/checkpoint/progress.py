@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastbuf._util.extras import require
-from fastbuf.checkpoint.manifest import Chunk, Source
+from fastbuf.checkpoint.manifest import CheckpointSource, Chunk
 
 
 class _Counted:
-    def __init__(self, source: Source, bar: Any) -> None:
+    def __init__(self, source: CheckpointSource, bar: Any) -> None:
         self.manifest, self._source, self._bar = source.manifest, source, bar
 
     def chunks(self, table: str) -> Iterator[Chunk]:
@@ -20,7 +20,7 @@ class _Counted:
 
 
 @contextlib.contextmanager
-def shown(source: Source, label: str, progress: bool) -> Iterator[Source]:
+def shown(source: CheckpointSource, label: str, progress: bool) -> Iterator[CheckpointSource]:
     """`source`, with a bar that moves as it is read if `progress` is set."""
     if not progress:
         yield source

@@ -9,8 +9,8 @@ from fastbuf import nesting
 from fastbuf._core.core import Core, Place
 from fastbuf._storage.schema import Records, Steps
 from fastbuf.checkpoint import frames
-from fastbuf.checkpoint.links import Links, require
-from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, Manifest, Source
+from fastbuf.checkpoint.links import LinkChecker, require
+from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, CheckpointSource, Manifest
 from fastbuf.checkpoint.overlap import behind
 from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, join_marks, regions
 from fastbuf.checkpoint.specs import Stored
@@ -57,7 +57,7 @@ def _option(obs: Any, value_of: Callable[[Stored], Any]) -> Any:
     return {key: value for key, value in by_key.items() if value is not None and value is not False}
 
 
-def fill(core: Core[Any], source: Source) -> None:
+def fill(core: Core[Any], source: CheckpointSource) -> None:
     """Fill a core from `new_core` with the newest rows that fit. If this raises, drop it."""
     m, store, capacity = source.manifest, core.store, core.layout.capacity
     kept = m.held[-capacity:]
@@ -67,7 +67,7 @@ def fill(core: Core[Any], source: Source) -> None:
         return regions(table, m, core.layout, store)
 
     # Dropped rows are read like the others, because a checksum covers a whole array.
-    links = Links(m) if m.transitions else None
+    links = LinkChecker(m) if m.transitions else None
     pool = range(m.transitions.pooled if m.transitions else 0)
     (ring,), placeholders = memory("rows"), 0
     with behind() as start:

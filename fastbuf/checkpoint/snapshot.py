@@ -13,7 +13,7 @@ from fastbuf._core import Core
 from fastbuf._storage.schema import Records
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import frames, specs
-from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, Transitions
+from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, StoredTransitions
 from fastbuf.checkpoint.regions import regions, split_marks
 from fastbuf.fields import Field
 
@@ -33,7 +33,7 @@ class Snapshot:
                     for name in ("obs", "action", *schema.extras, *["reward"] * self._layout.vector_reward)
                 }
             pooled = s.pool.end - s.pool.start
-            transitions = Transitions(core.num_envs, core.n_step, core.gamma, pooled, records)
+            transitions = StoredTransitions(core.num_envs, core.n_step, core.gamma, pooled, records)
         priority = self._layout.priority
         self.manifest = Manifest(
             s.capacity,

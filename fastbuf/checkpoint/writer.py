@@ -13,7 +13,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED
 
 import numpy as np
 
-from fastbuf.checkpoint.manifest import MANIFEST, Chunk, Source, encode
+from fastbuf.checkpoint.manifest import MANIFEST, CheckpointSource, Chunk, encode
 from fastbuf.checkpoint.overlap import overlapped
 from fastbuf.fields import Field
 
@@ -34,7 +34,7 @@ def npy_header(length: int, item: Field) -> bytes:
 
 
 @dataclass
-class _Member:
+class _ZipEntry:
     name: bytes
     size: int
     method: int = ZIP_STORED
@@ -62,16 +62,19 @@ class _Member:
 
 
 def write(
-    file: IO[bytes], source: Source, spool: IO[bytes] | None = None, objects: list[Any] | None = None
+    file: IO[bytes],
+    source: CheckpointSource,
+    spool: IO[bytes] | None = None,
+    objects: list[Any] | None = None,
 ) -> None:
     """With a `spool`, deflate the arrays. They wait there until their sizes, and so places, are known."""
     starts = {MANIFEST: encode(source.manifest, objects)}
-    members = {MANIFEST: _Member(MANIFEST.encode(), len(starts[MANIFEST]))}
+    members = {MANIFEST: _ZipEntry(MANIFEST.encode(), len(starts[MANIFEST]))}
     for table in source.manifest.tables().values():
         for name, (length, item) in table.members().items():
             starts[name] = npy_header(length, item)
             size = len(starts[name]) + length * item.nbytes
-            members[name] = _Member(f"{name}.npy".encode(), size, ZIP_DEFLATED if spool else ZIP_STORED)
+            members[name] = _ZipEntry(f"{name}.npy".encode(), size, ZIP_DEFLATED if spool else ZIP_STORED)
 
     end = 0
     for member in members.values():
@@ -115,7 +118,7 @@ def write(
     file.write(_directory(list(members.values()), end))
 
 
-def _directory(members: list[_Member], offset: int) -> bytes:
+def _directory(members: list[_ZipEntry], offset: int) -> bytes:
     """The central directory, which starts at `offset`, and the three records that end a 64-bit ZIP."""
     entries, count = b"".join(member.directory_entry() for member in members), len(members)
     return (

@@ -15,7 +15,7 @@ from fastbuf.fields import Field
 
 
 @eager
-class _Memory(Adapter[Buffer]):
+class _RecordMemory(Adapter[Buffer]):
     def __init__(
         self, fields: dict[str, Field], capacity: float, device: Any, backend: str, seed: int | None
     ) -> None:
@@ -45,7 +45,7 @@ class _Memory(Adapter[Buffer]):
 
 
 @eager
-class ReplayMemory(_Memory):
+class ReplayMemory(_RecordMemory):
     """Transitions with a float `mask`, such as `gamma * (1 - done)`."""
 
     def __init__(
@@ -76,7 +76,7 @@ class ReplayMemory(_Memory):
 
 
 @eager
-class DiffusionMemory(_Memory):
+class DiffusionMemory(_RecordMemory):
     """States, each with the best action found for it so far."""
 
     def __init__(

@@ -12,7 +12,7 @@ from fastbuf.offline.columns import Column, has_rows
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import plain
 from fastbuf.offline.report import NO_STEP, NO_SUCCESSOR, DatasetReport, count_dropped
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 ALIGNMENTS = {
     "next_row": "a row holds an observation and the step taken from it (D4RL)",
@@ -27,7 +27,7 @@ _CHOOSE = "Pass " + "; or ".join(f"alignment={name!r} if {text}" for name, text 
 _TELLTALES = {"discount", "discounts", "islast", "isfirst", "valids"}
 
 
-class Plan(NamedTuple):
+class RowChoice(NamedTuple):
     """A bool for each row, and the alignment. None for that means that next observations are given."""
 
     alignment: str | None
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 
 def choose(
-    table: Table, columns: Mapping[str, Any], ends: Endings, request: Request, inferred: list[str]
+    table: Table, columns: Mapping[str, Any], ends: Endings, request: LoadOptions, inferred: list[str]
 ) -> str | None:
     """The alignment of data with these columns, by role."""
     obs: Column = next(leaves_of(columns["obs"]))
@@ -98,7 +98,9 @@ def choose(
     return "next_row"
 
 
-def plan(alignment: str | None, ends: Endings, obs_rows: int, keep_last: bool, report: DatasetReport) -> Plan:
+def plan(
+    alignment: str | None, ends: Endings, obs_rows: int, keep_last: bool, report: DatasetReport
+) -> RowChoice:
     """Apply an alignment, and report the rows that it drops."""
     terminated, truncated, last, _ = ends
     starts = np.roll(last, 1)
@@ -118,4 +120,4 @@ def plan(alignment: str | None, ends: Endings, obs_rows: int, keep_last: bool, r
     elif alignment == "dummy_row":
         keep, starts = ~starts, np.roll(starts, 1)
     count_dropped(report, NO_SUCCESSOR if alignment == "next_row" else NO_STEP, len(keep) - int(keep.sum()))
-    return Plan(alignment, keep, starts, terminated, truncated, has_next, ends.ends)
+    return RowChoice(alignment, keep, starts, terminated, truncated, has_next, ends.ends)

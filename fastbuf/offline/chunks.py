@@ -9,18 +9,18 @@ import numpy as np
 from fastbuf import arrays
 from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline.alignment import Plan
+from fastbuf.offline.alignment import RowChoice
 from fastbuf.offline.columns import Column, ranges
 from fastbuf.offline.names import INFO_GROUPS, plain
-from fastbuf.offline.steps import Chunk, Request
+from fastbuf.offline.steps import LoadOptions, StepChunk
 
 HAS_NEXT = "has_next"
 _INDEX_BYTES = 32  # what choosing a row's observations takes, beside the row itself
 
 
 def read_chunks(
-    columns: dict[str, Any], plan: Plan, cast: Collection[str], request: Request
-) -> Iterator[Chunk]:
+    columns: dict[str, Any], plan: RowChoice, cast: Collection[str], request: LoadOptions
+) -> Iterator[StepChunk]:
     """`columns` is by field. `cast` names the fields whose dtype was chosen, and not taken from the column.
 
     Dropped rows are read too, so that a stream only moves forward and reaches its checksum.
@@ -68,7 +68,7 @@ def read_chunks(
             known = known & arrays.cast(HAS_NEXT, values[HAS_NEXT], known.dtype).reshape(known.shape)
         if not known.all() or HAS_NEXT in values:
             values[HAS_NEXT] = known
-        yield Chunk(values, starts)
+        yield StepChunk(values, starts)
 
 
 class _Rows:

@@ -9,7 +9,7 @@ from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries
 from fastbuf.offline.flags import Flags, read_bools
-from fastbuf.offline.steps import Request
+from fastbuf.offline.steps import LoadOptions
 
 FLAG_MODES = ("all", "last")
 ROW_FOR_EACH_OBS = ("final_row", "dummy_row", "late_reward")
@@ -53,7 +53,7 @@ def settle(
     marked: Array,
     own: Array | None,
     ends: Array | None,
-    request: Request,
+    request: LoadOptions,
     inferred: list[str],
 ) -> Endings:
     """`marked` is from `marks`, `own` from `delimited`, and `ends` are those that the source declares."""
@@ -87,7 +87,7 @@ def settle(
     return Endings(terminated, truncated, last, ends)
 
 
-def _is_one_episode(flagged: Array, request: Request) -> bool:
+def _is_one_episode(flagged: Array, request: LoadOptions) -> bool:
     """Of a table with one more observation than steps."""
     if request.alignment:
         return request.alignment == "extra_obs"
@@ -95,7 +95,7 @@ def _is_one_episode(flagged: Array, request: Request) -> bool:
 
 
 def _guess_episodes(
-    columns: Mapping[str, Any], flagged: Array, request: Request, inferred: list[str]
+    columns: Mapping[str, Any], flagged: Array, request: LoadOptions, inferred: list[str]
 ) -> Array:
     """The last rows for `flags="last"`, in a table that does not delimit its episodes."""
     if "next_obs" in columns:

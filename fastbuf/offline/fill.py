@@ -14,11 +14,11 @@ from fastbuf.arrays import Array
 from fastbuf.errors import BufferWarning
 from fastbuf.fields import Field, Spec
 from fastbuf.nesting import flatten, leaves_of, map_leaves
-from fastbuf.offline.steps import Chunk
+from fastbuf.offline.steps import StepChunk
 from fastbuf.replay import ReplayBuffer
 
 
-def fill(buffer: ReplayBuffer, chunks: Iterator[Chunk]) -> None:
+def fill(buffer: ReplayBuffer, chunks: Iterator[StepChunk]) -> None:
     obs, core = buffer.fields["obs"], core_of(buffer)
     for chunk in chunks:
         if not (rows := len(chunk.starts)):
@@ -42,7 +42,7 @@ def fill(buffer: ReplayBuffer, chunks: Iterator[Chunk]) -> None:
     buffer.end_episode()  # steps that are added later do not continue the dataset
 
 
-def _hidden_starts(chunk: Chunk, spec: Spec) -> Array:
+def _hidden_starts(chunk: StepChunk, spec: Spec) -> Array:
     """The starts that `extend` cannot see for itself: no flag comes before, and the observations match.
 
     Only these split a chunk, since two calls for each episode would make short episodes slow.

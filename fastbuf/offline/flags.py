@@ -8,7 +8,7 @@ import numpy as np
 from fastbuf.arrays import Array
 from fastbuf.offline.columns import Column
 from fastbuf.offline.names import FLAGS, plain
-from fastbuf.offline.steps import Request
+from fastbuf.offline.steps import LoadOptions
 
 # A task may terminate on its last step by chance, but not every time.
 _ENOUGH_TRUNCATIONS = 10
@@ -27,7 +27,7 @@ def read_flags(
     rows: int,
     ends: Array | None,
     dummies: Array | None,
-    request: Request,
+    request: LoadOptions,
     inferred: list[str],
 ) -> Flags:
     """Flags on the rows that `dummies` marks are not read. What is worked out is added to `inferred`."""
@@ -74,7 +74,7 @@ def read_flags(
     return Flags(terminated, truncated, terminated | truncated | (False if done is None else done))
 
 
-def check_meaning(columns: Mapping[str, Column], request: Request) -> None:
+def check_meaning(columns: Mapping[str, Column], request: LoadOptions) -> None:
     """Refuse flags that do not tell a terminal state from a time limit, unless `keys=` does."""
     present = {role for role in columns if role in FLAGS}
     if "terminated" in request.keys:

@@ -26,13 +26,13 @@ from fastbuf.offline.columns import (
 )
 from fastbuf.offline.containers import hdf5
 from fastbuf.offline.report import listing
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 _SPLIT_GROUPS = ("mask", "splits")
 
 
 @dataclass(frozen=True)
-class Episodes:
+class EpisodeGroups:
     """How to reach each episode of a source, by its label."""
 
     labels: Sequence[str]
@@ -88,11 +88,11 @@ def _keys_at(root: Mapping[Any, Any], path: str) -> Sequence[Any]:
     return list(children(find(root, path) if path else root) or ())
 
 
-def in_groups(root: Mapping[Any, Any], paths: Sequence[str], split: str | None) -> Episodes:
+def in_groups(root: Mapping[Any, Any], paths: Sequence[str], split: str | None) -> EpisodeGroups:
     """The episodes in these groups, or those that `root` lists under the name `split`."""
     if split is not None:
         paths = _of_split(root, paths, split)
-    return Episodes(
+    return EpisodeGroups(
         paths,
         lambda path: children(find(root, path)) or {},
         partial(_keys_at, root),
@@ -117,7 +117,9 @@ def _of_split(root: Mapping[Any, Any], paths: Sequence[str], split: str) -> list
     return chosen
 
 
-def tables(episodes: Episodes, like: Table, request: Request, final_obs: bool = False) -> list[Table]:
+def tables(
+    episodes: EpisodeGroups, like: Table, request: LoadOptions, final_obs: bool = False
+) -> list[Table]:
     """A table like `like` for each run of episodes with the same columns.
 
     `final_obs` says that the format has one more observation than steps.
@@ -144,7 +146,7 @@ def lacks_final_obs(label: str, steps: int) -> str:
 
 
 def _survey(
-    episodes: Episodes, like: Table, request: Request, advance: Callable[[int], None]
+    episodes: EpisodeGroups, like: Table, request: LoadOptions, advance: Callable[[int], None]
 ) -> Iterator[_Episode]:
     """The episodes that have steps."""
     request = replace(roles.with_format(request, like), extras={})
@@ -174,7 +176,7 @@ def _survey(
             yield _Episode(label, keys, steps, spare if obs else None)
 
 
-def _is_unused(tree: Mapping[Any, Any], request: Request) -> bool:
+def _is_unused(tree: Mapping[Any, Any], request: LoadOptions) -> bool:
     """Whether a recorder made this group and then took no step, which leaves at most a first state."""
     named = request.keys.get("action")
     if any(find(tree, name) is not None for name in leaves_of(named or ())):
@@ -190,7 +192,7 @@ def _first_leaf(tree: Mapping[Any, Any], given: Any) -> str:
     return next((path for path, _ in leaves_in(find(tree, name), name)), name)
 
 
-def _column(episodes: Episodes, label: str, name: str, rows: bool = False) -> Column:
+def _column(episodes: EpisodeGroups, label: str, name: str, rows: bool = False) -> Column:
     column = episodes.column(label, name)
     if column is None or (rows and not column.shape):
         raise ValueError(
@@ -200,7 +202,7 @@ def _column(episodes: Episodes, label: str, name: str, rows: bool = False) -> Co
     return column
 
 
-def _table(episodes: Episodes, run: list[_Episode], like: Table, request: Request) -> Table:
+def _table(episodes: EpisodeGroups, run: list[_Episode], like: Table, request: LoadOptions) -> Table:
     first = dict(episodes.tree(run[0].label).items())
     scalars = roles.episode_flags(first, roles.with_format(request, like))
 
@@ -216,7 +218,7 @@ def _table(episodes: Episodes, run: list[_Episode], like: Table, request: Reques
     return replace(like, tree=tree, ends=ends, alignment="extra_obs" if run[0].spare else None)
 
 
-def _joined(episodes: Episodes, run: list[_Episode], name: str) -> Column:
+def _joined(episodes: EpisodeGroups, run: list[_Episode], name: str) -> Column:
     """One array of every episode. Each is checked as it is read, since to open them all twice is slow."""
     # In an episode of one step, a value for each step looks like one for each episode.
     model = next((episode for episode in run if episode.steps > 1), run[0])

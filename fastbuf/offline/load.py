@@ -18,7 +18,7 @@ from fastbuf.offline.fill import fill
 from fastbuf.offline.progress import bar
 from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning, count_dropped
 from fastbuf.offline.sources import open_source
-from fastbuf.offline.steps import Chunk, Request, Specs, Steps
+from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, StepChunk
 from fastbuf.replay import RESERVED_EXTRAS, ReplayBuffer
 
 
@@ -92,7 +92,7 @@ def load_dataset(
             )
             raise
 
-    request = Request(
+    request = LoadOptions(
         keys=names.read_keys({} if keys is None else keys, wanted or ()),
         extras=wanted,
         obs=None if observation_space is None else read_spec(observation_space, "obs"),
@@ -141,7 +141,7 @@ def _read_extras(extras: Any) -> "dict[str, Spec | None]":
     raise TypeError(f"extras must be a list of names or a dict of specs, but got {options.brief(extras)}")
 
 
-def _watched(steps: Steps, request: Request) -> Iterator[Chunk]:
+def _watched(steps: DatasetSteps, request: LoadOptions) -> Iterator[StepChunk]:
     """The chunks, with a progress bar, and a note on NaN rewards."""
     nans = 0
     with bar("Loading", steps.report.loaded if steps.counted else None, " steps", request) as advance:

@@ -11,7 +11,7 @@ from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline.columns import children, find, has_rows
 from fastbuf.offline.report import listing
-from fastbuf.offline.steps import Request
+from fastbuf.offline.steps import LoadOptions
 
 INFO_GROUPS = ("infos", "info")
 FLAGS = ("terminated", "truncated", "done", "mask")
@@ -98,7 +98,7 @@ def _are_names(names: Any) -> bool:
     return not level
 
 
-def assign(tree: Mapping[Any, Any], request: Request, known: Collection[str] = ()) -> dict[str, Any]:
+def assign(tree: Mapping[Any, Any], request: LoadOptions, known: Collection[str] = ()) -> dict[str, Any]:
     """The names of the columns for each role that has any, and for each extra, as "extras/name"."""
     names = {role: given for role, given in request.keys.items() if given is not None}
     for role, given in names.items():
@@ -174,7 +174,7 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
     return None if others else _only("next_obs", [name for name in free if role_of(name) == "next_obs"])
 
 
-def _extras(tree: Mapping[Any, Any], request: Request) -> dict[str, str]:
+def _extras(tree: Mapping[Any, Any], request: LoadOptions) -> dict[str, str]:
     """The columns of the extras that `keys=` does not name."""
     wanted = request.extras
     own, *others = (_as_spelled(tree, group) for group in (EXTRAS_GROUP, *INFO_GROUPS))

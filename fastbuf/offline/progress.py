@@ -7,13 +7,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from fastbuf._util.extras import require
-from fastbuf.offline.steps import Request
+from fastbuf.offline.steps import LoadOptions
 
 DELAY = 2.0  # seconds before a bar that was not asked for appears
 
 
 @contextlib.contextmanager
-def bar(label: str, total: int | None, unit: str, request: Request) -> Iterator[Callable[[int], None]]:
+def bar(label: str, total: int | None, unit: str, request: LoadOptions) -> Iterator[Callable[[int], None]]:
     """A function that moves the bar on. Unasked, there is a bar only if tqdm is installed."""
     wanted = not request.listed and (request.progress or (request.progress is None and find_spec("tqdm")))
     due, done = time.monotonic() + (0 if request.progress else DELAY), 0

@@ -13,8 +13,8 @@ from fastbuf.nesting import leaves_of
 from fastbuf.offline import columns, views
 from fastbuf.offline.columns import Column, children, find, leaves_in, refused
 from fastbuf.offline.names import FLAGS, INFO_GROUPS, plain, role_of
-from fastbuf.offline.scratch import Scratch
-from fastbuf.offline.steps import Request
+from fastbuf.offline.scratch import ScratchFile
+from fastbuf.offline.steps import LoadOptions
 
 _OBJECT_BYTES = 128  # what a small array takes beside its values
 
@@ -28,7 +28,7 @@ def as_mapping(item: Any) -> Mapping[Any, Any] | None:
     return children(item)
 
 
-def is_transition(item: Any, request: Request) -> bool:
+def is_transition(item: Any, request: LoadOptions) -> bool:
     """Whether this is one step, and not columns of steps."""
     record = as_mapping(item)
     if record is None or columns.is_hdf5(item):
@@ -58,7 +58,7 @@ def is_transition(item: Any, request: Request) -> bool:
     return shapes["action"] == [()] or (has_step_values and bool(flags) and not any(flags))
 
 
-def _shapes(record: Mapping[Any, Any], role: str, request: Request) -> list[Shape]:
+def _shapes(record: Mapping[Any, Any], role: str, request: LoadOptions) -> list[Shape]:
     """Of the values that may play a role."""
     guessed = tuple(name for name in record if isinstance(name, str) and role_of(name) == role)
     nodes = (find(record, name) for name in leaves_of(request.keys.get(role) or guessed))
@@ -88,7 +88,7 @@ def unzipped(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 def as_columns(transitions: Iterable[Any], stack: ExitStack) -> dict[str, Any]:
     """A column for each array, under names such as "obs/pixels". `stack` removes their scratch file."""
-    scratch = Scratch(stack)
+    scratch = ScratchFile(stack)
     leaves: dict[str, _Leaf] = {}
     held = 0
     for number, item in enumerate(transitions):
@@ -113,7 +113,7 @@ def as_columns(transitions: Iterable[Any], stack: ExitStack) -> dict[str, Any]:
 class _Leaf:
     """The values of one name. If they make no column, that matters only once it is needed."""
 
-    def __init__(self, name: str, scratch: Scratch, rows: int) -> None:
+    def __init__(self, name: str, scratch: ScratchFile, rows: int) -> None:
         self._name, self._scratch, self._rows = name, scratch, rows
         # Envs put flags such as "TimeLimit.truncated" into the info only where they are set.
         top, _, rest = name.partition("/")

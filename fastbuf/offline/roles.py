@@ -12,7 +12,7 @@ from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import boundaries, names
 from fastbuf.offline.columns import Column, column_of, columns_in, find, has_rows, readable
 from fastbuf.offline.names import FLAGS
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 EXTRA = f"{names.EXTRAS_GROUP}/"
 _ONE_NUMBER = ("reward", *FLAGS, "start", "episode", "step", "ends", "lengths", "has_next")
@@ -26,7 +26,7 @@ class Roles(NamedTuple):
     rows: int
 
 
-def with_format(request: Request, table: Table) -> Request:
+def with_format(request: LoadOptions, table: Table) -> LoadOptions:
     """The request with the format's roles as keys, except where the caller's keys say otherwise."""
     if table.home:
         local = {
@@ -44,7 +44,7 @@ def with_format(request: Request, table: Table) -> Request:
     return replace(request, keys=roles | dict(request.keys)) if roles else request
 
 
-def episode_flags(tree: Mapping[Any, Any], request: Request) -> list[str]:
+def episode_flags(tree: Mapping[Any, Any], request: LoadOptions) -> list[str]:
     """The scalars that say how an episode ends, as `terminated=True` does, if no column says it."""
     given = [name for role in FLAGS if isinstance(name := request.keys.get(role), str)]
     if not given and "terminated" not in request.keys:
@@ -56,13 +56,13 @@ def episode_flags(tree: Mapping[Any, Any], request: Request) -> list[str]:
     return [name for name, one in scalars.items() if one and one.whole()[0] in (0, 1)]
 
 
-def resolve_names(table: Table, request: Request) -> dict[str, Any]:
+def resolve_names(table: Table, request: LoadOptions) -> dict[str, Any]:
     found = names.assign(table.tree, request, table.known)
     _check_present(table, found, request)
     return found
 
 
-def resolve(table: Table, request: Request) -> Roles:
+def resolve(table: Table, request: LoadOptions) -> Roles:
     tree, found = table.tree, resolve_names(table, request)
     actions: Column = next(_columns(tree, found["action"]))
     _drop_lookalikes(tree, found, request, actions.rows)
@@ -82,7 +82,7 @@ def _columns(tree: Mapping[Any, Any], given: Any) -> Iterator[Column]:
     return (column for name in leaves_of(given) for column in leaves_of(columns_in(find(tree, name), name)))
 
 
-def _check_present(table: Table, found: Mapping[str, Any], request: Request) -> None:
+def _check_present(table: Table, found: Mapping[str, Any], request: LoadOptions) -> None:
     for role in ("obs", "action"):
         if role not in found:
             fix = f"Name it with keys={{{role!r}: ...}}."
@@ -97,7 +97,7 @@ def _check_present(table: Table, found: Mapping[str, Any], request: Request) -> 
         raise ValueError(f"No column was found for reward. {fix} {names.contents(table.tree)}")
 
 
-def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: Request, rows: int) -> None:
+def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: LoadOptions, rows: int) -> None:
     """Forget guesses that only have the name of a role: action masks, or one id for each episode."""
     for role in ("ends", "lengths", "episode", "truncated", "mask"):
         if role not in found or role in request.keys:
@@ -123,7 +123,7 @@ def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: Re
             del found[role]
 
 
-def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, request: Request) -> None:
+def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, request: LoadOptions) -> None:
     """Beside a row for each step there may be one for each observation, or for each episode."""
     obs: Column = next(leaves_of(columns["obs"]))
     delimited = table.ends is not None or "ends" in columns or "lengths" in columns
@@ -159,7 +159,7 @@ def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, req
             )
 
 
-def as_one_episode(table: Table, request: Request) -> Table:
+def as_one_episode(table: Table, request: LoadOptions) -> Table:
     """A table whose only flags are scalars is one episode, and they belong to its last step."""
     if table.ends is not None or not (flags := episode_flags(table.tree, request)):
         return table

@@ -11,7 +11,7 @@ from fastbuf.arrays import Array
 from fastbuf.offline import columns
 
 
-class Scratch:
+class ScratchFile:
     """A temporary file, which stays in memory while it is small. `stack` removes it."""
 
     def __init__(self, stack: ExitStack) -> None:

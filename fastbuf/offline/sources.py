@@ -16,14 +16,14 @@ from fastbuf.offline import formats, progress, records
 from fastbuf.offline.containers import arrow, files, folders, frames, npz, zarr
 from fastbuf.offline.formats import minari, sb3
 from fastbuf.offline.report import note
-from fastbuf.offline.scratch import Scratch
-from fastbuf.offline.steps import Chunk, Merger, Request, Steps, Table, merged
+from fastbuf.offline.scratch import ScratchFile
+from fastbuf.offline.steps import DatasetSteps, LoadOptions, ReportMerger, StepChunk, Table, merged
 from fastbuf.offline.table import read_table
 
 _NOTHING = object()
 
 
-def open_source(source: Any, request: Request, stack: ExitStack) -> Steps:
+def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
     """`stack` closes what is opened."""
     if isinstance(source, str | os.PathLike):
         check_path("source", os.fsdecode(source))
@@ -64,15 +64,15 @@ def open_source(source: Any, request: Request, stack: ExitStack) -> Steps:
     )
 
 
-def _read(tree: Mapping[Any, Any], name: str, request: Request) -> Steps:
+def _read(tree: Mapping[Any, Any], name: str, request: LoadOptions) -> DatasetSteps:
     return _of_tables(formats.tables(tree, request), name, request)
 
 
-def _of_tables(tables: Sequence[Table], name: str, request: Request) -> Steps:
+def _of_tables(tables: Sequence[Table], name: str, request: LoadOptions) -> DatasetSteps:
     return merged(name, (read_table(table, name, request) for table in tables))
 
 
-def _folder(folder: Path, request: Request, stack: ExitStack) -> Steps:
+def _folder(folder: Path, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
     if tables := formats.folder_tables(folder, request):
         if request.episodes is not None:
             raise ValueError(f"{folder} has no group for each episode. Leave out episodes=.")
@@ -86,7 +86,7 @@ def _folder(folder: Path, request: Request, stack: ExitStack) -> Steps:
     return steps
 
 
-def _minari(dataset: Any, request: Request, stack: ExitStack) -> Steps:
+def _minari(dataset: Any, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
     """It says how many steps it has, so it is read only once, unless episodes may lose steps."""
     name, request = f"the Minari dataset {dataset.id}", minari.with_spaces(dataset, request)
     tables = minari.dataset_tables(dataset, request)
@@ -95,14 +95,14 @@ def _minari(dataset: Any, request: Request, stack: ExitStack) -> Steps:
     specs, seen, chunks, _ = _stream(tables, name, request, stack, lazily=True)
     report = replace(seen, rows=int(dataset.total_steps))
 
-    def noting() -> Iterator[Chunk]:
+    def noting() -> Iterator[StepChunk]:
         yield from chunks
         note(report, seen.inferred)
 
-    return Steps(specs, report, noting())
+    return DatasetSteps(specs, report, noting())
 
 
-def _several(source: Iterable[Any], request: Request, stack: ExitStack) -> Steps:
+def _several(source: Iterable[Any], request: LoadOptions, stack: ExitStack) -> DatasetSteps:
     name = f"a list of {len(source):,}" if isinstance(source, list | tuple) else f"a {type(source).__name__}"
     if request.listed and iter(source) is source:
         raise TypeError(f"{name} among several sources could not be read twice. Turn it into a list.")
@@ -121,13 +121,13 @@ def _several(source: Iterable[Any], request: Request, stack: ExitStack) -> Steps
     return _stream(rest, name, request, stack, lazily=request.capacity is not None)
 
 
-def _is_nested_source(item: Sequence[Any], request: Request) -> bool:
+def _is_nested_source(item: Sequence[Any], request: LoadOptions) -> bool:
     """A named tuple of columns, or an episode as a list of transitions."""
     return hasattr(item, "_asdict") or not item or records.is_transition(item[0], request)
 
 
 @contextmanager
-def _part(source: Any, number: int, request: Request) -> Iterator[Steps | None]:
+def _part(source: Any, number: int, request: LoadOptions) -> Iterator[DatasetSteps | None]:
     """One of several sources, or None for an episode that holds nothing at all."""
     try:
         with ExitStack() as stack:
@@ -139,9 +139,9 @@ def _part(source: Any, number: int, request: Request) -> Iterator[Steps | None]:
         raise
 
 
-def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
+def _list(sources: Sequence[Any], name: str, request: LoadOptions) -> DatasetSteps:
     """Each source is opened twice, to count and to read, because there may be too many to keep open."""
-    merger = Merger(name)
+    merger = ReportMerger(name)
     with progress.bar("Counting steps", len(sources), " sources", request) as advance:
         for number, source in enumerate(sources):
             with _part(source, number, request) as part:
@@ -150,23 +150,23 @@ def _list(sources: Sequence[Any], name: str, request: Request) -> Steps:
             advance(1)
     merger.note_single_rows()
 
-    def chunks() -> Iterator[Chunk]:
+    def chunks() -> Iterator[StepChunk]:
         for number, source in enumerate(sources):
             with _part(source, number, request) as part:
                 if part:
                     yield from part.chunks
                     note(merger.report, part.report.inferred)
 
-    return Steps(merger.specs, merger.report, chunks())
+    return DatasetSteps(merger.specs, merger.report, chunks())
 
 
 def _stream(
-    sources: Iterable[Any], name: str, request: Request, stack: ExitStack, lazily: bool = False
-) -> Steps:
+    sources: Iterable[Any], name: str, request: LoadOptions, stack: ExitStack, lazily: bool = False
+) -> DatasetSteps:
     """Sources that come only once. Unless they are read `lazily`, they wait on disk until all are counted."""
-    merger = Merger(name)
+    merger = ReportMerger(name)
 
-    def chunks() -> Iterator[Chunk]:
+    def chunks() -> Iterator[StepChunk]:
         for number, source in enumerate(sources):
             with _part(source, number, request) as part:
                 if part:
@@ -177,10 +177,14 @@ def _stream(
     stream = chunks()
     if lazily:
         first = next(stream, None)
-        return Steps(merger.specs, merger.report, chain([first] if first else [], stream), counted=False)
-    scratch, kept = Scratch(stack), []
+        return DatasetSteps(
+            merger.specs, merger.report, chain([first] if first else [], stream), counted=False
+        )
+    scratch, kept = ScratchFile(stack), []
     with progress.bar("Counting steps", None, " steps", request) as advance:
         for values, starts in stream:
             kept.append(map_leaves(scratch.put, (values, starts)))
             advance(len(starts))
-    return Steps(merger.specs, merger.report, (Chunk(*map_leaves(lambda get: get(), one)) for one in kept))
+    return DatasetSteps(
+        merger.specs, merger.report, (StepChunk(*map_leaves(lambda get: get(), one)) for one in kept)
+    )

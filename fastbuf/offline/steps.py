@@ -10,7 +10,7 @@ from fastbuf.offline.report import DatasetReport, include
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadOptions:
     """The caller's options."""
 
     keys: Mapping[str, Any]  # by role, or by the name of an extra
@@ -46,7 +46,7 @@ class Table:
     split: str | None = None  # the one that has been applied
 
 
-class Chunk(NamedTuple):
+class StepChunk(NamedTuple):
     """Consecutive steps."""
 
     values: dict[str, Any]  # the arguments of `ReplayBuffer.extend`
@@ -61,16 +61,16 @@ class Specs(NamedTuple):
     extras: dict[str, Spec]
 
 
-class Steps(NamedTuple):
+class DatasetSteps(NamedTuple):
     """A source that has been checked and counted. Its bulk is read as `chunks` is iterated, once."""
 
     specs: Specs
     report: DatasetReport
-    chunks: Iterator[Chunk]
+    chunks: Iterator[StepChunk]
     counted: bool = True  # if not, the report grows as the chunks are read
 
 
-class Merger:
+class ReportMerger:
     """One report on several parts, which must have the same fields."""
 
     def __init__(self, source: str) -> None:
@@ -78,7 +78,7 @@ class Merger:
         self._specs: Specs | None = None
         self._count = self._longest = 0
 
-    def add(self, part: Steps) -> Steps:
+    def add(self, part: DatasetSteps) -> DatasetSteps:
         # An empty episode may have lost its shapes and dtypes, as `[]` has.
         if self._specs is None or (part.report.rows and not self.report.rows):
             self._specs = part.specs
@@ -107,8 +107,8 @@ class Merger:
         return self._specs
 
 
-def merged(source: str, parts: Iterable[Steps]) -> Steps:
+def merged(source: str, parts: Iterable[DatasetSteps]) -> DatasetSteps:
     """Parts that can all be open at once, one after another."""
-    merger = Merger(source)
+    merger = ReportMerger(source)
     waiting = [merger.add(part).chunks for part in parts]
-    return Steps(merger.specs, merger.report, (chunk for chunks in waiting for chunk in chunks))
+    return DatasetSteps(merger.specs, merger.report, (chunk for chunks in waiting for chunk in chunks))

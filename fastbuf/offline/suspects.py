@@ -13,7 +13,7 @@ from fastbuf.offline import boundaries, views
 from fastbuf.offline.columns import Column, children, has_rows, readable
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import role_of
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 
 def _set(words: str) -> frozenset[str]:
@@ -40,7 +40,7 @@ def _words(name: str) -> frozenset[str]:
 
 
 def suspects(
-    table: Table, found: Mapping[str, Any], ends: Endings, order: Array | None, request: Request
+    table: Table, found: Mapping[str, Any], ends: Endings, order: Array | None, request: LoadOptions
 ) -> Iterator[str]:
     """A sentence for each. `found` has the names that are read, and `order` is that of reordered rows."""
     rows, used = len(ends.last), {name.strip("/") for given in found.values() for name in leaves_of(given)}

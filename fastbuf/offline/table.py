@@ -17,13 +17,13 @@ from fastbuf.offline.columns import Column, tree_of
 from fastbuf.offline.names import FLAGS
 from fastbuf.offline.report import DatasetReport
 from fastbuf.offline.roles import EXTRA
-from fastbuf.offline.steps import Request, Specs, Steps, Table
+from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, Table
 from fastbuf.offline.suspects import suspects
 
 _FLAG_BYTES = 16  # what is held for every row at once
 
 
-def read_table(table: Table, description: str, request: Request) -> Steps:
+def read_table(table: Table, description: str, request: LoadOptions) -> DatasetSteps:
     """Check the columns and read their flags. The rest is left for the chunks."""
     if request.split != table.split:
         raise ValueError(
@@ -73,10 +73,10 @@ def read_table(table: Table, description: str, request: Request) -> Steps:
     }
     given = {"obs": request.obs, "next_obs": request.obs, "action": request.action, **(request.extras or {})}
     cast = {"reward", *(name for name, spec in given.items() if spec is not None)}
-    return Steps(specs, report, read_chunks(fields, plan, cast, request))
+    return DatasetSteps(specs, report, read_chunks(fields, plan, cast, request))
 
 
-def _specs(columns: Mapping[str, Any], request: Request) -> Specs:
+def _specs(columns: Mapping[str, Any], request: LoadOptions) -> Specs:
     def of(part: Any) -> Spec:
         spec: Spec = map_leaves(Column.field, part)
         return spec
@@ -88,7 +88,7 @@ def _specs(columns: Mapping[str, Any], request: Request) -> Specs:
     return Specs(request.obs or of(columns["obs"]), request.action or of(columns["action"]), extras)
 
 
-def _check_size(rows: int, columns: Mapping[str, Any], specs: Specs, request: Request) -> None:
+def _check_size(rows: int, columns: Mapping[str, Any], specs: Specs, request: LoadOptions) -> None:
     """A small file can declare any size, so this comes before anything is read."""
     check_fits(
         f"Finding the episodes in {rows:,} rows", rows * _FLAG_BYTES, "Pass a list of smaller sources."
@@ -99,7 +99,7 @@ def _check_size(rows: int, columns: Mapping[str, Any], specs: Specs, request: Re
         request.make_buffer(specs, rows)  # only the buffer knows whether its options make that fit
 
 
-def _flagged(columns: Mapping[str, Any], rows: int, request: Request) -> Array:
+def _flagged(columns: Mapping[str, Any], rows: int, request: LoadOptions) -> Array:
     return flags.read_flags(columns, rows, None, boundaries.nan_starts(columns, rows), request, []).any
 
 
@@ -108,9 +108,9 @@ def _read_endings(
     columns: Mapping[str, Any],
     rows: int,
     declared: Array | None,
-    request: Request,
+    request: LoadOptions,
     inferred: list[str],
-) -> tuple[endings.Endings, Request]:
+) -> tuple[endings.Endings, LoadOptions]:
     """Also the request, with an alignment if NaN rewards have settled it."""
     marked, own = endings.marks(columns, rows, table.seams), endings.delimited(columns, rows, declared)
     dummies = _dummies(columns, rows, marked, own, request)
@@ -131,7 +131,7 @@ def _read_endings(
 
 
 def _dummies(
-    columns: Mapping[str, Any], rows: int, marked: Array, own: Array | None, request: Request
+    columns: Mapping[str, Any], rows: int, marked: Array, own: Array | None, request: LoadOptions
 ) -> Array | None:
     """The rows with a NaN for a reward, if they are the first of every episode."""
     one_each = "next_obs" not in columns and next(leaves_of(columns["obs"])).rows == rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastbuf import nesting
 from fastbuf._storage import inputs
-from fastbuf._storage.layout import FIRST_FIELD, PRIORITY, WHERE, Column, Layout
+from fastbuf._storage.layout import FIRST_FIELD, PRIORITY, WHERE, ColumnSpec, Layout
 from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import EXACT_INTEGERS, SHORT_DOT, Array, Shape, surely_below
 from fastbuf.fields import ALWAYS_TOLERATED
@@ -21,7 +21,7 @@ _FLAGS = frozenset({bool, np.bool_})
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _scalar_route(column: Column, array: Array) -> tuple[frozenset[type], frozenset[type], Any]:
+def _scalar_route(column: ColumnSpec, array: Array) -> tuple[frozenset[type], frozenset[type], Any]:
     """The types of scalar that a slot takes as they are, those that it takes if small, and where they go."""
     dtype, none = array.dtype, frozenset[type]()
     if math.prod(array.shape[1:]) != 1:
@@ -144,7 +144,7 @@ def _put_small(array: Array, slot: int, floats: Array, small: float) -> bool:
     return True
 
 
-def _default(column: Column) -> Array:
+def _default(column: ColumnSpec) -> Array:
     if column.field.default is None:
         raise nesting.missing(column.name)
     return column.field.default

@@ -21,11 +21,13 @@ T_co = TypeVar("T_co", covariant=True)
 _DROPPED_SECONDS = 2.0
 
 
-class Source(Protocol[T_co]):
+class Sampleable(Protocol[T_co]):
     def sample(self, batch_size: int, /) -> T_co: ...
 
 
-def prefetch(buffer: Source[T], batch_size: Any, depth: int = 2, **sample_options: Any) -> "Prefetcher[T]":
+def prefetch(
+    buffer: Sampleable[T], batch_size: Any, depth: int = 2, **sample_options: Any
+) -> "Prefetcher[T]":
     """An endless iterator over `buffer.sample(batch_size)`, drawn ahead of time by a thread.
 
     An error in `sample` is raised in place of its batch, and ends the iteration. Use the result in a `with`

@@ -341,7 +341,7 @@ def test_no_default_integer_reaches_the_joining_kernel(monkeypatch):
     monkeypatch.setattr("fastbuf._core.mixing.np", SimpleNamespace(**windows))
     dtypes, parts = set(), [(played("numba"), 1), (played("numba"), 1)]
     monkeypatch.setattr(
-        "fastbuf.backends.cpu.reader.Reader.join",  # the kernel itself would crash
+        "fastbuf.backends.cpu.reader.CpuReader.join",  # the kernel itself would crash
         lambda self, kind, shape, parts, plan, places, out: dtypes.update(a.dtype for a in (*plan, places)),
     )
     Mix(parts).sample_sequences(4, 2)

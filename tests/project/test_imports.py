@@ -71,6 +71,12 @@ def test_only_the_core_imports_a_backend():
     assert outside == [("selfcheck", "backends.cuda.graphs")]  # which captures graphs as a user would
 
 
+def test_each_class_has_a_name_of_its_own():
+    classes = [node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    # The drop-in classes are named as those that they replace.
+    assert {name for name in classes if classes.count(name) > 1} == {"Batch", "ReplayBuffer"}
+
+
 def private_names(tree):
     """Those that a module defines, and those that it takes from another object."""
     own, taken = set(), set()

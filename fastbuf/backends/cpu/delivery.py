@@ -84,7 +84,7 @@ class InPlace(Handoff):
         return maker.make(room, shape, wrapped)
 
 
-class Bare(InPlace):
+class RawHostArrays(InPlace):
     """Gives the arrays themselves, for the package's own use."""
 
     def deliver(self, room: Room, shape: Shape, out: Batch | None) -> Any:

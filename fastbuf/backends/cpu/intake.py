@@ -48,7 +48,7 @@ _TREE_CHUNK = 256
 
 
 @struct
-class Source(Struct):
+class HostInput(Struct):
     """One input of the current call, in its column's dtype."""
 
     data: Bytes
@@ -78,7 +78,7 @@ class Intake(Struct):
     """What a buffer expects, and where the arrays of the current call are."""
 
     expected: Span[Expected]
-    sources: Span[Source]
+    sources: Span[HostInput]
     scratch: Bytes
     scratch_used: Int
     nodes: Span[Int]  # with `numbers`, room for the part of a batch that is on its way through the tree
@@ -119,7 +119,7 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
         )
     return Intake(
         expected=table(memory, expected),
-        sources=table(memory, [Source()] * len(expected)),
+        sources=table(memory, [HostInput()] * len(expected)),
         scratch=Span(memory.empty(_SCRATCH_BYTES), _SCRATCH_BYTES),
         nodes=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
         numbers=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
@@ -203,7 +203,7 @@ def read_inputs(intake: Intake, address: int, rows: int, partial: bool, describe
 
 @kernel
 def _read_value(
-    intake: Intake, value: int, expected: Expected, source: Source, rows: int, is_id: bool
+    intake: Intake, value: int, expected: Expected, source: HostInput, rows: int, is_id: bool
 ) -> bool:
     scalar_type = type_of(value)
     if scalar_type == intake.ndarray or value == source.tensor:
@@ -324,18 +324,18 @@ def _put(target: Bytes, expected: Expected, i: int, number: float) -> bool:
 
 
 @kernel
-def value_of(source: Source, i: int, size: int) -> Bytes:
+def value_of(source: HostInput, i: int, size: int) -> Bytes:
     """The bytes that an input gives for its row i."""
     return part(source.data, i * source.stride, size)
 
 
 @kernel
-def flag_of(source: Source, i: int) -> bool:
+def flag_of(source: HostInput, i: int) -> bool:
     flag: bool = as_flags(value_of(source, i, 1))[0]
     return flag
 
 
 @kernel
-def priority_of(source: Source, i: int) -> float:
+def priority_of(source: HostInput, i: int) -> float:
     priority: float = as_floats(value_of(source, i, 8))[0]
     return abs(priority)

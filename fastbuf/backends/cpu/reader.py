@@ -1,4 +1,4 @@
-"""The Numba backend's `Reader`: choose ids, then gather them."""
+"""The Numba backend's `CpuReader`: choose ids, then gather them."""
 
 import ctypes
 import math
@@ -40,14 +40,14 @@ from fastbuf.backends.cpu import (
     uneven,
 )
 from fastbuf.backends.cpu.allocation import HostMemory
-from fastbuf.backends.cpu.delivery import Bare, InPlace, Stage, Widening
+from fastbuf.backends.cpu.delivery import InPlace, RawHostArrays, Stage, Widening
 from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.leases import KeptMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
 from fastbuf.backends.cpu.rewards import summing
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
-from fastbuf.backends.cpu.upload import ToCupy, ToTorch, Upload
+from fastbuf.backends.cpu.upload import Upload, UploadToCupy, UploadToTorch
 from fastbuf.batch import Batch
 
 _Job = ctypes.c_int64 * JOB_WORDS
@@ -57,7 +57,7 @@ _LARGE_STEP_BYTES = 1024
 _LONG_WINDOW = 16
 
 
-class Kind:
+class CpuRead:
     """All that is prepared for one kind of batch.
 
     Attributes:
@@ -96,7 +96,7 @@ class Kind:
         )
 
 
-class Reader:
+class CpuReader:
     """See `fastbuf._storage.protocol.Reader`. `owners` are what keeps the store's memory alive."""
 
     def __init__(
@@ -111,9 +111,11 @@ class Reader:
         self.device = self.plain.handoff.device
         self.indexes = Indexes(layout, self._state, HostMemory, _write)
 
-    def kind(self, batch: BatchLayout, bare: bool = False) -> Kind:
-        kind = Kind(
-            batch, Bare(batch, self.kept, "numpy") if bare else self._handoff(batch), self._helpers > 0
+    def kind(self, batch: BatchLayout, bare: bool = False) -> CpuRead:
+        kind = CpuRead(
+            batch,
+            RawHostArrays(batch, self.kept, "numpy") if bare else self._handoff(batch),
+            self._helpers > 0,
         )
         if self._layout.vector_reward and batch.positions[REWARD]:
             kind.fill = summing(kind.fill)
@@ -121,7 +123,7 @@ class Reader:
 
     def _handoff(self, batch: BatchLayout) -> InPlace | Upload:
         if self._output == "cupy":
-            return ToCupy(batch, self.kept, self._device)
+            return UploadToCupy(batch, self.kept, self._device)
         if self._device is None or is_host(self._device):
             return InPlace(batch, self.kept, self._output)
         if self._output == "jax":
@@ -130,7 +132,7 @@ class Reader:
             raise ValueError(
                 f"NumPy arrays cannot arrive on device={self._device!r}. Pass output='torch', or no device."
             )
-        return ToTorch(batch, self.kept, self._device)
+        return UploadToTorch(batch, self.kept, self._device)
 
     def _held(self) -> range:
         return range(self._s.oldest, self._s.count)
@@ -156,7 +158,7 @@ class Reader:
 
     def read(
         self,
-        kind: Kind,
+        kind: CpuRead,
         choice: Choice,
         n_step: int,
         gamma: float,
@@ -206,11 +208,11 @@ class Reader:
             self._finish(kind, arrays)
         return kind.stage.deliver(room, shape, out)
 
-    def check_room(self, kind: Kind, shape: Shape) -> None:
+    def check_room(self, kind: CpuRead, shape: Shape) -> None:
         nbytes = math.prod(shape) * kind.batch.draw_size
         check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
 
-    def _accepted(self, kind: Kind, given: Any) -> Array:
+    def _accepted(self, kind: CpuRead, given: Any) -> Array:
         ids = inputs.read_integers("ids", given).copy()  # or they might change once they are checked
         if ids.size >= MANY_DRAWS:  # checking a start walks its whole window
             self.check_room(kind, ids.shape)
@@ -220,7 +222,7 @@ class Reader:
             raise inputs.not_a_start(f"id {ids.reshape(-1)[bad]}", kind.batch.window)
         return ids
 
-    def _drawn(self, kind: Kind, draws: int, group: int, beta: float) -> tuple[Array, Array]:
+    def _drawn(self, kind: CpuRead, draws: int, group: int, beta: float) -> tuple[Array, Array]:
         ids, weights, window = np.empty(draws, np.int64), np.empty(draws, np.float32), kind.batch.window
         index = (
             self._index((window.kind, window.length, self._s.prioritized)) if window and window.whole else 0
@@ -235,7 +237,7 @@ class Reader:
 
     def _fill(
         self,
-        kind: Kind,
+        kind: CpuRead,
         arrays: Columns,
         draws: int,
         task: int,
@@ -250,7 +252,7 @@ class Reader:
             self._state, self._intake, kind.outputs, arrays, task, group, n_step, gamma, beta, address
         )
 
-    def _offer(self, kind: Kind, n_step: int, gamma: float) -> Any:
+    def _offer(self, kind: CpuRead, n_step: int, gamma: float) -> Any:
         job = _Job()
 
         def assist() -> None:  # keeps the job and the memory alive, however late it runs
@@ -270,7 +272,7 @@ class Reader:
         helpers.offer(assist, self._helpers)
         return job
 
-    def _finish(self, kind: Kind, arrays: Columns) -> None:
+    def _finish(self, kind: CpuRead, arrays: Columns) -> None:
         if kind.blanks:
             compiled(finishing.blank_padding)(kind.outputs, arrays)
         if kind.derives:
@@ -306,7 +308,7 @@ class Reader:
 
     def fill_part(
         self,
-        kind: Kind,
+        kind: CpuRead,
         arrays: Columns,
         room: Array,
         share: tuple[int, int, int, int, int],
@@ -319,7 +321,9 @@ class Reader:
         compiled(joining.draw_part)(*where, room, *share, beta)
         self._fill(kind, arrays, len(room) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta)
 
-    def join(self, kind: Kind, shape: Shape, parts: Columns, plan: Columns, places: Array, out: Any) -> Batch:
+    def join(
+        self, kind: CpuRead, shape: Shape, parts: Columns, plan: Columns, places: Array, out: Any
+    ) -> Batch:
         """The batch of a mix, from bare batches of this backend. See `joining.join`."""
         room = kind.handoff.take(shape, out)
         compiled(joining.join)(kind.outputs, room[0], parts, plan, places)

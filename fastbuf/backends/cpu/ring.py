@@ -19,7 +19,7 @@ from fastbuf._storage.layout import (
 from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._storage.structs import Bytes, Flag, Head, Header, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
-    Source,
+    HostInput,
     array_bytes,
     flag_of,
     intake_at,
@@ -64,7 +64,7 @@ _AHEAD_BYTES = 2048
 
 
 @struct
-class Plan(Struct):
+class RowPlan(Struct):
     """What to do with one input row. It lies where that row's id will be returned."""
 
     env: Int32
@@ -74,7 +74,7 @@ class Plan(Struct):
     padding: Flag
 
 
-as_plans = viewer(Plan)
+as_plans = viewer(RowPlan)
 
 
 def add(
@@ -105,7 +105,7 @@ def add(
 
 
 @kernel
-def check_rows(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> int:
+def check_rows(s: State, sources: Span[HostInput], plans: Span[RowPlan], env: int) -> int:
     """Note each row's env, and return how many rows are added, or -1 if an env or a priority is bad."""
     where, env_ids, priority = sources[WHERE], sources[ENV_IDS], sources[PRIORITY]
     if priority.given and not s.prioritized:
@@ -134,12 +134,14 @@ def check_rows(s: State, sources: Span[Source], plans: Span[Plan], env: int) -> 
 
 
 @kernel
-def _assume_usual(plan: Plan, env: int) -> None:
+def _assume_usual(plan: RowPlan, env: int) -> None:
     plan.env, plan.matches, plan.broke, plan.unshifted, plan.padding = env, True, False, False, False
 
 
 @kernel
-def _previous_next_obs(s: State, sources: Span[Source], leaf: Leaf, i: int, env: int, chained: bool) -> Bytes:
+def _previous_next_obs(
+    s: State, sources: Span[HostInput], leaf: Leaf, i: int, env: int, chained: bool
+) -> Bytes:
     """One leaf of the next_obs of the step before input row i."""
     if chained:
         return value_of(sources[leaf.next_column], i - 1, leaf.size)
@@ -147,7 +149,7 @@ def _previous_next_obs(s: State, sources: Span[Source], leaf: Leaf, i: int, env:
 
 
 @kernel
-def _run_length(sources: Span[Source], plans: Span[Plan], first: int, most: int, one_env: bool) -> int:
+def _run_length(sources: Span[HostInput], plans: Span[RowPlan], first: int, most: int, one_env: bool) -> int:
     """How many input rows make a run with the `first`, which is not skipped."""
     count, env, step = 1, plans[first].env, 0 if one_env else 1
     most = min(most, len(plans) - first)
@@ -164,7 +166,7 @@ def _from(data: Bytes, offset: int) -> Bytes:
 
 
 @kernel
-def _plan(s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_env: bool) -> bool:
+def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int, one_env: bool) -> bool:
     """Decide what goes to the pool, given the `oldest` id after this call. False if it needs more pages."""
     id_, end, heads, i = s.count, s.pool.end, s.heads, 0
     while i < len(plans):
@@ -208,7 +210,7 @@ def _plan(s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_e
 
 
 @kernel
-def write_priorities(s: State, source: Source, plans: Span[Plan]) -> None:
+def write_priorities(s: State, source: HostInput, plans: Span[RowPlan]) -> None:
     priority = initial_priority(s)
     mass = 0.0 if source.given else mass_of(s, priority)
     id_ = s.count
@@ -232,7 +234,9 @@ def write_priorities(s: State, source: Source, plans: Span[Plan]) -> None:
 
 
 @kernel
-def write_rows(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int], one_env: bool) -> None:
+def write_rows(
+    s: State, sources: Span[HostInput], plans: Span[RowPlan], ids: Span[int], one_env: bool
+) -> None:
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
     id_, i, size = s.count, 0, s.row_size
     while i < len(plans):
@@ -273,7 +277,7 @@ def write_rows(s: State, sources: Span[Source], plans: Span[Plan], ids: Span[int
 
 @inlined
 def _link_steps(
-    s: State, sources: Span[Source], run: Span[Plan], first: int, id_: int, row: int, one_env: bool
+    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int, one_env: bool
 ) -> None:
     """Write a run's headers from `row` on, unless that is -1, the links to them, and their pool entries."""
     ring, size, heads, oldest, origin, capacity = s.rows, s.row_size, s.heads, s.oldest, s.origin, s.capacity
@@ -325,7 +329,7 @@ def _link_steps(
 
 
 @kernel
-def _mark(s: State, has_next: Source, head: Head, i: int, row: int) -> None:
+def _mark(s: State, has_next: HostInput, head: Head, i: int, row: int) -> None:
     """What few adds need for input row i: mark a placeholder, or let an episode go on after a flag."""
     head.open = head.open or s.flags_go_on
     if has_next.given and not flag_of(has_next, i):
@@ -349,7 +353,7 @@ def _new_header(ring: Bytes, at: int, size: int, pool: int, step: int, env: int,
 
 
 @kernel
-def _write_pool(s: State, sources: Span[Source], plan: Plan, i: int, chained: bool) -> None:
+def _write_pool(s: State, sources: Span[HostInput], plan: RowPlan, i: int, chained: bool) -> None:
     for entry in range(plan.broke + plan.unshifted):
         target = pool_entry(s, s.pool.end)
         s.pool.end += 1

@@ -1,4 +1,4 @@
-"""The Numba backend's `Store`: it owns the memory, and makes one compiled call for each operation.
+"""The Numba backend's `CpuStore`: it owns the memory, and makes one compiled call for each operation.
 
 A kernel first gets the inputs as the caller passed them. If it cannot read them all, or finds a bad value,
 it declines and changes nothing. Only then does Python convert them, or find the words for what is wrong.
@@ -24,14 +24,14 @@ from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.mapped import MappedMemory
-from fastbuf.backends.cpu.reader import Reader
+from fastbuf.backends.cpu.reader import CpuReader
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.tensors import tensor_describer
 
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 
 
-class Store:
+class CpuStore:
     """See `fastbuf._storage.protocol.Store`."""
 
     def __init__(
@@ -59,8 +59,8 @@ class Store:
         self._describe: Callable[[Columns], bool] | None = None
         self._add = self._adder()
 
-    def _reader_class(self, layout: Layout) -> Callable[..., Reader]:
-        return Reader
+    def _reader_class(self, layout: Layout) -> Callable[..., CpuReader]:
+        return CpuReader
 
     def _adder(self) -> Callable[..., int]:
         return compiled(ring.add)

@@ -3,8 +3,8 @@
 from fastbuf._storage.layout import IDS, PRIORITY, REWARD
 from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.intake import (
+    HostInput,
     Intake,
-    Source,
     count_items,
     intake_at,
     priority_of,
@@ -43,7 +43,7 @@ def update(state: int, intake: int, inputs: Object, described: bool) -> bool:
 
 
 @kernel
-def _update_fields(s: State, sources: Span[Source], ids: Span[int]) -> None:
+def _update_fields(s: State, sources: Span[HostInput], ids: Span[int]) -> None:
     for i in range(len(ids)):
         if ids[i] < s.oldest:
             continue
@@ -60,7 +60,7 @@ def _update_fields(s: State, sources: Span[Source], ids: Span[int]) -> None:
 
 
 @kernel
-def _update_priorities(s: State, intake: Intake, ids: Span[int], source: Source) -> None:
+def _update_priorities(s: State, intake: Intake, ids: Span[int], source: HostInput) -> None:
     tree, leaves, largest = s.tree, masses(s.tree), 0.0
     for first in range(0, len(ids), len(intake.nodes)):
         held = 0

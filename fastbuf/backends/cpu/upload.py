@@ -61,7 +61,7 @@ class Upload(Handoff):
         raise NotImplementedError
 
 
-class ToTorch(Upload):
+class UploadToTorch(Upload):
     """To a GPU the copy is from pinned memory and asynchronous, and holds its block until it is done."""
 
     def __init__(self, layout: BatchLayout, kept: KeptMemory, device: Any) -> None:
@@ -131,7 +131,7 @@ class ToTorch(Upload):
         return target
 
 
-class ToCupy(Upload):
+class UploadToCupy(Upload):
     """The copy runs on CuPy's current stream."""
 
     def __init__(self, layout: BatchLayout, kept: KeptMemory, device: Any) -> None:

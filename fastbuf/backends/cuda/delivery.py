@@ -10,7 +10,7 @@ from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS
 from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.columns import BatchColumns, Form
-from fastbuf.backends.cuda.launches import Recent
+from fastbuf.backends.cuda.launches import BoundedCache
 from fastbuf.backends.cuda.session import Session
 from fastbuf.batch import Batch
 
@@ -21,7 +21,7 @@ class FromDevice(Handoff):
     def __init__(self, layout: BatchLayout, output: str, session: Session, device: str) -> None:
         self._session, self._scratch = session, session.scratch
         self.columns = BatchColumns(session, layout)
-        self._forms: Recent[Form] = Recent()
+        self._forms: BoundedCache[Form] = BoundedCache()
         super().__init__(layout, output, device)
 
     def form(self, shape: Shape) -> Form:
@@ -39,7 +39,7 @@ class FromDevice(Handoff):
         return self.batch(block, form.shape) if out is None else self.refilled(out)
 
 
-class ToTorch(FromDevice):
+class DeviceToTorch(FromDevice):
     """The data of a batch is one block from torch's allocator, with its form's views."""
 
     def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
@@ -83,7 +83,7 @@ class ToTorch(FromDevice):
         return data, data[0].data_ptr()
 
 
-class ToCupy(FromDevice):
+class DeviceToCupy(FromDevice):
     """The data of a batch is one block from CuPy's pool. JAX takes its arrays from CuPy's."""
 
     def __init__(self, layout: BatchLayout, output: str, session: Session) -> None:
@@ -108,7 +108,7 @@ class ToCupy(FromDevice):
         return super().deliver(block, form, out)
 
 
-class Bare(ToCupy):
+class RawDeviceArrays(DeviceToCupy):
     """Gives each column's array, for the package's own use."""
 
     def deliver(self, block: Any, form: Form, out: Batch | None) -> Any:

@@ -86,7 +86,7 @@ _LOSSY = {(kind, target) for kind in list(Kind)[1:] for target in list(Kind)[1:]
 _LONG_INTEGERS = {Kind.INT32, Kind.UINT32, Kind.INT64, Kind.UINT64}
 
 
-class Intake:
+class DeviceIntake:
     """Every method needs the device to be current.
 
     Attributes:

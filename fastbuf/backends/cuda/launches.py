@@ -27,7 +27,7 @@ _KEPT = 64
 _modules: "weakref.WeakKeyDictionary[ModuleType, Any]" = weakref.WeakKeyDictionary()
 
 
-class Recent(dict[Any, V]):
+class BoundedCache(dict[Any, V]):
     """What was prepared for the latest kinds of call."""
 
     def keep(self, key: Any, value: V) -> V:

@@ -11,8 +11,8 @@ from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.arguments import PartSlots, ShufflePhase
 from fastbuf.backends.cuda.columns import BatchColumns, Form
 from fastbuf.backends.cuda.delivery import FromDevice
-from fastbuf.backends.cuda.launches import Recent
-from fastbuf.backends.cuda.reader import Reader
+from fastbuf.backends.cuda.launches import BoundedCache
+from fastbuf.backends.cuda.reader import CudaReader
 from fastbuf.backends.cuda.session import queues
 from fastbuf.batch import Batch
 
@@ -23,14 +23,14 @@ class DeviceMix:
     """Makes one kind of mixed batch. `handoff` is the first part's for it, and `batches` are each part's."""
 
     def __init__(
-        self, handoff: FromDevice, readers: Sequence[Reader], batches: Sequence[BatchLayout]
+        self, handoff: FromDevice, readers: Sequence[CudaReader], batches: Sequence[BatchLayout]
     ) -> None:
         self.session, self._handoff, self._readers = readers[0].session, handoff, readers
         self._columns: list[BatchColumns] = [
             reader.part_columns(batch, handoff.columns.batch)
             for reader, batch in zip(readers, batches, strict=True)
         ]
-        self._forms: Recent[list[Form]] = Recent()
+        self._forms: BoundedCache[list[Form]] = BoundedCache()
 
     @queues
     def sample(self, shape: Shape, shares: Sequence[Share], out: Batch | None) -> Batch:

@@ -15,7 +15,7 @@ _FIXED_OFFSET = offset_of(Shared, "pool_fixed")
 _SMALLER_FIXED_POOL = "Pass prepare_capture a smaller pool=: one for each reset held is enough."
 
 
-class Pages:
+class PoolPages:
     """The host assumes that every row needs the pool, until the mirror shows how few did.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""The CuPy backend's `Reader`: choose ids, then gather them."""
+"""The CuPy backend's `CudaReader`: choose ids, then gather them."""
 
 import ctypes
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
-from fastbuf._storage.layout import Column
+from fastbuf._storage.layout import ColumnSpec
 from fastbuf._storage.protocol import Choice, GoalRule, Pick, Relabeling, Share
 from fastbuf._storage.schema import ONLY_FIELDS
 from fastbuf._storage.structs import Index, Tree, offset_of
@@ -28,9 +28,9 @@ from fastbuf.backends.cuda.arguments import (
     ShufflePhase,
 )
 from fastbuf.backends.cuda.columns import BatchColumns, Form
-from fastbuf.backends.cuda.delivery import Bare, Download, FromDevice, ToCupy, ToTorch
+from fastbuf.backends.cuda.delivery import DeviceToCupy, DeviceToTorch, Download, FromDevice, RawDeviceArrays
 from fastbuf.backends.cuda.intake import Call, OnDevice
-from fastbuf.backends.cuda.launches import Recent, Step
+from fastbuf.backends.cuda.launches import BoundedCache, Step
 from fastbuf.backends.cuda.session import Session, queues, waits
 from fastbuf.backends.cuda.tiling import lane_bits
 from fastbuf.batch import Batch
@@ -43,34 +43,38 @@ _INT64 = np.dtype(np.int64)
 _NO_INPUTS = Inputs()
 
 
-class Kind(NamedTuple):
+class CudaRead(NamedTuple):
     """All that is prepared for one kind of batch."""
 
     batch: BatchLayout
     handoff: FromDevice
 
 
-class Reader:
+class CudaReader:
     """See `fastbuf._storage.protocol.Reader`."""
 
     def __init__(self, session: Session, batch: BatchLayout, output: str, to_host: bool) -> None:
         self.session, self._output = session, output
         device, priority = session.device, session.layout.priority
-        self._handoff_class = Download if to_host else ToTorch if device.torch else ToCupy
+        self._handoff_class = Download if to_host else DeviceToTorch if device.torch else DeviceToCupy
         self.plain = self.kind(batch)
         self.device = self.plain.handoff.device
         self.indexes = Indexes(
             session.layout, session.shared, lambda: DeviceMemory(device), session.memory.write
         )
-        self._samples: Recent[tuple[Form, list[Step]]] = Recent()
+        self._samples: BoundedCache[tuple[Form, list[Step]]] = BoundedCache()
         self._beta = ctypes.c_double()
         self._beta_increment = priority.beta_increment if priority else 0.0
 
     @waits("The first batch of its kind", _WARM_UP)
-    def kind(self, batch: BatchLayout, bare: bool = False) -> Kind:
+    def kind(self, batch: BatchLayout, bare: bool = False) -> CudaRead:
         session = self.session
-        handoff = Bare(batch, "cupy", session) if bare else self._handoff_class(batch, self._output, session)
-        return Kind(batch, handoff)
+        handoff = (
+            RawDeviceArrays(batch, "cupy", session)
+            if bare
+            else self._handoff_class(batch, self._output, session)
+        )
+        return CudaRead(batch, handoff)
 
     @waits("The first batch of its kind", _WARM_UP)
     def part_columns(self, batch: BatchLayout, within: BatchLayout) -> BatchColumns:
@@ -125,7 +129,7 @@ class Reader:
     @queues
     def read(
         self,
-        kind: Kind,
+        kind: CudaRead,
         choice: Choice,
         n_step: int,
         gamma: float,
@@ -145,7 +149,7 @@ class Reader:
         return kind.handoff.deliver(block, form, out)
 
     @queues
-    def check_room(self, kind: Kind, shape: Shape) -> None:
+    def check_room(self, kind: CudaRead, shape: Shape) -> None:
         if (
             not self.session.device.capturing
         ):  # only the allocator knows. Its pool keeps the block for the read.
@@ -303,7 +307,7 @@ class Reader:
             verdicts,
         )
 
-    def _verdict(self, column: Column, value: Any, steps: int) -> Any:
+    def _verdict(self, column: ColumnSpec, value: Any, steps: int) -> Any:
         """What one of the caller's functions returned, checked under that function's name."""
         value = self.session.intake.locate(value)
         if isinstance(value, OnDevice):

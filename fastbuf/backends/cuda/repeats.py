@@ -9,18 +9,18 @@ from typing import Any
 
 from fastbuf._storage.protocol import Columns
 from fastbuf.backends.cuda.device import Device
-from fastbuf.backends.cuda.intake import Call, Intake
-from fastbuf.backends.cuda.launches import Recent
+from fastbuf.backends.cuda.intake import Call, DeviceIntake
+from fastbuf.backends.cuda.launches import BoundedCache
 
 _WIDEST_ITEM = 8
 
 
 class Repeats:
-    def __init__(self, device: Device, intake: Intake) -> None:
+    def __init__(self, device: Device, intake: DeviceIntake) -> None:
         self._device, self._array = device, device.cupy.ndarray
         self._defaults, self._flags = intake.defaults, intake.flags
         self._tensor: Any = ()  # torch's class, once torch is in use
-        self._calls: Recent[Call] = Recent()
+        self._calls: BoundedCache[Call] = BoundedCache()
 
     def find(self, values: Columns, *purpose: Any) -> tuple[Call | None, Any, list[int]]:
         """The earlier call like this one if there was any, the key for `keep`, and each input's address.

@@ -15,7 +15,7 @@ from fastbuf.backends.cuda.allocation import DeviceMemory
 from fastbuf.backends.cuda.arguments import PHASED_BLOCKS, Shared
 from fastbuf.backends.cuda.device import OUTSIDE, Device
 from fastbuf.backends.cuda.faults import fault_count
-from fastbuf.backends.cuda.intake import Call, Intake, OnDevice
+from fastbuf.backends.cuda.intake import Call, DeviceIntake, OnDevice
 from fastbuf.backends.cuda.launches import Kernels, Step
 from fastbuf.backends.cuda.mirror import Mirror
 from fastbuf.backends.cuda.repeats import Repeats
@@ -54,7 +54,7 @@ class Session:
         shared.faults = Span(self.shared + ctypes.sizeof(Shared), fault_count(layout))
         memory.write(self.shared, bytes(shared))
         self.scratch = Scratch(device)
-        self.intake = Intake(layout, device, self.kernels, memory, self.scratch)
+        self.intake = DeviceIntake(layout, device, self.kernels, memory, self.scratch)
         self.repeats = Repeats(device, self.intake)
         self.mirror = Mirror(layout, device, self.shared, shared)
 

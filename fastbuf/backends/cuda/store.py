@@ -1,4 +1,4 @@
-"""The CuPy backend's `Store`: it queues a few launches for each change, and waits for none."""
+"""The CuPy backend's `CudaStore`: it queues a few launches for each change, and waits for none."""
 
 import ctypes
 import math
@@ -21,8 +21,8 @@ from fastbuf.backends.cuda.arguments import ADD_BLOCKS, AddCall, Kind, Plan, Tal
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, OnDevice
 from fastbuf.backends.cuda.launches import Step
-from fastbuf.backends.cuda.pages import Pages
-from fastbuf.backends.cuda.reader import Reader
+from fastbuf.backends.cuda.pages import PoolPages
+from fastbuf.backends.cuda.reader import CudaReader
 from fastbuf.backends.cuda.session import Session, queues, waits
 from fastbuf.backends.cuda.tiling import lane_bits, tiling
 
@@ -39,7 +39,7 @@ _FIX_POOL = (
 _WRITING = "Writing a buffer's state from the host"
 
 
-class Store:
+class CudaStore:
     """See `fastbuf._storage.protocol.Store`."""
 
     def __init__(
@@ -76,12 +76,12 @@ class Store:
         self._device.refuse_capture("Making a buffer")
         self.session = session = Session(self._layout, key, self._device)
         self._mirror = session.mirror
-        self._pages = Pages(self._layout, session.memory, session.mirror, session.shared)
+        self._pages = PoolPages(self._layout, session.memory, session.mirror, session.shared)
         self._plans = session.memory.empty(max(self._layout.envs, _KEPT_PLANS) * ctypes.sizeof(Plan))
         self._kept, self._pooled = (session.memory.empty(ADD_BLOCKS * ctypes.sizeof(Tally)) for _ in range(2))
         self._lanes = sum(1 << lane_bits(leaf.size) for leaf in self._layout.obs + self._layout.plain)
         self._one_id = session.memory.empty(8)
-        self.reader = Reader(session, batch, output, to_host)
+        self.reader = CudaReader(session, batch, output, to_host)
 
     @property
     def nbytes(self) -> int:

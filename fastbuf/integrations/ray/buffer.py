@@ -23,7 +23,7 @@ from fastbuf.integrations.ray import saves
 from fastbuf.integrations.ray.actors import Actor, Remote
 from fastbuf.integrations.ray.choices import ShardedChoices
 from fastbuf.integrations.ray.core import ShardedCore
-from fastbuf.integrations.ray.links import Links
+from fastbuf.integrations.ray.links import ShardLinks
 from fastbuf.integrations.ray.recipe import Recipe
 from fastbuf.integrations.ray.writer import ShardWriter
 from fastbuf.nesting import map_leaves
@@ -168,7 +168,7 @@ class ShardedReplayBuffer(HasOptions):
             self._remote(shard, (recipe, shard, backend, folder), actor_options or {})
             for shard in range(recipe.shards)
         ]
-        self._links = Links(remotes, timeout, resumed)
+        self._links = ShardLinks(remotes, timeout, resumed)
         try:
             self._core = ShardedCore(core_of(model), recipe, self._links)
             # It has the options as attributes, and saves them as an empty buffer.

@@ -19,7 +19,7 @@ class Tape(NamedTuple):
     starts: Array  # a row for obs, and one for next_obs
 
 
-class Chunk(NamedTuple):
+class ShardChunk(NamedTuple):
     """Steps sorted by env. Envs are counted from the shard's first."""
 
     writer: int  # differs between any two writers, copies included
@@ -42,7 +42,9 @@ def pack(
     return [_record(*leaf) for leaf in leaves], others
 
 
-def unpack(chunk: Chunk, fields: dict[str, Any], framings: Sequence[Framing], rows: slice) -> dict[str, Any]:
+def unpack(
+    chunk: ShardChunk, fields: dict[str, Any], framings: Sequence[Framing], rows: slice
+) -> dict[str, Any]:
     """Some of a chunk's steps, as the arguments of `extend`."""
     steps: dict[str, Any] = map_leaves(lambda column: column[rows], chunk.others)
     for side, name in enumerate(("obs", "next_obs")):

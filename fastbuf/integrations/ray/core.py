@@ -19,7 +19,7 @@ from fastbuf._storage.schema import Steps
 from fastbuf._util import bfloat16, options
 from fastbuf.arrays import Array, Shape
 from fastbuf.integrations.ray import draws
-from fastbuf.integrations.ray.links import Links
+from fastbuf.integrations.ray.links import ShardLinks
 from fastbuf.integrations.ray.numbering import ROOM
 from fastbuf.integrations.ray.recipe import Recipe
 from fastbuf.nesting import leaves_of, map_leaves
@@ -35,7 +35,7 @@ class ShardedCore(Core[Steps]):
 
     reads_picks = False
 
-    def __init__(self, like: Core[Steps], recipe: Recipe, links: Links) -> None:
+    def __init__(self, like: Core[Steps], recipe: Recipe, links: ShardLinks) -> None:
         super().__init__(like.schema, 1, None, like.layout.priority, like.place, recipe.seed)
         self.n_step, self.gamma = like.n_step, like.gamma
         self.set_state(beta=like.store.beta, draws=like.store.generator()[1])
@@ -81,7 +81,7 @@ class ShardedCore(Core[Steps]):
     ) -> Any:
         layout, (shape, beta, ids, weights, _) = kind.batch, choice
         window = layout.window and layout.window._replace(time_major=False)
-        request = draws.Request(layout.wanted, window, n_step, self.gamma)
+        request = draws.ReadRequest(layout.wanted, window, n_step, self.gamma)
         if shape is None or ids is not None:
             ids = inputs.read_integers("ids", ids)
             shape = ids.shape
@@ -107,7 +107,7 @@ class ShardedCore(Core[Steps]):
             betas.append(min(betas[-1] + step, 1.0))
         return betas
 
-    def _drawn(self, rows: int, request: draws.Request, betas: list[float]) -> tuple[Parts, Array | None]:
+    def _drawn(self, rows: int, request: draws.ReadRequest, betas: list[float]) -> tuple[Parts, Array | None]:
         parts, least = self.links.draw(self.recipe.seed, rows, request)
         masses = np.empty(rows)
         for places, drawn in parts:
@@ -116,7 +116,7 @@ class ShardedCore(Core[Steps]):
         weights = draws.weights(masses, least, betas) if self.layout.priority else None
         return [(places, drawn.columns) for places, drawn in parts], weights
 
-    def _fetched(self, layout: BatchLayout, ids: Array, request: draws.Request) -> Parts:
+    def _fetched(self, layout: BatchLayout, ids: Array, request: draws.ReadRequest) -> Parts:
         if layout.window or not layout.may_pad:
             return self.links.fetch("get", ids, request)
         held, padding = np.flatnonzero(ids != -1), np.flatnonzero(ids == -1)

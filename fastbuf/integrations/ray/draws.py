@@ -24,7 +24,7 @@ from fastbuf.arrays import Array
 _SPARE = 2.0
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """What the learner wants of each row or window that it reads."""
 
     fields: dict[str, int | None] | None

@@ -24,7 +24,7 @@ _MOST_WAITING_UPDATES = 16
 _KEPT_TOTALS = 64
 
 
-class Links:
+class ShardLinks:
     """Updates wait here and travel with the next call to their shard, which halves the calls of a learner.
 
     Nobody can tell, because only the learner reads, and a shard applies them before it answers.
@@ -136,7 +136,7 @@ class Links:
         return [self.statuses[shard].stats["size"] for shard in range(len(self.remotes))]
 
     def draw(
-        self, seed: int, size: int, request: draws.Request
+        self, seed: int, size: int, request: draws.ReadRequest
     ) -> tuple[list[tuple[Array, draws.Drawn]], float]:
         """What the shards sent, with its places in the batch, and the least mass that weights go by."""
         window = request.window if request.window and request.window.whole else None

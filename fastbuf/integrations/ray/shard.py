@@ -70,7 +70,7 @@ class Shard:
         self._numbering, self._numbered = Numbering(), False
         self._stale_updates = self._cleared = 0
         self._largest_elsewhere = 0.0
-        self._hold, self._deferred = 0, deque[chunks.Chunk]()
+        self._hold, self._deferred = 0, deque[chunks.ShardChunk]()
         envs = len(recipe.envs_of(index))
         self._last_chunks = [(-1, -1)] * envs  # each env's latest writer, and its latest chunk
         if not self._restore(folder, backend):
@@ -100,7 +100,7 @@ class Shard:
             return True
         return False
 
-    def write(self, chunk: chunks.Chunk, oldest: int) -> bool | None:
+    def write(self, chunk: chunks.ShardChunk, oldest: int) -> bool | None:
         """Add a writer's steps, at the latest before the next read. Returns `is_behind()`.
 
         Returns None for a chunk that has overtaken another: it must be sent again. `oldest` is the first
@@ -129,7 +129,7 @@ class Shard:
         while self._deferred:
             self._add(self._deferred.popleft())
 
-    def _add(self, chunk: chunks.Chunk) -> None:
+    def _add(self, chunk: chunks.ShardChunk) -> None:
         """After a restart, chunks may be missing."""
         before = (chunk.writer, chunk.number - 1)
         if gaps := [env for env in chunk.envs if self._last_chunks[env] != before]:
@@ -213,7 +213,7 @@ class Shard:
     def _buffer_priorities(self, local: Array) -> Array:
         return arrays.as_array("priorities", self._buffer.priorities(local))
 
-    def _kind(self, request: draws.Request) -> Any:
+    def _kind(self, request: draws.ReadRequest) -> Any:
         self._buffer.gamma = request.gamma
         return self._core.kind(request.fields, request.window, bare=True)
 
@@ -236,7 +236,9 @@ class Shard:
     def nothing(self) -> None:
         """For the sake of the updates and the status."""
 
-    def draw(self, seed: int, round_: int, rows: int, deadline: float, request: draws.Request) -> draws.Drawn:
+    def draw(
+        self, seed: int, round_: int, rows: int, deadline: float, request: draws.ReadRequest
+    ) -> draws.Drawn:
         core, window = self._core, request.window
         totals, random = core.masses(window), np.random.default_rng([seed, self._index, round_ + 1])
         times = draws.arrivals(random, totals.mass, rows, deadline)
@@ -251,7 +253,7 @@ class Shard:
             masses = masses_of(priority, self._buffer_priorities(ids[:, window.before] if window else ids))
         return draws.Drawn(totals, times, self._columns(kind, batch, count), masses)
 
-    def get(self, numbers: Array, request: draws.Request) -> dict[int, Array]:
+    def get(self, numbers: Array, request: draws.ReadRequest) -> dict[int, Array]:
         kind, local = self._kind(request), self._local(numbers)
         try:
             batch = self._core.get(kind, local, request.n_step)
@@ -324,7 +326,7 @@ class Shard:
         saves.write_notes(save / f"{self._index}.json", notes | {"stale_updates": self._stale_updates})
 
 
-def _runs_without(chunk: chunks.Chunk, refused: list[int]) -> Iterator[tuple[int, slice, bool]]:
+def _runs_without(chunk: chunks.ShardChunk, refused: list[int]) -> Iterator[tuple[int, slice, bool]]:
     """The env, the rows and the `ended` of each run. A refused row splits its run, and ends the episode."""
     start, gaps = 0, deque(refused)
     for env, count, ended in chunk.runs:

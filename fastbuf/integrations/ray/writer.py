@@ -57,7 +57,7 @@ class ShardWriter:
         self._name = secrets.randbits(63)
         self._sent = dict.fromkeys(self._remotes, 0)
         # Tickets, each with its chunk, which is kept in case it has to be sent again.
-        self._in_flight: dict[int, deque[tuple[Any, chunks.Chunk]]] = {s: deque() for s in self._remotes}
+        self._in_flight: dict[int, deque[tuple[Any, chunks.ShardChunk]]] = {s: deque() for s in self._remotes}
         self._staging: ReplayBuffer | None = None
         self._all = np.arange(envs.size)
         # For each call: its ids in staging, its envs, whether it had priorities, and which envs had ended.
@@ -229,7 +229,7 @@ class ShardWriter:
                     raise
                 tickets.popleft()
 
-    def _await(self, shard: int, tickets: deque[tuple[Any, chunks.Chunk]]) -> None:
+    def _await(self, shard: int, tickets: deque[tuple[Any, chunks.ShardChunk]]) -> None:
         """Wait for the answer to the oldest chunk, and then until the shard is no longer behind."""
         remote, deadline = self._remotes[shard], time.monotonic() + self._timeout
         while (behind := remote.receive(tickets[0][0], self._timeout)) is not False:
@@ -271,12 +271,12 @@ class ShardWriter:
 
     def _chunk(
         self, staging: ReplayBuffer, shard: int, ids: Array, envs: Array, given: Array, ended: Array
-    ) -> chunks.Chunk:
+    ) -> chunks.ShardChunk:
         recipe = self._recipe
         in_shard = self._envs - recipe.envs_of(shard).start
         starts = np.flatnonzero(ended | (np.diff(envs, prepend=-1) != 0))
         runs = (in_shard[envs[starts]], np.diff(starts, append=len(ids)), ended[starts])
-        return chunks.Chunk(
+        return chunks.ShardChunk(
             self._name,
             self._sent[shard],
             in_shard[self._shards == shard].tolist(),

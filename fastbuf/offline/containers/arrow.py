@@ -21,7 +21,7 @@ _Pieces = Callable[[str, int], Iterator[Any]]
 _FIRST_ROWS = 16  # read to learn the size of a row
 
 
-class Tree(dict[str, Any]):
+class ArrowTree(dict[str, Any]):
     """Keeps its table, for formats whose rows are whole episodes."""
 
     table: Any = None
@@ -44,7 +44,7 @@ def is_table(source: Any) -> bool:
     return hasattr(source, "__arrow_c_stream__") and not hasattr(source, "dtype")
 
 
-def tree(source: Any) -> Tree:
+def tree(source: Any) -> ArrowTree:
     table = _pyarrow().table(source)
 
     def pieces(key: str, start: int) -> Iterator[Any]:
@@ -58,7 +58,7 @@ def tree(source: Any) -> Tree:
     return found
 
 
-def ipc(source: Any, name: str, start: bytes) -> Tree:
+def ipc(source: Any, name: str, start: bytes) -> ArrowTree:
     """A path is mapped into memory, not read, unless it is compressed."""
     pa = _pyarrow(f"The Arrow file {name}")
     with _reading(name):
@@ -69,7 +69,7 @@ def ipc(source: Any, name: str, start: bytes) -> Tree:
     return tree(table)
 
 
-def parquet(sources: Sequence[Any], name: str) -> Tree:
+def parquet(sources: Sequence[Any], name: str) -> ArrowTree:
     """Files with the same columns, as one table. Each is open only while it is read."""
     pq = _pyarrow(f"The Parquet file {name}", "pyarrow.parquet")
     labels = [str(source) if len(sources) > 1 else name for source in sources]
@@ -105,7 +105,7 @@ def parquet(sources: Sequence[Any], name: str) -> Tree:
     return _tree(schema, sum(map(sum, groups)), pieces)
 
 
-def _tree(schema: Any, rows: int, pieces: _Pieces) -> Tree:
+def _tree(schema: Any, rows: int, pieces: _Pieces) -> ArrowTree:
     pa = _pyarrow()
 
     def node(kind: Any, path: tuple[str, ...]) -> Any:
@@ -135,7 +135,7 @@ def _tree(schema: Any, rows: int, pieces: _Pieces) -> Tree:
 
         return views.streamed(name, (rows, *first.shape[1:]), first.dtype, checked)
 
-    return Tree({field.name: node(field.type, (field.name,)) for field in schema})
+    return ArrowTree({field.name: node(field.type, (field.name,)) for field in schema})
 
 
 def _to_numpy(piece: Any, name: str) -> Array:

@@ -37,13 +37,13 @@ def _damaged(what: str, cause: object) -> str:
 def members(archive: zipfile.ZipFile) -> dict[str, Column | Deferred]:
     """The arrays in an archive, by name."""
     return {
-        info.filename.removesuffix(".npy"): _Member(archive, info).column()
+        info.filename.removesuffix(".npy"): _NpyMember(archive, info).column()
         for info in archive.infolist()
         if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
     }
 
 
-class _Member:
+class _NpyMember:
     """One array, of which only the header has been read."""
 
     def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:

@@ -21,16 +21,16 @@ from fastbuf.offline.formats import (
     tianshou,
     torchrl,
 )
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _OF_GROUPS = (robomimic, maniskill, minari, d3rlpy, numbered)
 _OF_COLUMNS = (tianshou, diffusion_policy, imitation, torchrl, lerobot, ogbench, dreamer, tdmpc2)
 
 
-def tables(mapping: Mapping[Any, Any], request: Request) -> list[Table]:
+def tables(mapping: Mapping[Any, Any], request: LoadOptions) -> list[Table]:
     """The tables of the first format that fits, or else the tree as it is."""
-    source = Source(mapping, request.episodes)
+    source = DatasetTree(mapping, request.episodes)
     # Keys that lead from the root into one group ask for just that group.
     given = [name for names in request.keys.values() for name in leaves_of(names or ())]
     from_root = request.episodes is None and any(find(source.tree, name) is not None for name in given)
@@ -40,7 +40,7 @@ def tables(mapping: Mapping[Any, Any], request: Request) -> list[Table]:
     return [Table(source.tree)]
 
 
-def folder_tables(folder: Path, request: Request) -> list[Table] | None:
+def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
     """The same for the formats that spread over a folder."""
     minari.check_folder(folder)
     return lerobot.folder_tables(folder, request) or torchrl.folder_tables(folder, request)

@@ -6,13 +6,13 @@ from typing import Any
 
 from fastbuf.offline import groups
 from fastbuf.offline.columns import TUPLE_PART, tree_of
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _NAME = re.compile(r"(.*?\D)_(\d+)(?:_(\d+))?")  # a column, an episode, and a part of a tuple
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     if source.has("terminals", "episode_terminals", "rewards"):
         return [Table(source.tree, "d3rlpy")]
     count = source.column("num_episodes")
@@ -33,7 +33,7 @@ def tables(source: Source, request: Request) -> list[Table] | None:
     def tree(label: str) -> Any:
         return tree_of({name: source.tree[key] for name, key in places[label].items()})
 
-    episodes = groups.Episodes(
+    episodes = groups.EpisodeGroups(
         sorted(places, key=int),
         tree,
         lambda label: list(places[label]),

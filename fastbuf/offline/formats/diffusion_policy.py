@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fastbuf.offline.formats.source import Source, one_or_dict
+from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.names import plain
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     data, meta = source.group("data"), source.group("meta")
     if data is None or meta is None or not meta.has("episode_ends"):
         return None

@@ -7,15 +7,15 @@ and zeros into each episode's first row.
 import numpy as np
 
 from fastbuf.offline import boundaries
-from fastbuf.offline.formats.source import Source, one_or_dict
+from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.names import plain, role_of
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 # What the agent or the replay buffer adds to the env's values.
 _NOT_OBSERVED = ("reset", "id", "stepid", "consec", "logprob", "physics", "dyn", "enc", "dec", "log")
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     if not source.has("action", "reward") or any(role_of(key) == "next_obs" for key in source.keys):
         return None
     if source.has("is_first", "is_last") and source.name("stepid", "reset"):
@@ -35,7 +35,7 @@ def tables(source: Source, request: Request) -> list[Table] | None:
     return [Table(source.tree, name, roles, known, alignment=alignment)]
 
 
-def _starts_with_zeros(source: Source) -> bool:
+def _starts_with_zeros(source: DatasetTree) -> bool:
     """Whether exactly the first row of each episode has zeros for action and reward."""
     action, reward = source.column("action"), source.column("reward")
     marks = source.column("is_first", "discount")

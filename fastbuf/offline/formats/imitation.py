@@ -3,8 +3,8 @@
 import numpy as np
 
 from fastbuf.offline.containers import arrow
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _TIME_LIMITS = (
     "imitation also sets 'terminal' at a time limit. These steps count as terminated, as they do there. If "
@@ -12,10 +12,10 @@ _TIME_LIMITS = (
 )
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     if not {"obs", "acts", "terminal"} <= {*source.keys}:
         return None
-    tree, table = dict(source.tree), source.given.table if isinstance(source.given, arrow.Tree) else None
+    tree, table = dict(source.tree), source.given.table if isinstance(source.given, arrow.ArrowTree) else None
     if table is not None and "infos" in tree and arrow.holds_lists(table, "infos"):  # a row for each episode
         for key in {"obs", "acts", "rews"} & tree.keys():
             tree[key], lengths = arrow.unnested(table, key)

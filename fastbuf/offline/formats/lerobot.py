@@ -13,10 +13,10 @@ from fastbuf.arrays import Array
 from fastbuf.offline import boundaries, views
 from fastbuf.offline.columns import Column, Deferred, column_of, readable, refused
 from fastbuf.offline.containers import arrow, folders, video
-from fastbuf.offline.formats.source import Source, one_or_dict
+from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.groups import natural
 from fastbuf.offline.report import listing
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 _DONE = (
     "'next.done' counts as terminated, as it does in LeRobot's replay buffer. If it marks time limits, pass "
@@ -24,7 +24,7 @@ _DONE = (
 )
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     """One Parquet file, or a table of its rows."""
     is_ours = {"episode_index", "frame_index"} <= {*source.keys} and any(map(_is_observation, source.keys))
     return [_table(source.tree, request, {})] if is_ours else None
@@ -34,7 +34,7 @@ def _is_observation(key: str) -> bool:
     return key.startswith("observation.")
 
 
-def _table(tree: Mapping[str, Any], request: Request, left_out: Mapping[str, str]) -> Table:
+def _table(tree: Mapping[str, Any], request: LoadOptions, left_out: Mapping[str, str]) -> Table:
     roles: dict[str, Any] = {"episode": "episode_index", "step": "frame_index"}
     notes = []
     if "obs" not in request.keys:
@@ -63,7 +63,7 @@ def _is_text(node: Any, name: str) -> bool:
     return column is not None and column.dtype.kind not in "biuf"
 
 
-def folder_tables(folder: Path, request: Request) -> list[Table] | None:
+def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
     path = folder / "meta" / "info.json"
     info = folders.read_json(path) if path.is_file() else {}
     if "codebase_version" not in info or "features" not in info:
@@ -99,7 +99,7 @@ def folder_tables(folder: Path, request: Request) -> list[Table] | None:
     return [replace(table, ends=ends, notes=[*notes, *table.notes], split=request.split)]
 
 
-def _parquet(folder: Path) -> arrow.Tree:
+def _parquet(folder: Path) -> arrow.ArrowTree:
     files = sorted((str(path) for path in folder.rglob("[!.]*.parquet")), key=natural)
     if not files:
         raise ValueError(

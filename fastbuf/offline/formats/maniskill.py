@@ -1,15 +1,15 @@
 """ManiSkill: `traj_i/{obs, actions, terminated, truncated, env_states}`, with one more observation."""
 
 from fastbuf.offline import groups
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     if not (paths := source.episodes("traj")):
         return None
     episodes = groups.in_groups(source.tree, paths, request.split)
-    first = Source(episodes.tree(episodes.labels[0]))
+    first = DatasetTree(episodes.tree(episodes.labels[0]))
     if not first.has("actions") or not first.name("env_states", "success", "terminated"):
         return None
     roles, notes, obs = {}, [], first.group("obs")

@@ -12,16 +12,16 @@ from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import groups
 from fastbuf.offline.columns import Column, find
 from fastbuf.offline.containers import folders, images
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _NAME = "Minari"
 _JPEG = [0xFF, 0xD8, 0xFF, 0xE0, 0, 16, *b"JFIF"]
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     paths = source.episodes("episode")
-    if not paths or not Source(find(source.tree, paths[0])).has(
+    if not paths or not DatasetTree(find(source.tree, paths[0])).has(
         "observations", "terminations", "truncations"
     ):
         return None
@@ -59,7 +59,7 @@ def is_dataset(source: Any) -> bool:
     return hasattr(source, "iterate_episodes") and hasattr(source, "total_steps")
 
 
-def with_spaces(dataset: Any, request: Request) -> Request:
+def with_spaces(dataset: Any, request: LoadOptions) -> LoadOptions:
     if request.alignment not in (None, "next_row") or request.max_episode_steps or request.episodes:
         raise ValueError(
             "A Minari dataset knows its episodes. Leave out alignment=, max_episode_steps= and episodes=."
@@ -73,7 +73,7 @@ def with_spaces(dataset: Any, request: Request) -> Request:
     )
 
 
-def _declared(space: Any, role: str, request: Request) -> "Spec | None":
+def _declared(space: Any, role: str, request: LoadOptions) -> "Spec | None":
     if role in request.keys:
         return None
     try:
@@ -85,12 +85,12 @@ def _declared(space: Any, role: str, request: Request) -> "Spec | None":
         ) from None
 
 
-def dataset_tables(dataset: Any, request: Request) -> Iterator[Table]:
+def dataset_tables(dataset: Any, request: LoadOptions) -> Iterator[Table]:
     """The API decodes images and honours filters. One episode is in memory at a time."""
     return (_table(episode, request) for episode in dataset.iterate_episodes())
 
 
-def _table(episode: Any, request: Request) -> Table:
+def _table(episode: Any, request: LoadOptions) -> Table:
     steps = len(episode.rewards)
 
     def of_steps(info: Any) -> Any:  # the first of T + 1 came from the reset

@@ -3,19 +3,19 @@
 import re
 
 from fastbuf.offline import groups
-from fastbuf.offline.formats.source import Source
+from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.names import role_of
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     paths = source.chosen or _numbered(source)
     if not paths:
         return None
     return groups.tables(groups.in_groups(source.tree, paths, request.split), Table({}), request)
 
 
-def _numbered(source: Source) -> list[str]:
+def _numbered(source: DatasetTree) -> list[str]:
     """At the top, or in a group with a usual name. Groups such as "agent_0" are no episodes."""
     if any(role_of(key) == "action" for key in source.keys):
         return []

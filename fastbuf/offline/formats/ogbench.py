@@ -3,8 +3,8 @@
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _NEEDED = {"observations", "actions", "terminals"}
 _TASK = {"rewards", "masks"}
@@ -15,7 +15,7 @@ _TIME_LIMITS = (
 )
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     keys = {*source.keys}
     if not _NEEDED <= keys <= _NEEDED | _TASK | _STATE | {"next_observations", "valids"}:
         return None
@@ -49,7 +49,7 @@ def tables(source: Source, request: Request) -> list[Table] | None:
     ]
 
 
-def _compact(source: Source, flags: Array) -> list[Table] | None:
+def _compact(source: DatasetTree, flags: Array) -> list[Table] | None:
     """A row for each observation. `valids` is 0 on an episode's last, and `terminals` 1 on its last two."""
     valids, masks = source.column("valids"), source.column("masks")
     if not valids or not valids.is_one_for_each_of(len(flags)) or not len(flags):

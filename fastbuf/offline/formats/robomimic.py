@@ -2,8 +2,8 @@
 
 from fastbuf.offline import groups
 from fastbuf.offline.containers import hdf5
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _LIBERO = (
     "LIBERO records each observation after its row's action. Rows are paired as LIBERO trains on them. For "
@@ -11,12 +11,12 @@ _LIBERO = (
 )
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     if not (paths := source.episodes("data/demo")):
         return None
     episodes = groups.in_groups(source.tree, paths, request.split)
     # Isaac Lab may start with a demo that has no steps.
-    first, last = (Source(episodes.tree(episodes.labels[i])) for i in (0, -1))
+    first, last = (DatasetTree(episodes.tree(episodes.labels[i])) for i in (0, -1))
     dones = first.name("dones") or last.name("dones")
     explicit = first.name("terminated", "truncated", "terminals", "timeouts") or request.keys.get("truncated")
     name, notes = "Isaac Lab" if first.has("initial_state") else "robomimic", []

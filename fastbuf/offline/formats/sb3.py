@@ -11,7 +11,7 @@ from fastbuf.fields import Field, read_spec
 from fastbuf.nesting import leaves_of
 from fastbuf.offline.columns import Column, ranges
 from fastbuf.offline.report import NO_STEP, OVER_CAPACITY, count_dropped
-from fastbuf.offline.steps import Request, Steps, Table, merged
+from fastbuf.offline.steps import DatasetSteps, LoadOptions, Table, merged
 from fastbuf.offline.table import read_table
 from fastbuf.replay import ReplayBuffer
 
@@ -22,7 +22,7 @@ def is_buffer(source: Any) -> bool:
     return all(hasattr(source, name) for name in ("buffer_size", "n_envs", "pos", "full"))
 
 
-def read_sb3(buffer: Any, request: Request) -> Steps:
+def read_sb3(buffer: Any, request: LoadOptions) -> DatasetSteps:
     """One env's steps follow another's, so that every episode is contiguous."""
     is_ours = isinstance(getattr(buffer, "storage", None), ReplayBuffer)
     rings = (vars(buffer).get(name) for name in ("actions", "dones", "timeouts"))

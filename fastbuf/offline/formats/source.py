@@ -7,7 +7,7 @@ from fastbuf.offline import groups, names
 from fastbuf.offline.columns import Column, children, has_rows, readable, tree_of
 
 
-class Source:
+class DatasetTree:
     """A tree, whose top-level names are looked up without letter case or punctuation."""
 
     def __init__(self, given: Mapping[Any, Any], pattern: str | None = None) -> None:
@@ -32,10 +32,10 @@ class Source:
         name = self.name(*spellings)
         return readable(self.tree[name], name) if name else None
 
-    def group(self, *spellings: str) -> "Source | None":
+    def group(self, *spellings: str) -> "DatasetTree | None":
         name = self.name(*spellings)
         inner = children(self.tree[name]) if name else None
-        return None if inner is None else Source(inner)
+        return None if inner is None else DatasetTree(inner)
 
     def episodes(self, stem: str) -> list[str]:
         """The paths of the groups such as "data/demo_0" for the stem "data/demo", or those of `episodes=`.

@@ -3,13 +3,13 @@
 import numpy as np
 
 from fastbuf.offline.formats import torchrl
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 _LONGEST_EPISODE_BYTES = 1 << 24  # of its rewards. A file may declare any size.
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     obs, reward = source.name("obs"), source.column("reward")
     if not obs or not source.has("action") or not reward or source.has("next_obs"):
         return None

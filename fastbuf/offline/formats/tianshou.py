@@ -7,14 +7,14 @@ import numpy as np
 from fastbuf.offline import views
 from fastbuf.offline.columns import Column
 from fastbuf.offline.containers import hdf5
-from fastbuf.offline.formats.source import Source
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.steps import LoadOptions, Table
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     root: Any = source.tree
     if getattr(root, "name", None) == "/_meta":  # only its parent says which rows are written
-        source = Source(root := root.parent)
+        source = DatasetTree(root := root.parent)
     attrs = hdf5.attributes(root)
     if "_meta" not in source.keys or "maxsize" not in attrs or not (newest := source.column("last_index")):
         return None

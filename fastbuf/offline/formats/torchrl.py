@@ -13,16 +13,16 @@ from fastbuf.arrays import Array
 from fastbuf.offline import views
 from fastbuf.offline.columns import children, find, readable
 from fastbuf.offline.containers import folders, hdf5
-from fastbuf.offline.formats.source import Source, one_or_dict
+from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.report import listing
-from fastbuf.offline.steps import Request, Table
+from fastbuf.offline.steps import LoadOptions, Table
 
 _OUTCOME = ("reward", "terminated", "truncated", "done")
 # Also on both sides of a step, but no observations.
 _BOOKKEEPING = (*_OUTCOME, "is_init", "step_count", "episode_reward", "info", "traj_count")
 
 
-def tables(source: Source, request: Request) -> list[Table] | None:
+def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     table = _table(source, request)
     if table is None:
         return None
@@ -34,7 +34,7 @@ def tables(source: Source, request: Request) -> list[Table] | None:
     )
 
 
-def _table(source: Source, request: Request) -> Table | None:
+def _table(source: DatasetTree, request: LoadOptions) -> Table | None:
     nested = children(source.tree["next"]) if "next" in source.keys else None
     # `flatten_keys()` writes "next.reward".
     after = {key: f"next/{key}" for key in nested or ()}
@@ -86,12 +86,12 @@ def folded(table: Table, order: Array, axes: int) -> Table:
     return replace(table, tree=tree, seams=order.shape[1] * np.arange(1, len(order) + 1))
 
 
-def folder_tables(folder: Path, request: Request) -> list[Table] | None:
+def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
     """What a replay buffer's `dumps` writes: a whole ring, with time as its first axis."""
     storage = folder / "storage" if (folder / "storage").is_dir() else folder
     if not (storage / "storage_metadata.json").is_file() or not folders.is_tensordict(storage):
         return None
-    source = Source(folders.tensordict(storage))
+    source = DatasetTree(folders.tensordict(storage))
     table = _table(source, request) or Table(source.tree)
     batch = tuple(folders.read_json(storage / "meta.json")["shape"])
     length = folders.read_json(storage / "storage_metadata.json")["len"] // math.prod(batch[1:])

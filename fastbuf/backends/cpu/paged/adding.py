@@ -5,7 +5,7 @@ import ctypes
 from fastbuf._storage.layout import PRIORITY
 from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._storage.structs import Bytes, FrameRef, Span, State
-from fastbuf.backends.cpu.intake import Source, array_bytes, intake_at, read_inputs, value_of
+from fastbuf.backends.cpu.intake import HostInput, array_bytes, intake_at, read_inputs, value_of
 from fastbuf.backends.cpu.lowering.intrinsics import (
     as_ints,
     bytes_at,
@@ -22,7 +22,7 @@ from fastbuf.backends.cpu.ring import (
     DECLINED,
     LONG_CALL_BYTES,
     NEEDS_PAGES,
-    Plan,
+    RowPlan,
     as_plans,
     check_rows,
     write_priorities,
@@ -86,7 +86,7 @@ def add(
 
 
 @kernel
-def _frames_of(p: Paged, leaf: PagedLeaf, source: Source, i: int, room: Bytes) -> Bytes:
+def _frames_of(p: Paged, leaf: PagedLeaf, source: HostInput, i: int, room: Bytes) -> Bytes:
     """An input's stack, with one frame after the other. It may be put in `room` for that."""
     value = value_of(source, i, leaf.frames * leaf.frame)
     if leaf.place.run == 0:
@@ -109,7 +109,9 @@ def _head(leaf: PagedLeaf, env: int) -> Bytes:
 
 
 @kernel
-def _plan(p: Paged, s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_env: bool) -> int:
+def _plan(
+    p: Paged, s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int, one_env: bool
+) -> int:
     """As in `ring`. Returns where the pool will end."""
     id_, end = s.count, s.pool.end
     for i in range(len(plans)):
@@ -147,7 +149,7 @@ def _plan(p: Paged, s: State, sources: Span[Source], plans: Span[Plan], oldest: 
 
 @kernel
 def _each_frame(
-    p: Paged, s: State, sources: Span[Source], plans: Span[Plan], oldest: int, one_env: bool, task: int
+    p: Paged, s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int, one_env: bool, task: int
 ) -> None:
     """Count or store the frames that the rows and their pool entries need. Storing also renews the heads."""
     for queue in (p.rows, p.pool):

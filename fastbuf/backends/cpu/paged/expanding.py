@@ -28,7 +28,7 @@ _LONGER = 4
 
 
 @struct
-class Recent(Struct):
+class DecodedFrame(Struct):
     """A frame that this thread has decoded."""
 
     source: Int
@@ -36,8 +36,8 @@ class Recent(Struct):
     age: Int
 
 
-_RECENT_SIZE = ctypes.sizeof(Recent)
-_as_recent = viewer(Recent)
+_RECENT_SIZE = ctypes.sizeof(DecodedFrame)
+_as_recent = viewer(DecodedFrame)
 
 
 def scratch_bytes(leaf: PagedLeaf) -> int:
@@ -101,7 +101,7 @@ def _fill(
     stack: Span[FrameRef],
     target: Bytes,
     planes: Span[int],
-    recent: Span[Recent],
+    recent: Span[DecodedFrame],
     age: int,
 ) -> None:
     if stack[0].address == 0:  # padding

@@ -23,7 +23,7 @@ _PAGE_ROWS = 32
 _LEAST_PAGES = 256
 
 
-class Pages:
+class FramePages:
     """See `fastbuf._storage.protocol.Pages`. `bulk` is the memory that the ring is in."""
 
     def __init__(self, layout: Layout, s: State, memory: HostMemory, bulk: Any) -> None:

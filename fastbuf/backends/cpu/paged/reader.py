@@ -1,4 +1,4 @@
-"""The `Reader` of a buffer with paged leaves."""
+"""The `PagedReader` of a buffer with paged leaves."""
 
 import ctypes
 import math
@@ -15,7 +15,7 @@ from fastbuf.backends.cpu import helpers, reader
 from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.paged import expanding
-from fastbuf.backends.cpu.paged.pages import Pages
+from fastbuf.backends.cpu.paged.pages import FramePages
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.batch import Batch
 
@@ -23,7 +23,7 @@ _Job = ctypes.c_int64 * JOB_WORDS
 
 
 class Expander:
-    def __init__(self, pages: Pages, owners: Any) -> None:
+    def __init__(self, pages: FramePages, owners: Any) -> None:
         self.pages, self._owners, self._helpers = pages, owners, helpers.helper_count()
         self._expand = compiled(expanding.expand)
         self._scratch = [expanding.scratch_bytes(leaf) for leaf in pages.leaves]
@@ -75,12 +75,12 @@ class Expanding:
         return self._inner.deliver(room[1], shape, out)
 
 
-class Reader(reader.Reader):
-    def __init__(self, pages: Pages, layout: Any, s: Any, intake: int, owners: Any, *more: Any) -> None:
+class PagedReader(reader.CpuReader):
+    def __init__(self, pages: FramePages, layout: Any, s: Any, intake: int, owners: Any, *more: Any) -> None:
         self._expander = Expander(pages, owners)
         super().__init__(layout, s, intake, owners, *more)
 
-    def kind(self, batch: BatchLayout, bare: bool = False) -> reader.Kind:
+    def kind(self, batch: BatchLayout, bare: bool = False) -> reader.CpuRead:
         kind = super().kind(batch, bare)
         kind.stage = Expanding(kind.stage, batch, self._expander)
         kind.shared_draws = max(kind.shared_draws, LONG_CALL_BYTES // (self._s.row_size * batch.width))
