@@ -101,7 +101,7 @@ class Hindsight(HasOptions):
         core.store.refuse_capture("Hindsight")
         held = core.store.held()
         if new := range(max(self._checked, held.start), held.stop):
-            for place, batch in core.chunks(core.kind(["terminated"], bare=True), new):
+            for place, batch in core.chunks(core.kind(["terminated"], raw=True), new):
                 if np.count_nonzero(as_array("terminated", batch[TERMINATED])):
                     raise ValueError(
                         "This buffer holds terminated steps, and Hindsight cannot know whether they depend "

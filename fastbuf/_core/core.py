@@ -30,7 +30,7 @@ from fastbuf.priority import Prioritized, check_priority
 
 S = TypeVar("S", Records, Steps)
 
-# As `bare`: arrays that go into a batch, and so have its dtypes, even where NumPy has none like them.
+# As `raw`: arrays that go into a batch, and so have its dtypes, even where NumPy has none like them.
 AS_DELIVERED = "as delivered"
 
 _CHUNK_BYTES = 1 << 21
@@ -54,7 +54,7 @@ class Core(Generic[S]):
     Attributes:
         store: The backend. Outside this package, it is only for checkpoints' and inboxes' raw access.
         batch: What `sample` gives by default.
-        window: That of the read whose sampler is running.
+        window: While a sampler is being called, the options of the sequences that it draws for, or None.
         max_assigned: Whether `max_priority` may be below 1, or below a priority that is held.
         episodes: The table of `fastbuf._core.episodes`, once it is needed.
         reads_picks: Whether `gather` takes a choice that is a `Pick`.
@@ -161,14 +161,14 @@ class Core(Generic[S]):
         window: Window | None = None,
         adds: tuple[str, ...] = (),
         pad: bool = False,
-        bare: bool | str = False,
+        raw: bool | str = False,
     ) -> Any:
-        """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `bare`."""
+        """What `gather` needs for a kind of batch. See `BatchLayout`, and `Reader.kind` for `raw`."""
         if self.for_jax:
             to_jax.refuse_tracing()
-        if fields is None and not (window or adds or pad or bare):
+        if fields is None and not (window or adds or pad or raw):
             return self.store.reader.plain
-        return self._kinds.get(self.lock, fields, window, adds, pad, bare)
+        return self._kinds.get(self.lock, fields, window, adds, pad, raw)
 
     def sample(
         self,
@@ -256,7 +256,7 @@ class Core(Generic[S]):
         return int(n_step)
 
     def chunks(self, kind: Any, ids: range | Array) -> Iterator[tuple[slice, Any]]:
-        """Needs the lock. Bare batches of single steps, each with its place among `ids`."""
+        """Needs the lock. Raw batches of single steps, each with its place among `ids`."""
         rows = max(_CHUNK_BYTES // kind.batch.draw_size, 1)
         for first in range(0, len(ids), rows):
             some = ids[first : first + rows]
@@ -268,7 +268,7 @@ class Core(Generic[S]):
             raise TypeError(f"column takes the name of a field, but got {options.brief(name)}")
         if name not in self._known:
             raise ValueError(f"This buffer has no field {options.brief(name)}. Name one of {self._known}.")
-        kind = self.kind([name], bare=True)
+        kind = self.kind([name], raw=True)
         with self.lock:
             held = self.store.held()
             results: dict[int, Any] = {}
@@ -286,7 +286,7 @@ class Core(Generic[S]):
 
     def on_host(self, ids: range | Array, *columns: int) -> list[Array]:
         """Needs the lock. Some of the further columns, such as `TIMESTEP`, whatever the fields are named."""
-        kind = self.kind([], adds=tuple([DERIVED[column - ENV_ID] for column in columns]), bare=True)
+        kind = self.kind([], adds=tuple([DERIVED[column - ENV_ID] for column in columns]), raw=True)
         numbers = [kind.batch.extra + column for column in columns]
         results = [_empty_column(kind.batch.fields[number], len(ids)) for number in numbers]
         for place, batch in self.chunks(kind, ids):

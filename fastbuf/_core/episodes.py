@@ -173,6 +173,6 @@ def list_episodes(core: Core[Steps]) -> Episodes:
     with core.lock:
         firsts, lasts, envs, lengths, complete = table_of(core).spans(core)
         (rewards,), flags = core.on_host(firsts, RETURN_TO_GO), np.empty((2, len(lasts)), bool)
-        for place, batch in core.chunks(core.kind([], bare=True), lasts):
+        for place, batch in core.chunks(core.kind([], raw=True), lasts):
             flags[:, place] = [arrays.as_array("a flag", batch[flag]) for flag in (TERMINATED, TRUNCATED)]
     return Episodes(firsts, envs, lengths, rewards, flags[0], flags[1], complete)

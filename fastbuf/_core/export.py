@@ -29,7 +29,7 @@ def to_dict(core: Core[Steps]) -> dict[str, Any]:
     with core.lock:
         core.store.check()
         specs = core.schema.fields | {"has_next": HAS_NEXT.field}
-        kind = core.kind(list(specs), bare=True)
+        kind = core.kind(list(specs), raw=True)
         numbers = list(leaves_of({name: kind.batch.names[name] for name in specs}))
         held = core.held()
         envs, timesteps = core.on_host(held, ENV_ID, TIMESTEP)

@@ -40,7 +40,7 @@ class Kinds:
         window: Window | None,
         adds: tuple[str, ...],
         pad: bool,
-        bare: bool | str,
+        raw: bool | str,
     ) -> Any:
         """As `Core.kind`. It takes the core's lock only for a request that it does not remember."""
         # Checking names takes as long as a small gather, so those that have passed are remembered.
@@ -54,12 +54,12 @@ class Kinds:
                 given = tuple(fields)
             elif set(map(type, fields.values())) == {int}:
                 given = tuple(fields.items())
-        remembered, key = fields is None or given, (given, window, adds, pad, bare)
+        remembered, key = fields is None or given, (given, window, adds, pad, raw)
         if remembered and (kind := self._checked.get(key)) is not None:
             return kind
         fields = None if fields is None else self._read_fields(fields, window, adds)
         with lock:
-            kind = self._make(fields, window, adds, pad, bare)
+            kind = self._make(fields, window, adds, pad, raw)
             if remembered:
                 if len(self._checked) >= KEPT_KINDS:
                     self._checked.clear()
@@ -79,22 +79,22 @@ class Kinds:
         return fields
 
     def _make(
-        self, fields: Any, window: Window | None, adds: tuple[str, ...], pad: bool, bare: bool | str
+        self, fields: Any, window: Window | None, adds: tuple[str, ...], pad: bool, raw: bool | str
     ) -> Any:
-        key = (fields, window, adds, pad, bare)
+        key = (fields, window, adds, pad, raw)
         if (kind := self._made.pop(key, None)) is None:
-            if bare:  # no call before the capture would help
+            if raw:  # no call before the capture would help
                 self._store.refuse_capture("Reading whole columns or episodes")
             else:
                 check_added(self._names, adds)
-            wanted, narrow = None if fields is None else dict(fields), self._narrow and bare is not True
+            wanted, narrow = None if fields is None else dict(fields), self._narrow and raw is not True
             batch = BatchLayout(self._layout, self._names, wanted, window, adds, pad, narrow)
             if window and window.boundary == "edge" and "valid" in self._names and "valid" in batch.names:
                 raise ValueError(
                     "boundary='edge' would repeat this buffer's own field 'valid' into the padding, which "
                     "would then look valid. Pass boundary='pad', or give the field another name."
                 )
-            kind = self._store.reader.kind(batch, bool(bare))
+            kind = self._store.reader.kind(batch, bool(raw))
             if len(self._made) >= KEPT_KINDS:
                 del self._made[next(iter(self._made))]
                 self._checked.clear()

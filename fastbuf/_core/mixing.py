@@ -33,7 +33,7 @@ class Part(NamedTuple):
 class _Plan:
     """How the host makes one kind of mixed batch.
 
-    If all parts are on the CPU, they gather `direct`ly into it, or else a kernel joins their bare batches.
+    If all parts are on the CPU, they gather `direct`ly into it, or else a kernel joins their raw batches.
     Otherwise the output's library does.
     """
 
@@ -47,13 +47,13 @@ class _Plan:
                 batch.wanted,
                 window,
                 ("relabeled",) * bool(part.relabeling),
-                bare=self.in_kernel and AS_DELIVERED,
+                raw=self.in_kernel and AS_DELIVERED,
             )
             for part in parts
         ]
         self.direct: list[Any] = []  # each part's kind for that
         if self.in_kernel and not window and not any(part.relabeling or part.sampler for part in parts):
-            kinds = [part.core.kind(batch.wanted, adds=("source",), bare=AS_DELIVERED) for part in parts]
+            kinds = [part.core.kind(batch.wanted, adds=("source",), raw=AS_DELIVERED) for part in parts]
             self.direct = kinds if all(own.fits_into(batch) for own in kinds) else []
         self.row_bytes = _SHUFFLE_BYTES + 2 * batch.draw_size * is_host(kind.handoff.device)
         self.names = list(batch.names)
@@ -166,15 +166,15 @@ class Mixer:
             if count and not reader.can_draw():
                 return None
             n_step = None if n_step is None else part.core.read_n_step(n_step)
-        room, first, beta = kind.handoff.take(shape, out), 0, OWN_BETA if beta is None else beta
+        memory, first, beta = kind.handoff.take(shape, out), 0, OWN_BETA if beta is None else beta
         for number, count in enumerate(counts):
             if count:
                 core, share = self.parts[number].core, (shape[-1], first, count, number, len(counts))
                 readers[number].fill_part(
-                    plan.direct[number], room[0], places, share, n_step or core.n_step, core.gamma, beta
+                    plan.direct[number], memory[0], places, share, n_step or core.n_step, core.gamma, beta
                 )
                 first += count
-        return kind.handoff.deliver(room, shape, out)  # type: ignore[no-any-return]
+        return kind.handoff.deliver(memory, shape, out)  # type: ignore[no-any-return]
 
     def _device_mix(self, kind: Any) -> Any:
         from fastbuf.backends.cuda.mixing import DeviceMix

@@ -57,7 +57,7 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
     new.n_step, new.gamma, new.seeding.given = core.n_step, core.gamma, core.seeding.given
     (timesteps,), kind = (
         core.on_host(firsts, TIMESTEP),
-        core.kind([*core.schema.fields, "has_next"], bare=True),
+        core.kind([*core.schema.fields, "has_next"], raw=True),
     )
     # The steps that an episode has lost need ids too, which are evicted from the start.
     lost = int(timesteps.max(initial=0))
@@ -90,7 +90,7 @@ def _chunks(
     """The ids of these episodes, up to `most` at a time, and where each episode's lie among them."""
 
     def windows(starts: Any, length: int) -> Array:
-        kind = core.kind([], Window(1 << (length - 1).bit_length(), "pad"), bare=True)  # so kinds are few
+        kind = core.kind([], Window(1 << (length - 1).bit_length(), "pad"), raw=True)  # so kinds are few
         return arrays.as_array("ids", core.gather(kind, Choice(None, ids=starts), 1)[IDS]).copy()
 
     episode = 0

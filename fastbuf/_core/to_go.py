@@ -19,7 +19,7 @@ def returns_to_go(core: Core[Any], held: range) -> Array:
     envs, timesteps = core.on_host(held, ENV_ID, TIMESTEP)
     order, shape = envs.argsort(kind="stable"), core.layout.outputs[REWARD].shape
     sums = np.empty((len(held), *shape))
-    for place, batch in core.chunks(core.kind(["reward"], bare=True), held.start + order):
+    for place, batch in core.chunks(core.kind(["reward"], raw=True), held.start + order):
         sums[place] = arrays.as_array("reward", batch[REWARD])
     episodes = np.cumsum((timesteps[order] == 0) | (np.diff(envs[order], prepend=-1) != 0))
     # After each pass, a row has the sum of twice as many steps. Differences of one long sum would lose

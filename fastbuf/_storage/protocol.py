@@ -98,8 +98,8 @@ class Reader(Protocol):
     def plain(self) -> Any:
         """The `kind` of batch that the store was made with."""
 
-    def kind(self, batch: BatchLayout, bare: bool = False) -> Any:
-        """What `read` needs for such batches. A `bare` one is only the backend's array for each column."""
+    def kind(self, batch: BatchLayout, raw: bool = False) -> Any:
+        """What `read` needs for such batches. A `raw` one is only the backend's array for each column."""
 
     def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
         """What `read` does for the most usual call, more quickly."""

@@ -16,20 +16,20 @@ from fastbuf.backends.cpu.leases import KeptMemory, aligned_offsets, column_keys
 from fastbuf.batch import Batch
 
 # The arrays to gather a batch into, then what `deliver` needs.
-Room: TypeAlias = tuple[Columns, Any, Any]
+BatchMemory: TypeAlias = tuple[Columns, Any, Any]
 _ndarray = np.ndarray
 
 
-class Stage(Protocol):
-    """What kernels gather a batch for. The first item of a room is their arrays."""
+class Destination(Protocol):
+    """What kernels gather a batch for. Their arrays are the first item of a `BatchMemory`."""
 
     def take(self, shape: Shape, out: Batch | None) -> Any: ...
 
-    def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Batch: ...
+    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Batch: ...
 
 
 class InPlace(Handoff):
-    """The data of a batch is its `Room`: the arrays, the caller's way to them by key, and their addresses."""
+    """A batch keeps its `BatchMemory`: the arrays, the same by key for the caller, and their addresses."""
 
     def __init__(self, layout: BatchLayout, kept: KeptMemory, output: str, device: Any = "cpu") -> None:
         """Only JAX takes another `device`, and makes the copy to it itself."""
@@ -43,9 +43,9 @@ class InPlace(Handoff):
     def _wrapper(self) -> Wrap:
         keys = self._column_keys
         if self._torch is None:
-            return lambda room, shape, column: room[1][keys[column]]
+            return lambda memory, shape, column: memory[1][keys[column]]
         to_tensor = capsule_reader(self._torch)
-        return lambda room, shape, column: to_tensor(room[1][keys[column]].__dlpack__())
+        return lambda memory, shape, column: to_tensor(memory[1][keys[column]].__dlpack__())
 
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         arrays, _, addresses = data
@@ -53,8 +53,8 @@ class InPlace(Handoff):
             addresses += [array.ctypes.data for array in arrays]
         return addresses[column]  # type: ignore[no-any-return]
 
-    def take(self, shape: Shape, out: Batch | None) -> Room:
-        """Room to gather a batch into."""
+    def take(self, shape: Shape, out: Batch | None) -> BatchMemory:
+        """Memory to gather a batch into."""
         if out is not None:
             return self.data_of(out, shape)  # type: ignore[no-any-return]
         layout = self._layout
@@ -70,25 +70,25 @@ class InPlace(Handoff):
         # Views, because kernels trust the shapes of the arrays.
         return arrays, dict(zip(self._column_keys, map(np.ndarray.view, arrays), strict=True)), []
 
-    def deliver(self, room: Room, shape: Shape, out: Batch | None) -> Batch:
-        """The batch for the room that `take` gave, which is now filled."""
+    def deliver(self, memory: BatchMemory, shape: Shape, out: Batch | None) -> Batch:
+        """The batch for the memory that `take` gave, which is now filled."""
         if out is not None:
             return self.refilled(out)
         maker = self._maker
         if self._torch is None or self._halves or self._in_inference_mode():
-            return maker.make(room, shape)
+            return maker.make(memory, shape)
         # What `make` would do, with two Python calls fewer for each field.
-        read, columns, keys, wrapped = self._from_capsule, room[1], self._column_keys, {}
+        read, columns, keys, wrapped = self._from_capsule, memory[1], self._column_keys, {}
         for name, column in maker.plain:
             wrapped[name] = read(columns[keys[column]].__dlpack__())
-        return maker.make(room, shape, wrapped)
+        return maker.make(memory, shape, wrapped)
 
 
 class RawHostArrays(InPlace):
     """Gives the arrays themselves, for the package's own use."""
 
-    def deliver(self, room: Room, shape: Shape, out: Batch | None) -> Any:
-        return Lent(room[0], room[1])
+    def deliver(self, memory: BatchMemory, shape: Shape, out: Batch | None) -> Any:
+        return Lent(memory[0], memory[1])
 
 
 class Lent(tuple[Any, ...]):
@@ -107,14 +107,14 @@ class Widening:
         self._inner, self._columns = inner, columns
 
     def take(self, shape: Shape, out: Batch | None) -> Any:
-        room = self._inner.take(shape, out)
-        arrays = list(room[0])
+        memory = self._inner.take(shape, out)
+        arrays = list(memory[0])
         for column in self._columns:  # kernels count its bytes in float32s
             arrays[column] = np.empty(-(-arrays[column].size // 2), np.float32)
-        return tuple(arrays), room
+        return tuple(arrays), memory
 
-    def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Any:
+    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Any:
         for column in self._columns:
-            wide = room[1][0][column].reshape(-1).view(np.uint32)
-            np.left_shift(room[0][column].view(np.uint16)[: len(wide)], 16, out=wide, dtype=np.uint32)
-        return self._inner.deliver(room[1], shape, out)
+            wide = memory[1][0][column].reshape(-1).view(np.uint32)
+            np.left_shift(memory[0][column].view(np.uint16)[: len(wide)], 16, out=wide, dtype=np.uint32)
+        return self._inner.deliver(memory[1], shape, out)

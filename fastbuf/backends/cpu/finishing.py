@@ -4,7 +4,7 @@ from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TIMESTEP, VALID, WEIGH
 from fastbuf.backends.cpu.intake import array_bytes
 from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_floats, as_ints, part, zero
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
-from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, entry_in, extra, outputs_at
+from fastbuf.backends.cpu.outputs import Outputs, copied_ids, entry_in, extra, outputs_at, point_columns
 from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, rewards_of, row_of, state_at
 
 _AHEAD = 8
@@ -18,7 +18,7 @@ def is_blank(out: Outputs, entry: int) -> bool:
 def derive(state: int, outputs: int, arrays: Object) -> bool:
     """Fill in `env_id` and `timestep`."""
     s, out = state_at(state), outputs_at(outputs)
-    aim(out, arrays)
+    point_columns(out, arrays)
     ids = copied_ids(out)
     for column in (ENV_ID, TIMESTEP):
         values = as_ints(extra(out, column))
@@ -39,7 +39,7 @@ def sum_returns(
     """
     s, out, entries = state_at(state), outputs_at(outputs), as_ints(array_bytes(order, 8))
     done, sums = as_ints(array_bytes(env_rows, 8)), as_floats(array_bytes(env_sums, 8))
-    aim(out, arrays)
+    point_columns(out, arrays)
     for k in range(len(entries) - 1, -1, -1):
         at = entry_in(out, out.grid.extra + RETURN_TO_GO, entries[k])
         if at < 0:
@@ -61,7 +61,7 @@ def sum_returns(
 def blank_padding(outputs: int, arrays: Object) -> bool:
     """Give zeros to the entries that are not valid, a run at a time. All columns have all positions."""
     out = outputs_at(outputs)
-    aim(out, arrays)
+    point_columns(out, arrays)
     valid, stop = as_flags(extra(out, VALID)), 0
     while stop < len(valid):
         first = stop

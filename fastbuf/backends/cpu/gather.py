@@ -17,7 +17,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     restore_gil,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
-from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, outputs_at
+from fastbuf.backends.cpu.outputs import Outputs, copied_ids, outputs_at, point_columns
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
@@ -59,7 +59,7 @@ def fill(
     """Fill a tuple of arrays, and count its draws unless `group` is 0. False if there is nothing to draw."""
     s, out, job = state_at(state), outputs_at(outputs), ints_at(job_address, JOB_WORDS)
     if task != HELP:
-        aim(out, arrays)
+        point_columns(out, arrays)
         ids, weights = copied_ids(out), as_float32s(out.columns[WEIGHT])
         if task == DRAW and not draw(s, intake_at(intake), s.tree, ids, weights, group, 1, beta):
             return False

@@ -14,7 +14,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     prefetch,
 )
 from fastbuf.backends.cpu.lowering.jit import Object
-from fastbuf.backends.cpu.outputs import aim, copied_ids, extra, outputs_at
+from fastbuf.backends.cpu.outputs import copied_ids, extra, outputs_at, point_columns
 from fastbuf.backends.cpu.rows import HEADER_SIZE, id_of, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
 from fastbuf.backends.cpu.tracks import ends_on_placeholder, hop, keeps_pace, likely_row, steps_after
@@ -35,7 +35,7 @@ def put_goals(
 ) -> bool:
     """For ids that were placed, before their draws are counted. See `GoalRule`."""
     s, out, index = state_at(state), outputs_at(outputs), index_at(tracks)
-    aim(out, arrays)
+    point_columns(out, arrays)
     ids, goals, steps = copied_ids(out), as_ints(extra(out, GOAL_IDS)), as_ints(extra(out, GOAL_STEPS))
     rate, obs_end = math.log(discount) if discount > 0.0 else -math.inf, HEADER_SIZE
     for k in range(len(s.obs)):

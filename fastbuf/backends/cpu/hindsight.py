@@ -13,7 +13,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     prefetch,
 )
 from fastbuf.backends.cpu.lowering.jit import Object
-from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
+from fastbuf.backends.cpu.outputs import extra, outputs_at, point_columns
 from fastbuf.backends.cpu.rows import (
     following,
     has_next,
@@ -69,7 +69,7 @@ def relabel(
 ) -> bool:
     """Change the relabeled rows of a gathered batch."""
     s, out = state_at(state), outputs_at(address)
-    aim(out, arrays)
+    point_columns(out, arrays)
     outputs, ids, relabeled = out.columns, as_ints(out.columns[IDS]), as_flags(extra(out, RELABELED))
     goals = as_ints(array_bytes(tuple_items(work)[GOAL_ROWS], 8))
     rewards = as_float32s(array_bytes(tuple_items(work)[REWARDS], 4))

@@ -23,7 +23,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     zero,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, compiled, kernel
-from fastbuf.backends.cpu.outputs import aim, extra, outputs_at
+from fastbuf.backends.cpu.outputs import extra, outputs_at, point_columns
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import state_at
 from fastbuf.backends.cpu.sampling import count_draws, draw, split_mix
@@ -40,14 +40,14 @@ def shuffled(key: int, draws: int, stride: int, rows: int, group: int) -> Array:
     The rest is room for `draw_part`. `key` and `draws` are the generator of the first part, which uses
     `stride` numbers in a call. So each call of a shaped batch is shuffled as if it were made alone.
     """
-    room = np.empty(4 * rows, np.int64)
-    compiled(shuffle)(key, draws, stride, room, group)
-    return room
+    workspace = np.empty(4 * rows, np.int64)
+    compiled(shuffle)(key, draws, stride, workspace, group)
+    return workspace
 
 
-def shuffle(key: int, draws: int, stride: int, room: Object, group: int) -> bool:
+def shuffle(key: int, draws: int, stride: int, workspace: Object, group: int) -> bool:
     """A Fisher-Yates shuffle of each call's places."""
-    places = as_ints(array_bytes(room, 8))
+    places = as_ints(array_bytes(workspace, 8))
     for first in range(0, len(places) // 4, group):
         seed = split_mix(~key, draws + first // group * stride)
         for i in range(first, first + group):
@@ -63,7 +63,7 @@ def draw_part(
     intake: int,
     outputs: int,
     arrays: Object,
-    room: Object,
+    workspace: Object,
     group: int,
     first: int,
     count: int,
@@ -72,8 +72,8 @@ def draw_part(
     beta: float,
 ) -> bool:
     """Draw and count the rows of part `source`, which are `count` from `first` on in each call."""
-    s, out, words = state_at(state), outputs_at(outputs), as_ints(array_bytes(room, 8))
-    aim(out, arrays)
+    s, out, words = state_at(state), outputs_at(outputs), as_ints(array_bytes(workspace, 8))
+    point_columns(out, arrays)
     rows = len(words) // 4
     draws = rows // group * count
     out.places, out.drawn = part(words, rows, draws), part(words, 2 * rows, draws)
@@ -101,7 +101,7 @@ def join(outputs: int, arrays: Object, parts: Object, plan: Object, shuffle: Obj
         as_ints(array_bytes(tuple_items(plan)[COLUMNS], 8)),
     )
     rows = as_ints(array_bytes(tuple_items(plan)[ROOM], 8))
-    aim(out, arrays)
+    point_columns(out, arrays)
     group, count, sources = len(rows), len(counts), as_ints(extra(out, PART))
     for call in range(len(places) // group):
         own, at = part(sources, call * group, group), call * group

@@ -31,7 +31,7 @@ def _nobody() -> None:
 
 
 class Block:
-    """Room for one batch.
+    """Memory for one batch.
 
     Attributes:
         arrays: Its columns, for kernels to fill. They are never handed out.

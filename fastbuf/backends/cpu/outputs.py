@@ -38,7 +38,7 @@ outputs_at = struct_at(Outputs)
 
 
 @inlined
-def aim(out: Outputs, address: int) -> None:
+def point_columns(out: Outputs, address: int) -> None:
     """Point the columns at the arrays in a tuple."""
     arrays = tuple_items(address)
     for column in range(len(out.columns)):

@@ -15,7 +15,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     prefetch,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
-from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
+from fastbuf.backends.cpu.outputs import Outputs, copied_ids, extra, first_entry, outputs_at, point_columns
 from fastbuf.backends.cpu.rows import following, header_at, header_of, id_of, row_of, state_at
 from fastbuf.backends.cpu.tracks import hop, steps_before
 
@@ -46,7 +46,7 @@ def place_rows(state: int, outputs: int, arrays: Object, chosen: Object) -> bool
     for i in range(len(given)):
         if not s.oldest <= given[i] < s.count:
             return False
-    aim(out, arrays)
+    point_columns(out, arrays)
     ids, weights = as_ints(out.columns[IDS]), as_float32s(out.columns[WEIGHT])
     for i in range(len(given)):
         ids[i], weights[i] = given[i], 1.0
@@ -58,7 +58,7 @@ def place(
 ) -> bool:
     """`chosen` and `weights` are arrays, or None for weights of 1. `tracks` is needed for earlier steps."""
     s, out, starts = state_at(state), outputs_at(outputs), as_ints(array_bytes(chosen, 8))
-    aim(out, arrays)
+    point_columns(out, arrays)
     out.inner = inner
     if weights:
         copy(out.columns[WEIGHT], array_bytes(weights, 4))

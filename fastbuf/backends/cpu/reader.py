@@ -40,7 +40,7 @@ from fastbuf.backends.cpu import (
     uneven,
 )
 from fastbuf.backends.cpu.allocation import HostMemory
-from fastbuf.backends.cpu.delivery import InPlace, RawHostArrays, Stage, Widening
+from fastbuf.backends.cpu.delivery import Destination, InPlace, RawHostArrays, Widening
 from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.leases import KeptMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
@@ -62,7 +62,7 @@ class CpuRead:
 
     Attributes:
         outputs: The address of its `Outputs`.
-        stage: What kernels gather for: the `handoff`, or a step on the way to it.
+        destination: What kernels gather for: the `handoff`, or a step on the way to it.
         shared_draws: From this many on, threads share the copying.
     """
 
@@ -80,7 +80,7 @@ class CpuRead:
         wide = [
             c for c, field in enumerate(batch.fields) if field.bfloat16 and field.nbytes and not batch.narrow
         ]
-        self.stage: Stage = Widening(handoff, wide) if wide else handoff
+        self.destination: Destination = Widening(handoff, wide) if wide else handoff
         filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
         self.derives, self.sums = bool(filled[ENV_ID] or filled[TIMESTEP]), bool(filled[RETURN_TO_GO])
         self.copied = batch.extra + COPIED if filled[COPIED] else IDS
@@ -92,7 +92,7 @@ class CpuRead:
             alike
             and self.fill is compiled(gather.fill)
             and not (self.derives or self.sums)
-            and self.stage is self.handoff
+            and self.destination is self.handoff
         )
 
 
@@ -111,10 +111,10 @@ class CpuReader:
         self.device = self.plain.handoff.device
         self.indexes = Indexes(layout, self._state, HostMemory, _write)
 
-    def kind(self, batch: BatchLayout, bare: bool = False) -> CpuRead:
+    def kind(self, batch: BatchLayout, raw: bool = False) -> CpuRead:
         kind = CpuRead(
             batch,
-            RawHostArrays(batch, self.kept, "numpy") if bare else self._handoff(batch),
+            RawHostArrays(batch, self.kept, "numpy") if raw else self._handoff(batch),
             self._helpers > 0,
         )
         if self._layout.vector_reward and batch.positions[REWARD]:
@@ -145,16 +145,16 @@ class CpuReader:
 
     def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
         shape, kind = (rows,), self.plain
-        room = kind.stage.take(shape, out)
+        memory = kind.destination.take(shape, out)
         if rows < kind.shared_draws:
             drawn = kind.fill(
-                self._state, self._intake, kind.outputs, room[0], gather.DRAW, rows, n_step, gamma, beta, 0
+                self._state, self._intake, kind.outputs, memory[0], gather.DRAW, rows, n_step, gamma, beta, 0
             )
         else:
-            drawn = self._fill(kind, room[0], rows, gather.DRAW, rows, n_step, gamma, beta)
+            drawn = self._fill(kind, memory[0], rows, gather.DRAW, rows, n_step, gamma, beta)
         if not drawn:
             raise inputs.nothing_to_draw(self._held())
-        return kind.stage.deliver(room, shape, out)
+        return kind.destination.deliver(memory, shape, out)
 
     def read(
         self,
@@ -171,15 +171,15 @@ class CpuReader:
             ids = self.pick(window, shape, pick)
         if type(ids) is np.ndarray and not kind.batch.extra and weights is None and 0 < ids.size < 4096:
             ids = inputs.read_integers("ids", ids)  # the usual case, in one call
-            room = kind.stage.take(ids.shape, out)
-            if compiled(placing.place_rows)(self._state, kind.outputs, room[0], ids):
-                self._fill(kind, room[0], ids.size, gather.PLACED, group, n_step, gamma, beta)
-                return kind.stage.deliver(room, ids.shape, out)
+            memory = kind.destination.take(ids.shape, out)
+            if compiled(placing.place_rows)(self._state, kind.outputs, memory[0], ids):
+                self._fill(kind, memory[0], ids.size, gather.PLACED, group, n_step, gamma, beta)
+                return kind.destination.deliver(memory, ids.shape, out)
         if shape is None or ids is not None:
             ids = self._accepted(kind, ids)
             shape = ids.shape
-        room = kind.stage.take(shape, out)
-        arrays, draws = room[0], math.prod(shape)
+        memory = kind.destination.take(shape, out)
+        arrays, draws = memory[0], math.prod(shape)
         if ids is None and not window and not goal_rule:
             if not self._fill(kind, arrays, draws, gather.DRAW, group, n_step, gamma, beta):
                 raise inputs.nothing_to_draw(self._held())
@@ -188,7 +188,7 @@ class CpuReader:
                 array.fill(0)
             arrays[IDS].fill(-1)
             arrays[WEIGHT].fill(1)
-            return kind.stage.deliver(room, shape, out)
+            return kind.destination.deliver(memory, shape, out)
         elif draws:
             if ids is None:
                 ids, weights = self._drawn(kind, draws, group, beta)
@@ -206,7 +206,7 @@ class CpuReader:
                 compiled(hindsight.relabel)(*where, work, goal_rule.achieved, goal_rule.desired, gamma)
         if kind.batch.extra:
             self._finish(kind, arrays)
-        return kind.stage.deliver(room, shape, out)
+        return kind.destination.deliver(memory, shape, out)
 
     def check_room(self, kind: CpuRead, shape: Shape) -> None:
         nbytes = math.prod(shape) * kind.batch.draw_size
@@ -310,7 +310,7 @@ class CpuReader:
         self,
         kind: CpuRead,
         arrays: Columns,
-        room: Array,
+        workspace: Array,
         share: tuple[int, int, int, int, int],
         n_step: int,
         gamma: float,
@@ -318,16 +318,18 @@ class CpuReader:
     ) -> None:
         """Draw into a mix's batch, with a `kind` for that alone. For `share`, see `joining.draw_part`."""
         where = (self._state, self._intake, kind.outputs, arrays)
-        compiled(joining.draw_part)(*where, room, *share, beta)
-        self._fill(kind, arrays, len(room) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta)
+        compiled(joining.draw_part)(*where, workspace, *share, beta)
+        self._fill(
+            kind, arrays, len(workspace) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta
+        )
 
     def join(
         self, kind: CpuRead, shape: Shape, parts: Columns, plan: Columns, places: Array, out: Any
     ) -> Batch:
-        """The batch of a mix, from bare batches of this backend. See `joining.join`."""
-        room = kind.handoff.take(shape, out)
-        compiled(joining.join)(kind.outputs, room[0], parts, plan, places)
-        return kind.handoff.deliver(room, shape, out)
+        """The batch of a mix, from raw batches of this backend. See `joining.join`."""
+        memory = kind.handoff.take(shape, out)
+        compiled(joining.join)(kind.outputs, memory[0], parts, plan, places)
+        return kind.handoff.deliver(memory, shape, out)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
         seed, newest, envs, distinct, per_env = how

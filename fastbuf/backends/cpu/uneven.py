@@ -31,7 +31,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     zero,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
-from fastbuf.backends.cpu.outputs import Outputs, aim, copied_ids, extra, first_entry, outputs_at
+from fastbuf.backends.cpu.outputs import Outputs, copied_ids, extra, first_entry, outputs_at, point_columns
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import has_next, header_of, is_truncated, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import count_draws
@@ -55,7 +55,7 @@ def fill(
     """As `gather.fill`, for ids that were placed. Padding gets its zeros here."""
     s, out, job, size = state_at(state), outputs_at(outputs), ints_at(job_address, JOB_WORDS), LONG_CALL_BYTES
     if task != HELP:
-        aim(out, arrays)
+        point_columns(out, arrays)
         draws, size = len(as_float32s(out.columns[WEIGHT])), bytes_of(out)
         if group:
             count_draws(s, draws, group, out.grid.numbers)

@@ -56,7 +56,7 @@ class Call:
     # What lets a later call with like inputs use it again.
     steps: list[Step] = field(default_factory=list)
     ids: Span[int] | None = None  # of an add: where its launches put the ids
-    aim: Callable[[list[int]], Any] = len  # takes each input's address, and ignores it unless `repeatable`
+    set_addresses: Callable[[list[int]], Any] = len  # does nothing unless `repeatable`
 
     @property
     def repeatable(self) -> bool:
@@ -212,7 +212,7 @@ class DeviceIntake:
         call = Call(struct, self._kernels.argument(struct), unchecked, foreign, staged.get(WHERE), keep)
         if call.repeatable:
             words = (ctypes.c_int64 * (_INPUT_WORDS * len(values))).from_buffer(struct)
-            call.aim = functools.partial(words.__setitem__, slice(None, None, _INPUT_WORDS))
+            call.set_addresses = functools.partial(words.__setitem__, slice(None, None, _INPUT_WORDS))
         return call
 
     def _check_capture(self, located: list[Any], flags: set[int], shape: Shape) -> None:

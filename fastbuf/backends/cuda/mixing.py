@@ -45,11 +45,11 @@ class DeviceMix:
             first.phased("shuffle_mix", rows, len(ShufflePhase), order, rows, shape[-1], shares[0].rows)
         )
         for share, own in zip(shares, self._part_forms(shape, shares), strict=True):
-            aim = [
+            setup = [
                 (setattr, own.memory, "address", address),
                 (setattr, own.memory.share.order, "address", order),
             ]
-            self._readers[share.source].fill_part(own, aim, share)
+            self._readers[share.source].fill_part(own, setup, share)
         return self._handoff.deliver(block, form, out)
 
     def _part_forms(self, shape: Shape, shares: Sequence[Share]) -> list[Form]:

@@ -67,11 +67,11 @@ class CudaReader:
         self._beta_increment = priority.beta_increment if priority else 0.0
 
     @waits("The first batch of its kind", _WARM_UP)
-    def kind(self, batch: BatchLayout, bare: bool = False) -> CudaRead:
+    def kind(self, batch: BatchLayout, raw: bool = False) -> CudaRead:
         session = self.session
         handoff = (
             RawDeviceArrays(batch, "cupy", session)
-            if bare
+            if raw
             else self._handoff_class(batch, self._output, session)
         )
         return CudaRead(batch, handoff)
@@ -122,8 +122,8 @@ class CudaReader:
         block, address = handoff.take(form, out)
         if (held := self._known_held()) is not None and not held:
             raise inputs.nothing_to_draw(held)
-        aim = [(setattr, form.memory, "address", address), (setattr, self._beta, "value", beta)]
-        self._run_counted(aim + steps, 1, rows, 1)
+        setup = [(setattr, form.memory, "address", address), (setattr, self._beta, "value", beta)]
+        self._run_counted(setup + steps, 1, rows, 1)
         return handoff.deliver(block, form, out)
 
     @queues
@@ -162,8 +162,8 @@ class CudaReader:
         self._refuse_now(batch.window, share.choice)
 
     @queues
-    def fill_part(self, form: Form, aim: list[Step], share: Share) -> None:
-        self._fill(form, aim, share.choice, share.n_step, share.gamma)
+    def fill_part(self, form: Form, setup: list[Step], share: Share) -> None:
+        self._fill(form, setup, share.choice, share.n_step, share.gamma)
 
     def _keys(self, window: Window | None, choice: Choice, goals: bool) -> tuple[Key | None, Key | None]:
         """The indexes that a read needs: of starts, and of tracks."""
@@ -189,14 +189,14 @@ class CudaReader:
     def _fill(
         self,
         form: Form,
-        aim: list[Step],
+        setup: list[Step],
         choice: Choice,
         n_step: int,
         gamma: float,
         given: Call | None = None,
         goal_rule: Relabeling | GoalRule | None = None,
     ) -> None:
-        """Choose, place and gather. `aim` points the form at its block, and `given` has the caller's ids."""
+        """Choose, place and gather. `setup` points the form at its block, and `given` has the caller's ids."""
         session, batch, draws = self.session, form.columns.batch, form.memory.draws
         group, window = choice.shape[-1] if choice.shape else 0, batch.window
         starts, tracks = map(self._index, self._keys(window, choice, bool(goal_rule)))
@@ -218,16 +218,16 @@ class CudaReader:
         if window:
             session.mirror.faults.window = window
             if given and window.whole and not given.unchecked:  # ids from the host are refused at once
-                session.run(aim + steps)
+                session.run(setup + steps)
                 self._raise_now()
                 steps = []
             steps += session.spread("place_windows", draws, form.argument, tracks)
         elif type(goal_rule) is GoalRule:
             steps += session.spread("put_goals", draws, form.argument, tracks, group, *goal_rule)
         elif type(goal_rule) is Relabeling:
-            relabel, _kept = self._judged(goal_rule, form, aim + steps, tracks, n_step, gamma)
+            relabel, _kept = self._judged(goal_rule, form, setup + steps, tracks, n_step, gamma)
             steps = []
-        steps = aim + steps + self._gather(form, group, draws_itself, n_step, gamma) + relabel
+        steps = setup + steps + self._gather(form, group, draws_itself, n_step, gamma) + relabel
         self._run_counted(steps, group and draws // group, group and draws, batch.numbers)
 
     def _check_ids(self, batch: BatchLayout, ids: Array) -> None:

@@ -135,8 +135,8 @@ class CudaStore:
             call = session.intake.read(values, (rows,))
             self._plan_add(call, rows, env)
             session.repeats.keep(key, call)
-        # Once it is kept, a signal handler's call may aim it elsewhere.
-        steps = call.steps if key is None or call.keep else [(call.aim, addresses), *call.steps]
+        # Once it is kept, a signal handler's call may point it elsewhere.
+        steps = call.steps if key is None or call.keep else [(call.set_addresses, addresses), *call.steps]
         ids = session.scratch.result((rows,), _INT64)
         if rows:
             self._add(call, steps, rows, ids.data.ptr)
@@ -226,7 +226,7 @@ class CudaStore:
         session = self.session
         call, key, addresses = session.repeats.find((ids, None, None, priorities), source, parts)
         if call is not None:
-            session.run([(call.aim, addresses), *call.steps])
+            session.run([(call.set_addresses, addresses), *call.steps])
             return
         call, shape = session.with_ids(ids, self._check_issued, (priorities,))
         call.struct.source, call.struct.parts = source, parts

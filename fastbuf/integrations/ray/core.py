@@ -86,19 +86,19 @@ class ShardedCore(Core[Steps]):
             ids = inputs.read_integers("ids", ids)
             shape = ids.shape
         assert shape is not None
-        room, rows = kind.handoff.take(shape, out), math.prod(shape)
+        memory, rows = kind.handoff.take(shape, out), math.prod(shape)
         betas = self._betas(rows // shape[-1] if choice.shape else 0)
         if ids is None:
             used = betas[:-1] if beta == OWN_BETA else [beta] * (len(betas) - 1)
             parts, weights = self._drawn(rows, request, used)
         else:
             parts = self._fetched(layout, ids.reshape(-1), request)
-        _scatter(layout, shape, room[0], parts)
-        room[0][WEIGHT][...] = 1 if weights is None else weights.reshape(shape)
+        _scatter(layout, shape, memory[0], parts)
+        memory[0][WEIGHT][...] = 1 if weights is None else weights.reshape(shape)
         if choice.shape:
             _, numbers, sampled = self.store.generator()
             self.set_state(draws=numbers + rows, sampled=sampled + rows, beta=betas[-1])
-        return kind.handoff.deliver(room, shape, out)
+        return kind.handoff.deliver(memory, shape, out)
 
     def _betas(self, calls: int) -> list[float]:
         """That of each call, and the one after."""

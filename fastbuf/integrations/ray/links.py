@@ -17,7 +17,7 @@ from fastbuf.integrations.ray import draws
 from fastbuf.integrations.ray.actors import Remote
 from fastbuf.integrations.ray.errors import ShardLostError, ShardLostWarning
 from fastbuf.integrations.ray.numbering import unused_number
-from fastbuf.integrations.ray.shard import News, Status, Update
+from fastbuf.integrations.ray.shard import LearnerState, Status, Update
 from fastbuf.nesting import map_leaves
 
 _MOST_WAITING_UPDATES = 16
@@ -65,8 +65,10 @@ class ShardLinks:
             elsewhere = next((largest for largest, other in top if other != shard), 0.0)
             with self._updates_lock:
                 updates, self._updates[shard] = self._updates[shard], []
-            news = News(int(self._issued[shard]), elsewhere, self.alpha, self._cleared, self._hold, updates)
-            self._asked[shard] = self.remotes[shard].send("ask", news, method, *own)
+            learner = LearnerState(
+                int(self._issued[shard]), elsewhere, self.alpha, self._cleared, self._hold, updates
+            )
+            self._asked[shard] = self.remotes[shard].send("ask", learner, method, *own)
         results = []
         for shard in arguments:
             status, result = self._receive(self._asked, shard)
@@ -101,7 +103,7 @@ class ShardLinks:
     def _note(self, shard: int, status: Status) -> None:
         before = self.statuses.get(shard, status)
         self.statuses[shard], self._issued[shard] = status, status.issued
-        if status.life != before.life:
+        if status.run != before.run:
             self.restarts += 1
             now = f"the {status.restored:,} rows of its last save" if status.restored else "no rows"
             warnings.warn(

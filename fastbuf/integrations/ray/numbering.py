@@ -1,7 +1,7 @@
 """The ids of a shard's rows. The id that callers see is `number * shards + shard`.
 
 A buffer that is loaded from a checkpoint gives its next row the local id that a lost row had. So a row also
-has a number, and each life of a shard numbers its new rows from a place that no earlier life has reached.
+has a number, and each run of a shard numbers its new rows from a place that no earlier run has reached.
 """
 
 import secrets
@@ -23,13 +23,13 @@ def unused_number(shards: int) -> int:
 
 
 class Numbering:
-    """`spans` has the first local id and the first number of each life that may still have rows."""
+    """`spans` has the first local id and the first number of each run that may still have rows."""
 
     def __init__(self, spans: Iterable[tuple[int, int]] = ()) -> None:
         self.spans = [(local, number) for local, number in spans]
 
     def begin(self, local: int, number: int, oldest: int) -> None:
-        """Number the rows from this local id on anew, and forget the lives with no rows from `oldest` on."""
+        """Number the rows from this local id on anew, and forget the runs with no rows from `oldest` on."""
         self.spans = [(first, n) for first, stop, n in self._bounded(local) if stop > max(first, oldest)]
         self.spans.append((local, number))
 

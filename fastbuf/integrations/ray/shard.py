@@ -34,7 +34,7 @@ _MOST_DEFERRED = 64
 _FORMER_WRITERS = 4096
 
 
-class News(NamedTuple):
+class LearnerState(NamedTuple):
     """What comes with every call from the learner. A shard that has just restarted needs it too."""
 
     issued: int  # above every number that the learner has seen
@@ -48,11 +48,11 @@ class News(NamedTuple):
 class Status(NamedTuple):
     """What comes with every answer to the learner."""
 
-    life: int  # differs after a restart
-    restored: int  # the rows that this life began with
-    issued: int  # above every number that this life has given out
+    run: int  # differs after a restart
+    restored: int  # the rows that this run began with
+    issued: int  # above every number that this run has given out
     mass: float  # the size, if draws are uniform
-    top: int  # above the number of every row held, whichever life gave it out
+    top: int  # above the number of every row held, whichever run gave it out
     draws: int  # where its generator stands
     largest: float  # the largest priority, seen or held
     stats: dict[str, Any]
@@ -66,7 +66,7 @@ class Shard:
 
     def __init__(self, recipe: Recipe, index: int, backend: str, folder: Path | None) -> None:
         self._recipe, self._index = recipe, index
-        self._life = secrets.randbits(63)
+        self._run = secrets.randbits(63)
         self._numbering, self._numbered = Numbering(), False
         self._stale_updates = self._cleared = 0
         self._largest_elsewhere = 0.0
@@ -160,22 +160,22 @@ class Shard:
         if refused and priority and priorities is not None:
             raise left_out(priority, priorities[refused].tolist())
 
-    def ask(self, news: News, method: str, *arguments: Any) -> tuple[Status, Any]:
+    def ask(self, learner: LearnerState, method: str, *arguments: Any) -> tuple[Status, Any]:
         """Apply the learner's updates, then call one of the methods below."""
-        if not self._numbered:  # only the learner knows which numbers earlier lives gave out
-            self._numbering.begin(self._restored.stop, news.issued, self._restored.start)
+        if not self._numbered:  # only the learner knows which numbers earlier runs gave out
+            self._numbering.begin(self._restored.stop, learner.issued, self._restored.start)
             self._numbered = True
-            if self._restored and news.cleared not in (0, self._cleared):  # the save is from before it
+            if self._restored and learner.cleared not in (0, self._cleared):  # the save is from before it
                 self._buffer.clear()
                 self._restored = range(0)
-        self._cleared = news.cleared
-        if news.hold != self._hold or not news.hold:  # the learner may have been kept from releasing
+        self._cleared = learner.cleared
+        if learner.hold != self._hold or not learner.hold:  # the learner may have been kept from releasing
             self.release()
-        self._hold, self._largest_elsewhere = news.hold, news.largest_elsewhere
-        if news.alpha is not None and news.alpha != self._buffer.alpha:
-            self._buffer.alpha = news.alpha
+        self._hold, self._largest_elsewhere = learner.hold, learner.largest_elsewhere
+        if learner.alpha is not None and learner.alpha != self._buffer.alpha:
+            self._buffer.alpha = learner.alpha
         held = self._core.held()
-        for numbers, values in news.updates:
+        for numbers, values in learner.updates:
             local = self._numbering.local(numbers, held)
             self._stale_updates += int(np.count_nonzero(local < 0))
             if isinstance(values, dict):
@@ -189,7 +189,7 @@ class Shard:
         stats = self._buffer.stats() | {"stale_updates": self._stale_updates}
         issued = self._numbering.next_number(stats["added"])
         return Status(
-            self._life,
+            self._run,
             len(self._restored),
             issued,
             float(stats.get("total_mass", stats["size"])),
@@ -215,7 +215,7 @@ class Shard:
 
     def _kind(self, request: draws.ReadRequest) -> Any:
         self._buffer.gamma = request.gamma
-        return self._core.kind(request.fields, request.window, bare=True)
+        return self._core.kind(request.fields, request.window, raw=True)
 
     def _columns(self, kind: Any, batch: Any, count: int) -> dict[int, Array]:
         """The first rows of the columns that the learner's caller will see, with its ids and envs."""

@@ -59,20 +59,20 @@ class Expanding:
                 self._leaves.append((number, sizes))
 
     def take(self, shape: Shape, out: Batch | None) -> Any:
-        room, draws = self._inner.take(shape, out), math.prod(shape)
-        arrays, work = list(room[0]), []
+        memory, draws = self._inner.take(shape, out), math.prod(shape)
+        arrays, work = list(memory[0]), []
         for number, sizes in self._leaves if draws else ():
             pairs: list[Array] = []
             for column, size in sizes:
                 pairs += np.empty(draws * size, np.uint8), arrays[column]
                 arrays[column] = pairs[-2].view(pairs[-1].dtype)  # since kernels count in its items
             work.append((number, tuple(pairs), draws, shape[-1] if self._time_major and shape else 1))
-        return tuple(arrays), room, work
+        return tuple(arrays), memory, work
 
-    def deliver(self, room: Any, shape: Shape, out: Batch | None) -> Any:
-        for task in room[2]:
+    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Any:
+        for task in memory[2]:
             self._expander.expand(*task)
-        return self._inner.deliver(room[1], shape, out)
+        return self._inner.deliver(memory[1], shape, out)
 
 
 class PagedReader(reader.CpuReader):
@@ -80,9 +80,9 @@ class PagedReader(reader.CpuReader):
         self._expander = Expander(pages, owners)
         super().__init__(layout, s, intake, owners, *more)
 
-    def kind(self, batch: BatchLayout, bare: bool = False) -> reader.CpuRead:
-        kind = super().kind(batch, bare)
-        kind.stage = Expanding(kind.stage, batch, self._expander)
+    def kind(self, batch: BatchLayout, raw: bool = False) -> reader.CpuRead:
+        kind = super().kind(batch, raw)
+        kind.destination = Expanding(kind.destination, batch, self._expander)
         kind.shared_draws = max(kind.shared_draws, LONG_CALL_BYTES // (self._s.row_size * batch.width))
         return kind
 
