@@ -15,6 +15,7 @@ from fastbuf.integrations.record import record
 from fastbuf.mix import Mix
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
+from fastbuf.report import DatasetWarning
 
 __version__ = "0.3.0"
 
@@ -43,14 +44,13 @@ __all__ = [
 _ON_FIRST_USE = {
     "load": "checkpoint",
     "load_dataset": "offline",
-    "DatasetWarning": "offline",
     "torch_dataset": "integrations.datasets",
 }
 
 if TYPE_CHECKING:
     from fastbuf.checkpoint import load
     from fastbuf.integrations.datasets import torch_dataset
-    from fastbuf.offline import DatasetWarning, load_dataset
+    from fastbuf.offline import load_dataset
 else:
 
     def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from fastbuf._core import attach, episodes, export, requests, subsets, workers
 from fastbuf._core.core import Core, Place
@@ -18,9 +18,7 @@ from fastbuf.base import FIXED, BaseBuffer, Fields, Size
 from fastbuf.batch import Batch, describe
 from fastbuf.envs import read_env
 from fastbuf.priority import Prioritized
-
-if TYPE_CHECKING:
-    from fastbuf.offline import DatasetReport
+from fastbuf.report import DatasetReport
 
 
 @eager
@@ -63,7 +61,7 @@ class ReplayBuffer(BaseBuffer):
     _core: Core[Steps]
     _fixed = (*FIXED, "extras", "frame_stack", "frame_axis", "compress", "reward_space")
 
-    dataset_report: "DatasetReport | None" = None
+    dataset_report: DatasetReport | None = None
     """What `fastbuf.load_dataset` inferred and dropped, if that made this buffer."""
 
     def __init__(

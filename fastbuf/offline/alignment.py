@@ -11,8 +11,9 @@ from fastbuf.offline import boundaries
 from fastbuf.offline.columns import Column, has_rows
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import plain
-from fastbuf.offline.report import NO_STEP, NO_SUCCESSOR, DatasetReport, count_dropped
+from fastbuf.offline.report import count_dropped
 from fastbuf.offline.steps import LoadOptions, Table
+from fastbuf.report import NO_STEP, NO_SUCCESSOR, DatasetReport
 
 ALIGNMENTS = {
     "next_row": "a row holds an observation and the step taken from it (D4RL)",

@@ -25,8 +25,8 @@ from fastbuf.offline.columns import (
     leaves_in,
 )
 from fastbuf.offline.containers import hdf5
-from fastbuf.offline.report import listing
 from fastbuf.offline.steps import LoadOptions, Table
+from fastbuf.report import listing
 
 _SPLIT_GROUPS = ("mask", "splits")
 

@@ -16,10 +16,11 @@ from fastbuf.offline.alignment import ALIGNMENTS
 from fastbuf.offline.endings import FLAG_MODES
 from fastbuf.offline.fill import fill
 from fastbuf.offline.progress import bar
-from fastbuf.offline.report import OVER_CAPACITY, DatasetWarning, count_dropped
+from fastbuf.offline.report import count_dropped
 from fastbuf.offline.sources import open_source
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, StepChunk
 from fastbuf.replay import RESERVED_EXTRAS, ReplayBuffer
+from fastbuf.report import OVER_CAPACITY, DatasetWarning
 
 
 def load_dataset(

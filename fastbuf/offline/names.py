@@ -10,8 +10,8 @@ from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline.columns import children, find, has_rows
-from fastbuf.offline.report import listing
 from fastbuf.offline.steps import LoadOptions
+from fastbuf.report import listing
 
 INFO_GROUPS = ("infos", "info")
 FLAGS = ("terminated", "truncated", "done", "mask")

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from fastbuf.arrays import Array
 from fastbuf.fields import Spec
-from fastbuf.offline.report import DatasetReport, include
+from fastbuf.offline.report import include
+from fastbuf.report import DatasetReport
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from fastbuf.offline import alignment, boundaries, endings, flags, interleaving,
 from fastbuf.offline.chunks import HAS_NEXT, read_chunks
 from fastbuf.offline.columns import Column, tree_of
 from fastbuf.offline.names import FLAGS
-from fastbuf.offline.report import DatasetReport
 from fastbuf.offline.roles import EXTRA
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, Table
 from fastbuf.offline.suspects import suspects
+from fastbuf.report import DatasetReport
 
 _FLAG_BYTES = 16  # what is held for every row at once
 

@@ -14,7 +14,7 @@ from fastbuf.fields import MAX_DEPTH
 from fastbuf.offline.columns import Column, Deferred, column_of
 from fastbuf.offline.containers import npz, zarr
 from fastbuf.offline.groups import natural
-from fastbuf.offline.report import listing
+from fastbuf.report import listing
 
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".pq", ".arrow", ".feather", ".zarr", ".zarr.zip")
 _TENSORDICT = "meta.json"

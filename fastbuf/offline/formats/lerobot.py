@@ -15,8 +15,8 @@ from fastbuf.offline.columns import Column, Deferred, column_of, readable, refus
 from fastbuf.offline.containers import arrow, folders, video
 from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.groups import natural
-from fastbuf.offline.report import listing
 from fastbuf.offline.steps import LoadOptions, Table
+from fastbuf.report import listing
 
 _DONE = (
     "'next.done' counts as terminated, as it does in LeRobot's replay buffer. If it marks time limits, pass "

@@ -10,10 +10,11 @@ from fastbuf.arrays import Array, Shape, as_array
 from fastbuf.fields import Field, read_spec
 from fastbuf.nesting import leaves_of
 from fastbuf.offline.columns import Column, ranges
-from fastbuf.offline.report import NO_STEP, OVER_CAPACITY, count_dropped
+from fastbuf.offline.report import count_dropped
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, Table, merged
 from fastbuf.offline.table import read_table
 from fastbuf.replay import ReplayBuffer
+from fastbuf.report import NO_STEP, OVER_CAPACITY
 
 _NAME = "a Stable-Baselines3 buffer"
 

@@ -14,8 +14,8 @@ from fastbuf.offline import views
 from fastbuf.offline.columns import children, find, readable
 from fastbuf.offline.containers import folders, hdf5
 from fastbuf.offline.formats.source import DatasetTree, one_or_dict
-from fastbuf.offline.report import listing
 from fastbuf.offline.steps import LoadOptions, Table
+from fastbuf.report import listing
 
 _OUTCOME = ("reward", "terminated", "truncated", "done")
 # Also on both sides of a step, but no observations.
