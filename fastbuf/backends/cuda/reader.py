@@ -196,7 +196,7 @@ class CudaReader:
         given: Call | None = None,
         goal_rule: Relabeling | GoalRule | None = None,
     ) -> None:
-        """Choose, place and gather. `setup` points the form at its block, and `given` has the caller's ids."""
+        """Choose, place and gather. `setup` points the form at its block. `given` has the caller's ids."""
         session, batch, draws = self.session, form.columns.batch, form.memory.draws
         group, window = choice.shape[-1] if choice.shape else 0, batch.window
         starts, tracks = map(self._index, self._keys(window, choice, bool(goal_rule)))
