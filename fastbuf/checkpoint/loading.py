@@ -34,7 +34,7 @@ _ZIP_ERRORS = (
 
 
 class FileReader:
-    """A `Source` that reads an open file.
+    """A `CheckpointSource` that reads an open file.
 
     Once it is made, the file is known to be large enough for every array that its manifest promises. Each
     array's checksum is compared when its last chunk is read.

@@ -19,7 +19,7 @@ from fastbuf.fields import Field
 
 
 class Snapshot:
-    """A `Source` that reads a buffer's own memory. Get one from `frozen`."""
+    """A `CheckpointSource` that reads a buffer's own memory. Get one from `frozen`."""
 
     def __init__(self, core: Core[Any]) -> None:
         self._layout, self._store, schema = core.layout, core.store, core.schema
