@@ -125,11 +125,6 @@ class ReplayBuffer(BaseBuffer):
         self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
         workers.changed(self._core)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "n_steps" and not hasattr(type(self), name):  # as Stable-Baselines3 spells it
-            raise AttributeError(f"There is no n_steps. Write buffer.n_step = {options.brief(value)}.")
-        super().__setattr__(name, value)
-
     def add(
         self,
         obs: Any,

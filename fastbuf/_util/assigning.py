@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+from fastbuf._util.options import brief
+
 OF_PRIORITY = ("beta_increment", "eps", "floor", "normalize", "initial")
 
 
@@ -16,6 +18,9 @@ class HasOptions:
             option = f"priority=fastbuf.Prioritized({name}=...)" if name in OF_PRIORITY else f"{name}=..."
             fix = "Call buffer.seed(n)." if name == "seed" else f"Make a new one: {kind}(..., {option})."
             raise AttributeError(f"{name} is fixed when a {kind} is made. {fix}")
+        # Stable-Baselines3 spells the option this way.
+        if name == "n_steps" and hasattr(type(self), "n_step") and not hasattr(type(self), name):
+            raise AttributeError(f"There is no n_steps. Write buffer.n_step = {brief(value)}.")
         super().__setattr__(name, value)
 
 

@@ -394,7 +394,7 @@ def test_an_assigned_max_priority_is_that_of_new_rows_in_every_shard(assigned):
 def test_an_assignment_that_would_have_no_effect_is_refused(priority, names):
     buffer = numbered_buffer(LocalBuffer, priority=priority)
     assert hasattr(buffer, "alpha") == hasattr(buffer, "max_priority") == bool(priority)
-    for name in names.split():
+    for name in [*names.split(), "n_steps"]:
         before = getattr(buffer, name, None)
         with pytest.raises(AttributeError, match=name):
             setattr(buffer, name, 5)
