@@ -23,12 +23,11 @@ if TYPE_CHECKING:
 
 def add_watched(core: Core[Any], values: Columns, rows: int | None) -> Any:
     """An early add, one whose obs is its next_obs, or one that is due for a review."""
-    if rows is None:
-        ids = _watched(core, values, lambda: [values], (), 0, lambda: core.store.add_one(values))
-    else:
-        ids = _watched(
-            core, values, lambda: [values], (rows,), EACH_ENV, lambda: core.store.add(values, rows, EACH_ENV)
-        )
+    shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
+    with core.lock:
+        aliased = _checked(core, values, shape, env)
+        ids = core.store.add_one(values) if rows is None else core.store.add(values, rows, env)
+        core.aliased = aliased
     if core.layout.has_next:
         core.watches, core.probe = max(core.watches - 1, 0), aliasing.probe(core.layout, values)
     core.review(1 if rows is None else rows)
@@ -36,7 +35,9 @@ def add_watched(core: Core[Any], values: Columns, rows: int | None) -> Any:
 
 
 def extend(core: Core[Any], values: Columns, rows: int, env: int) -> Any:
-    ids = _watched(core, values, lambda: [values], (rows,), env, lambda: core.store.add(values, rows, env))
+    with core.lock:
+        aliased = _checked(core, values, (rows,), env)
+        ids, core.aliased = core.store.add(values, rows, env), aliased
     core.count(rows, 1)
     return ids
 
@@ -45,34 +46,28 @@ def extend_block(core: Core[Any], values: Columns) -> Any:
     core.store.refuse_capture("extend with env_id=None")
     cut = functools.partial(blocks.as_adds, core.layout, values, core.schema.first_given, core.num_envs)
     (count, envs), calls = cut(core.place.backend == "cupy")
-
-    def add_all() -> Any:
+    with core.lock:
+        aliased = _checked(core, values, (envs,), EACH_ENV, lambda: cut()[1])
         ids = core.store.empty((count * envs,), np.dtype(np.int64))
         for t, call in enumerate(calls):
             core.store.put(ids, t * envs, core.store.add(call, envs, EACH_ENV))
-        return ids.reshape(count, envs)
-
-    ids = _watched(core, values, lambda: cut()[1], (envs,), EACH_ENV, add_all)
+        core.aliased = aliased
     core.count(count * envs, envs)
-    return ids
+    return ids.reshape(count, envs)
 
 
-def _watched(
+def _checked(
     core: Core[Any],
     values: Columns,
-    calls: Callable[[], Iterable[Columns]],
     shape: Shape,
     env: int,
-    add: Callable[[], Any],
-) -> Any:
-    """Call `add`, unless the values show an overwritten observation."""
-    with core.lock:
-        aliased = None
-        if core.layout.has_next and (shared := aliasing.shared_leaves(core.layout, values)):
-            core.store.refuse_capture("An add whose obs and next_obs are the same array")
-            aliased = aliasing.follow(core.layout, core.aliased, shared, calls(), shape, env)
-        ids, core.aliased = add(), aliased
-    return ids
+    calls: Callable[[], Iterable[Columns]] | None = None,
+) -> aliasing.Aliased | None:
+    """Needs the lock. As `aliasing.follow`, for one add, or for a block that makes several `calls`."""
+    if not (core.layout.has_next and (shared := aliasing.shared_leaves(core.layout, values))):
+        return None
+    core.store.refuse_capture("An add whose obs and next_obs are the same array")
+    return aliasing.follow(core.layout, core.aliased, shared, calls() if calls else [values], shape, env)
 
 
 def count_envs(core: Core[Any], env_ids: Any) -> int:

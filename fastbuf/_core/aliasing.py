@@ -41,23 +41,24 @@ class Aliased(NamedTuple):
 
 def shared_leaves(layout: Layout, values: Columns) -> list[int]:
     """The columns of obs that are arrays, if `next_obs` has every one of them in the same memory."""
-    pairs = _array_leaves(layout, values)
-    return [a for a, _ in pairs] if all(_same_memory(values[a], values[b]) for a, b in pairs) else []
+    columns = []
+    for leaf in layout.obs:  # every `extend` asks, and nearly always the first leaf answers
+        if leaf.size and is_mutable(obs := values[leaf.column]):
+            if not _same_memory(obs, values[leaf.next_column]):
+                return []
+            columns.append(leaf.column)
+    return columns
 
 
 def probe(layout: Layout, values: Columns) -> tuple[int, int]:
     """A leaf's columns in obs and next_obs, for later adds to compare. A goal may always be shared."""
-    pairs = _array_leaves(layout, values)
+    pairs = [(x.column, x.next_column) for x in layout.obs if x.size and is_mutable(values[x.column])]
     return min(pairs, key=lambda pair: values[pair[0]] is values[pair[1]], default=NO_PROBE)
 
 
-def _array_leaves(layout: Layout, values: Columns) -> list[tuple[int, int]]:
+def is_mutable(value: Any) -> bool:
     """A scalar cannot be overwritten."""
-    return [
-        (leaf.column, leaf.next_column)
-        for leaf in layout.obs
-        if leaf.size and (getattr(values[leaf.column], "ndim", 0) or type(values[leaf.column]) is list)
-    ]
+    return bool(getattr(value, "ndim", 0)) or type(value) is list
 
 
 def _same_memory(a: Any, b: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeVar
 
-from fastbuf._core import core_of
+from fastbuf._core import aliasing, core_of
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import as_array
 from fastbuf.base import BaseBuffer
@@ -35,13 +35,14 @@ class Adapter(Generic[B]):
 
     def __init__(self, buffer: B) -> None:
         self.buffer = buffer
-        self._lock, self._inner = core_of(buffer).lock, core_of(buffer)
+        self._inner = core_of(buffer)
+        self._lock = self._inner.lock
         # The latest array that was both states of a step, its bytes then, and the id that would continue it.
         self._shared: tuple[Any, bytes, int] | None = None
 
     def _check_shared(self, state: Any, name: str, flag: Any, ends_if: bool = True) -> None:
         """For a step whose state is its next state. A cached array may be both, but that never changes."""
-        if not (getattr(state, "ndim", 0) or type(state) is list):
+        if not aliasing.is_mutable(state):
             return
         content, id_ = as_array("state", state).tobytes(), self._held().stop
         if (last := self._shared) and last[0] is state and last[2] == id_ and last[1] != content:
@@ -57,7 +58,7 @@ class Adapter(Generic[B]):
         return len(self.buffer)
 
     def _held(self) -> range:
-        return core_of(self.buffer).held()
+        return self._inner.held()
 
     def _position(self) -> int:
         """Where a hand-written ring would write next."""
