@@ -11,7 +11,7 @@ from fastbuf.arrays import Array
 from fastbuf.checkpoint.files import opened
 from fastbuf.checkpoint.links import LinkChecker, by_env
 from fastbuf.checkpoint.loading import FileReader
-from fastbuf.checkpoint.manifest import HAS_NEXT_ARRAY, HEADER_ARRAYS, Chunk, Manifest
+from fastbuf.checkpoint.manifest import HEADER_ARRAYS, Chunk, Manifest
 from fastbuf.fields import dtype_name
 from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of
@@ -38,15 +38,11 @@ def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
             facts |= _episode_facts(reader)
         if verify:
             for name, table in m.tables().items():
-                unread = table.arrays.keys() - _small_arrays(m)
+                unread = table.arrays.keys() - m.header_arrays
                 for _ in reader.chunks(name, unread) if name != "defaults" else ():
                     pass
             facts["checksums"] = "all correct"
     return "\n".join([*_aligned(list(facts.items())), "", *_aligned(list(_field_lines(m)))])
-
-
-def _small_arrays(m: Manifest) -> set[str]:
-    return {*HEADER_ARRAYS, *[HAS_NEXT_ARRAY] * m.marks_placeholders} if m.transitions else set()
 
 
 def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
@@ -79,7 +75,7 @@ def _aligned(lines: list[tuple[str, ...]]) -> list[str]:
 
 def _episode_facts(reader: FileReader) -> dict[str, str]:
     links, episodes = LinkChecker(reader.manifest), _Episodes(reader.manifest.envs)
-    for chunk in reader.chunks("rows", _small_arrays(reader.manifest)):
+    for chunk in reader.chunks("rows", reader.manifest.header_arrays):
         links.check_rows(chunk)
         with np.errstate(all="ignore"):  # rewards may be NaN or infinite
             episodes.add(chunk)

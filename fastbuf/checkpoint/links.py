@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.checkpoint.manifest import HAS_NEXT_ARRAY, HEAD_ARRAYS, HEADER_ARRAYS, Chunk, Manifest, damaged
+from fastbuf.checkpoint.manifest import HEAD_ARRAYS, Chunk, Manifest, damaged
 
 
 def require(holds: Any, cause: str) -> None:
@@ -25,7 +25,8 @@ class LinkChecker:
 
     def __init__(self, manifest: Manifest) -> None:
         self._held, self._envs = manifest.held, manifest.envs
-        self._marked, self._version = manifest.marks_placeholders, manifest.version
+        self._headers = manifest.header_arrays
+        self._flags_end = manifest.version < 3  # later, an episode of a dataset may go on after a flag
         self._stacked = any(leaf.frames > 1 for leaf in manifest.obs)
         self._pooled, self._position = manifest.tables()["pool"].length, 0
         # Each env's latest row so far. An id of -1 stands for none.
@@ -36,7 +37,7 @@ class LinkChecker:
 
     def check_rows(self, chunk: Chunk) -> Array:
         """Return where each row's pool entries start, counted from the first in the checkpoint."""
-        _check_flags(chunk, [*HEADER_ARRAYS, *[HAS_NEXT_ARRAY] * self._marked])
+        _check_flags(chunk, self._headers)
         env, broke, unshifted = (chunk.arrays[f"rows/_{name}"] for name in ("env", "broke", "unshifted"))
         require((env >= 0) & (env < self._envs), "a step belongs to no env")
         require(self._stacked or not unshifted.any(), "a step is marked unshifted, but nothing is stacked")
@@ -52,10 +53,7 @@ class LinkChecker:
 
         ids = order + (self._held.start + chunk.rows.start)
         step = chunk.arrays["rows/_step"][order]
-        # From version 3 on, an episode of a dataset may go on after a flag.
-        ended = (chunk.arrays["rows/terminated"] | chunk.arrays["rows/truncated"])[order] & (
-            self._version < 3
-        )
+        ended = (chunk.arrays["rows/terminated"] | chunk.arrays["rows/truncated"])[order] & self._flags_end
         require((step >= 0) & (step <= ids), "a step's number in its episode is out of range")
         id_before = previous(ids, self._id)
         is_first = id_before < 0

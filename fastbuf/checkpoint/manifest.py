@@ -163,6 +163,11 @@ class Manifest:
         """Before version 3, only the extra that `load_dataset(keep_last=True)` added did that."""
         return self.has_steps and (self.version >= 3 or "has_next" in self.fields)
 
+    @property
+    def header_arrays(self) -> list[str]:
+        """The small arrays of `rows` that links and episodes are read from."""
+        return [*HEADER_ARRAYS, *[HAS_NEXT_ARRAY] * self.marks_placeholders] if self.transitions else []
+
     def tables(self) -> dict[str, StoredTable]:
         """Every array of the checkpoint, in the order of the file."""
         leaves, size = list(leaves_of(self.fields)), len(self.held)
