@@ -55,10 +55,8 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
     )
     new = Core(core.schema, capacity, core.num_envs, core.layout.priority, core.place)
     new.n_step, new.gamma, new.seeding.given = core.n_step, core.gamma, core.seeding.given
-    (timesteps,), kind = (
-        core.on_host(firsts, TIMESTEP),
-        core.kind([*core.schema.fields, "has_next"], raw=True),
-    )
+    (timesteps,) = core.on_host(firsts, TIMESTEP)
+    kind = core.kind([*core.schema.fields, "has_next"], raw=True)
     # The steps that an episode has lost need ids too, which are evicted from the start.
     lost = int(timesteps.max(initial=0))
     new.set_state(count=lost, oldest=lost, origin=lost - lost % capacity, flags_go_on=True)

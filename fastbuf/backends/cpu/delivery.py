@@ -16,12 +16,12 @@ from fastbuf.backends.cpu.leases import KeptMemory, aligned_offsets, column_keys
 from fastbuf.batch import Batch
 
 # The arrays to gather a batch into, then what `deliver` needs.
-BatchMemory: TypeAlias = tuple[Columns, Any, Any]
+BatchArrays: TypeAlias = tuple[Columns, Any, Any]
 _ndarray = np.ndarray
 
 
 class Destination(Protocol):
-    """What kernels gather a batch for. Their arrays are the first item of a `BatchMemory`."""
+    """What kernels gather a batch for. Their arrays are the first item of a `BatchArrays`."""
 
     def take(self, shape: Shape, out: Batch | None) -> Any: ...
 
@@ -29,7 +29,7 @@ class Destination(Protocol):
 
 
 class InPlace(Handoff):
-    """A batch keeps its `BatchMemory`: the arrays, the same by key for the caller, and their addresses."""
+    """A batch keeps its `BatchArrays`: the arrays, the same by key for the caller, and their addresses."""
 
     def __init__(self, layout: BatchLayout, kept: KeptMemory, output: str, device: Any = "cpu") -> None:
         """Only JAX takes another `device`, and makes the copy to it itself."""
@@ -53,7 +53,7 @@ class InPlace(Handoff):
             addresses += [array.ctypes.data for array in arrays]
         return addresses[column]  # type: ignore[no-any-return]
 
-    def take(self, shape: Shape, out: Batch | None) -> BatchMemory:
+    def take(self, shape: Shape, out: Batch | None) -> BatchArrays:
         """Memory to gather a batch into."""
         if out is not None:
             return self.data_of(out, shape)  # type: ignore[no-any-return]
@@ -70,7 +70,7 @@ class InPlace(Handoff):
         # Views, because kernels trust the shapes of the arrays.
         return arrays, dict(zip(self._column_keys, map(np.ndarray.view, arrays), strict=True)), []
 
-    def deliver(self, memory: BatchMemory, shape: Shape, out: Batch | None) -> Batch:
+    def deliver(self, memory: BatchArrays, shape: Shape, out: Batch | None) -> Batch:
         """The batch for the memory that `take` gave, which is now filled."""
         if out is not None:
             return self.refilled(out)
@@ -87,7 +87,7 @@ class InPlace(Handoff):
 class RawHostArrays(InPlace):
     """Gives the arrays themselves, for the package's own use."""
 
-    def deliver(self, memory: BatchMemory, shape: Shape, out: Batch | None) -> Any:
+    def deliver(self, memory: BatchArrays, shape: Shape, out: Batch | None) -> Any:
         return Lent(memory[0], memory[1])
 
 

@@ -193,9 +193,8 @@ def _copy_steps(
             target[j * inner] &= IS_TRUNCATED
     else:
         wanted = max(wanted, positions[REWARD], positions[TERMINATED], positions[TRUNCATED])
-    if (
-        n_step == 1 and distance and not (s.stacked or out.grid.across or nexts)
-    ):  # each step goes on in the next row
+    # Each step goes on in the next row.
+    if n_step == 1 and distance and not (s.stacked or out.grid.across or nexts):
         done = count - 1
         for k in range(len(s.obs)):
             leaf = s.obs[k]

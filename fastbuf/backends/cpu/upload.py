@@ -10,7 +10,7 @@ from fastbuf._delivery.handoff import Handoff, Wrap, import_output
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
-from fastbuf.backends.cpu.delivery import BatchMemory
+from fastbuf.backends.cpu.delivery import BatchArrays
 from fastbuf.backends.cpu.leases import Block, KeptMemory
 from fastbuf.batch import Batch
 from fastbuf.fields import dtype_name
@@ -24,7 +24,7 @@ class Upload(Handoff):
         self._kept = kept
         super().__init__(layout, output, device)
 
-    def take(self, shape: Shape, out: Batch | None) -> BatchMemory:
+    def take(self, shape: Shape, out: Batch | None) -> BatchArrays:
         """Arrays to gather a batch into, all within one block on the host, and that block's bytes."""
         if self._capturing():
             raise RuntimeError(
@@ -44,7 +44,7 @@ class Upload(Handoff):
         staged = np.empty(offsets[-1], np.uint8)
         return tuple([layout.view(staged, shape, c) for c in range(len(layout.fields))]), staged, (None, None)
 
-    def deliver(self, memory: BatchMemory, shape: Shape, out: Batch | None) -> Batch:
+    def deliver(self, memory: BatchArrays, shape: Shape, out: Batch | None) -> Batch:
         _, staged, (block, _) = memory
         data = self._send(staged, block, None if out is None else self.data_of(out, shape))
         return self.batch(data, shape) if out is None else self.refilled(out)

@@ -150,9 +150,8 @@ class CudaReader:
 
     @queues
     def check_room(self, kind: CudaRead, shape: Shape) -> None:
-        if (
-            not self.session.device.capturing
-        ):  # only the allocator knows. Its pool keeps the block for the read.
+        # Only the allocator knows. Its pool keeps the block for the read.
+        if not self.session.device.capturing:
             self.session.scratch.block(kind.handoff.form(shape).nbytes)
 
     @queues
@@ -266,9 +265,8 @@ class CudaReader:
                 steps = session.phased("catch_up", most, *args, 0) * -(-behind // most)
             else:
                 steps = session.in_one_block("catch_up", most, *args, 1)
-                if (
-                    key == OF_TRACKS and session.layout.envs > PHASED_BLOCK
-                ):  # the whole GPU for the usual piece
+                # The usual piece, a step of each env, gets the whole GPU.
+                if key == OF_TRACKS and session.layout.envs > PHASED_BLOCK:
                     steps = session.in_grids("catch_up", session.layout.envs, *args, 0) + steps
             session.run(steps)
         if not capturing:
@@ -301,11 +299,8 @@ class CudaReader:
         call = session.intake.read((*ONLY_FIELDS, *verdicts), (steps,), partial=True)
         args = (form.argument, goals, call.argument, how.achieved, how.desired, n_step, gamma)
         check = session.spread("check_verdicts", steps, goals, call.argument, steps, n_step)
-        return (check if call.unchecked else []) + session.by_rows("relabel", draws, *args), (
-            block,
-            call,
-            verdicts,
-        )
+        launches = (check if call.unchecked else []) + session.by_rows("relabel", draws, *args)
+        return launches, (block, call, verdicts)
 
     def _verdict(self, column: ColumnSpec, value: Any, steps: int) -> Any:
         """What one of the caller's functions returned, checked under that function's name."""
