@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fastbuf import _old_paths  # noqa: F401 (first, because it hooks the imports that follow)
 from fastbuf._core.episodes import Episodes
 from fastbuf.batch import Batch
 from fastbuf.buffer import Buffer
@@ -39,6 +40,8 @@ __all__ = [
     "record",
     "torch_dataset",
 ]
+
+Episodes.__module__ = __name__  # so that pickles name no private module
 
 # These need zipfile and its kin, or torch, which many processes never use.
 _ON_FIRST_USE = {

@@ -1,7 +1,6 @@
 """Fill in a `DatasetReport`."""
 
 from fastbuf.report import DatasetReport
-from fastbuf.report import DatasetWarning as DatasetWarning  # pickles of both name this module
 
 
 def count_dropped(report: DatasetReport, reason: str, rows: int) -> None:

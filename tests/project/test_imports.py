@@ -15,7 +15,7 @@ TREES = {
 }
 # Each may import from its own layer and from those before it. The longest name that fits a module counts.
 LAYERS = [
-    ("errors", "_util"),
+    ("errors", "_old_paths", "_util"),
     ("arrays", "envs", "fields", "frames", "nesting", "priority", "report"),
     ("_delivery.derived", "_delivery.moves", "_delivery.to_jax", "_delivery.to_tensordict"),
     ("batch",),

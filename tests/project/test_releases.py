@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 import zipfile
 from operator import itemgetter
 from pathlib import Path
@@ -9,6 +11,8 @@ from pathlib import Path
 import fixtures
 import pytest
 from fixtures import pickles, pickles_0_2
+
+from fastbuf._old_paths import MOVED
 
 FOLDER = Path(fixtures.__file__).parent
 PICKLES = {version: zipfile.Path(FOLDER / f"pickles_{version}.zip") for version in ("0.1.0", "0.2.0")}
@@ -75,3 +79,35 @@ def test_a_released_pickle_goes_on_as_it_did_in_the_release(release, name, reque
     if name.startswith("Mix"):
         opened = InReleasedOrder(opened, then)
     assert_kept(pickles.plain(case.use(opened)), then)
+
+
+FIND_OLD_PATH = """
+import pickle, pkgutil, sys
+
+def find(old):
+    return pickle.loads(b"c%s\\n." % old.replace(":", "\\n").encode())
+"""
+
+
+def run_fresh(program):
+    subprocess.run([sys.executable, "-c", FIND_OLD_PATH + program], check=True)
+
+
+@pytest.mark.with_torch
+def test_every_old_path_leads_to_its_new_one_in_a_fresh_process():
+    for word, library in {"gymnasium": "gymnasium", "sb3": "stable_baselines3", "ray": "ray"}.items():
+        if any(f".integrations.{word}" in new for new in MOVED.values()):
+            pytest.importorskip(library)
+    run_fresh(f"for old, new in {MOVED}.items(): assert find(old) is pkgutil.resolve_name(new), old")
+
+
+def test_a_row_serves_a_module_that_exists_and_a_package_that_is_gone():
+    run_fresh("""
+import inspect, fastbuf
+rows = ["fastbuf.samplers.fresh:Left", "fastbuf.gone.too:Left"]
+fastbuf._old_paths.MOVED |= dict.fromkeys(rows, "fastbuf:Field")
+assert [find(old) for old in rows] == [fastbuf.Field] * 2
+assert "class Fresh" in inspect.getsource(fastbuf.samplers.fresh.Fresh)
+assert not hasattr(fastbuf.samplers.fresh, "Other") and not hasattr(fastbuf.gone.too, "Other")
+assert not {"torch", "jax", "gymnasium"} & set(sys.modules)
+""")
