@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 import numpy as np
 
 from fastbuf import nesting
-from fastbuf._core import Core, requests, undo
+from fastbuf._core import Core
+from fastbuf._read import requests, undo
 from fastbuf._storage import inputs
 from fastbuf._storage.protocol import OWN_BETA
 from fastbuf._storage.schema import Records

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._core import Core, picks, requests
+from fastbuf._core import Core
+from fastbuf._read import picks, requests
 from fastbuf._storage.protocol import Pick
 from fastbuf._util import options
 from fastbuf._util.untraced import eager

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from fastbuf._core import core_of, requests
-from fastbuf._core.kinds import check_added
+from fastbuf._core import core_of
+from fastbuf._read import requests
+from fastbuf._read.spec import check_added
 from fastbuf._storage.protocol import GoalRule
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions

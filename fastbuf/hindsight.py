@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastbuf._core import core_of, requests
+from fastbuf._core import core_of
+from fastbuf._read import requests
 from fastbuf._storage.layout import FIRST_OBS, TERMINATED
 from fastbuf._storage.protocol import Relabeling
 from fastbuf._util import options

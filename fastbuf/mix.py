@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import Core, core_of, has_core, picks, requests, undo, workers
+from fastbuf._core import Core, core_of, has_core, workers
 from fastbuf._core.mixing import Mixer, Part
+from fastbuf._read import picks, requests, undo
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
 from fastbuf._storage.schema import Steps

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Self
 
-from fastbuf._core import attach, episodes, export, requests, subsets, workers
+from fastbuf._core import attach, episodes, export, subsets, workers
 from fastbuf._core.core import Core, Place
 from fastbuf._core.episodes import Episodes
+from fastbuf._read import requests
 from fastbuf._storage.batches import Window
 from fastbuf._storage.protocol import Choice
 from fastbuf._storage.schema import MAX_ENVS as MAX_ENVS

@@ -9,12 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from fastbuf import arrays, backends, nesting
-from fastbuf._core import adding, aliasing, picks, requests, seeds, to_go, totals, workers
+from fastbuf._core import adding, aliasing, seeds, to_go, totals, workers
 from fastbuf._core.advice import Adviser
-from fastbuf._core.kinds import KEPT_KINDS, Kinds
 from fastbuf._delivery import to_jax
 from fastbuf._delivery.derived import address_of
 from fastbuf._delivery.handoff import OUTPUTS, is_host
+from fastbuf._read import picks, requests
+from fastbuf._read.spec import KEPT_KINDS, Kinds
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import DERIVED, BatchLayout, Window
 from fastbuf._storage.layout import ENV_ID, Layout

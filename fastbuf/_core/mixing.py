@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbuf._core import picks, requests
 from fastbuf._core.core import AS_DELIVERED, Core
 from fastbuf._delivery.handoff import is_host
 from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
+from fastbuf._read import picks, requests
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import PART
@@ -199,7 +199,7 @@ class Mixer:
         drawing = [number for number, count in enumerate(counts) if count]
         (key, draws, _), *_ = [self.parts[n].core.generator() for n in drawing]  # each settles its seed
         stride = counts[drawing[0]] * plan.kinds[drawing[0]].batch.numbers
-        joining = import_module("fastbuf.backends.cpu.joining")
+        joining = import_module("fastbuf.backends.cpu.mixing")
         return joining.shuffled(key, draws, stride, math.prod(shape), shape[-1])  # type: ignore[no-any-return]
 
     def _check_out(self, kind: Any, plan: _Plan, shape: Shape, out: Any) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastbuf._core import Core, core_of, has_core, requests, seeds, workers
+from fastbuf._core import Core, core_of, has_core, seeds, workers
+from fastbuf._read import requests
 from fastbuf._util import options as checks
 from fastbuf._util.locks import holding, in_order
 from fastbuf.mix import Mix, cores_of

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from fastbuf._core import requests
 from fastbuf._delivery.to_jax import refuse_tracing
+from fastbuf._read import requests
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
 from fastbuf.parallel.handover import Handover

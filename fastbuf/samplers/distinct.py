@@ -1,6 +1,6 @@
 """`Distinct`: draw without replacement."""
 
-from fastbuf._core.picks import Described
+from fastbuf._read.picks import Described
 from fastbuf._storage.protocol import Pick
 
 

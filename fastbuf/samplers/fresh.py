@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._core import core_of, undo, workers
-from fastbuf._core.picks import Uniform, check_priorities
+from fastbuf._core import core_of, workers
+from fastbuf._read import undo
+from fastbuf._read.picks import Uniform, check_priorities
 from fastbuf.arrays import Array, as_array
 
 _CHUNK_ROWS = 1 << 16

@@ -1,6 +1,6 @@
 """`PerEnv`: draw equally from every env."""
 
-from fastbuf._core.picks import Described
+from fastbuf._read.picks import Described
 from fastbuf._storage.protocol import Pick
 
 

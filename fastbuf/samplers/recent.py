@@ -1,6 +1,6 @@
 """`Recent`: draw from the newest rows."""
 
-from fastbuf._core.picks import Described
+from fastbuf._read.picks import Described
 from fastbuf._storage.protocol import Pick
 from fastbuf._util import options
 

@@ -10,7 +10,7 @@ import pytest
 from support import listed, make_buffer, make_replay
 
 from fastbuf import Field, Mix
-from fastbuf.backends.cpu import leases
+from fastbuf._delivery import leases
 
 
 class Stepper(bdb.Bdb):

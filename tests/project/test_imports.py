@@ -21,6 +21,7 @@ LAYERS = [
     ("batch",),
     ("_storage",),
     ("_delivery",),
+    ("_read",),
     ("backends",),
     ("_core",),
     ("checkpoint.",),

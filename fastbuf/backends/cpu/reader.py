@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastbuf._delivery.handoff import is_host
+from fastbuf._delivery.host import Destination, InPlace, RawHostArrays, Widening
+from fastbuf._delivery.leases import KeptMemory
+from fastbuf._delivery.upload import Upload, UploadToCupy, UploadToTorch
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
@@ -33,21 +36,18 @@ from fastbuf.backends.cpu import (
     helpers,
     hindsight,
     indexes,
-    joining,
+    mixing,
     picking,
     placing,
     sampling,
     uneven,
 )
 from fastbuf.backends.cpu.allocation import HostMemory
-from fastbuf.backends.cpu.delivery import Destination, InPlace, RawHostArrays, Widening
 from fastbuf.backends.cpu.jobs import JOB_WORDS
-from fastbuf.backends.cpu.leases import KeptMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
 from fastbuf.backends.cpu.rewards import summing
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
-from fastbuf.backends.cpu.upload import Upload, UploadToCupy, UploadToTorch
 from fastbuf.batch import Batch
 
 _Job = ctypes.c_int64 * JOB_WORDS
@@ -316,9 +316,9 @@ class CpuReader:
         gamma: float,
         beta: float,
     ) -> None:
-        """Draw into a mix's batch, with a `kind` for that alone. For `share`, see `joining.draw_part`."""
+        """Draw into a mix's batch, with a `kind` for that alone. For `share`, see `mixing.draw_part`."""
         where = (self._state, self._intake, kind.outputs, arrays)
-        compiled(joining.draw_part)(*where, workspace, *share, beta)
+        compiled(mixing.draw_part)(*where, workspace, *share, beta)
         self._fill(
             kind, arrays, len(workspace) // 4 // share[0] * share[2], gather.PLACED, 0, n_step, gamma, beta
         )
@@ -326,9 +326,9 @@ class CpuReader:
     def join(
         self, kind: CpuRead, shape: Shape, parts: Columns, plan: Columns, places: Array, out: Any
     ) -> Batch:
-        """The batch of a mix, from raw batches of this backend. See `joining.join`."""
+        """The batch of a mix, from raw batches of this backend. See `mixing.join`."""
         memory = kind.handoff.take(shape, out)
-        compiled(joining.join)(kind.outputs, memory[0], parts, plan, places)
+        compiled(mixing.join)(kind.outputs, memory[0], parts, plan, places)
         return kind.handoff.deliver(memory, shape, out)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:

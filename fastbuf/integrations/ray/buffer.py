@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from fastbuf import checkpoint
-from fastbuf._core import BACKENDS, attach, core_of, requests
+from fastbuf._core import BACKENDS, attach, core_of
+from fastbuf._read import requests
 from fastbuf._storage import inputs
 from fastbuf._storage.layout import PRIORITY
 from fastbuf._storage.schema import ONLY_FIELDS
@@ -22,9 +23,9 @@ from fastbuf.envs import read_env
 from fastbuf.integrations.ray import saves
 from fastbuf.integrations.ray.actors import Actor, Remote
 from fastbuf.integrations.ray.choices import ShardedChoices
-from fastbuf.integrations.ray.core import ShardedCore
 from fastbuf.integrations.ray.links import ShardLinks
 from fastbuf.integrations.ray.recipe import Recipe
+from fastbuf.integrations.ray.source import ShardedCore
 from fastbuf.integrations.ray.writer import ShardWriter
 from fastbuf.nesting import map_leaves
 from fastbuf.priority import Prioritized

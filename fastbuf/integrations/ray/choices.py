@@ -9,7 +9,7 @@ from fastbuf._storage import inputs
 from fastbuf._storage.protocol import Pick
 from fastbuf.arrays import Array, Shape
 from fastbuf.choices import Choices
-from fastbuf.integrations.ray.core import ShardedCore
+from fastbuf.integrations.ray.source import ShardedCore
 
 
 class ShardedChoices(Choices):

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._core import Core, requests
+from fastbuf._core import Core
+from fastbuf._read import requests
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.layout import IDS, WEIGHT

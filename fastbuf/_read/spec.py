@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from fastbuf._core import requests
+from fastbuf._read import requests
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Store

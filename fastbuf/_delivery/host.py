@@ -7,12 +7,12 @@ from weakref import ref
 import numpy as np
 
 from fastbuf._delivery.handoff import Handoff, Wrap, capsule_reader, from_capsule
+from fastbuf._delivery.leases import KeptMemory, aligned_offsets, column_keys
 from fastbuf._delivery.to_jax import empty_aligned
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.protocol import Columns
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
-from fastbuf.backends.cpu.leases import KeptMemory, aligned_offsets, column_keys
 from fastbuf.batch import Batch
 
 # The arrays to gather a batch into, then what `deliver` needs.

@@ -7,11 +7,11 @@ import numpy as np
 
 from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf._delivery.handoff import Handoff, Wrap, import_output
+from fastbuf._delivery.host import BatchArrays
+from fastbuf._delivery.leases import Block, KeptMemory
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
-from fastbuf.backends.cpu.delivery import BatchArrays
-from fastbuf.backends.cpu.leases import Block, KeptMemory
 from fastbuf.batch import Batch
 from fastbuf.fields import dtype_name
 from fastbuf.nesting import leaves_of
