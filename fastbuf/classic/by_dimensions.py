@@ -1,10 +1,9 @@
 """Buffers that are made from the sizes of a state and an action, and that return plain tuples."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastbuf._core import core_of
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import Array
@@ -13,11 +12,15 @@ from fastbuf.classic.adapter import SCALAR, Adapter, sized
 from fastbuf.errors import EmptyBufferError
 from fastbuf.fields import Field
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
 
 @eager
 class _RecordMemory(Adapter[Buffer]):
     def __init__(
-        self, fields: dict[str, Field], capacity: float, device: Any, backend: str, seed: int | None
+        self, fields: dict[str, Field], capacity: float, device: object, backend: str, seed: int | None
     ) -> None:
         super().__init__(Buffer(capacity, fields, backend=backend, device=device, seed=seed))
 
@@ -37,7 +40,7 @@ class _RecordMemory(Adapter[Buffer]):
         return len(self) == self.capacity
 
     @property
-    def device(self) -> Any:
+    def device(self) -> "torch.device":
         """The torch device where batches arrive."""
         import torch
 
@@ -50,10 +53,10 @@ class ReplayMemory(_RecordMemory):
 
     def __init__(
         self,
-        state_dim: Any,
-        action_dim: Any,
+        state_dim: object,
+        action_dim: object,
         capacity: float,
-        device: Any = None,
+        device: object = None,
         *,
         backend: str = "numba",
         seed: int | None = None,
@@ -62,14 +65,14 @@ class ReplayMemory(_RecordMemory):
         fields = {"state": state, "action": action, "reward": SCALAR, "next_state": state, "mask": SCALAR}
         super().__init__(fields, capacity, device, backend, seed)
 
-    def append(self, state: Any, action: Any, reward: Any, next_state: Any, mask: Any) -> None:
+    def append(self, state: object, action: object, reward: object, next_state: object, mask: object) -> None:
         """Copy one transition in."""
         with self._lock:
             if state is next_state:
                 self._check_shared(state, "mask", mask, ends_if=False)
-            self._inner.store.add_one((None, None, None, None, state, action, reward, next_state, mask))
+            self._add((None, None, None, None, state, action, reward, next_state, mask))
 
-    def sample(self, batch_size: int) -> tuple[Any, Any, Any, Any, Any]:
+    def sample(self, batch_size: int) -> "tuple[Tensor, Tensor, Tensor, Tensor, Tensor]":
         """`(states, actions, rewards, next_states, masks)` as float32 tensors, with scalars as `(B, 1)`."""
         batch = self.buffer.sample(batch_size)
         return batch.state, batch.action, batch.reward, batch.next_state, batch.mask
@@ -81,10 +84,10 @@ class DiffusionMemory(_RecordMemory):
 
     def __init__(
         self,
-        state_dim: Any,
-        action_dim: Any,
+        state_dim: object,
+        action_dim: object,
         capacity: float,
-        device: Any = None,
+        device: object = None,
         *,
         backend: str = "numba",
         seed: int | None = None,
@@ -92,17 +95,17 @@ class DiffusionMemory(_RecordMemory):
         fields = {"state": sized("state_dim", state_dim), "action": sized("action_dim", action_dim)}
         super().__init__(fields, capacity, device, backend, seed)
 
-    def append(self, state: Any, action: Any) -> None:
+    def append(self, state: object, action: object) -> None:
         """Copy one pair in."""
         with self._lock:
-            self._inner.store.add_one((None, None, None, None, state, action))
+            self._add((None, None, None, None, state, action))
 
-    def sample(self, batch_size: int) -> tuple[Any, Any, Array]:
+    def sample(self, batch_size: int) -> "tuple[Tensor, Tensor, Array]":
         """`(states, best_actions, idxs)`. The actions are a leaf that requires grad, and `idxs` is NumPy."""
         batch = self.buffer.sample(batch_size)
         return batch.state, batch.action.requires_grad_(), batch.ids.numpy(force=True)
 
-    def replace(self, idxs: Any, best_actions: Any) -> None:
+    def replace(self, idxs: object, best_actions: object) -> None:
         """Store new actions for the `idxs` of a sample. Rows evicted since are skipped."""
         if best_actions is None:
             raise TypeError("best_actions is None. Pass an action for each of idxs.")
@@ -115,8 +118,8 @@ class ReplayMem(Adapter[Buffer]):
 
     def __init__(
         self,
-        obs_dim: Any,
-        act_dim: Any,
+        obs_dim: object,
+        act_dim: object,
         memory_size: float = 1_000_000,
         *,
         backend: str = "numba",
@@ -128,15 +131,14 @@ class ReplayMem(Adapter[Buffer]):
         self._start_generator()
 
     def _start_generator(self) -> None:
-        """With a `sampler=` in place of a generator of its own, a batch takes 1.16 times as long."""
-        core = core_of(self.buffer)
-        self._random = np.random.default_rng(core.random_words())
-        self._random_key = core.store.generator()[0]  # the buffer's key, which `_random` follows from
+        """Seed NumPy's generator from the buffer's. With a `sampler=`, a batch takes 1.16 times as long."""
+        self._random = np.random.default_rng(self._inner.random_words())
+        self._random_key = self._stored_key()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if "_random_key" not in state:  # from version 0.1
-            self._random_key = core_of(self.buffer).store.generator()[0]
+            self._random_key = self._stored_key()
 
     @property
     def memory_size(self) -> int:
@@ -148,10 +150,10 @@ class ReplayMem(Adapter[Buffer]):
         """The number of steps held, with the newest, which cannot be drawn yet."""
         return len(self)
 
-    def add_sample(self, obs: Any, act: Any, rwd: Any, end: Any) -> None:
+    def add_sample(self, obs: object, act: object, rwd: object, end: object) -> None:
         """Copy one step in."""
         with self._lock:
-            self._inner.store.add_one((None, None, None, None, obs, act, rwd, end))
+            self._add((None, None, None, None, obs, act, rwd, end))
 
     def get_batch(self, batch_size: int) -> tuple[Array, Array, Array, Array, Array]:
         """`(obs, act, rwd, end, next_obs)` as NumPy arrays. `rwd` and the uint8 `end` have shape `(B,)`.
@@ -166,7 +168,7 @@ class ReplayMem(Adapter[Buffer]):
                 raise EmptyBufferError(
                     f"A batch of {batch_size} needs {needed} steps, but {len(held)} are held. Add more first."
                 )
-            key, draws, _ = core_of(self.buffer).generator()
+            key, draws, _ = self._inner.generator()
             if key != self._random_key or not draws:  # in another process, or after `buffer.seed`
                 self._start_generator()
             ids = self._random.integers(held.start, held.stop - 1, batch_size)

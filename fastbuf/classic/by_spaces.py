@@ -1,6 +1,6 @@
 """Buffers that are made from an env's spaces, and that return named tuples."""
 
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,22 +11,25 @@ from fastbuf.classic.adapter import SCALAR, Adapter
 from fastbuf.fields import Field, read_spec
 from fastbuf.priority import Prioritized
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 class Batch(NamedTuple):
     """Tensors with a row for each draw. `done` holds **1 - done**, ready to multiply a target with."""
 
-    state: Any
-    action: Any
-    reward: Any
-    done: Any
-    next_state: Any
-    indices: Any
-    weights: Any
+    state: "Tensor"
+    action: "Tensor"
+    reward: "Tensor"
+    done: "Tensor"
+    next_state: "Tensor"
+    indices: "Tensor"
+    weights: "Tensor"
 
 
 @eager
 class _BySpaces(Adapter[Buffer]):
-    def __init__(self, state_space: Any, action_space: Any, size: float, **options: Any) -> None:
+    def __init__(self, state_space: object, action_space: object, size: float, **options: Any) -> None:
         state, action = _one_field(state_space, "state_space"), _one_field(action_space, "action_space")
         # Pixels become floats only in a batch, which keeps the buffer at a quarter of the size.
         self._pixels = state.dtype == np.uint8
@@ -74,22 +77,22 @@ class ReplayBuffer(_BySpaces):
 
     def __init__(
         self,
-        state_space: Any,
-        action_space: Any,
+        state_space: object,
+        action_space: object,
         size: float,
         seed: int | None = 0,
         *,
         backend: str = "numba",
-        device: Any = None,
+        device: object = None,
     ) -> None:
         super().__init__(state_space, action_space, size, seed=seed, backend=backend, device=device)
 
-    def add(self, state: Any, action: Any, reward: Any, done: Any, state_prime: Any) -> Self:
+    def add(self, state: object, action: object, reward: object, done: object, state_prime: object) -> Self:
         """Copy one transition in."""
         with self._lock:
             if state is state_prime:
                 self._check_shared(state, "done", done)
-            self._inner.store.add_one((None, None, None, None, state, action, reward, done, state_prime))
+            self._add((None, None, None, None, state, action, reward, done, state_prime))
         return self
 
 
@@ -103,8 +106,8 @@ class PrioritizedReplayBuffer(_BySpaces):
 
     def __init__(
         self,
-        state_space: Any,
-        action_space: Any,
+        state_space: object,
+        action_space: object,
         size: float,
         alpha: float,
         beta: float,
@@ -112,7 +115,7 @@ class PrioritizedReplayBuffer(_BySpaces):
         seed: int | None = 0,
         *,
         backend: str = "numba",
-        device: Any = None,
+        device: object = None,
     ) -> None:
         self._options = Prioritized(alpha, beta, beta_increment, eps=0, initial="held")
         options = {"priority": self._options, "seed": seed, "backend": backend, "device": device}
@@ -138,28 +141,26 @@ class PrioritizedReplayBuffer(_BySpaces):
     def beta(self, beta: float) -> None:
         self.buffer.beta = beta
 
-    def add(self, state: Any, action: Any, reward: Any, done: Any, state_prime: Any) -> Self:
+    def add(self, state: object, action: object, reward: object, done: object, state_prime: object) -> Self:
         """Copy one transition in."""
         with self._lock:
             if state is state_prime:
                 self._check_shared(state, "done", done)
-            id_ = self._inner.store.add_one(
-                (None, None, None, None, state, action, reward, done, state_prime)
-            )
+            id_ = self._add((None, None, None, None, state, action, reward, done, state_prime))
             if self._may_be_below_one:
                 if id_ < self.max_size and as_array("priority", self.buffer.priorities(id_)) < 1:
                     self.buffer.update_priorities(id_, 1.0)
                 self._may_be_below_one = False
         return self
 
-    def update_priorities(self, indices: Any, priorities: Any) -> None:
+    def update_priorities(self, indices: object, priorities: object) -> None:
         """Set the priorities of a batch's `indices` to `abs(priorities)`. Rows evicted since are skipped."""
         with self._lock:
             self.buffer.update_priorities(indices, priorities)
             self._may_be_below_one = True
 
 
-def _one_field(space: Any, name: str) -> Field:
+def _one_field(space: object, name: str) -> Field:
     field = read_spec(space, name)
     if not isinstance(field, Field):
         raise TypeError(f"{name} must describe one array. For nested spaces, use fastbuf.ReplayBuffer.")

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from fastbuf._core import core_of
 from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
@@ -46,7 +46,7 @@ class Transitions:
                 return tuple(self)[key]
         return getattr(self, _name(key))
 
-    def __setitem__(self, key: int | str, value: Any) -> None:
+    def __setitem__(self, key: int | str, value: object) -> None:
         setattr(self, _name(key), value)
 
 
@@ -81,12 +81,12 @@ class _Records(_Memory[Buffer]):
 
     def __init__(
         self,
-        state_dim: Any,
-        action_dim: Any,
+        state_dim: object,
+        action_dim: object,
         maxlen: float = 1000,
         *,
         backend: str = "numba",
-        device: Any = None,
+        device: object = None,
         seed: int | None = None,
     ) -> None:
         state, action = sized("state_dim", state_dim), sized("action_dim", action_dim)
@@ -95,12 +95,14 @@ class _Records(_Memory[Buffer]):
             Buffer(maxlen, fields, backend=backend, output=self._output, device=device, seed=seed)
         )
 
-    def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
+    def add_transition(
+        self, state: object, action: object, next_state: object, reward: object, done: object
+    ) -> None:
         """Copy one transition in."""
         with self._lock:
             if state is next_state:
                 self._check_shared(state, "done", done)
-            self._inner.store.add_one((None, None, None, None, state, action, next_state, reward, done))
+            self._add((None, None, None, None, state, action, next_state, reward, done))
 
 
 @eager
@@ -119,13 +121,11 @@ class JaxReplayMemory(_Records):
 
     _output = "jax"
 
-    def sample(self, batch_size: int, key: Any) -> Transitions:
+    def sample(self, batch_size: int, key: object) -> Transitions:
         """Float32 JAX arrays, as a pytree. The same key and contents give the same batch."""
         self._inner.refuse_tracing()
         batch_size = options.whole("batch_size", batch_size, 1)
-        check_fits(
-            f"A batch of {batch_size:,}", batch_size * core_of(self.buffer).batch.draw_size, "Ask for fewer."
-        )
+        check_fits(f"A batch of {batch_size:,}", batch_size * self._inner.batch.draw_size, "Ask for fewer.")
         random = np.random.default_rng(_key_words(key))
         with self._lock:
             if not (held := self._held()):
@@ -134,7 +134,7 @@ class JaxReplayMemory(_Records):
         return Transitions(batch.state, batch.action, batch.next_state, batch.reward, batch.done)
 
 
-def _key_words(key: Any) -> Array:
+def _key_words(key: object) -> Array:
     jax, words = _jax(), None
     if isinstance(key, jax.Array | np.ndarray) and key.ndim <= 1:
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -148,7 +148,7 @@ def _key_words(key: Any) -> Array:
 
 
 @functools.cache
-def _jax() -> Any:
+def _jax() -> ModuleType:
     jax = import_module("jax")
     jax.tree_util.register_dataclass(Transitions, _NAMES, ())
     return jax
@@ -160,26 +160,26 @@ class SequentialMemory(_Memory[ReplayBuffer]):
 
     def __init__(
         self,
-        state_dim: Any,
-        action_dim: Any,
+        state_dim: object,
+        action_dim: object,
         maxlen: float = 1000,
         *,
         backend: str = "numba",
-        device: Any = None,
+        device: object = None,
         seed: int | None = None,
     ) -> None:
         spaces = sized("state_dim", state_dim), sized("action_dim", action_dim)
         super().__init__(ReplayBuffer(maxlen, *spaces, backend=backend, device=device, seed=seed))
 
-    def add_transition(self, state: Any, action: Any, next_state: Any, reward: Any, done: Any) -> None:
+    def add_transition(
+        self, state: object, action: object, next_state: object, reward: object, done: object
+    ) -> None:
         """Copy one transition in."""
         try:
             with self._lock:
                 if state is next_state:
                     self._check_shared(state, "done", done)
-                self._inner.store.add_one(
-                    (None, None, None, None, reward, done, None, state, next_state, action)
-                )
+                self._add((None, None, None, None, reward, done, None, state, next_state, action))
         except (TypeError, ValueError) as error:
             name, _, problem = str(error).partition(" ")  # a message starts with the buffer's own name
             raise type(error)(f"{_ARGUMENTS.get(name, name)} {problem}") from None
