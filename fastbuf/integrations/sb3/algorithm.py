@@ -5,10 +5,8 @@ stack, which is the only way to keep either from being dropped unnoticed. Nor do
 `learn` makes.
 """
 
-import inspect
 import sys
 from types import FrameType
-from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -24,46 +22,33 @@ UNWEIGHTED = (
 )
 
 
-def calling_algorithm(buffer: Any) -> Any:
-    """The algorithm whose own code called this method of `buffer`, or None if another's did."""
-    frame: FrameType | None = inspect.currentframe()
-    while frame and (frame.f_globals is globals() or frame.f_locals.get("self") is buffer):
+def calling_algorithm(buffer: object) -> OffPolicyAlgorithm | None:
+    """The algorithm whose own code called this method of `buffer`, or None if other code did."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_locals.get("self") is buffer:
         frame = frame.f_back
     caller = frame.f_locals.get("self") if frame else None
     return caller if isinstance(caller, OffPolicyAlgorithm) else None
 
 
-def algorithm_in(method: str, asking: str) -> Any:
-    """The algorithm whose `method` called the buffer's method `asking`, or None.
+def algorithm_in(method: str, buffer_method: str) -> OffPolicyAlgorithm | None:
+    """The algorithm whose `method` called `buffer_method`, or None.
 
     It goes by names, which is quicker than `calling_algorithm` in a loop that has no algorithm.
     """
     try:
-        frame: Any = sys._getframe(2)
-        while (name := frame.f_code.co_name) == asking:  # an override in a subclass
-            frame = frame.f_back
-    except (ValueError, AttributeError):  # the stack has ended
+        frame: FrameType | None = sys._getframe(2)
+    except ValueError:  # the buffer's method is at the bottom of the stack
         return None
-    if name != method:
+    while frame and (name := frame.f_code.co_name) == buffer_method:  # an override in a subclass
+        frame = frame.f_back
+    if frame is None or name != method:
         return None
     caller = frame.f_locals.get("self")
     return caller if isinstance(caller, OffPolicyAlgorithm) else None
 
 
-def latest_reset(algorithm: Any) -> object:
-    """An object that an off-policy algorithm replaces just when `learn` resets its envs."""
-    return algorithm._last_episode_starts
-
-
-def named_n_steps(algorithm: Any) -> int | None:
-    """The `n_steps` that the algorithm was made with, if any."""
-    n_steps: int | None = algorithm.replay_buffer_kwargs.get(
-        "n_steps", algorithm.n_steps if algorithm.n_steps > 1 else None
-    )
-    return n_steps
-
-
-def check_n_steps(algorithm: Any, n_steps: int) -> None:
+def check_n_steps(algorithm: OffPolicyAlgorithm, n_steps: int) -> None:
     if algorithm.n_steps not in (1, n_steps):
         raise ValueError(
             f"{type(algorithm).__name__} has n_steps={algorithm.n_steps}, but its buffer has "
@@ -72,7 +57,7 @@ def check_n_steps(algorithm: Any, n_steps: int) -> None:
         )
 
 
-def shared_gamma(algorithm: Any, gamma: float | None) -> float:
+def shared_gamma(algorithm: OffPolicyAlgorithm, gamma: float | None) -> float:
     """The discount factor, which the algorithm, the buffer's options or both may give."""
     if gamma is None:
         return options.real("gamma", algorithm.gamma, 0.0, 1.0)
@@ -87,7 +72,7 @@ def shared_gamma(algorithm: Any, gamma: float | None) -> float:
     return gamma
 
 
-def check_gamma(algorithm: Any, gamma: float) -> None:
+def check_gamma(algorithm: OffPolicyAlgorithm, gamma: float) -> None:
     if algorithm.gamma != gamma:
         raise ValueError(
             f"{type(algorithm).__name__} has gamma={algorithm.gamma}, but its buffer was given "
@@ -96,6 +81,6 @@ def check_gamma(algorithm: Any, gamma: float) -> None:
         )
 
 
-def check_uses_priorities(algorithm: Any) -> None:
+def check_uses_priorities(algorithm: OffPolicyAlgorithm) -> None:
     if type(algorithm).train.__module__.partition(".")[0] in _STOCK_PACKAGES:
         raise ValueError(UNWEIGHTED.format(type(algorithm).__name__))

@@ -5,35 +5,38 @@ from os import PathLike
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import check_for_nested_spaces, get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
 
 from fastbuf import replay
 from fastbuf._core import BACKENDS, core_of
 from fastbuf._storage import inputs
 from fastbuf._util import options
-from fastbuf.arrays import check_shape
+from fastbuf.arrays import Array, check_shape
 from fastbuf.batch import Batch
 from fastbuf.fields import Field, Spec, for_space
 from fastbuf.frames import read_framings
 from fastbuf.integrations.sb3 import algorithm
 from fastbuf.integrations.sb3.images import Images
-from fastbuf.integrations.sb3.samples import to_column, to_samples
+from fastbuf.integrations.sb3.samples import Samples, to_column, to_samples
 from fastbuf.priority import Prioritized, check_priority
 
 
 class WeightedSamples(NamedTuple):
     """What `sample_weighted` returns."""
 
-    samples: Any  # as `sample` returns them
-    weights: Any  # a float32 tensor of shape (B, 1)
-    ids: Any  # for `update_priorities`
+    samples: Samples  # as `sample` returns them
+    weights: torch.Tensor  # a float32 tensor of shape (B, 1)
+    ids: Array | torch.Tensor  # for `update_priorities`
 
 
-def _no_ring(name: str) -> Any:
-    def refuse(*_: Any) -> NoReturn:
+def _no_ring(name: str) -> property:
+    def refuse(*_: object) -> NoReturn:
         raise AttributeError(
             f"fastbuf's ReplayBuffer has no array of {name}, since it packs steps and shares observations. "
             "Read them with storage.to_dict() or storage.get(ids), and change them with storage.update."
@@ -70,22 +73,22 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def __init__(
         self,
         buffer_size: int,
-        observation_space: Any,
-        action_space: Any,
-        device: Any = "auto",
+        observation_space: spaces.Space[object],
+        action_space: spaces.Space[object],
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
         gamma: float | None = None,
-        frame_stack: Any = None,
-        frame_axis: Any = None,
-        compress: Any = False,
+        frame_stack: object = None,
+        frame_axis: object = None,
+        compress: object = False,
         priority: Prioritized | None = None,
         backend: str = "numba",
         seed: int | None = None,
-        storage_dir: "str | PathLike[str] | None" = None,
+        storage_dir: str | PathLike[str] | None = None,
     ) -> None:
         # SB3's own constructor is not called: it would allocate its arrays.
         if optimize_memory_usage:
@@ -117,8 +120,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         }
         self._storage: replay.ReplayBuffer | None = None
         self._steps, self._first_id = 0, 0  # the steps of each env since `reset`, and the id of the first
-        self._latest_reset: object = None  # see `algorithm.latest_reset`
-        self._flattens_actions = len(action_space.shape) > 1
+        self._latest_reset: object = None  # the algorithm's `_last_episode_starts` at the latest add
+        self._flattens_actions = len(action_space.shape or ()) > 1
         shapes = self.obs_shape.values() if isinstance(self.obs_shape, dict) else [self.obs_shape]
         self._images = Images() if any(len(shape) == 3 for shape in shapes) else None
 
@@ -132,7 +135,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             if priority:
                 algorithm.check_uses_priorities(owner)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state, _loaded=True, _latest_reset=None)
         if "_first_id" not in state:  # from version 0.2 or before
             self._first_id = self._held().stop - self._steps * self.n_envs
@@ -168,7 +171,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     @n_steps.setter
     def n_steps(self, n_steps: int) -> None:
         self._n_steps = options.whole("n_steps", n_steps, 1)
-        self._loaded = False  # whether it came with a pickle, and so yields to the algorithm's
+        self._loaded = False  # an unpickled buffer takes the algorithm's n_steps, unless given its own
         if self._storage is not None:
             self._storage.n_step = self._n_steps
 
@@ -236,9 +239,10 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         if self._images:
             obs, next_obs = self._images.contiguous(obs, next_obs)
         caller = algorithm.algorithm_in("_store_transition", "add")
-        if caller is not None and (reset := algorithm.latest_reset(caller)) is not self._latest_reset:
+        # An off-policy algorithm replaces this array only when `learn` resets its envs.
+        if caller is not None and caller._last_episode_starts is not self._latest_reset:
             self.end_episodes()
-            self._latest_reset = reset
+            self._latest_reset = caller._last_episode_starts
         storage = self.storage if self._storage is None else self._storage  # spares a call
         try:
             storage.add(obs, action, reward, next_obs, done, truncated)
@@ -269,7 +273,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         if self._storage is not None:
             self._storage.end_episode()
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:
         """Draw `ReplayBufferSamples` or `DictReplayBufferSamples`, normalized by `env` if that is given.
 
         Raises:
@@ -282,7 +286,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return self._samples(self._filled(env).sample(batch_size), env)
 
     def sample_weighted(
-        self, batch_size: int, env: Any = None, *, beta: float | None = None
+        self, batch_size: int, env: VecNormalize | None = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """`sample`, along with importance weights and ids. `beta` replaces `storage.beta` for this call."""
         if (caller := algorithm.algorithm_in("train", "sample_weighted")) is not None:
@@ -290,11 +294,11 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         batch = self._filled(env).sample(batch_size, beta=beta)
         return WeightedSamples(self._samples(batch, env), to_column(batch.weight, self.device), batch.ids)
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: object, priorities: object) -> None:
         """Set the priorities of these ids to `abs(priorities)`, which may be a (B, 1) tensor."""
         self.storage.update_priorities(ids, priorities)
 
-    def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
+    def _get_samples(self, batch_inds: object, env: VecNormalize | None = None) -> Samples:
         """The steps at these positions of SB3's ring, each from a random env, for subclasses that choose."""
         storage, positions = self._filled(), inputs.read_integers("batch_inds", batch_inds)
         ages = (self.pos - 1 - positions) % self.buffer_size
@@ -303,28 +307,29 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         envs = np.random.randint(self.n_envs, size=len(ages))  # noqa: NPY002 (as SB3 does)
         return self._samples(storage.get(storage.stats()["added"] - (ages + 1) * self.n_envs + envs), env)
 
-    def _follow(self, caller: Any) -> None:
+    def _follow(self, caller: OffPolicyAlgorithm) -> None:
         """Draw as the algorithm says, which may have changed its gamma, or have loaded this buffer."""
         if self._has_own_gamma:
             algorithm.check_gamma(caller, self.gamma)
         elif caller.gamma != self.gamma:
             self.storage.gamma = caller.gamma
         if self._loaded:
-            self.n_steps = algorithm.named_n_steps(caller) or self.n_steps
+            default = caller.n_steps if caller.n_steps > 1 else self.n_steps
+            self.n_steps = caller.replay_buffer_kwargs.get("n_steps", default)
 
-    def _filled(self, env: Any = None) -> replay.ReplayBuffer:
+    def _filled(self, env: VecNormalize | None = None) -> replay.ReplayBuffer:
         if self._storage is None:
             raise inputs.nothing_to_draw(range(0))
         if env is not None and self._storage.n_step > 1 and getattr(env, "norm_reward", True):
             self._counted_steps()  # the rewards of a return are found by their positions
         return self._storage
 
-    def _samples(self, batch: Batch, env: Any) -> Any:
+    def _samples(self, batch: Batch, env: VecNormalize | None) -> Samples:
         storage = self.storage
         return to_samples(storage, batch, env, self.device, self._has_own_gamma or storage.n_step > 1)
 
 
-def _obs_spec(space: Any) -> Spec:
+def _obs_spec(space: spaces.Space[object]) -> Spec:
     """As SB3 stores them: float64 is kept, and a Discrete value has one axis."""
     if isinstance(space, spaces.Dict):
         return {key: Field(get_obs_shape(part), part.dtype) for key, part in space.items()}

@@ -1,11 +1,15 @@
 """SB3's DQN with prioritized experience replay."""
 
+from io import BufferedIOBase
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.dqn.policies import DQNPolicy
 
 from fastbuf._util import options
 from fastbuf.integrations.sb3 import algorithm
@@ -29,20 +33,20 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
     """
 
     replay_buffer: Any
-    replay_buffer_class: Any
+    replay_buffer_class: type | None
     replay_buffer_kwargs: dict[str, Any]
     n_steps: int
     gamma: float
 
     def __init__(
         self,
-        policy: Any,
-        env: Any,
-        *args: Any,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str,
+        *args: object,
         priority: Prioritized | None = None,
         final_beta: float | None = 1.0,
         _init_setup_model: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(policy, env, *args, _init_setup_model=False, **kwargs)
         self.priority, self.final_beta = priority, final_beta
@@ -51,11 +55,11 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
             self._setup_model()
 
     def _check_buffer_class(self) -> None:
-        kind = self.replay_buffer_class or ReplayBuffer
-        if not (isinstance(kind, type) and issubclass(kind, ReplayBuffer)):
+        cls = self.replay_buffer_class or ReplayBuffer
+        if not (isinstance(cls, type) and issubclass(cls, ReplayBuffer)):
             raise ValueError(
                 f"PrioritizedDQN needs fastbuf's ReplayBuffer or a subclass, but replay_buffer_class is "
-                f"{kind!r}. Leave it out."
+                f"{cls!r}. Leave it out."
             )
 
     def _setup_model(self) -> None:
@@ -98,7 +102,7 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
                 )
 
     def _check_buffer(self) -> None:
-        """A buffer that was loaded or assigned brings its own kind of priorities."""
+        """A buffer that was loaded or assigned may have other priority options than the model."""
         priority = self.replay_buffer.priority if isinstance(self.replay_buffer, ReplayBuffer) else None
         if priority is None:
             raise ValueError(
@@ -111,7 +115,7 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
                 "the buffer's priority=."
             )
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load a buffer with its priorities. It is then drawn with this model's `n_steps` and `gamma`."""
         previous = self.replay_buffer
         try:
@@ -121,7 +125,7 @@ class PrioritizedDQN(DQN):  # type: ignore[misc]
             self.replay_buffer = previous
             raise
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+    def _setup_learn(self, *args: object, **kwargs: object) -> object:
         self._check_buffer()
         return super()._setup_learn(*args, **kwargs)
 

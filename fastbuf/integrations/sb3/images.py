@@ -17,9 +17,9 @@ class Images:
     """Makes transposed images contiguous, and passes on all else as it is."""
 
     def __init__(self) -> None:
-        self._latest: dict[Any, tuple[Any, Array]] = {}  # by key: a next_obs as it came, and reordered
+        self._latest: dict[str | None, tuple[object, Array]] = {}  # next_obs as it came, and reordered
 
-    def contiguous(self, obs: Any, next_obs: Any, key: Any = None) -> tuple[Any, Any]:
+    def contiguous(self, obs: Any, next_obs: Any, key: str | None = None) -> tuple[Any, Any]:
         if isinstance(obs, dict) and isinstance(next_obs, dict):
             obs, next_obs = dict(obs), dict(next_obs)
             for name in obs.keys() & next_obs.keys():
@@ -33,7 +33,7 @@ class Images:
         return obs, next_obs
 
 
-def _content(value: Any) -> Any:
+def _content(value: object) -> tuple[object, ...] | None:
     """All that defines a batch of transposed images, or None for anything else."""
     if type(value) is not np.ndarray or value.ndim != len(_CHANNELS_LAST) or value.flags.c_contiguous:
         return None
