@@ -77,7 +77,7 @@ def _sync(descriptor: int) -> None:
                 fcntl.fcntl(descriptor, full)
                 return
             except OSError as error:
-                if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # or the file system lacks it
+                if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # other errors mean: not supported
                     raise
     os.fsync(descriptor)
 

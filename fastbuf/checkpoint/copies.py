@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import warnings
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from fastbuf._core import attach, core_of, workers
@@ -17,28 +18,28 @@ from fastbuf.errors import BufferWarning
 B = TypeVar("B")
 
 
-def reduce(buffer: Any) -> tuple[Any, ...]:
+def reduce(buffer: object) -> tuple[object, ...]:
     """See `object.__reduce__`."""
-    file, keys, core = io.BytesIO(), list[Any](), core_of(buffer)
+    file, keys, core = io.BytesIO(), list[Hashable](), core_of(buffer)
     with frozen(core) as snapshot:
         writer.write(file, snapshot, objects=keys)
         parent = workers.parent_for(core)
     place = core.place._asdict()
-    if not isinstance(place["device"], str | int | None):  # a library's own, which would need it to unpickle
+    if not isinstance(place["device"], str | int | None):  # or unpickling would need torch or JAX
         place["device"] = core.store.reader.device
     arguments = (type(buffer), file.getvalue(), keys, place, core.seeding.given)
-    return unpickle, (*arguments, parent) if parent else arguments, _foreign_state(buffer)
+    return unpickle, (*arguments, parent) if parent else arguments, _state_without_core(buffer)
 
 
 def unpickle(
     cls: type[B],
     data: bytes,
-    keys: list[Any],
+    keys: list[Hashable],
     place: dict[str, Any],
     seeded: bool = True,
     parent: workers.Parent | None = None,
 ) -> B:
-    """Pickles name this function, so it must keep its name and its module."""
+    """Stored pickles call this, so a move needs a row in `_old_paths`, and new parameters need defaults."""
     source = FileReader(io.BytesIO(data), keys)
     m = source.manifest
     if place["storage_dir"] is not None and not os.path.isdir(place["storage_dir"]):
@@ -70,14 +71,14 @@ def unpickle(
     return attach(object.__new__(cls), core)  # type: ignore[no-any-return]
 
 
-def duplicate(buffer: B, memo: dict[int, Any]) -> B:
+def duplicate(buffer: B, memo: dict[int, object]) -> B:
     """A deep copy, streamed from one buffer to the other."""
     with frozen(source := core_of(buffer)) as snapshot:
         core = restore.new_core(snapshot.manifest, source.layout.capacity, source.place)
         restore.fill(core, snapshot)
     twin: B = attach(object.__new__(type(buffer)), core)
     memo[id(buffer)] = twin  # an attribute may refer back to the buffer
-    state = copy.deepcopy(_foreign_state(buffer), memo)
+    state = copy.deepcopy(_state_without_core(buffer), memo)
     if hasattr(twin, "__setstate__"):
         twin.__setstate__(state)
     elif state:
@@ -88,13 +89,13 @@ def duplicate(buffer: B, memo: dict[int, Any]) -> B:
     return twin
 
 
-def _foreign_state(buffer: Any) -> Any:
+def _state_without_core(buffer: object) -> Any:
     """What `__getstate__` gives, which a subclass may override, without the buffer's own attribute."""
 
-    def foreign(state: Any) -> Any:
+    def without_core(state: object) -> object:
         if not isinstance(state, dict):
             return state
         return {name: value for name, value in state.items() if name != "_core"}
 
     state = buffer.__getstate__()
-    return (foreign(state[0]), *state[1:]) if type(state) is tuple and state else foreign(state)
+    return (without_core(state[0]), *state[1:]) if type(state) is tuple and state else without_core(state)

@@ -1,4 +1,4 @@
-"""`load`."""
+"""Open a checkpoint's file by its path."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,21 +13,21 @@ from fastbuf._util import options
 from fastbuf.buffer import Buffer
 from fastbuf.checkpoint import restore
 from fastbuf.checkpoint.loading import FileReader
-from fastbuf.checkpoint.progress import shown
+from fastbuf.checkpoint.progress import with_progress
 from fastbuf.checkpoint.saving import read_path
 from fastbuf.errors import CheckpointError
 from fastbuf.replay import ReplayBuffer
 
 
 def load(
-    path: "str | PathLike[str]",
+    path: str | PathLike[str],
     *,
     backend: str = "numba",
     output: str | None = None,
-    device: Any = None,
+    device: object = None,
     capacity: float | None = None,
-    compress: Any = None,
-    storage_dir: "str | PathLike[str] | None" = None,
+    compress: object = None,
+    storage_dir: str | PathLike[str] | None = None,
     progress: bool = False,
 ) -> Any:
     """Resume the `Buffer` or `ReplayBuffer` that `save` wrote, with its ids, generator and open episodes.
@@ -52,14 +52,14 @@ def load(
         if output is None:
             output = "numpy" if m.output == "cupy" and (is_host(device) or not _has_gpu()) else m.output
         place = Place(backend, output, device, storage_dir)
-        with shown(reader, "Loading", progress) as source:
+        with with_progress(reader, "Loading", progress) as source:
             core = restore.new_core(m, m.capacity if capacity is None else capacity, place, compress)
             restore.fill(core, source)
     return attach(object.__new__(ReplayBuffer if m.has_steps else Buffer), core)
 
 
 @contextlib.contextmanager
-def opened(path: "str | PathLike[str]") -> Iterator[FileReader]:
+def opened(path: str | PathLike[str]) -> Iterator[FileReader]:
     """A reader whose errors name the file."""
     with open(path := read_path(path), "rb") as file:
         try:

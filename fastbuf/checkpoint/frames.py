@@ -1,6 +1,6 @@
 """Move frames between a checkpoint's arrays and a store, either of which may hold them compressed."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,17 +8,24 @@ from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Store, pages_of
 from fastbuf._util import lz4
 from fastbuf.arrays import Array
-from fastbuf.checkpoint.links import require
-from fastbuf.checkpoint.manifest import Chunk, Manifest, damaged, stream_of
+from fastbuf.checkpoint.manifest import Chunk, Manifest, damaged, require, stream_of
 
 _UNSHIFTED = "rows/_unshifted"
 
 
+class _LeafFrames(NamedTuple):
+    """The frames of one leaf in one chunk, as the store is to hold them."""
+
+    name: str
+    sizes: Array  # by row and frame
+    data: Array
+
+
 def to_file(table: str, m: Manifest, layout: Layout, store: Store, arrays: dict[str, Array]) -> None:
     """Replace the references among the bytes that were read from a store with their frames."""
-    obs = m.obs
     for k in layout.paged:
-        leaf, name = obs[k], f"{table}/{obs[k].name}"
+        leaf = m.obs[k]
+        name = f"{table}/{leaf.name}"
         refs = arrays.pop(name).view(np.int64).reshape(-1, 2)
         data = pages_of(store).read(refs)
         if leaf.framing.compressed and table != "heads":
@@ -35,7 +42,7 @@ def to_store(
 
     `first` is the id or the position of its first row. Frames of the first `skip` rows are not kept.
     """
-    count, arrays, pieces = len(chunk.rows), chunk.arrays, []
+    count, arrays, paged = len(chunk.rows), chunk.arrays, []
     for k, leaf in enumerate(m.obs):
         name, frame = f"{table}/{leaf.name}", leaf.frame.nbytes
         if table == "heads":
@@ -50,7 +57,7 @@ def to_store(
             stream = stream_of(table, leaf)
             sizes, data = arrays[stream.sizes], arrays[stream.name]
             require((sizes > 0) == held, f"{stream.sizes} lacks a frame, or has one too many")
-            plain = decoded(stream.name, sizes, data, frame)  # kernels trust that every frame decodes
+            plain = _decoded(stream.name, sizes, data, frame)  # kernels trust that every frame decodes
         else:
             plain = arrays[name].view(np.uint8).reshape(-1, frame)[held].reshape(-1)
         if k not in layout.paged:
@@ -60,24 +67,24 @@ def to_store(
             sizes, data = held * frame, plain
         elif not leaf.framing.compressed:
             sizes, data = _encoded(plain, held, frame)
-        pieces.append((name, sizes.reshape(count, -1), data))
-    if pieces:
-        arrays |= _append(store, table == "pool", pieces, first, min(skip, count))
+        paged.append(_LeafFrames(name, sizes.reshape(count, -1), data))
+    if paged:
+        arrays |= _append(store, table == "pool", paged, first, min(skip, count))
 
 
-def _append(store: Store, pooled: bool, pieces: list[tuple[str, Array, Array]], first: int, skip: int) -> Any:
-    """Pages must get frames in the order of their rows, so the leaves take turns."""
-    sizes = np.concatenate([own for _, own, _ in pieces], axis=1, dtype=np.int64)
-    rows = [np.split(data, own.sum(axis=1).cumsum()[:-1]) for _, own, data in pieces] if pieces[1:] else None
-    data = (
-        pieces[0][2] if rows is None else np.concatenate([p for row in zip(*rows, strict=True) for p in row])
-    )
+def _append(store: Store, pooled: bool, leaves: list[_LeafFrames], first: int, skip: int) -> dict[str, Array]:
+    """Store the frames, and return each leaf's references to them."""
+    sizes = np.concatenate([leaf.sizes for leaf in leaves], axis=1, dtype=np.int64)
+    data = leaves[0].data
+    if len(leaves) > 1:  # pages must get frames in the order of their rows, so the leaves take turns
+        by_row = [np.split(leaf.data, leaf.sizes.sum(axis=1).cumsum()[:-1]) for leaf in leaves]
+        data = np.concatenate([frames for row in zip(*by_row, strict=True) for frames in row])
     owners = np.repeat(first + np.arange(skip, len(sizes), dtype=np.int64), sizes.shape[1])
     refs = np.zeros((*sizes.shape, 2), np.int64)
     kept = pages_of(store).append(pooled, owners, sizes[skip:].reshape(-1), data[sizes[:skip].sum() :])
     refs[skip:] = kept.reshape(refs[skip:].shape)
-    by_leaf = np.split(refs, np.cumsum([own.shape[1] for _, own, _ in pieces])[:-1], axis=1)
-    return {name: np.ascontiguousarray(own) for (name, _, _), own in zip(pieces, by_leaf, strict=True)}
+    by_leaf = np.split(refs, np.cumsum([leaf.sizes.shape[1] for leaf in leaves])[:-1], axis=1)
+    return {leaf.name: np.ascontiguousarray(own) for leaf, own in zip(leaves, by_leaf, strict=True)}
 
 
 def _spread(frames: Array, held: Array, size: int) -> Array:
@@ -89,7 +96,7 @@ def _spread(frames: Array, held: Array, size: int) -> Array:
     return spread.reshape(-1)
 
 
-def decoded(name: str, sizes: Array, data: Array, frame: int) -> Array:
+def _decoded(name: str, sizes: Array, data: Array, frame: int) -> Array:
     """The frames that have a size, one after the other."""
     codec, source, start, frames = lz4.library(), data.data, 0, []
     require((sizes == 0) | (sizes >= frame // lz4.MAX_RATIO), f"{name} has a frame that is too short")

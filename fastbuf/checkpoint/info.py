@@ -19,25 +19,25 @@ from fastbuf.nesting import leaves_of
 _TABLES = ("defaults", "rows", "pool", "heads", "rows/_lz4", "rows/_sizes", "pool/_lz4", "pool/_sizes")
 
 
-def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
+def describe(path: str | PathLike[str], verify: bool = False) -> str:
     """Only the arrays that the statistics need are read, unless all checksums are to be verified."""
     with opened(path) as reader:
         m = reader.manifest
         kind = "ReplayBuffer" if m.has_steps else "Buffer"
         ids = f", ids {m.held[0]:,} to {m.held[-1]:,}" if m.held else ""
-        compressed = f", compressed from {size_text(m.nbytes)}" if reader.compressed else ""
+        compressed = f", compressed from {size_text(sum(m.array_bytes.values()))}"
         facts = {
             kind: f"{len(m.held):,} of {m.capacity:,} rows{ids}",
-            "file": size_text(reader.size) + compressed,
+            "file": size_text(reader.size) + (compressed if reader.compressed else ""),
+            "output": m.output,
         }
-        facts["output"] = m.output
         if p := m.priorities:
             facts["priority"] = f"{p.options}, beta now {p.beta:g}, largest seen {p.max_priority:g}"
         if t := m.transitions:
             facts["options"] = f"num_envs={t.num_envs}, n_step={t.n_step}, gamma={t.gamma}"
             facts |= _episode_facts(reader)
         if verify:
-            for name, table in m.tables().items():
+            for name, table in m.tables.items():
                 unread = table.arrays.keys() - m.header_arrays
                 for _ in reader.chunks(name, unread) if name != "defaults" else ():
                     pass
@@ -46,7 +46,7 @@ def describe(path: "str | PathLike[str]", verify: bool = False) -> str:
 
 
 def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
-    sizes = {name: n * item.nbytes for t in m.tables().values() for name, (n, item) in t.members().items()}
+    sizes = m.array_bytes
     fields = [(leaf.name, leaf.field, leaf.framing) for leaf in leaves_of(m.fields)]
     if m.transitions:
         fields += [
@@ -55,15 +55,9 @@ def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
     yield "field", "dtype", "shape", "size"
     for name, field, (frames, last, compressed) in fields:
         size = sum(sizes.pop(f"{table}/{name}", 0) for table in _TABLES)
-        yield (
-            name,
-            dtype_name(field),
-            f"{field.shape}"
-            + f" in {frames} frames" * (frames > 1)
-            + " on the last axis" * last
-            + ", LZ4" * compressed,
-            size_text(size),
-        )
+        shape = f"{field.shape} in {frames} frames" if frames > 1 else str(field.shape)
+        shape += " on the last axis" * last + ", LZ4" * compressed
+        yield name, dtype_name(field), shape, size_text(size)
     if sizes:
         yield "(bookkeeping)", "", "", size_text(sum(sizes.values()))
 
@@ -74,7 +68,7 @@ def _aligned(lines: list[tuple[str, ...]]) -> list[str]:
 
 
 def _episode_facts(reader: FileReader) -> dict[str, str]:
-    links, episodes = LinkChecker(reader.manifest), _Episodes(reader.manifest.envs)
+    links, episodes = LinkChecker(reader.manifest), _EpisodeCounter(reader.manifest.envs)
     for chunk in reader.chunks("rows", reader.manifest.header_arrays):
         links.check_rows(chunk)
         with np.errstate(all="ignore"):  # rewards may be NaN or infinite
@@ -105,7 +99,7 @@ class _Summary:
         return f"mean {self._sum / self.count:g}, min {self._least:g}, max {self._most:g}"
 
 
-class _Episodes:
+class _EpisodeCounter:
     """Counts over the held rows, and summaries of the episodes that are held from step 0 to a flag."""
 
     def __init__(self, envs: int) -> None:

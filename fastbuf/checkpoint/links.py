@@ -1,16 +1,11 @@
 """Check how steps and heads refer to each other. Kernels follow these links with raw pointers."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.checkpoint.manifest import HEAD_ARRAYS, Chunk, Manifest, damaged
-
-
-def require(holds: Any, cause: str) -> None:
-    if not np.all(holds):
-        raise damaged(cause)
+from fastbuf.checkpoint.manifest import HEAD_ARRAYS, Chunk, Manifest, require
 
 
 def by_env(env: Array, envs: int) -> tuple[Array, Array, Array]:
@@ -28,7 +23,7 @@ class LinkChecker:
         self._headers = manifest.header_arrays
         self._flags_end = manifest.version < 3  # later, an episode of a dataset may go on after a flag
         self._stacked = any(leaf.frames > 1 for leaf in manifest.obs)
-        self._pooled, self._position = manifest.tables()["pool"].length, 0
+        self._pooled, self._position = manifest.tables["pool"].length, 0
         # Each env's latest row so far. An id of -1 stands for none.
         self._id = np.full(self._envs, -1, np.int64)
         self._next = np.zeros(self._envs, np.int64)
@@ -89,7 +84,7 @@ class LinkChecker:
         )
 
 
-def _check_flags(chunk: Chunk, names: Any) -> None:
+def _check_flags(chunk: Chunk, names: Iterable[str]) -> None:
     for name in names:
         if chunk.arrays[name].dtype == bool:
             require(chunk.arrays[name].view(np.uint8) <= 1, f"{name} has a flag that is neither 0 nor 1")

@@ -6,15 +6,15 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from fastbuf import nesting
 from fastbuf.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Chunk, damaged, decode
-from fastbuf.checkpoint.specs import Stored
+from fastbuf.checkpoint.specs import StoredField
 from fastbuf.checkpoint.writer import LOCAL_HEADER, LOCAL_SIGNATURE, npy_header
 from fastbuf.errors import CheckpointError
 from fastbuf.fields import Field, dtype_name
@@ -40,18 +40,17 @@ class FileReader:
     array's checksum is compared when its last chunk is read.
     """
 
-    def __init__(self, file: IO[bytes], objects: list[Any] | None = None) -> None:
+    def __init__(self, file: IO[bytes], objects: list[Hashable] | None = None) -> None:
         self.size = file.seek(0, os.SEEK_END)
         _check_start(file)
-        with _blaming("it is truncated, or its table of contents is corrupt"):
+        with _as_damage("it is truncated, or its table of contents is corrupt"):
             self._zip = zipfile.ZipFile(file)
         self._check_sizes()
         self._members = {MANIFEST: self._open(MANIFEST)}
         if (size := self._zip.getinfo(MANIFEST).file_size) > MAX_MANIFEST_BYTES:
             raise damaged(f"its manifest claims {size:,} bytes")
         self.manifest = decode(self._read(MANIFEST, size), objects or [])
-        self._tables = self.manifest.tables()
-        for table in self._tables.values():
+        for table in self.manifest.tables.values():
             for name, (length, item) in table.members().items():
                 self._open_array(name, length, item)
         if len(self._zip.infolist()) != len(self._members):
@@ -76,7 +75,7 @@ class FileReader:
             info = self._zip.getinfo(member)
         except KeyError:
             raise damaged(f"{member} is missing") from None
-        with _blaming(f"{member} is corrupt"):
+        with _as_damage(f"{member} is corrupt"):
             return self._zip.open(info)
 
     def _open_array(self, name: str, length: int, item: Field) -> None:
@@ -93,7 +92,7 @@ class FileReader:
             raise damaged(f"{name} is not the {item.dtype} array of shape {(length, *item.shape)} expected")
 
     def _read(self, name: str, size: int) -> bytes:
-        with _blaming(f"{name} fails its checksum, or cannot be decoded"):
+        with _as_damage(f"{name} fails its checksum, or cannot be decoded"):
             data = self._members[name].read(size)
         if len(data) != size:
             raise damaged(f"{name} is truncated")
@@ -102,7 +101,7 @@ class FileReader:
     def _read_defaults(self) -> None:
         arrays = {name: array for chunk in self.chunks("defaults") for name, array in chunk.arrays.items()}
 
-        def with_default(leaf: Stored) -> Stored:
+        def with_default(leaf: StoredField) -> StoredField:
             if leaf.default is None:
                 return leaf
             shape, values = leaf.field.shape, arrays[f"defaults/{leaf.name}"]
@@ -112,20 +111,20 @@ class FileReader:
         self.manifest = replace(self.manifest, fields=nesting.map_leaves(with_default, self.manifest.fields))
 
     def chunks(self, table: str, only: Collection[str] | None = None) -> Iterator[Chunk]:
-        fields = {n: f for n, f in self._tables[table].arrays.items() if only is None or n in only}
-        streams = [stream for stream in self._tables[table].streams if stream.sizes in fields]
+        stored = self.manifest.tables[table]
+        fields = {name: field for name, field in stored.arrays.items() if only is None or name in only}
+        streams = [stream for stream in stored.streams if stream.sizes in fields]
         left = {stream.name: stream.nbytes for stream in streams}
-        for rows in self._tables[table].spans():
+        for rows in stored.spans():
             arrays = {
                 n: np.frombuffer(self._read(n, len(rows) * f.nbytes), f.dtype) for n, f in fields.items()
             }
             for name, sizes, _, frame in streams:
                 if not 0 <= arrays[sizes].min() <= arrays[sizes].max() <= frame:
                     raise damaged(f"{sizes} has a size that no frame can have")
-                arrays[name] = np.frombuffer(
-                    self._read(name, int(arrays[sizes].sum(dtype=np.int64))), np.uint8
-                )
-                left[name] -= len(arrays[name])
+                nbytes = int(arrays[sizes].sum(dtype=np.int64))
+                arrays[name] = np.frombuffer(self._read(name, nbytes), np.uint8)
+                left[name] -= nbytes
             yield Chunk(rows, arrays)
         for name in filter(left.get, left):
             raise damaged(f"{name} has more bytes than its frames")
@@ -146,7 +145,7 @@ def _check_start(file: IO[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(cause: str) -> Iterator[None]:
+def _as_damage(cause: str) -> Iterator[None]:
     """Turn what `zipfile` raises for bad data into a `CheckpointError`. A failing disk stays an `OSError`."""
     try:
         yield

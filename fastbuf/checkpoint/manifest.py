@@ -1,9 +1,12 @@
 """The manifest: everything about a buffer but its arrays, and which arrays follow from it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from fastbuf import nesting
 from fastbuf._delivery.handoff import OUTPUTS
@@ -11,7 +14,7 @@ from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Records, read_rew
 from fastbuf._util import options
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import specs
-from fastbuf.checkpoint.specs import Stored
+from fastbuf.checkpoint.specs import StoredField, StoredSpec
 from fastbuf.errors import CheckpointError
 from fastbuf.fields import Field, read_named_specs, read_spec
 from fastbuf.frames import Framing
@@ -58,12 +61,12 @@ class Stream(NamedTuple):
     name: str
     sizes: str  # the table's array that has the size of each
     nbytes: int
-    frame: int  # the size of one that is decoded
+    frame: int  # the size of a decoded frame
 
 
-def stream_of(table: str, leaf: Stored) -> Stream:
-    names = (f"{table}/_{kind}/{leaf.name}" for kind in ("lz4", "sizes"))
-    return Stream(next(names), next(names), leaf.packed[table == "pool"], leaf.frame.nbytes)
+def stream_of(table: str, leaf: StoredField) -> Stream:
+    nbytes = leaf.lz4_bytes[table == "pool"]
+    return Stream(f"{table}/_lz4/{leaf.name}", f"{table}/_sizes/{leaf.name}", nbytes, leaf.frame.nbytes)
 
 
 class StoredTable(NamedTuple):
@@ -71,7 +74,7 @@ class StoredTable(NamedTuple):
 
     length: int
     arrays: dict[str, Field]
-    streams: tuple["Stream", ...] = ()
+    streams: tuple[Stream, ...] = ()
 
     @property
     def row_size(self) -> int:
@@ -114,26 +117,26 @@ class StoredTransitions:
 
 
 @dataclass(frozen=True)
-class Priorities:
+class StoredPriorities:
     """What only a prioritized buffer has."""
 
     options: Prioritized
     beta: float
     max_priority: float
-    max_assigned: bool = False  # or it is at least 1, and at least every priority
+    max_assigned: bool = False  # unless the user set max_priority, it is at least 1 and every priority
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`fields` is nested `Stored`. Transitions have obs, action, the extras, then any vector reward."""
+    """The `fields` of transitions are obs, action, the extras, and then any vector reward."""
 
     capacity: int
     output: str
     key: int
     counters: dict[str, int]
     transitions: StoredTransitions | None
-    priorities: Priorities | None
-    fields: dict[str, Any]
+    priorities: StoredPriorities | None
+    fields: dict[str, StoredSpec]
     version: int = VERSION
     unseeded: bool = False
 
@@ -154,13 +157,13 @@ class Manifest:
     def envs(self) -> int:
         return (self.transitions.num_envs or 1) if self.transitions else 0
 
-    @property
-    def obs(self) -> list[Stored]:
+    @cached_property
+    def obs(self) -> list[StoredField]:
         return list(leaves_of(self.fields["obs"])) if self.transitions else []
 
     @property
     def marks_placeholders(self) -> bool:
-        """Before version 3, only the extra that `load_dataset(keep_last=True)` added did that."""
+        """Whether it has `HAS_NEXT_ARRAY`. Before version 3, only `load_dataset(keep_last=True)` added it."""
         return self.has_steps and (self.version >= 3 or "has_next" in self.fields)
 
     @property
@@ -168,43 +171,38 @@ class Manifest:
         """The small arrays of `rows` that links and episodes are read from."""
         return [*HEADER_ARRAYS, *[HAS_NEXT_ARRAY] * self.marks_placeholders] if self.transitions else []
 
+    @cached_property
     def tables(self) -> dict[str, StoredTable]:
         """Every array of the checkpoint, in the order of the file."""
         leaves, size = list(leaves_of(self.fields)), len(self.held)
-        packed = [leaf for leaf in self.obs if leaf.framing.compressed]
+        compressed = [leaf for leaf in self.obs if leaf.framing.compressed]
+        defaults = {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}
         rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves if not leaf.framing.compressed}
-        rows |= {stream_of("rows", leaf).sizes: _INT32 for leaf in packed}
+        rows |= {stream_of("rows", leaf).sizes: _INT32 for leaf in compressed}
         if self.marks_placeholders:
             rows[HAS_NEXT_ARRAY] = _FLAG
+        if self.transitions:
+            rows |= HEADER_ARRAYS
         tables = {
-            "defaults": StoredTable(
-                1, {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}
-            ),
-            "rows": StoredTable(
-                size,
-                rows | HEADER_ARRAYS if self.transitions else rows,
-                tuple(stream_of("rows", leaf) for leaf in packed),
-            ),
+            "defaults": StoredTable(1, defaults),
+            "rows": StoredTable(size, rows, tuple(stream_of("rows", leaf) for leaf in compressed)),
         }
         if self.priorities:
             tables["priorities"] = StoredTable(size, {PRIORITY_ARRAY: Field((), "float64")})
         if self.transitions:
-            pool = {f"pool/{o.name}": o.whole for o in self.obs if not o.framing.compressed}
-            pool |= {stream_of("pool", o).sizes: Field((o.frames,), "int32") for o in packed}
-            tables["pool"] = StoredTable(
-                self.transitions.pooled, pool, tuple(stream_of("pool", o) for o in packed)
-            )
-            tables["heads"] = StoredTable(
-                self.envs, {f"heads/{o.name}": o.whole for o in self.obs} | HEAD_ARRAYS
-            )
+            pool = {f"pool/{leaf.name}": leaf.whole for leaf in self.obs if not leaf.framing.compressed}
+            pool |= {stream_of("pool", leaf).sizes: Field((leaf.frames,), "int32") for leaf in compressed}
+            streams = tuple(stream_of("pool", leaf) for leaf in compressed)
+            heads = {f"heads/{leaf.name}": leaf.whole for leaf in self.obs}
+            tables["pool"] = StoredTable(self.transitions.pooled, pool, streams)
+            tables["heads"] = StoredTable(self.envs, heads | HEAD_ARRAYS)
         return tables
 
     @property
-    def nbytes(self) -> int:
-        """The size of all arrays."""
-        return sum(
-            n * item.nbytes for table in self.tables().values() for n, item in table.members().values()
-        )
+    def array_bytes(self) -> dict[str, int]:
+        """The size of each array."""
+        members = (member for table in self.tables.values() for member in table.members().items())
+        return {name: length * item.nbytes for name, (length, item) in members}
 
 
 class CheckpointSource(Protocol):
@@ -219,7 +217,12 @@ def damaged(cause: str) -> CheckpointError:
     return CheckpointError(f"The checkpoint is damaged: {cause}. Use another copy, or an earlier checkpoint.")
 
 
-def encode(m: Manifest, objects: list[Any] | None) -> bytes:
+def require(holds: bool | Array, cause: str) -> None:
+    if not np.all(holds):
+        raise damaged(cause)
+
+
+def encode(m: Manifest, objects: list[Hashable] | None) -> bytes:
     """See `specs.to_json` for `objects`."""
     content = {
         "format": FORMAT,
@@ -241,12 +244,12 @@ def encode(m: Manifest, objects: list[Any] | None) -> bytes:
     return text
 
 
-def _without_false(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_false(items: list[tuple[str, object]]) -> dict[str, object]:
     """Flags are optional, and written only if set."""
     return {name: value for name, value in items if value is not False}
 
 
-def decode(text: bytes, objects: list[Any]) -> Manifest:
+def decode(text: bytes, objects: list[Hashable]) -> Manifest:
     """Read and check a manifest, so that a buffer's constructor finds nothing in it to refuse."""
     try:
         content = json.loads(text)
@@ -269,7 +272,7 @@ def decode(text: bytes, objects: list[Any]) -> Manifest:
         raise damaged(f"its manifest is invalid ({str(error)[:300]})") from None
 
 
-def _manifest(content: dict[str, Any], objects: list[Any], version: int) -> Manifest:
+def _manifest(content: dict[str, Any], objects: list[Hashable], version: int) -> Manifest:
     counters = {name: options.whole(name, content["counters"][name], 0, MAX_COUNT) for name in COUNTERS}
     capacity = options.whole("capacity", content["capacity"], 1)
     size = options.whole("the number of rows", counters["added"] - counters["oldest"], 0, capacity)
@@ -286,14 +289,14 @@ def _manifest(content: dict[str, Any], objects: list[Any], version: int) -> Mani
         options.flag("unseeded", content.get("unseeded", False)),
     )
     _check_fields(manifest)
-    return _with_has_next_freed(manifest)
+    return _rename_old_has_next(manifest)
 
 
-def _with_has_next_freed(m: Manifest) -> Manifest:
+def _rename_old_has_next(m: Manifest) -> Manifest:
     """Before version 3, any extra could have that name. One that is not `keep_last`'s gets underscores."""
     leaf, name = m.fields.get("has_next") if m.has_steps else None, "has_next"
     if leaf is None or (
-        isinstance(leaf, Stored) and (leaf.name, leaf.field, leaf.default) == (name, _FLAG, "scalar")
+        isinstance(leaf, StoredField) and (leaf.name, leaf.field, leaf.default) == (name, _FLAG, "scalar")
     ):
         return m
     if m.version >= 3:
@@ -303,7 +306,7 @@ def _with_has_next_freed(m: Manifest) -> Manifest:
     return replace(m, fields={name if key == "has_next" else key: part for key, part in m.fields.items()})
 
 
-def _transitions(content: Any, size: int) -> StoredTransitions:
+def _transitions(content: dict[str, object], size: int) -> StoredTransitions:
     num_envs = content["num_envs"]
     return StoredTransitions(
         None if num_envs is None else options.whole("num_envs", num_envs, 1, MAX_ENVS),
@@ -314,10 +317,10 @@ def _transitions(content: Any, size: int) -> StoredTransitions:
     )
 
 
-def _priorities(content: Any) -> Priorities:
+def _priorities(content: Any) -> StoredPriorities:
     priority = Prioritized(**content["options"])
     assigned = options.flag("max_assigned", content.get("max_assigned", False))
-    return Priorities(
+    return StoredPriorities(
         priority,
         options.real("beta", content["beta"], 0.0, 1.0),
         options.real("max_priority", content["max_priority"], 0.0 if assigned else 1.0, priority.limit),

@@ -1,9 +1,8 @@
 """Where the arrays of a checkpoint lie in a store's memory. Nothing else here knows the row layout."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class Region:
     item_size: int
     places: dict[str, tuple[int, int]]  # each array's offset and size within an item
 
-    def read(self, first: int, count: int, names: Any) -> dict[str, Array]:
+    def read(self, first: int, count: int, names: Collection[str]) -> dict[str, Array]:
         """The bytes of those arrays that are among `names`, for `count` items from position `first`."""
         block = np.empty((count, self.item_size), np.uint8)
         for address, piece in self._pieces(first, block):
@@ -40,19 +39,15 @@ class Region:
             if name in names
         }
 
-    def write(self, first: int, count: int, arrays: dict[str, Array], skip: int = 0) -> None:
-        """Write `count` items from position `first` on, but for the first `skip`. Other bytes are zero."""
-        self.put(first + skip, self.packed(count, arrays, skip))
-
-    def packed(self, count: int, arrays: dict[str, Array], skip: int) -> Array:
-        """The first half of `write`, which touches no store."""
+    def pack(self, count: int, arrays: dict[str, Array], skip: int) -> Array:
+        """A block for `write`, of these `count` items but for the first `skip`. Other bytes are zero."""
         block = np.zeros((max(count - skip, 0), self.item_size), np.uint8)
         for name, (offset, size) in self.places.items() if len(block) else ():
             source = arrays[name].view(np.uint8).reshape(count, size)[skip:]
             _column(block, offset, size)[...] = _column(source, 0, size)
         return block
 
-    def put(self, first: int, block: Array) -> None:
+    def write(self, first: int, block: Array) -> None:
         for address, piece in self._pieces(first, block):
             self.store.write(address, piece)
 
@@ -72,20 +67,17 @@ def _column(block: Array, offset: int, size: int) -> Array:
 
 
 def split_marks(arrays: dict[str, Array]) -> None:
-    """Turn the header's marks, which were read as `rows/truncated`, into the two arrays of a file."""
+    """Turn the header's byte of flags, which was read as `rows/truncated`, into the two arrays of a file."""
     marks = arrays["rows/truncated"]
-    arrays["rows/truncated"], arrays[HAS_NEXT_ARRAY] = (
-        marks & IS_TRUNCATED,
-        (marks & IS_PLACEHOLDER == 0).view(np.uint8),
-    )
+    arrays["rows/truncated"] = marks & IS_TRUNCATED
+    arrays[HAS_NEXT_ARRAY] = (marks & IS_PLACEHOLDER == 0).view(np.uint8)
 
 
 def join_marks(arrays: dict[str, Array]) -> int:
     """The reverse. Returns the number of placeholders."""
     placeholders = ~arrays[HAS_NEXT_ARRAY]
-    arrays["rows/truncated"] = arrays["rows/truncated"].view(np.uint8) + placeholders * np.uint8(
-        IS_PLACEHOLDER
-    )
+    marks = placeholders * np.uint8(IS_PLACEHOLDER)
+    arrays["rows/truncated"] = arrays["rows/truncated"].view(np.uint8) + marks
     return int(np.count_nonzero(placeholders))
 
 
@@ -116,7 +108,7 @@ def regions(table: str, m: Manifest, layout: Layout, store: Store) -> list[Regio
     return [Region(store, pages[:, 0].tolist(), s.pool.page_entries, s.obs_size, obs)]
 
 
-def _members(struct: Any, arrays: list[str]) -> dict[str, tuple[int, int]]:
+def _members(struct: type[Head | Header], arrays: list[str]) -> dict[str, tuple[int, int]]:
     members = {array: array.partition("/")[2].lstrip("_") for array in arrays}
     members = {array: "marks" if name == "truncated" else name for array, name in members.items()}
     return {array: (offset_of(struct, name), getattr(struct, name).size) for array, name in members.items()}

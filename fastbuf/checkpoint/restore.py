@@ -9,16 +9,16 @@ from fastbuf import nesting
 from fastbuf._core.core import Core, Place
 from fastbuf._storage.schema import Records, Steps
 from fastbuf.checkpoint import frames
-from fastbuf.checkpoint.links import LinkChecker, require
-from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, CheckpointSource, Manifest
-from fastbuf.checkpoint.overlap import behind
-from fastbuf.checkpoint.regions import POOL_POSITIONS, Region, join_marks, regions
-from fastbuf.checkpoint.specs import Stored
+from fastbuf.checkpoint.links import LinkChecker
+from fastbuf.checkpoint.manifest import COUNTERS, PRIORITY_ARRAY, CheckpointSource, Chunk, Manifest, require
+from fastbuf.checkpoint.overlap import background
+from fastbuf.checkpoint.regions import POOL_POSITIONS, join_marks, regions
+from fastbuf.checkpoint.specs import StoredField, StoredSpec
 from fastbuf.fields import parts
 from fastbuf.frames import default_axis
 
 
-def new_core(m: Manifest, capacity: float, place: Place, compress: Any = None) -> Core[Any]:
+def new_core(m: Manifest, capacity: float, place: Place, compress: object = None) -> Core[Any]:
     """An empty one with the manifest's fields and options, unless `compress` is given."""
     fields, t = nesting.map_leaves(lambda leaf: leaf.field, m.fields), m.transitions
     schema: Any
@@ -41,17 +41,17 @@ def new_core(m: Manifest, capacity: float, place: Place, compress: Any = None) -
     return core
 
 
-def _axis(leaf: Stored) -> int | None:
+def _axis(leaf: StoredField) -> int | None:
     """The first axis is named only where it is not the default."""
     if leaf.framing.last:
         return -1
     return 0 if leaf.frames > 1 and default_axis(leaf.field.shape, leaf.frames) else None
 
 
-def _option(obs: Any, value_of: Callable[[Stored], Any]) -> Any:
+def _option(obs: StoredSpec, value_of: Callable[[StoredField], int | None]) -> object:
     """The shortest option that gives each leaf its value. None and False are the default."""
     values = set(map(value_of, nesting.leaves_of(obs)))
-    if len(values) == 1:
+    if isinstance(obs, StoredField) or len(values) == 1:
         return values.pop()
     by_key = {key: _option(part, value_of) for key, part in parts(obs)}
     return {key: value for key, value in by_key.items() if value is not None and value is not False}
@@ -62,44 +62,42 @@ def fill(core: Core[Any], source: CheckpointSource) -> None:
     m, store, capacity = source.manifest, core.store, core.layout.capacity
     kept = m.held[-capacity:]
     dropped = len(m.held) - len(kept)
+    pool, placeholders = range(m.transitions.pooled if m.transitions else 0), 0
 
-    def memory(table: str) -> list[Region]:
-        return regions(table, m, core.layout, store)
+    def copy(table: str, first: int, skip: int, check: Callable[[Chunk], None] | None = None) -> None:
+        """Copy a table whose first position is `first`. Skipped rows are read too, for the checksum."""
+        memory = regions(table, m, core.layout, store)
+        with background() as start:
+            for chunk in source.chunks(table):
+                if check:
+                    check(chunk)
+                position, skipped = first + chunk.rows.start, max(skip - chunk.rows.start, 0)
+                frames.to_store(table, m, core.layout, store, chunk, position, skipped)
+                for region in memory:
+                    block = region.pack(len(chunk.rows), chunk.arrays, skipped)
+                    # Half of a load is waiting for fresh pages of host memory, which the other thread does.
+                    nbytes = block.nbytes if core.place.backend == "numba" else 0
+                    start(nbytes, region.write, position + skipped, block)
 
-    # Dropped rows are read like the others, because a checksum covers a whole array.
-    links = LinkChecker(m) if m.transitions else None
-    pool = range(m.transitions.pooled if m.transitions else 0)
-    (ring,), placeholders = memory("rows"), 0
-    with behind() as start:
-        for chunk in source.chunks("rows"):
-            rows, arrays = chunk
-            first, skip = m.held.start + rows.start, max(dropped - rows.start, 0)
-            if links:
-                arrays[POOL_POSITIONS] = links.check_rows(chunk)
-                placeholders += join_marks(arrays) if m.marks_placeholders else 0
-                if dropped in rows:
-                    pool = pool[arrays[POOL_POSITIONS][dropped - rows.start] :]
-                frames.to_store("rows", m, core.layout, store, chunk, first, skip)
-            block = ring.packed(len(rows), arrays, skip)
-            # Half of a load is the system's supply of fresh pages, which the other thread waits for.
-            start(block.nbytes if core.place.backend == "numba" else 0, ring.put, first + skip, block)
+    def check_steps(chunk: Chunk) -> None:
+        nonlocal pool, placeholders
+        positions = chunk.arrays[POOL_POSITIONS] = links.check_rows(chunk)
+        if m.marks_placeholders:
+            placeholders += join_marks(chunk.arrays)
+        if dropped in chunk.rows:  # the pool begins with the entries of the first row that is kept
+            pool = pool[positions[dropped - chunk.rows.start] :]
 
-    if links:
+    if m.transitions:
+        links = LinkChecker(m)
+        copy("rows", m.held.start, dropped, check_steps)
         links.check_end_of_rows()
         if pool:
             entries = core.layout.page_entries
             store.reserve_pages(pool[-1] // entries - pool[0] // entries + 1)
-        (pages,) = memory("pool")
-        for chunk in source.chunks("pool"):
-            rows, arrays = chunk
-            frames.to_store("pool", m, core.layout, store, chunk, rows.start, max(pool.start - rows.start, 0))
-            pages.write(rows.start, len(rows), arrays, max(pool.start - rows.start, 0))
-        heads = memory("heads")
-        for chunk in source.chunks("heads"):
-            links.check_heads(chunk)
-            frames.to_store("heads", m, core.layout, store, chunk, chunk.rows.start, 0)
-            for region in heads:
-                region.write(chunk.rows.start, len(chunk.rows), chunk.arrays)
+        copy("pool", 0, pool.start)
+        copy("heads", 0, 0, links.check_heads)
+    else:
+        copy("rows", m.held.start, dropped)
 
     s = store.state()
     for name, member in COUNTERS.items():

@@ -1,34 +1,32 @@
 """Write a checkpoint's file."""
 
-import contextlib
 import os
 import tempfile
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any
 
 from fastbuf._core import Core
 from fastbuf._util import options
 from fastbuf.checkpoint import atomic, writer
-from fastbuf.checkpoint.progress import shown
+from fastbuf.checkpoint.progress import with_progress
 from fastbuf.checkpoint.snapshot import frozen
 
 
 def save(
-    core: Core[Any], path: "str | PathLike[str]", *, compress: bool = False, progress: bool = False
+    core: Core[Any], path: str | PathLike[str], *, compress: bool = False, progress: bool = False
 ) -> None:
     """See `BaseBuffer.save`."""
     compress, progress = options.flag("compress", compress), options.flag("progress", progress)
     path = read_path(path)
     target = os.path.realpath(path)  # a symlink stays, and the file behind it is replaced
     try:
-        # The buffer is free again before the wait for the disk.
+        # In this order, the buffer's lock is released before the wait for the disk.
         with (
             atomic.replacing(target) as file,
-            tempfile.TemporaryFile(dir=os.path.dirname(target))
-            if compress
-            else contextlib.nullcontext() as spool,
+            tempfile.TemporaryFile(dir=os.path.dirname(target)) if compress else nullcontext() as spool,
             frozen(core) as snapshot,
-            shown(snapshot, "Saving", progress) as source,
+            with_progress(snapshot, "Saving", progress) as source,
         ):
             writer.write(file, source, spool)
     except OSError as error:
@@ -40,7 +38,7 @@ def save(
         ) from error
 
 
-def read_path(path: Any) -> str:
+def read_path(path: object) -> str:
     if not isinstance(path, str | bytes | PathLike):
         raise TypeError(
             f"path must be a string or a Path, but got a {type(path).__name__}. For bytes in memory, pickle "

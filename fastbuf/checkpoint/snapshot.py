@@ -13,7 +13,7 @@ from fastbuf._core import Core
 from fastbuf._storage.schema import Records
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import frames, specs
-from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, Priorities, StoredTransitions
+from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, StoredPriorities, StoredTransitions
 from fastbuf.checkpoint.regions import regions, split_marks
 from fastbuf.fields import Field
 
@@ -28,10 +28,8 @@ class Snapshot:
             if records := isinstance(schema, Records):
                 fields = {"obs": Field((0,)), "action": fields}
             else:
-                fields = {
-                    name: fields[name]
-                    for name in ("obs", "action", *schema.extras, *["reward"] * self._layout.vector_reward)
-                }
+                reward = ["reward"] if self._layout.vector_reward else []
+                fields = {name: fields[name] for name in ("obs", "action", *schema.extras, *reward)}
             pooled = s.pool.end - s.pool.start
             transitions = StoredTransitions(core.num_envs, core.n_step, core.gamma, pooled, records)
         priority = self._layout.priority
@@ -41,44 +39,44 @@ class Snapshot:
             s.key % 2**64,
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
-            Priorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
-            specs.named(fields, iter(self._layout.framings), self._layout.vector_reward),
+            StoredPriorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
+            specs.stored_fields(fields, iter(self._layout.framings), self._layout.vector_reward),
             unseeded=not core.seeding.given,
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
-        if packed := self._measured([leaf for leaf in self.manifest.obs if leaf.framing.compressed]):
-            fields = nesting.map_leaves(lambda leaf: packed.get(leaf.name, leaf), self.manifest.fields)
-            self.manifest = replace(self.manifest, fields=fields)
+        if any(framing.compressed for framing in self._layout.framings):
+            self.manifest = self._with_lz4_bytes()
 
-    def _measured(self, leaves: list[specs.Stored]) -> dict[str, specs.Stored]:
-        """By name, each with the bytes that its compressed frames take. One pass serves all."""
+    def _with_lz4_bytes(self) -> Manifest:
+        """The manifest comes first in a file, so the sizes of compressed frames take a pass of their own."""
+        names = [leaf.name for leaf in self.manifest.obs if leaf.framing.compressed]
         sizes = Counter[str]()
-        for table in ("rows", "pool") if leaves else ():
-            for _, read in self._read(table, {f"{table}/{leaf.name}" for leaf in leaves}):
+        for table in ("rows", "pool"):
+            for _, read in self._read(table, {f"{table}/{name}" for name in names}):
                 sizes.update({name: int(refs.view(np.int64)[1::2].sum()) for name, refs in read.items()})
-        return {
-            leaf.name: replace(leaf, packed=(sizes[f"rows/{leaf.name}"], sizes[f"pool/{leaf.name}"]))
-            for leaf in leaves
-        }
+
+        def measured(leaf: specs.StoredField) -> specs.StoredField:
+            return replace(leaf, lz4_bytes=(sizes[f"rows/{leaf.name}"], sizes[f"pool/{leaf.name}"]))
+
+        return replace(self.manifest, fields=nesting.map_leaves(measured, self.manifest.fields))
 
     def _read(self, table: str, names: Collection[str]) -> Iterator[tuple[range, dict[str, Array]]]:
         """The bytes in the store, for each chunk."""
         memory = regions(table, self.manifest, self._layout, self._store)
-        for rows in self.manifest.tables()[table].spans():
+        for rows in self.manifest.tables[table].spans():
             read = (region.read(self._starts[table] + rows.start, len(rows), names) for region in memory)
             yield rows, {name: data for arrays in read for name, data in arrays.items()}
 
     def chunks(self, table: str) -> Iterator[Chunk]:
-        layout = self.manifest.tables()[table]
-        fields = layout.arrays
+        fields = self.manifest.tables[table].arrays
         if table == "defaults":
             yield Chunk(range(1), {n: np.frombuffer(f.default_bytes(), f.dtype) for n, f in fields.items()})
             return
-        members, paged = layout.members(), table != "priorities" and self._layout.paged
+        members = self.manifest.tables[table].members()
         for rows, read in self._read(table, {*fields, *(f"{table}/{o.name}" for o in self.manifest.obs)}):
             if table == "rows" and self.manifest.marks_placeholders:
                 split_marks(read)
-            if paged:
+            if table != "priorities":
                 frames.to_file(table, self.manifest, self._layout, self._store, read)
             yield Chunk(rows, {name: data.view(members[name][1].dtype) for name, data in read.items()})
 

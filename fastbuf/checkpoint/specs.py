@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,14 +20,14 @@ _MAX_ITEMS = 2**48
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredField:
     """One field of a checkpoint. Nested in dicts and tuples, these mirror a spec."""
 
     name: str  # of its arrays
     field: Field
     default: str | None  # "scalar" or "array", if the field has one
     framing: Framing
-    packed: tuple[int, int] = (0, 0)  # if it is compressed: the bytes of its frames in the rows and the pool
+    lz4_bytes: tuple[int, int] = (0, 0)  # the size of its compressed frames in the rows and in the pool
 
     @property
     def frames(self) -> int:
@@ -43,33 +44,37 @@ class Stored:
         return like(as_held(self.field), self.framing.frame_shape(self.field.shape))
 
 
-def named(specs: dict[str, Spec], framings: Iterator[Framing], steps: bool = False) -> dict[str, Any]:
-    """`specs` with a `Stored` for each field. The first fields take theirs from `framings`."""
-    taken: dict[str, int] = {}
+StoredSpec: TypeAlias = StoredField | dict[Hashable, "StoredSpec"] | tuple["StoredSpec", ...]
 
-    def walk(spec: Spec, path: str) -> Any:
+
+def stored_fields(
+    specs: Mapping[str, Spec], framings: Iterator[Framing], vector_reward: bool
+) -> dict[str, StoredSpec]:
+    """`specs` with a `StoredField` for each field. The first fields take their framing from `framings`."""
+    uses = Counter[str]()
+
+    def walk(spec: Spec, path: str) -> StoredSpec:
         if isinstance(spec, Field):
-            taken[path] = taken.get(path, 0) + 1
+            uses[path] += 1
+            name = path if uses[path] == 1 else f"{path}~{uses[path]}"
             default = None if spec.default is None else "array" if spec.default.ndim else "scalar"
-            return Stored(
-                path + f"~{taken[path]}" * (taken[path] > 1), spec, default, next(framings, Framing())
-            )
+            return StoredField(name, spec, default, next(framings, Framing()))
         inner = {key: walk(part, f"{path}/{_word(key)}") for key, part in parts(spec)}
         return inner if isinstance(spec, dict) else tuple(inner.values())
 
-    # The header's array has the name reward.
+    # The name "reward" is taken by the array of scalar rewards.
     return {
-        name: walk(spec, "reward-vector" if steps and name == "reward" else _word(name))
+        name: walk(spec, "reward-vector" if vector_reward and name == "reward" else _word(name))
         for name, spec in specs.items()
     }
 
 
-def _word(key: Any) -> str:
+def _word(key: Hashable) -> str:
     """A key as part of a name that is safe to unzip anywhere."""
     return re.sub(r"^_|\W", "-", str(key), flags=re.ASCII)[:_MAX_KEY_LENGTH] or "-"
 
 
-def to_json(nested: Any, objects: list[Any] | None) -> dict[str, Any]:
+def to_json(nested: StoredSpec | dict[str, StoredSpec], objects: list[Hashable] | None) -> dict[str, object]:
     """Keys that JSON cannot hold exactly are appended to `objects`, if there is such a list."""
     if isinstance(nested, dict):
         return {
@@ -85,11 +90,11 @@ def to_json(nested: Any, objects: list[Any] | None) -> dict[str, Any]:
         "frames": nested.frames,
         **({"from_float64": True} if nested.field.from_float64 else {}),
         **({"frame_axis": -1} if nested.framing.last else {}),
-        **({"lz4_bytes": nested.packed} if nested.framing.compressed else {}),
+        **({"lz4_bytes": nested.lz4_bytes} if nested.framing.compressed else {}),
     }
 
 
-def _key_to_json(key: Any, objects: list[Any] | None) -> Any:
+def _key_to_json(key: Hashable, objects: list[Hashable] | None) -> object:
     if objects is not None and type(key) is not str:
         objects.append(key)
         return {"object": len(objects) - 1}
@@ -107,7 +112,7 @@ def _key_to_json(key: Any, objects: list[Any] | None) -> Any:
     )
 
 
-def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
+def from_json(node: Any, objects: list[Hashable], depth: int = 0) -> Any:
     """The fields come without their defaults, which are arrays. Bad JSON raises Python's usual errors."""
     if depth > MAX_DEPTH + 1:
         raise ValueError(f"the fields nest deeper than {MAX_DEPTH} levels")
@@ -133,15 +138,17 @@ def from_json(node: Any, objects: list[Any], depth: int = 0) -> Any:
         options.choice("default", node["default"], ("scalar", "array"))
     framing = read_framing(field, node["name"], node["frames"], node.get("frame_axis") or 0)
     if "lz4_bytes" not in node:
-        return Stored(node["name"], field, node["default"], framing)
+        return StoredField(node["name"], field, node["default"], framing)
     options.whole(
         "the bytes of a compressed frame", as_held(field).nbytes // framing.frames, 1, lz4.MAX_BYTES
     )
     in_rows, in_pool = (options.whole("lz4_bytes", size, 0, 2**62) for size in node["lz4_bytes"])
-    return Stored(node["name"], field, node["default"], framing._replace(compressed=True), (in_rows, in_pool))
+    return StoredField(
+        node["name"], field, node["default"], framing._replace(compressed=True), (in_rows, in_pool)
+    )
 
 
-def _key_from_json(key: Any, objects: list[Any]) -> Any:
+def _key_from_json(key: object, objects: list[Hashable]) -> Hashable:
     if isinstance(key, list):
         return tuple(_key_from_json(part, objects) for part in key)
     if isinstance(key, dict):

@@ -7,14 +7,15 @@ arrays of a table grow side by side, each at its final place in the file.
 import io
 import struct
 import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 from zipfile import ZIP_DEFLATED, ZIP_STORED
 
 import numpy as np
 
 from fastbuf.checkpoint.manifest import MANIFEST, CheckpointSource, Chunk, encode
-from fastbuf.checkpoint.overlap import overlapped
+from fastbuf.checkpoint.overlap import background
 from fastbuf.fields import Field
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -65,15 +66,15 @@ def write(
     file: IO[bytes],
     source: CheckpointSource,
     spool: IO[bytes] | None = None,
-    objects: list[Any] | None = None,
+    objects: list[Hashable] | None = None,
 ) -> None:
     """With a `spool`, deflate the arrays. They wait there until their sizes, and so places, are known."""
-    starts = {MANIFEST: encode(source.manifest, objects)}
-    members = {MANIFEST: _ZipEntry(MANIFEST.encode(), len(starts[MANIFEST]))}
-    for table in source.manifest.tables().values():
+    headers = {MANIFEST: encode(source.manifest, objects)}
+    members = {MANIFEST: _ZipEntry(MANIFEST.encode(), len(headers[MANIFEST]))}
+    for table in source.manifest.tables.values():
         for name, (length, item) in table.members().items():
-            starts[name] = npy_header(length, item)
-            size = len(starts[name]) + length * item.nbytes
+            headers[name] = npy_header(length, item)
+            size = len(headers[name]) + length * item.nbytes
             members[name] = _ZipEntry(f"{name}.npy".encode(), size, ZIP_DEFLATED if spool else ZIP_STORED)
 
     end = 0
@@ -81,7 +82,7 @@ def write(
         member.offset = end
         end = member.start + member.size
 
-    def append(name: str, data: Any) -> None:
+    def append(name: str, data: bytes | memoryview) -> None:
         member = members[name]
         member.crc = zlib.crc32(data, member.crc)
         if spool and member.method == ZIP_DEFLATED:
@@ -96,11 +97,14 @@ def write(
 
     def append_chunk(chunk: Chunk) -> None:
         for name, array in chunk.arrays.items():
-            append(name, array.view(np.uint8))
+            append(name, array.view(np.uint8).data)
 
-    for name, start in starts.items():
-        append(name, start)
-    overlapped(append_chunk, (chunk for table in source.manifest.tables() for chunk in source.chunks(table)))
+    for name, header in headers.items():
+        append(name, header)
+    with background() as start:
+        for name in source.manifest.tables:
+            for chunk in source.chunks(name):  # in this thread, which holds the buffer's lock
+                start(chunk.nbytes, append_chunk, chunk)
 
     end = 0
     for member in members.values():
