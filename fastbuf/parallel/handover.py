@@ -59,7 +59,7 @@ def _copied(batch: T, index: int, theirs: Any, ours: Any) -> T:
     """CuPy cannot be told of a block's second stream, so that stream gets arrays of its own."""
     cupy = sys.modules["cupy"]
 
-    def copy(value: Any) -> Any:
+    def copy(value: object) -> object:
         return value.copy() if isinstance(value, cupy.ndarray) and value.device.id == index else value
 
     with cupy.cuda.Device(index):
@@ -84,7 +84,7 @@ def _on_gpu(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[object]:
     if isinstance(value, Batch | dict):
         value = [value[name] for name in value]
     if isinstance(value, list | tuple):
@@ -94,10 +94,14 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Batch | dict):
-        parts = {name: _mapped(function, value[name]) for name in value}
-        return Batch(**parts) if isinstance(value, Batch) else parts
+def _mapped(function: Callable[[object], object], value: object) -> Any:
+    if isinstance(value, Batch):
+        batch = Batch.map(value, lambda array: array)  # a copy that is time-major if this one is
+        for name in value:
+            setattr(batch, name, _mapped(function, value[name]))
+        return batch
+    if isinstance(value, dict):
+        return {name: _mapped(function, part) for name, part in value.items()}
     if isinstance(value, list | tuple):
         make = getattr(value, "_make", type(value))  # of a named tuple
         return make([_mapped(function, part) for part in value])

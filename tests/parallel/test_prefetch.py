@@ -254,6 +254,15 @@ def test_a_learner_on_a_side_stream_reads_its_batches_whole(request, cupy, torch
     assert [listed(x) for x in seen] == [listed(twin.sample(16).x) for _ in seen]
 
 
+def test_a_batch_that_is_copied_for_a_side_stream_stays_time_major(cupy):
+    buffer = make_buffer("cupy", output="cupy", num_envs=1)
+    buffer.extend(x=np.arange(8))
+    with cupy.cuda.Stream(non_blocking=True), prefetch(buffer, 3, length=3, time_major=True) as batches:
+        batch = next(batches)
+    with pytest.raises(ValueError, match="first axis is that of the draws"):
+        batch[:1]
+
+
 @pytest.mark.capture
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("graphs", [TorchGraphs, CupyGraphs])
