@@ -6,7 +6,7 @@ tenth of the time, so that actors start quickly.
 
 import ctypes
 import functools
-from typing import Any
+from collections.abc import Callable
 
 
 def source() -> str:
@@ -41,8 +41,8 @@ class Atomics:
         self.store = self._function("store", 2)
         self.store_then_load = self._function("store_then_load", 3)
 
-    def _function(self, name: str, arguments: int) -> Any:
-        # This kind of call keeps the GIL: getting it back from a busy thread takes milliseconds.
+    def _function(self, name: str, arguments: int) -> Callable[..., int]:
+        # PYFUNCTYPE keeps the GIL: getting it back from a busy thread takes milliseconds.
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
         return signature(self._engine.get_function_address(name))
 

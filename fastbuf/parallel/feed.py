@@ -4,14 +4,13 @@ import copy
 import weakref
 from itertools import pairwise
 from time import monotonic
-from typing import Any
 
 import numpy as np
 
 from fastbuf._core import core_of
 from fastbuf._storage.layout import FIRST_FIELD, TERMINATED, TRUNCATED
 from fastbuf._storage.protocol import EACH_ENV, Columns
-from fastbuf.arrays import Shape
+from fastbuf.arrays import Array, Shape
 from fastbuf.buffer import Buffer
 from fastbuf.parallel.lifelines import lifeline
 from fastbuf.parallel.ring import (
@@ -87,7 +86,7 @@ class Feed:
                 own.let_go()
             if not self._copies.broken():
                 return True
-        if not self.pid:  # read again: the first step ends the line too
+        if not self.pid:  # read again, because a writer's first step also breaks that lifeline
             return False
         self._copies.close()
         return self._segment.is_locked()
@@ -129,7 +128,7 @@ class Feed:
             start = self._read % ring.slots
             count = min((newest if self._read < newest else written) - self._read, ring.slots - start)
             if self._core.layout.priority is not self._priority:
-                count = self._screened(start, count)
+                count = self._skip_overflowing(start, count)
             if self.lanes > 1 and (count <= self.lanes or self._large):
                 rows += sum(self._move_slot(slot) for slot in range(start, start + count))
             else:
@@ -137,7 +136,7 @@ class Feed:
             self._read += count
         return rows
 
-    def _screened(self, start: int, count: int) -> int:
+    def _skip_overflowing(self, start: int, count: int) -> int:
         """Leave out the first slot's steps whose priority is too large for a newer alpha.
 
         Returns how many slots can be moved before the next such step.
@@ -145,9 +144,8 @@ class Feed:
         marks, priorities = self._ring.marks[start:][:count], self._ring.priorities[start:][:count]
         bad = (marks & HAS_PRIORITY != 0) & (abs(priorities) > self._core.priority_options("priority=").limit)
         if bad[0].any():
-            if self.env_ids:  # or a return could bridge the gap
-                with self._core.lock:
-                    self._core.store.end_episodes(self._envs[bad[0]])
+            if self.env_ids:  # otherwise an n-step return could span the missing step
+                self._core.end_episodes(self._envs[bad[0]], None)
             self._refused += abs(priorities[0, bad[0]]).tolist()
             marks[0, bad[0]], bad[0] = 0, False
         return int(bad.any(axis=1).argmax()) or count
@@ -155,12 +153,12 @@ class Feed:
     def _move_slot(self, slot: int) -> int:
         ring = self._ring
         marks = ring.marks[slot]
-        kinds, present = np.bitwise_or.reduce(marks), marks != 0
-        if not kinds:
+        bits, present = np.bitwise_or.reduce(marks), marks != 0
+        if not bits:
             return 0
-        priority = ring.priorities[slot] if kinds & HAS_PRIORITY else None
+        priority = ring.priorities[slot] if bits & HAS_PRIORITY else None
         values = (None, self._envs, present, priority, *[column[slot] for column in ring.columns])
-        starts = self._envs[marks & STARTS_EPISODE != 0] if kinds & STARTS_EPISODE else None
+        starts = self._envs[marks & STARTS_EPISODE != 0] if bits & STARTS_EPISODE else None
         return self._add(slot, values, self.lanes, EACH_ENV, starts)
 
     def _move_lane(self, lane: int, start: int, stop: int) -> int:
@@ -183,7 +181,7 @@ class Feed:
             rows += self._add_run(run, lane, marks[a])
         return rows
 
-    def _add_run(self, slots: Any, lane: int, mark: int) -> int:
+    def _add_run(self, slots: slice | Array, lane: int, mark: int) -> int:
         ring, place = self._ring, (slots, lane)
         priority = np.ascontiguousarray(ring.priorities[place]) if mark & HAS_PRIORITY else None
         columns = [np.ascontiguousarray(column[place]) for column in ring.columns]
@@ -191,21 +189,28 @@ class Feed:
         starts = self._envs[lane : lane + 1] if mark & STARTS_EPISODE else None
         return self._add(place, (None, None, None, priority, *columns), len(columns[0]), env, starts)
 
-    def _add(self, place: Any, values: Columns, rows: int, env: int, starts: Any) -> int:
+    def _add(
+        self,
+        place: int | tuple[slice | Array, int],
+        values: Columns,
+        rows: int,
+        env: int,
+        starts: Array | None,
+    ) -> int:
         """Add rows, and clear their marks if and only if the buffer took them."""
-        core, store, marks = self._core, self._core.store, self._ring.marks
+        core, marks = self._core, self._ring.marks
         with core.lock:
             if starts is not None:
-                store.end_episodes(starts)
-            before = store.held().stop
+                core.end_episodes(starts, None)
+            before = core.held().stop
             try:
-                store.add(values, rows, env)
+                core.store.add(values, rows, env)
                 marks[place] = 0
             except BaseException:
-                if store.held().stop != before:  # Ctrl-C came just after the add
+                if core.held().stop != before:  # Ctrl-C came just after the add
                     marks[place] = 0
                 raise
-            added = store.held().stop - before
+            added = core.held().stop - before
         core.count(added, self.lanes)
         return added
 

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from time import monotonic
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from fastbuf._core import core_of
 from fastbuf._storage import inputs
@@ -60,12 +60,13 @@ class Inbox(Generic[B]):
         slack: int = 1000,
     ) -> None:
         if not isinstance(buffer, Buffer | ReplayBuffer):
-            kind = type(buffer)  # with its module, since many classes are called ReplayBuffer
+            cls = type(buffer)  # with its module, since many classes are called ReplayBuffer
             raise TypeError(
                 "Inbox needs a fastbuf.Buffer or fastbuf.ReplayBuffer, but got a "
-                f"{kind.__module__}.{kind.__name__}. Pass the buffer that the steps are to be stored in."
+                f"{cls.__module__}.{cls.__name__}. Pass the buffer that the steps are to be stored in."
             )
         self.buffer: B = buffer
+        self._core = core_of(buffer)
         self._ring_size = None if ring_size is None else options.whole("ring_size", ring_size, 1)
         self._timeout = None if timeout is None else options.real("timeout", timeout, 0.0)
         self._slack = options.whole("slack", slack, 1, _MAX_STEPS)
@@ -76,7 +77,7 @@ class Inbox(Generic[B]):
             if not self._ratio:
                 raise ValueError("samples_per_insert must be above 0. For no limit, pass None.")
             warmup = max(warmup, 1)
-        segment.check_room(offsets(core_of(buffer).layout, self._slots(1), 1)[-1])
+        segment.check_space(offsets(self._core.layout, self._slots(1), 1)[-1])
         stats = buffer.stats()
         self._sampled_before: int = stats["sampled"]
         self._warm_at: int = stats["added"] + max(warmup - stats["size"], 0)
@@ -90,15 +91,15 @@ class Inbox(Generic[B]):
         _inboxes.add(self)
 
     def _slots(self, lanes: int) -> int:
-        return self._ring_size or default_slots(core_of(self.buffer).layout, lanes)
+        return self._ring_size or default_slots(self._core.layout, lanes)
 
     @overload
-    def writer(self: "Inbox[ReplayBuffer]", env_ids: Any = None) -> StepWriter: ...
+    def writer(self: "Inbox[ReplayBuffer]", env_ids: object = None) -> StepWriter: ...
 
     @overload
-    def writer(self: "Inbox[Buffer]", env_ids: Any = None) -> RecordWriter: ...
+    def writer(self: "Inbox[Buffer]", env_ids: object = None) -> RecordWriter: ...
 
-    def writer(self, env_ids: Any = None) -> StepWriter | RecordWriter:
+    def writer(self, env_ids: object = None) -> StepWriter | RecordWriter:
         """A writer to pass to one actor. The first step of each of its envs starts a new episode.
 
         Args:
@@ -121,35 +122,30 @@ class Inbox(Generic[B]):
                         f"env {min(wanted.intersection(feed.env_ids))} already has a writer {whose}. Close "
                         "that writer or end its process first, or give each actor env_ids of its own."
                     )
-            self._make_room(earlier)
+            # Their rings are emptied and freed first, so that a replacement needs no further memory.
+            for feed in earlier:
+                feed.seal()
+            self._move(earlier)
             feed = Feed(self.buffer, envs, self._slots(len(envs) or 1), self._refused)
             writer = feed.writer(shape, self._timeout)
             self._feeds.append(feed)
             self._open_gates()
         return writer
 
-    def _make_room(self, replaced: list[Feed]) -> None:
-        """Empty and free the rings of replaced writers, so that a replacement needs no further memory."""
-        for feed in replaced:
-            feed.seal()
-        for feed in replaced:
-            self._unreported += feed.move()
-            self._retire(feed)
-
-    def _read_envs(self, env_ids: Any) -> tuple[tuple[int, ...], Shape]:
-        buffer = core_of(self.buffer)
-        if not buffer.layout.envs:
+    def _read_envs(self, env_ids: object) -> tuple[tuple[int, ...], Shape]:
+        num_envs = self._core.num_envs
+        if not self._core.layout.envs:
             if env_ids is not None:
                 raise ValueError(
                     "A Buffer has no envs without num_envs. Call inbox.writer() with no env_ids."
                 )
             return (), ()
         if env_ids is None:
-            return tuple(range(buffer.num_envs or 1)), () if buffer.num_envs is None else (buffer.num_envs,)
+            return tuple(range(num_envs or 1)), () if num_envs is None else (num_envs,)
         envs = inputs.read_integers("env_ids", env_ids)
         if envs.ndim > 1 or not envs.size:
             raise ValueError(f"env_ids has shape {envs.shape}. Pass one id, or a list of at least one.")
-        inputs.check_envs(envs.reshape(-1), buffer.num_envs or 1, distinct=True)
+        inputs.check_envs(envs.reshape(-1), num_envs or 1, distinct=True)
         return tuple(envs.reshape(-1).tolist()), envs.shape
 
     def drain(self, *, wait: bool = True) -> int:
@@ -172,7 +168,7 @@ class Inbox(Generic[B]):
                 self._check_open()
                 self._collect()
                 owed = self._open_gates()
-                self._report()
+                self._raise_if_refused()
                 if owed <= 0 or not wait or deserted:
                     moved, self._unreported = self._unreported, 0
                     return moved
@@ -196,28 +192,29 @@ class Inbox(Generic[B]):
             for feed in self._feeds:
                 if feed.finished():
                     feed.seal()
-        for feed in self._feeds.copy():
+        self._move(self._feeds.copy())
+
+    def _move(self, feeds: list[Feed]) -> None:
+        """Move their steps into the buffer, and drop those feeds that will have no more."""
+        for feed in feeds:
             self._unreported += feed.move()
             if feed.sealed:
-                self._retire(feed)
+                feed.end_episodes()
+                self._feeds.remove(feed)
+                feed.release()
 
-    def _report(self) -> None:
+    def _raise_if_refused(self) -> None:
         if self._refused:
-            error = left_out(core_of(self.buffer).priority_options("priority="), self._refused)
+            error = left_out(self._core.priority_options("priority="), self._refused)
             self._refused.clear()
             raise error
-
-    def _retire(self, feed: Feed) -> None:
-        feed.end_episodes()
-        self._feeds.remove(feed)
-        feed.release()
 
     def _open_gates(self) -> float:
         """Tell each writer how far it may go. Returns how many steps the learner is still owed."""
         feeds, owed = [feed for feed in self._feeds if not feed.sealed], 0.0
         if self._paced:
-            with core_of(self.buffer).lock:
-                counters = core_of(self.buffer).store.counters()
+            with self._core.lock:
+                counters = self._core.store.counters()
             owed = self._warm_at - counters.added
             if self._ratio is not None:
                 owed += (counters.sampled - self._sampled_before) / self._ratio
@@ -247,7 +244,7 @@ class Inbox(Generic[B]):
             for feed in self._feeds:
                 feed.seal()
             self._collect()
-            self._report()
+            self._raise_if_refused()
 
     def __enter__(self) -> Self:
         return self
@@ -255,7 +252,7 @@ class Inbox(Generic[B]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("An inbox stays in the learner's process. Pass each actor an inbox.writer(...).")
 
 

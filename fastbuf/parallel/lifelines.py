@@ -4,21 +4,21 @@ import os
 import pickle
 import weakref
 from contextlib import suppress
-from multiprocessing import connection, reduction
+from multiprocessing import reduction
+from multiprocessing.connection import Connection, Pipe
 from time import monotonic
-from typing import Any
 
 _holders: "weakref.WeakSet[Holder]" = weakref.WeakSet()
 
 
 def lifeline(private: bool) -> "tuple[Watcher, Holder]":
     """The two ends of a new line. A `private` holder is not passed on by `fork`."""
-    reading, writing = connection.Pipe(duplex=False)
+    reading, writing = Pipe(duplex=False)
     return Watcher(reading), Holder(writing, private)
 
 
 class _End:
-    def __init__(self, pipe: Any) -> None:
+    def __init__(self, pipe: Connection | None) -> None:
         self._pipe = pipe
 
     def close(self) -> None:
@@ -26,7 +26,7 @@ class _End:
             self._pipe.close()
             self._pipe = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Any other pickler would copy the number of the descriptor, which means nothing elsewhere.
         return _receive, (type(self), bytes(reduction.ForkingPickler.dumps(self._pipe)))
 
@@ -38,7 +38,7 @@ def _receive(cls: type[_End], data: bytes) -> _End:
 class Watcher(_End):
     """The end that learns when the last copy of the other one is gone."""
 
-    doubtful = False  # whether a process let go that could still use what the line stands for
+    doubtful = False  # whether a process called `let_go`, and so may still begin to use its writer
 
     def broken(self) -> bool:
         if (pipe := self._pipe) is None:
@@ -55,7 +55,7 @@ class Watcher(_End):
 class Holder(_End):
     """The end whose copies keep the line whole."""
 
-    def __init__(self, pipe: Any, private: bool = False) -> None:
+    def __init__(self, pipe: Connection | None, private: bool = False) -> None:
         super().__init__(pipe)
         self.private, self.inherited = private, False
         self.sent_at: float | None = None  # when a copy last left this process
@@ -68,7 +68,7 @@ class Holder(_End):
                 self._pipe.send_bytes(b"")
             self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.sent_at = monotonic()
         return super().__reduce__()
 

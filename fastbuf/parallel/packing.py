@@ -36,13 +36,13 @@ def _scalar_route(column: ColumnSpec, array: Array) -> tuple[frozenset[type], fr
 
 
 class Packer:
-    """Values in the usual forms are copied as they are. The rest take the buffer's own conversions."""
+    """Values of the usual types are copied as they are. The rest take the buffer's own conversions."""
 
     def __init__(self, ring: Ring, layout: Layout, shape: Shape) -> None:
         """`shape` is the env axis of `add`'s arguments, or () if they have none."""
         self._ring, self._layout, self._shape = ring, layout, shape
         self._columns = layout.inputs[FIRST_FIELD:]
-        self._routes = []
+        self._routes = []  # plain tuples, which `fill` unpacks faster than named ones
         for index, array in enumerate(ring.columns, FIRST_FIELD):
             shapes = (array.shape[1:],) if ring.lanes > 1 else (array.shape[2:], array.shape[1:])
             column = layout.inputs[index]
@@ -54,7 +54,7 @@ class Packer:
         self._marks: Any = ring.marks if ring.lanes > 1 else ring.marks.reshape(-1).data
         self._limit = layout.priority.limit if layout.priority else -1.0
 
-    def fill(self, slot: int, where: Any, priority: Any, values: Sequence[Any]) -> None:
+    def fill(self, slot: int, where: Any, priority: object, values: Sequence[Any]) -> None:
         """One row for each lane."""
         mark = PRESENT
         if where is not None and not (
@@ -65,8 +65,8 @@ class Packer:
             self._fill_priority(slot, where, priority)
             mark |= HAS_PRIORITY
         for value, (array, same, shapes, scalars, reals, numbers, small, index) in zip(values, self._routes):  # noqa: B905
-            kind = type(value)
-            if kind is np.ndarray:
+            cls = type(value)
+            if cls is np.ndarray:
                 dtype = value.dtype
                 if dtype is same and value.shape in shapes:
                     array[slot] = value
@@ -78,7 +78,7 @@ class Packer:
                     and _put_small(array, slot, value, small)
                 ):
                     continue
-            elif kind in scalars or (kind in reals and abs(value) < small):
+            elif cls in scalars or (cls in reals and abs(value) < small):
                 try:
                     numbers[slot] = value
                     continue
@@ -90,33 +90,35 @@ class Packer:
         else:
             self._ring.marks[slot] = np.where(where, mark, 0)
 
-    def _convert(self, index: int, value: Any, where: Array | None) -> Any:
+    def _convert(self, index: int, value: object, where: Array | None) -> object:
         column = self._layout.inputs[index]
         if value is None:
             return _default(column)
         if where is None:
             return inputs.convert_one(column, value, self._shape)
         # Only a whole call's conversion lets the skipped rows of a list be None.
-        call: list[Any] = [None] * (index + 1)
+        call: list[object] = [None] * (index + 1)
         call[WHERE], call[index] = where, value
         return inputs.convert(self._layout, tuple(call), self._shape, partial=True)[index]
 
     def _fill_priority(self, slot: int, where: Array | None, priority: Any) -> None:
-        kind = type(priority)
-        if kind in _FLOATS:
-            sound = abs(float(priority)) <= self._limit
+        cls = type(priority)
+        if cls in _FLOATS:
+            usable = abs(float(priority)) <= self._limit
         else:
-            sound = (
-                kind is np.ndarray
+            usable = (
+                cls is np.ndarray
                 and (priority.dtype is _FLOAT32 or priority.dtype is _FLOAT64)
                 and priority.shape == (self._ring.lanes,)
                 and float(np.abs(priority).max()) <= self._limit
             )
-        if not sound:
+        if not usable:
             priority = inputs.convert(self._layout, (None, None, where, priority), self._shape)[PRIORITY]
         self._ring.priorities[slot] = priority
 
-    def scatter(self, slots: Any, lanes: Any, converted: Columns, rows: Any) -> None:
+    def scatter(
+        self, slots: int | slice, lanes: int | Array, converted: Columns, rows: slice | Array
+    ) -> None:
         """Put those `rows` of a converted call at these places, and leave the slots' other lanes empty."""
         ring, priority = self._ring, converted[PRIORITY]
         for column, array, value in zip(self._columns, ring.columns, converted[FIRST_FIELD:], strict=True):

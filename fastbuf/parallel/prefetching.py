@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from fastbuf._delivery.to_jax import refuse_tracing
 from fastbuf._read import requests
@@ -26,7 +26,7 @@ class Sampleable(Protocol[T_co]):
 
 
 def prefetch(
-    buffer: Sampleable[T], batch_size: Any, depth: int = 2, **sample_options: Any
+    buffer: Sampleable[T], batch_size: object, depth: int = 2, **sample_options: object
 ) -> "Prefetcher[T]":
     """An endless iterator over `buffer.sample(batch_size)`, drawn ahead of time by a thread.
 

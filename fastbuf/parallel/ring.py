@@ -11,7 +11,6 @@ import math
 import mmap
 from collections.abc import Iterator
 from time import monotonic, sleep
-from typing import Any
 
 import numpy as np
 
@@ -73,12 +72,12 @@ class Ring:
         ]
         self.marks, self.priorities, *self.columns = arrays
         # Plain reads, which are sound only for the words that this side writes itself.
-        self.own_words: Any = memoryview(memory)[:_ALIGNMENT].cast("q")
+        self.own_words = memoryview(memory)[:_ALIGNMENT].cast("q")
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self.atomics = atomics()
 
     def load(self, word: int) -> int:
-        return self.atomics.load(self.address + 8 * word)  # type: ignore[no-any-return]
+        return self.atomics.load(self.address + 8 * word)
 
     def store(self, word: int, value: int) -> None:
         self.atomics.store(self.address + 8 * word, value)
@@ -87,7 +86,7 @@ class Ring:
 def attempts(timeout: float | None) -> Iterator[None]:
     """Yield at once, and then after ever longer pauses until the time is up.
 
-    Waiting is done by looking again, because whatever could wake a sleeper could also die half way.
+    Both sides poll, because a process could be killed while it holds a semaphore or a condition.
     """
     deadline, pause = math.inf if timeout is None else monotonic() + timeout, _SHORTEST_PAUSE
     yield

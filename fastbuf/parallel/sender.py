@@ -1,4 +1,4 @@
-"""The writer's end of a ring: claim it, wait for room, publish slots."""
+"""The writer's end of a ring: claim it, wait for free slots, publish slots."""
 
 import os
 import threading
@@ -58,7 +58,7 @@ class Ticket:
 
 
 class Sender:
-    """What the writers of both kinds of buffer share. A writer belongs to the process that first adds."""
+    """The base of both writer classes. A writer belongs to the process that first adds."""
 
     def __init__(self, ticket: Ticket) -> None:
         self._ticket: Ticket | None = ticket
@@ -75,7 +75,7 @@ class Sender:
         """What a row holds, as nested dicts and tuples of `Field`."""
         return nesting.map_leaves(lambda field: field, self._fields)  # type: ignore[no-any-return]
 
-    def _send(self, where: Any, priority: Any, values: Any) -> None:
+    def _send(self, where: object, priority: object, values: Columns) -> None:
         """Send a row for each lane."""
         with self._lock:
             ends = self._open
@@ -123,7 +123,7 @@ class Sender:
             marks[starts & ~absent] |= STARTS_EPISODE
             starts = starts & absent
             starts = starts if starts.any() else None
-        # The learner seals by the same two moves on the opposite words, so one of us sees the other.
+        # `Feed.seal` stores GATE and then loads WRITTEN, so at least one side sees the other's store.
         self._gate = self._exchange(ring.address + 8 * WRITTEN, position + count, ring.address + 8 * GATE)
         self._starts = starts
         if self._gate < 0 and position + count > self._final(ring):
@@ -208,7 +208,7 @@ class Sender:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._ticket is None:
             raise InboxClosedError(self._refusal)
         if self._open is not None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -71,7 +70,7 @@ class RecordWriter(_Writer):
         super().__init__(ticket)
         self._schema = Records(ticket.fields, linked=bool(ticket.env_ids))
 
-    def add(self, *, priority: Any = None, **fields: Any) -> None:
+    def add(self, *, priority: object = None, **fields: object) -> None:
         """Send what `Buffer.add` takes. Raises what `StepWriter.add` raises."""
         env_ids = where = None
         if self._env_ids:
@@ -82,15 +81,13 @@ class RecordWriter(_Writer):
         else:
             self._add_some(values)
 
-    def extend(self, *, priority: Any = None, **fields: Any) -> None:
+    def extend(self, *, priority: object = None, **fields: object) -> None:
         """Send many records, given along a leading axis, as `Buffer.extend` takes them."""
-        lane = 0
-        if self._env_ids and fields.get("env_id", 0) is None:
-            del fields["env_id"]
-            return self._send_block(self._schema.values(fields, priority), self._schema.first_given)
-        if self._env_ids:
-            lane = options.whole("env_id", fields.pop("env_id", 0), 0, len(self._env_ids) - 1)
+        env_id = fields.pop("env_id", 0) if self._env_ids else 0
         values = self._schema.values(fields, priority)
+        if env_id is None:
+            return self._send_block(values, self._schema.first_given)
+        lane = options.whole("env_id", env_id, 0, max(len(self._env_ids) - 1, 0))
         rows = inputs.leading_length(self._layout, values, self._schema.first_given)
         self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
 
@@ -106,24 +103,24 @@ class StepWriter(_Writer):
         self._schema = Steps.of(ticket.fields)
         self._watches, self._probe = aliasing.WATCHED_CALLS, aliasing.NO_PROBE
         # A ring starts with has_next set in every slot, so that need not be sent until it has been given.
-        self._marked, self._careful = False, True
+        self._sends_has_next, self._needs_checks = False, True
         self._aliased: aliasing.Aliased | None = None
         self.end_episode()
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
         *,
-        env_ids: Any = None,
-        where: Any = None,
-        priority: Any = None,
-        has_next: Any = None,
-        **extras: Any,
+        env_ids: object = None,
+        where: object = None,
+        priority: object = None,
+        has_next: object = None,
+        **extras: object,
     ) -> None:
         """Send a step of each of this writer's envs, as `ReplayBuffer.add` takes them.
 
@@ -143,13 +140,13 @@ class StepWriter(_Writer):
             step = self._schema.values(obs, action, reward, next_obs, terminated, truncated, extras)
             values = step[FIRST_FIELD:-1]
             if step[self._probe[0]] is step[self._probe[1]]:
-                self._careful = True
-        if self._careful or obs is next_obs or has_next is not None or env_ids is not None:
-            self._add_carefully((None, env_ids, where, priority, *values, has_next))
+                self._needs_checks = True
+        if self._needs_checks or obs is next_obs or has_next is not None or env_ids is not None:
+            self._add_checked((None, env_ids, where, priority, *values, has_next))
         else:
             self._send(where, priority, values)
 
-    def _add_carefully(self, call: Columns) -> None:
+    def _add_checked(self, call: Columns) -> None:
         env_ids = call[ENV_IDS]
         shape = self._shape if env_ids is None else (math.prod(arrays.shape_of("env_ids", env_ids)),)
         self._watches, self._probe = max(self._watches - 1, 0), aliasing.probe(self._layout, call)
@@ -162,17 +159,17 @@ class StepWriter(_Writer):
 
     def extend(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
         *,
         env_id: int | None = 0,
-        priority: Any = None,
-        has_next: Any = None,
-        **extras: Any,
+        priority: object = None,
+        has_next: object = None,
+        **extras: object,
     ) -> None:
         """Send consecutive steps of one env, along a leading axis, or with `env_id=None` a block of all."""
         step = (obs, action, reward, next_obs, terminated, truncated)
@@ -192,10 +189,10 @@ class StepWriter(_Writer):
             self._send_run(lane, inputs.convert(self._layout, values, (rows,)), rows)
         self._aliased = aliased
 
-    def end_episode(self, env_ids: Any = None) -> None:
+    def end_episode(self, env_ids: object = None) -> None:
         """Make the next step of these envs (by default, all of this writer's) start a new episode.
 
-        The news travels with that step, so this never waits.
+        That step carries the mark, so this never waits.
         """
         starts = np.full(len(self._env_ids), env_ids is None)
         if env_ids is not None:
@@ -210,7 +207,7 @@ class StepWriter(_Writer):
     def _watch(
         self, values: Columns, calls: Callable[[], Iterable[Columns]], shape: Shape, env: int
     ) -> aliasing.Aliased | None:
-        self._marked |= values[-1] is not None
+        self._sends_has_next |= values[-1] is not None
         shared = aliasing.shared_leaves(self._layout, values)
-        self._careful = bool(self._watches or self._marked or shared or self._aliased)
+        self._needs_checks = bool(self._watches or self._sends_has_next or shared or self._aliased)
         return aliasing.follow(self._layout, self._aliased, shared, calls(), shape, env) if shared else None
