@@ -2,7 +2,7 @@
 
 import platform
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module, metadata
 from itertools import islice
 from typing import Any
@@ -14,14 +14,16 @@ from fastbuf import Batch, Field, Goals, Mix, Prioritized, ReplayBuffer
 from fastbuf._delivery.handoff import is_host
 from fastbuf.arrays import Array, as_array
 from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
+from fastbuf.base import Boundary
 from fastbuf.nesting import map_leaves
 from fastbuf.samplers import Distinct, PerEnv, Recent
 
-Results = Iterator[tuple[str, Any]]
+# Arrays or batches, each with its description.
+Results = Iterable[tuple[str, object]]
 
 _STEPS = 40
 _REPLAYS = 30
-_BOUNDARIES: tuple[Any, ...] = ("inside", "pad", "cross")
+_BOUNDARIES: tuple[Boundary, ...] = ("inside", "pad", "cross")
 # At alpha 1 no draw depends on `pow`, which a GPU may round differently.
 _BY_PRIORITY = Prioritized(alpha=1.0, beta_increment=0.01)
 _BY_HELD = Prioritized(alpha=1.0, normalize="buffer", initial="held")
@@ -99,17 +101,25 @@ def replays(backend: str, output: str, device: str | None) -> bool:
 
 
 def _compare(references: Results, results: Results) -> Iterator[str]:
-    for (name, expected), (_, actual) in zip(references, results, strict=True):
-        if not _agree(name, expected, as_array(name, actual)):
+    for (name, expected), (_, actual) in zip(_by_field(references), _by_field(results), strict=True):
+        if not _agree(name, as_array(name, expected), as_array(name, actual)):
             yield f"{name} differs from the CPU's"
 
 
-def _mover(buffer: ReplayBuffer) -> Callable[[Array], Any]:
+def _by_field(results: Results) -> Results:
+    for what, result in results:
+        if isinstance(result, Batch):
+            yield from ((f"{name} in {what}", values) for name, values in result.items())
+        else:
+            yield what, result
+
+
+def _mover(buffer: ReplayBuffer) -> Callable[[Array], object]:
     if buffer.backend != "cupy":
         return np.asarray
     cupy = import_module("cupy")
 
-    def move(array: Array) -> Any:
+    def move(array: Array) -> object:
         with cupy.cuda.Device(buffer.ids().device.id):
             return cupy.asarray(array)
 
@@ -141,21 +151,19 @@ def _steps(buffer: ReplayBuffer, rng: np.random.Generator) -> Iterator[tuple[Arr
         obs = np.where(ended.any(axis=0).reshape(-1, *[1] * len(field.shape)), noise(), next_obs)
 
 
-def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Results:
+def _results(buffer: ReplayBuffer, move: Callable[[Array], object]) -> Results:
     rng = np.random.default_rng(0)
     for step, given in enumerate(islice(_steps(buffer, rng), _STEPS)):
         *arguments, mask = map_leaves(move, given) if step % 2 else given
         yield f"the ids of add {step}", buffer.add(*arguments, where=mask)
         batch = buffer.sample(64)
-        for name, values in batch.items():
-            yield f"{name} in batch {step}", values
+        yield f"batch {step}", batch
         if buffer.priority:
             buffer.update_priorities(batch.ids, move(rng.normal(size=64).astype(np.float32)))
             yield f"the priorities after update {step}", buffer.priorities(buffer.ids())
         if step % 3 == 2:
             boundary = _BOUNDARIES[step // 3 % 3]
-            for name, values in buffer.sample_sequences(16, 2, boundary=boundary).items():
-                yield f"{name} in {boundary} sequences {step}", values
+            yield f"{boundary} sequences {step}", buffer.sample_sequences(16, 2, boundary=boundary)
         if step % 13 == 12:
             yield from _other_reads(buffer, step)
         if step % 8 == 0:
@@ -164,14 +172,14 @@ def _results(buffer: ReplayBuffer, move: Callable[[Array], Any]) -> Results:
 
 def _other_reads(buffer: ReplayBuffer, step: int) -> Results:
     """Every other way to choose and to gather. They need a few steps of each env."""
-    batches = _queued_reads(buffer, _mix_of(buffer)) | {
-        "a sampler of one's own": buffer.sample(
-            16, sampler=lambda *given: Recent(20, ignore_priorities=True)(*given), fields=["action"]
-        ),
-        "episodes": buffer.sample_episodes(2, replace=True),
-    }
-    for what, batch in batches.items():
-        yield from ((f"{name} in {what} {step}", values) for name, values in batch.items())
+
+    def own_sampler(*given: Any) -> object:
+        return Recent(20, ignore_priorities=True)(*given)
+
+    for what, batch in _capturable_reads(buffer, _mix_of(buffer)).items():
+        yield f"{what} {step}", batch
+    yield f"a sampler of one's own {step}", buffer.sample(16, sampler=own_sampler, fields=["action"])
+    yield f"episodes {step}", buffer.sample_episodes(2, replace=True)
     yield f"the starts after step {step}", buffer.starts(3)
     yield f"the timesteps after step {step}", buffer.column("timestep")
 
@@ -180,22 +188,18 @@ def _mix_of(buffer: ReplayBuffer) -> Mix:
     return Mix([(buffer, 1), (buffer, 2, Recent(9, ignore_priorities=True))])
 
 
-def _queued_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
-    """Those that a graph can capture."""
+def _capturable_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
     rows = buffer.sample((2, 8), fields=["reward", "timestep", "return_to_go"], n_step=2)
     options: dict[str, Any] = {"boundary": "edge", "before": 2, "last_obs": True, "time_major": True}
+    distinct, per_env = Distinct(ignore_priorities=True), PerEnv(ignore_priorities=True)
     return {
         "minibatches": rows,
         "history": buffer.get_sequences(rows.ids, 3, fields={"obs": 2, "action": None}, **options),
         "goals": Goals(buffer, current=0.2, future=0.5, random=0.3).sample(16, fields=[]),
         "Recent": buffer.sample(16, sampler=Recent(20, ignore_priorities=True), fields=["action"]),
-        "Distinct": buffer.sample((2, 8), sampler=Distinct(ignore_priorities=True), fields=["action"]),
-        "distinct starts": buffer.sample_sequences(
-            4, 2, sampler=Distinct(ignore_priorities=True), fields=["action"]
-        ),
-        "PerEnv": buffer.sample(
-            buffer.num_envs or 1, sampler=PerEnv(ignore_priorities=True), fields=["env_id"]
-        ),
+        "Distinct": buffer.sample((2, 8), sampler=distinct, fields=["action"]),
+        "distinct starts": buffer.sample_sequences(4, 2, sampler=distinct, fields=["action"]),
+        "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=per_env, fields=["env_id"]),
         "mix": mix.sample((2, 6)),
     }
 
@@ -203,16 +207,14 @@ def _queued_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
 def _replayed(buffer: ReplayBuffer, graphs: CupyGraphs | TorchGraphs | None) -> Results:
     """The results of a training step: replayed by `graphs`, or without them called."""
 
-    def train(*inputs: Any) -> dict[str, Any]:
+    def train(*inputs: Any) -> dict[str, object]:
         *arguments, mask, errors = inputs
-        results = {"the ids of the add": buffer.add(*arguments, where=mask)}
+        ids = buffer.add(*arguments, where=mask)
         batch = buffer.sample(len(errors))
         if buffer.priority:
             buffer.update_priorities(batch.ids, errors)
-        batches = {"batch": batch, "sequences": buffer.sample_sequences(16, 2), **_queued_reads(buffer, mix)}
-        for what, drawn in batches.items():
-            results |= {f"{name} in the {what}": values for name, values in drawn.items()}
-        return results
+        results = {"the ids of the add": ids, "the batch": batch, "sequences": buffer.sample_sequences(16, 2)}
+        return dict(_by_field((results | _capturable_reads(buffer, mix)).items()))
 
     rng, mix = np.random.default_rng(1), _mix_of(buffer)
     turns = ((*step, rng.normal(size=64)) for step in _steps(buffer, rng))
@@ -230,8 +232,7 @@ def _replayed(buffer: ReplayBuffer, graphs: CupyGraphs | TorchGraphs | None) -> 
             results = train(*given)
         yield from ((f"{name} of replay {turn}", values) for name, values in results.items())
     yield "the length after the replays", np.array(len(buffer))
-    for name, values in buffer.get(buffer.ids()).items():
-        yield f"{name} held after the replays", values
+    yield "the rows held after the replays", buffer.get(buffer.ids())
     if buffer.priority:
         yield "beta after the replays", np.array(buffer.beta)
         yield "the priorities after the replays", buffer.priorities(buffer.ids())

@@ -1,10 +1,10 @@
 """Import an optional library, or say which extra brings it."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, user: str, *extras: str, otherwise: str = "") -> Any:
+def require(module: str, user: str, *extras: str, otherwise: str = "") -> ModuleType:
     """`user` is what needs the module. `otherwise` is a sentence on how to do without."""
     try:
         return import_module(module)

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fastbuf._util.options import size_text
 
@@ -15,6 +16,12 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _MEMINFO = Path("/proc/meminfo")
 # What is left for batches and for the rest of the program: a part of the limit, up to so many bytes.
 _SPARE_PART, _MOST_SPARE = 16, 1 << 28
+
+
+class _Cgroup(NamedTuple):
+    folder: Path
+    limit: int
+    is_v1: bool
 
 
 def check_fits(what: str, nbytes: int, fix: str) -> None:
@@ -43,13 +50,13 @@ def _free_memory() -> Iterator[int]:
     # Not MemAvailable, which leaves out caches that do make way, such as that of ZFS.
     if (m := _counts(_MEMINFO)).keys() >= {"MemTotal", "SwapFree", "AnonPages", "Shmem"}:
         yield 1024 * (m["MemTotal"] + m["SwapFree"] - m["AnonPages"] - m["Shmem"])
-    for folder, limit, old in _cgroups():
+    for folder, limit, is_v1 in _cgroups():
         if limit < _physical_memory():
             with contextlib.suppress(OSError, ValueError):
-                used = int((folder / ("memory.usage_in_bytes" if old else "memory.current")).read_text())
+                used = int((folder / ("memory.usage_in_bytes" if is_v1 else "memory.current")).read_text())
                 counts = _counts(folder / "memory.stat")
                 cached = ("active_file", "inactive_file", "slab_reclaimable")
-                yield limit - used + sum(counts.get("total_" * old + name, 0) for name in cached)
+                yield limit - used + sum(counts.get("total_" * is_v1 + name, 0) for name in cached)
 
 
 def _counts(path: Path) -> dict[str, int]:
@@ -63,7 +70,7 @@ def _counts(path: Path) -> dict[str, int]:
 @functools.cache
 def memory_limit() -> int:
     """The machine's memory, or its container's share of it."""
-    return min([_physical_memory(), *(limit for _, limit, _ in _cgroups())])
+    return min([_physical_memory(), *(group.limit for group in _cgroups())])
 
 
 def _physical_memory() -> int:
@@ -74,27 +81,19 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _cgroups() -> list[tuple[Path, int, bool]]:
-    """This process's control group and all its parents, if they have a limit, as Docker and Slurm set it.
-
-    Each has its folder, its limit, and whether it is of version 1.
-    """
+def _cgroups() -> Iterator[_Cgroup]:
+    """This process's control group and all its parents, if they have a limit, as Docker and Slurm set it."""
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
-        return []
-    limits = []
+        return
     for line in lines:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        root, name = (
-            (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
-        )
+        root = _CGROUPS / "memory" if controllers else _CGROUPS
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
-            try:
-                limits.append((root / folder, int((root / folder / name).read_text()), bool(controllers)))
-            except (OSError, ValueError):  # no such group in this mount, or "max"
-                continue
-    return limits
+            with contextlib.suppress(OSError, ValueError):  # no such group in this mount, or "max"
+                yield _Cgroup(root / folder, int((root / folder / name).read_text()), bool(controllers))

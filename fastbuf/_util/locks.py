@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def _taking(locks: "list[threading.RLock]") -> tuple[Callable[[], None], Iterato
     return lambda: held.extend(compress(locks, map(_acquire, locks))), map(_release, held)
 
 
-def holding(locks: "list[threading.RLock]", function: Callable[..., T], *args: Any) -> T:
+def holding(locks: "list[threading.RLock]", function: Callable[..., T], *args: object) -> T:
     """Call a function under several locks, which are `in_order`."""
     take, releases = _taking(locks)
     try:

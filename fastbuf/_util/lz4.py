@@ -1,7 +1,7 @@
 """The codec of compressed frames: LZ4's block format. A frame that it does not shrink is kept as it is."""
 
 import ctypes
-from typing import Any
+from types import ModuleType
 
 from fastbuf._util.extras import require
 
@@ -9,7 +9,7 @@ MAX_BYTES = 0x7E000000  # that LZ4 takes
 MAX_RATIO = 255
 
 
-def library() -> Any:
+def library() -> ModuleType:
     return require("lz4.block", "compress", "compress", otherwise="Or pass compress=False.")
 
 

@@ -22,7 +22,7 @@ class _Brief(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 256 else f"a number of {x.bit_length():,} bits"
 
-    def repr_instance(self, x: Any, level: int) -> str:
+    def repr_instance(self, x: object, level: int) -> str:
         if isinstance(x, np.ndarray) and x.size > self.maxlist:
             return f"an array of shape {x.shape}"
         return super().repr_instance(x, level)
@@ -49,7 +49,7 @@ def whole(name: str, value: Any, low: int, high: int = MAX_CAPACITY) -> int:
     raise error(f"{name} must be a whole number from {low:,} to {high:,}, but got {brief(value)}")
 
 
-def seed(value: Any) -> int | None:
+def seed(value: object) -> int | None:
     """Return a `seed` option as an int, or None."""
     return None if value is None else whole("seed", value, 0, 2**128 - 1)
 
@@ -72,14 +72,14 @@ def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
     raise error(f"{name} must be a finite number {bounds}, but got {brief(value)}")
 
 
-def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+def choice(name: str, value: object, allowed: Collection[str]) -> str:
     """Return `value`, which must be one of the `allowed` strings."""
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, but got {brief(value)}")
     return value
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Return `value` as a bool. Strings such as "False" are refused, not taken for True."""
     if value is True or value is False:
         return value
@@ -89,14 +89,14 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def is_iterable(value: Any) -> bool:
+def is_iterable(value: object) -> bool:
     """Whether `value` could be a list of names or parts. Arrays of numbers only seem so."""
     if isinstance(value, np.ndarray):
         return value.ndim == 1
     return isinstance(value, Iterable) and not hasattr(value, "ndim")
 
 
-def check_device(device: Any) -> None:
+def check_device(device: object) -> None:
     """Refuse what no library would take for a device. Each library then checks its own."""
     if isinstance(device, int | np.integer):
         whole("device", device, 0)
