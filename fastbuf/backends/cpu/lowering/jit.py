@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numba
+from llvmlite.ir import Value
 from numba.core.caching import FunctionCache
 from numba.core.typeconv import Conversion
 from numba.extending import NativeValue, lower_cast, models, register_jitable, register_model, unbox
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 # NUMBA_BOUNDSCHECK=1 makes every access through a span raise IndexError when it is out of range.
 CHECKED = bool(numba.config.BOUNDSCHECK)
@@ -28,11 +29,11 @@ Object: TypeAlias = Any
 
 
 class _Address(numba.types.Type):  # type: ignore[misc]
-    def can_convert_to(self, context: Any, other: Any) -> Any:
+    def can_convert_to(self, context: object, other: numba.types.Type) -> Conversion | None:
         return Conversion.safe if other == numba.int64 else None
 
 
-def _unbox_address(_: _Address, value: Any, c: Any) -> Any:
+def _unbox_address(_: _Address, value: Value, c: Any) -> NativeValue:
     is_none = c.builder.icmp_unsigned("==", value, c.pyapi.borrow_none())
     return NativeValue(c.builder.select(is_none, value.type(None), value))
 
@@ -87,7 +88,7 @@ def _fingerprint() -> str:
 class _Cache(FunctionCache):  # type: ignore[misc]
     """Numba's on-disk cache, quicker to load from, and never the reason that a call fails."""
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    def load_overload(self, sig: object, target_context: object) -> object:
         # The base class first imports Numba's whole compiler, half of a warm start. Finished code that
         # does no reference counting needs none of it.
         try:
@@ -97,6 +98,6 @@ class _Cache(FunctionCache):  # type: ignore[misc]
                 self.flush()
             return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
+    def save_overload(self, sig: object, data: object) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(sig, data)

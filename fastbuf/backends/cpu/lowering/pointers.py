@@ -1,18 +1,22 @@
 """Teach Numba the shared structs and spans, so that kernels read `s.heads[env].open` and not offsets.
 
-Numbers are widened to int64 or float64 when read and narrowed when written. Neither kind of pointer owns or
-counts references to its memory.
+Numbers are widened to int64 or float64 when read and narrowed when written. Neither a struct nor a span
+owns or counts references to its memory.
 """
 
 import ctypes
+import functools
 import operator
-from collections.abc import Callable
-from typing import Any, get_args, get_origin
+from collections.abc import Callable, Sequence
+from types import GenericAlias, NoneType
+from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
-from numba.core.typing.templates import AttributeTemplate
+from numba.core.base import BaseContext
+from numba.core.typing.templates import AttributeTemplate, Signature
 from numba.extending import (
     infer_getattr,
     intrinsic,
@@ -27,8 +31,12 @@ from numba.extending import (
 from fastbuf._storage.structs import Span, Struct, ctype_of
 from fastbuf.backends.cpu.lowering.jit import CHECKED
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 I64 = ir.IntType(64)
 BYTE_POINTER = ir.IntType(8).as_pointer()
+_ONE = I64(1)
 
 # For each C type: how it is stored, and how kernels see it.
 _NUMBERS = {
@@ -39,9 +47,15 @@ _NUMBERS = {
     ctypes.c_float: (types.float32, types.float64),
     ctypes.c_double: (types.float64, types.float64),
 }
+_SCALARS: dict[object, types.Type] = {
+    int: types.int64,
+    float: types.float64,
+    bool: types.boolean,
+    NoneType: types.none,
+}
 
 
-def _name(hint: Any) -> str:
+def _name(hint: object) -> str:
     return f"Span_{_name(get_args(hint)[0])}" if get_origin(hint) is Span else str(ctype_of(hint).__name__)
 
 
@@ -56,7 +70,7 @@ class StructType(types.Type):  # type: ignore[misc]
 class SpanType(types.Type):  # type: ignore[misc]
     """A pointer and a count."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self.item = item
         self.item_size = ctypes.sizeof(ctype_of(item))
         super().__init__(f"Span_{_name(item)}")
@@ -67,18 +81,18 @@ register_model(StructType)(models.OpaqueModel)
 
 @register_model(SpanType)
 class _SpanModel(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, span_type: SpanType) -> None:
+    def __init__(self, manager: object, span_type: SpanType) -> None:
         super().__init__(manager, span_type, [("address", types.voidptr), ("count", types.int64)])
 
 
-def numba_type(hint: Any) -> Any:
+def numba_type(hint: Any) -> types.Type:
     """The type that kernels see for a member with this annotation."""
     if get_origin(hint) is Span:
         return SpanType(get_args(hint)[0])
     return _NUMBERS[ctype_of(hint)][1] if ctype_of(hint) in _NUMBERS else StructType(hint)
 
 
-def _load(context: Any, builder: Any, hint: Any, pointer: Any) -> Any:
+def _load(context: BaseContext, builder: IRBuilder, hint: object, pointer: Value) -> Value:
     seen = numba_type(hint)
     if isinstance(seen, StructType):
         return pointer
@@ -87,7 +101,9 @@ def _load(context: Any, builder: Any, hint: Any, pointer: Any) -> Any:
     return context.cast(builder, value, stored, seen)
 
 
-def _store(context: Any, builder: Any, hint: Any, pointer: Any, value: Any, given: Any) -> None:
+def _store(
+    context: BaseContext, builder: IRBuilder, hint: object, pointer: Value, value: Value, given: types.Type
+) -> None:
     seen = numba_type(hint)
     stored = seen if isinstance(seen, SpanType) else _NUMBERS[ctype_of(hint)][0]
     value = context.cast(builder, context.cast(builder, value, given, seen), seen, stored)
@@ -98,113 +114,139 @@ def _store(context: Any, builder: Any, hint: Any, pointer: Any, value: Any, give
 class _Members(AttributeTemplate):  # type: ignore[misc]
     key = StructType
 
-    def generic_resolve(self, struct: StructType, name: str) -> Any:
+    def generic_resolve(self, struct: StructType, name: str) -> types.Type:
         return numba_type(struct.cls.members[name]) if name in struct.cls.members else None
 
 
-def _member(builder: Any, struct: StructType, pointer: Any, name: str) -> Any:
+def _member(builder: IRBuilder, struct: StructType, pointer: Value, name: str) -> Value:
     return builder.gep(pointer, [I64(getattr(struct.cls, name).offset)])
 
 
 @lower_getattr_generic(StructType)  # type: ignore[untyped-decorator]
-def _get_member(context: Any, builder: Any, struct: StructType, pointer: Any, name: str) -> Any:
+def _get_member(
+    context: BaseContext, builder: IRBuilder, struct: StructType, pointer: Value, name: str
+) -> Value:
     return _load(context, builder, struct.cls.members[name], _member(builder, struct, pointer, name))
 
 
 @lower_setattr_generic(StructType)  # type: ignore[untyped-decorator]
-def _set_member(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
+def _set_member(
+    context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value], name: str
+) -> None:
     struct, given = signature.args
     _store(
         context, builder, struct.cls.members[name], _member(builder, struct, args[0], name), args[1], given
     )
 
 
-def pointer_into(context: Any, builder: Any, span_type: SpanType, span: Any, start: Any, count: Any) -> Any:
-    """The address of `count` items from `start`. Every access passes through here, and so is checked."""
-    # Loops over spans are short or wait on memory. Unrolling them gains nothing, and doubles compile time.
-    builder.function.attributes.add("optsize")
-    address, length = cgutils.unpack_tuple(builder, span, 2)
-    if CHECKED:
-        negative = builder.icmp_signed("<", builder.or_(start, count), I64(0))
-        beyond = builder.icmp_signed(">", builder.add(start, count), length)
-        with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
-            context.call_conv.return_user_exc(builder, IndexError, (f"a kernel overran a {span_type}",))
-    return builder.gep(address, [builder.mul(start, I64(span_type.item_size))])
+class SpanValue:
+    """A span in the code that is being emitted."""
+
+    def __init__(self, context: BaseContext, builder: IRBuilder, span_type: SpanType, span: Value) -> None:
+        self._context, self._builder, self.type = context, builder, span_type
+        self.address, self.count = cgutils.unpack_tuple(builder, span, 2)
+
+    def pointer_to(self, start: Value, count: Value = _ONE) -> Value:
+        """The address of `count` items from `start`. Every access passes through here, and so is checked."""
+        builder = self._builder
+        # Loops over spans are short or wait on memory. Unrolling gains nothing, and doubles compile time.
+        builder.function.attributes.add("optsize")
+        if CHECKED:
+            negative = builder.icmp_signed("<", builder.or_(start, count), I64(0))
+            beyond = builder.icmp_signed(">", builder.add(start, count), self.count)
+            with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
+                message = f"a kernel overran a {self.type}"
+                self._context.call_conv.return_user_exc(builder, IndexError, (message,))
+        return builder.gep(self.address, [builder.mul(start, I64(self.type.item_size))])
+
+    def load(self, index: Value) -> Value:
+        return _load(self._context, self._builder, self.type.item, self.pointer_to(index))
 
 
-def make_span(builder: Any, pointer: Any, count: Any) -> Any:
+def make_span(builder: IRBuilder, pointer: Value, count: Value) -> Value:
     return cgutils.make_anonymous_struct(builder, [pointer, count])
 
 
 @type_callable(len)  # type: ignore[untyped-decorator]
-def _type_len(context: Any) -> Any:
+def _type_len(context: object) -> Callable[..., Signature]:
     return lambda span: types.int64 if isinstance(span, SpanType) else None
 
 
 @lower_builtin(len, SpanType)  # type: ignore[untyped-decorator]
-def _len(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _len(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:
     return builder.extract_value(args[0], 1)
 
 
 @type_callable(operator.getitem)  # type: ignore[untyped-decorator]
-def _type_getitem(context: Any) -> Any:
+def _type_getitem(context: object) -> Callable[..., Signature]:
     return lambda span, index: (
         numba_type(span.item)(span, types.int64) if isinstance(span, SpanType) else None
     )
 
 
 @lower_builtin(operator.getitem, SpanType, types.int64)  # type: ignore[untyped-decorator]
-def _getitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    span = signature.args[0]
-    return _load(context, builder, span.item, pointer_into(context, builder, span, args[0], args[1], I64(1)))
+def _getitem(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:
+    return SpanValue(context, builder, signature.args[0], args[0]).load(args[1])
 
 
 @type_callable(operator.setitem)  # type: ignore[untyped-decorator]
-def _type_setitem(context: Any) -> Any:
-    def typer(span: Any, index: Any, value: Any) -> Any:
+def _type_setitem(context: object) -> Callable[..., Signature]:
+    def typer(span: types.Type, index: types.Type, value: types.Type) -> Signature:
         return types.none(span, types.int64, numba_type(span.item)) if isinstance(span, SpanType) else None
 
     return typer
 
 
 @lower_builtin(operator.setitem, SpanType, types.int64, types.Any)  # type: ignore[untyped-decorator]
-def _setitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    span = signature.args[0]
-    pointer = pointer_into(context, builder, span, args[0], args[1], I64(1))
-    _store(context, builder, span.item, pointer, args[2], signature.args[2])
+def _setitem(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:
+    span = SpanValue(context, builder, signature.args[0], args[0])
+    _store(context, builder, span.type.item, span.pointer_to(args[1]), args[2], signature.args[2])
     return context.get_dummy_value()
 
 
-def struct_at(cls: Any) -> Callable[[int], Any]:
+def define_intrinsic(
+    emit: Callable[..., Value], parameters: Sequence[object], result: object
+) -> Callable[..., Any]:
+    """A kernel function with these annotations, whose code `emit(builder, *arguments)` writes in place.
+
+    A parameter that is no number takes any span. A `result` of plain `Span` is of the first argument's type.
+    """
+
+    def lower(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:
+        arguments = [
+            SpanValue(context, builder, given, value) if isinstance(given, SpanType) else value
+            for given, value in zip(signature.args, args, strict=True)
+        ]
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if result is NoneType else value
+
+    @functools.wraps(emit)  # Numba counts the parameters
+    def typer(context: object, *given: types.Type) -> tuple[Signature, Callable[..., Value]]:
+        returns = given[0] if result is Span else _SCALARS.get(result) or numba_type(result)
+        return returns(*map(_SCALARS.get, parameters, given)), lower
+
+    return intrinsic(typer)  # type: ignore[no-any-return]
+
+
+class Intrinsic(Generic[P, R]):
+    """`define_intrinsic` as a decorator. Numba and mypy both read `@Intrinsic[[int, int], float]()`."""
+
+    __orig_class__: object
+
+    def __call__(self, emit: Callable[..., Value]) -> Callable[P, R]:
+        return define_intrinsic(emit, *get_args(self.__orig_class__))
+
+
+def struct_at(cls: type[Struct]) -> Callable[[int], Any]:
     """A kernel function from an address to the struct there."""
-
-    def typer(context: Any, address: Any) -> Any:
-        return StructType(cls)(types.int64), lambda c, builder, s, args: builder.inttoptr(
-            args[0], BYTE_POINTER
-        )
-
-    return intrinsic(typer)  # type: ignore[no-any-return]
+    return define_intrinsic(lambda builder, address: builder.inttoptr(address, BYTE_POINTER), [int], cls)
 
 
-def span_at(item: Any) -> Callable[[int, int], Span[Any]]:
-    """A kernel function from an address and a count to a span of `item`."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return make_span(builder, builder.inttoptr(args[0], BYTE_POINTER), args[1])
-
-    def typer(context: Any, address: Any, count: Any) -> Any:
-        return SpanType(item)(types.int64, types.int64), build
-
-    return intrinsic(typer)  # type: ignore[no-any-return]
-
-
-def viewer(item: Any) -> Callable[[Span[Any]], Span[Any]]:
+def viewer(item: object) -> Callable[[Span[Any]], Span[Any]]:
     """A kernel function that views the bytes of a span as a span of `item`."""
-    result = SpanType(item)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, count = cgutils.unpack_tuple(builder, args[0], 2)
-        nbytes = builder.mul(count, I64(signature.args[0].item_size))
-        return make_span(builder, address, builder.udiv(nbytes, I64(result.item_size)))
+    def view(builder: IRBuilder, span: SpanValue) -> Value:
+        nbytes = builder.mul(span.count, I64(span.type.item_size))
+        return make_span(builder, span.address, builder.udiv(nbytes, I64(SpanType(item).item_size)))
 
-    return intrinsic(lambda context, span: (result(span), build))  # type: ignore[no-any-return]
+    return define_intrinsic(view, [Span], GenericAlias(Span, item))
