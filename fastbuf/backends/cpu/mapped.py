@@ -10,7 +10,8 @@ import shutil
 import sys
 import tempfile
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import NoReturn
 
 from fastbuf._storage.layout import CACHE_LINE
 from fastbuf._util.options import brief, check_path, size_text
@@ -29,7 +30,9 @@ class MappedMemory:
     the blocks' addresses.
     """
 
-    def __init__(self, folder: Any, owner: Any) -> None:
+    def __init__(self, folder: object, owner: object) -> None:
+        if sys.platform == "win32":
+            raise ValueError("storage_dir is not supported on Windows. Leave it out.")
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"storage_dir must be the path of a folder, or None, but got {brief(folder)}")
         check_path("storage_dir", os.fsdecode(folder))
@@ -42,7 +45,7 @@ class MappedMemory:
             raise OSError(error.errno, problem, self._folder) from None
         weakref.finalize(self, self._file.close)
         self._owner = weakref.ref(owner)
-        self._maps: list[_Mapping] = []
+        self._mappings: dict[range, Callable[[], object]] = {}  # their addresses, and what unmaps each
         self._size = 0
         self._spare = range(0)  # the addresses in the newest mapping that no block has yet
         _live.add(self)
@@ -57,15 +60,15 @@ class MappedMemory:
 
     def read_ahead(self, address: int, nbytes: int) -> None:
         """Ask for a long stretch at once, which would otherwise come from the disk a page at a time."""
-        for mapping in self._maps:
-            if address in mapping.addresses:
-                _advise(range(address, min(address + nbytes, mapping.addresses.stop)), "MADV_WILLNEED")
+        for addresses in self._mappings:
+            if address in addresses:
+                _advise(range(address, min(address + nbytes, addresses.stop)), mmap.MADV_WILLNEED)
 
     def _grow(self, nbytes: int) -> None:
         nbytes += -nbytes % mmap.ALLOCATIONGRANULARITY
         try:
             self._reserve(nbytes)
-            mapping = _Mapping(self._file.fileno(), nbytes, self._size)
+            addresses = self._map(nbytes)
         except OSError as error:
             with contextlib.suppress(OSError):
                 self._file.truncate(self._size)  # gives back what a failed reservation took
@@ -76,10 +79,19 @@ class MappedMemory:
                 "folder",
                 self._folder,
             ) from None
-        _advise(mapping.addresses, "MADV_RANDOM")  # or each draw would also read megabytes around its row
-        self._maps.append(mapping)
+        _advise(addresses, mmap.MADV_RANDOM)  # or each draw would also read megabytes around its row
         self._size += nbytes
-        self._spare = mapping.addresses
+        self._spare = addresses
+
+    def _map(self, nbytes: int) -> range:
+        """Map the next part of the file. Before Python 3.13, `mmap.mmap` would keep a descriptor for each."""
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        if (start := _libc().mmap(0, nbytes, access, mmap.MAP_SHARED, self._file.fileno(), self._size)) == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        addresses = range(start, start + nbytes)
+        unmap = self._mappings[addresses] = weakref.finalize(self, _libc().munmap, start, nbytes)
+        unmap.atexit = False  # a daemon thread or a later exit handler may still use the rows
+        return addresses
 
     def _reserve(self, nbytes: int) -> None:
         """Take the disk's blocks now: a write to a mapped hole on a full disk is a bus error."""
@@ -102,49 +114,32 @@ class MappedMemory:
         if (owner := self._owner()) is not None:
             owner.__class__ = _Inherited  # costs the parent's calls nothing, unlike a check in each
             vars(owner).pop("reader", None)  # a refused constructor leaves none
-        for mapping in self._maps:  # or the file would last as long as the child
-            mapping.close()
+        for unmap in self._mappings.values():  # or the file would last as long as the child
+            unmap()
         self._file.close()
 
 
 class _Inherited:
     """What a store with mapped memory turns into in a forked child."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise RuntimeError(
             "A buffer with storage_dir cannot be used in a forked process, because its rows belong to the "
             "parent. Make or load a buffer in this process, or send the data to the parent."
         )
 
 
-class _Mapping:
-    """A part of a file in memory. Before Python 3.13, each `mmap.mmap` keeps a descriptor of its own."""
-
-    def __init__(self, descriptor: int, nbytes: int, offset: int) -> None:
-        if sys.platform == "win32":  # which has handles to spare
-            mapping = mmap.mmap(descriptor, nbytes, offset=offset)
-            address, self.close = ctypes.addressof(ctypes.c_char.from_buffer(mapping)), mapping.close
-        else:
-            access = mmap.PROT_READ | mmap.PROT_WRITE
-            if (address := _libc().mmap(0, nbytes, access, mmap.MAP_SHARED, descriptor, offset)) == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            self.close = weakref.finalize(self, _libc().munmap, address, nbytes)
-            self.close.atexit = False  # a daemon thread or a later exit handler may still use the rows
-        self.addresses = range(address, address + nbytes)
-
-
 @functools.cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
     libc, word, integer = ctypes.CDLL(None, use_errno=True), ctypes.c_int64, ctypes.c_int
     libc.mmap.argtypes, libc.mmap.restype = (word, word, integer, integer, integer, word), word
     libc.munmap.argtypes, libc.madvise.argtypes = (word, word), (word, word, integer)
     return libc
 
 
-def _advise(addresses: range, advice: str) -> None:
-    if hasattr(mmap, advice):
-        start = addresses.start - addresses.start % mmap.PAGESIZE
-        _libc().madvise(start, addresses.stop - start, getattr(mmap, advice))
+def _advise(addresses: range, advice: int) -> None:
+    start = addresses.start - addresses.start % mmap.PAGESIZE
+    _libc().madvise(start, addresses.stop - start, advice)
 
 
 def _after_fork() -> None:
