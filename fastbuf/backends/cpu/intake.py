@@ -1,7 +1,7 @@
 """Read a call's arguments straight from the Python objects, checking types and shapes on the way.
 
 Doing this in Python, or through Numba's dispatcher, would cost several times the rest of an `add`. Only the
-usual forms are read here: C-contiguous NumPy arrays and Python and NumPy scalars. The rest are declined, and
+usual types are read here: C-contiguous NumPy arrays and Python and NumPy scalars. The rest are declined, and
 come back converted. `objects.py` says where the values lie in those objects.
 """
 
@@ -34,10 +34,10 @@ from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_IT
 from fastbuf.fields import SPACE_TOLERANCE, as_held
 
 # The types that are cast here. NumPy casts the others.
-_KINDS = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
-FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_KINDS))
-OTHER, BFLOAT16 = -1, len(_KINDS)  # no input is read as bfloat16
-_ITEM_SIZES = tuple(np.dtype(kind).itemsize for kind in _KINDS)
+_CAST_TYPES = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
+FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_CAST_TYPES))
+OTHER, BFLOAT16 = -1, len(_CAST_TYPES)  # no input is read as bfloat16
+_ITEM_SIZES = tuple(np.dtype(scalar_type).itemsize for scalar_type in _CAST_TYPES)
 _NAN, _LOW = bfloat16.NAN, int(sys.byteorder == "big")
 _INFINITY = 0x7F80  # of bfloat16
 
@@ -63,7 +63,7 @@ class Expected(Struct):
     """What one input column takes."""
 
     scalar_type: Int
-    kind: Int
+    type_code: Int  # its place in `_CAST_TYPES`, or OTHER or BFLOAT16
     shape: Span[Int]  # without axes of length 1
     items: Int
     size: Int
@@ -81,10 +81,10 @@ class Intake(Struct):
     sources: Span[HostInput]
     scratch: Bytes
     scratch_used: Int
-    nodes: Span[Int]  # with `numbers`, room for the part of a batch that is on its way through the tree
+    nodes: Span[Int]  # with `numbers`, scratch for the part of a batch that is on its way through the tree
     numbers: Span[Float]
     # The addresses of Python objects, which differ from one process to the next.
-    kinds: Span[Int]
+    cast_types: Span[Int]
     ndarray: Int
     float_type: Int
     int_type: Int
@@ -101,13 +101,13 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
     for column in layout.inputs:
         field = column.field
         default = field.default_bytes()
-        kind = _KINDS.index(field.dtype.type) if field.dtype.type in _KINDS else OTHER
+        type_code = _CAST_TYPES.index(field.dtype.type) if field.dtype.type in _CAST_TYPES else OTHER
         if field.bfloat16:
-            default, kind = bfloat16.narrowed(np.frombuffer(default, np.float32)).tobytes(), BFLOAT16
+            default, type_code = bfloat16.narrowed(np.frombuffer(default, np.float32)).tobytes(), BFLOAT16
         expected.append(
             Expected(
                 scalar_type=0 if field.bfloat16 else id(field.dtype.type),
-                kind=kind,
+                type_code=type_code,
                 shape=ints(squeezed(field.shape)),
                 items=math.prod(field.shape),
                 size=as_held(field).nbytes,
@@ -123,7 +123,7 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
         scratch=Span(memory.empty(_SCRATCH_BYTES), _SCRATCH_BYTES),
         nodes=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
         numbers=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
-        kinds=ints(tuple(map(id, _KINDS))),
+        cast_types=ints(tuple(map(id, _CAST_TYPES))),
         ndarray=id(np.ndarray),
         float_type=id(float),
         int_type=id(int),
@@ -140,8 +140,7 @@ _dtype_at = struct_at(DtypeBody)
 
 @kernel
 def type_of(address: int) -> int:
-    words: Span[int] = ints_at(address + HEADER - 8, 1)
-    return words[0]
+    return ints_at(address + HEADER - 8, 1)[0]
 
 
 @kernel
@@ -226,7 +225,7 @@ def _read_value(
         source.data = bytes_at(data, rows * expected.size)
         return True
 
-    if expected.kind == OTHER or intake.scratch_used + rows * expected.size > len(intake.scratch):
+    if expected.type_code == OTHER or intake.scratch_used + rows * expected.size > len(intake.scratch):
         return False
     source.data = part(intake.scratch, intake.scratch_used, rows * expected.size)
     intake.scratch_used += (rows * expected.size + 7) & -8
@@ -235,14 +234,14 @@ def _read_value(
         return abs(number) < EXACT_INTEGERS and _put(source.data, expected, 0, number)
     if value == intake.true or value == intake.false:
         return not is_id and _put(source.data, expected, 0, 1.0 if value == intake.true else 0.0)
-    kind = FLOAT64 if scalar_type == intake.float_type else OTHER
-    for known in range(len(intake.kinds)):
-        if scalar_type == intake.kinds[known]:
-            kind = known
-    if kind == OTHER or (is_id and kind != INT32):
+    type_code = FLOAT64 if scalar_type == intake.float_type else OTHER
+    for known in range(len(intake.cast_types)):
+        if scalar_type == intake.cast_types[known]:
+            type_code = known
+    if type_code == OTHER or (is_id and type_code != INT32):
         return False
     items = rows * expected.items
-    return _cast(source.data, expected, bytes_at(data, items * _ITEM_SIZES[kind]), kind, items)
+    return _cast(source.data, expected, bytes_at(data, items * _ITEM_SIZES[type_code]), type_code, items)
 
 
 @kernel
@@ -258,9 +257,9 @@ def _shape_fits(shape: Span[int], rows: int, expected: Span[int]) -> bool:
 
 
 @kernel
-def _cast(target: Bytes, expected: Expected, source: Bytes, kind: int, items: int) -> bool:
+def _cast(target: Bytes, expected: Expected, source: Bytes, type_code: int, items: int) -> bool:
     """Cast as NumPy would. Decline a value that the column might not keep."""
-    if kind == FLOAT64 and expected.kind == FLOAT32:
+    if type_code == FLOAT64 and expected.type_code == FLOAT32:
         lost, tolerance = False, expected.tolerance
         for i in range(items):
             number = as_floats(source)[i]
@@ -268,17 +267,17 @@ def _cast(target: Bytes, expected: Expected, source: Bytes, kind: int, items: in
             lost |= _error(number) >= tolerance
         return not lost
     for i in range(items):
-        if kind == FLOAT32:
+        if type_code == FLOAT32:
             number = as_float32s(source)[i]
-        elif kind == FLOAT64:
+        elif type_code == FLOAT64:
             number = as_floats(source)[i]
-        elif kind == INT64:
+        elif type_code == INT64:
             number = float(as_ints(source)[i])
             if abs(number) >= EXACT_INTEGERS:
                 return False
-        elif kind == INT32:
+        elif type_code == INT32:
             number = float(as_int32s(source)[i])
-        elif kind == UINT8:
+        elif type_code == UINT8:
             number = float(source[i])
         else:
             number = 1.0 if as_flags(source)[i] else 0.0
@@ -295,14 +294,14 @@ def _error(number: float) -> float:
 
 @kernel
 def _put(target: Bytes, expected: Expected, i: int, number: float) -> bool:
-    kind = expected.kind
-    if kind == FLOAT32:
+    type_code = expected.type_code
+    if type_code == FLOAT32:
         as_float32s(target)[i] = number
         return not _error(number) >= expected.tolerance
-    if kind == FLOAT64:
+    if type_code == FLOAT64:
         as_floats(target)[i] = number
         return True
-    if kind == BFLOAT16:  # as `bfloat16.narrowed`
+    if type_code == BFLOAT16:  # as `bfloat16.narrowed`
         word = block_of_ints()
         as_float32s(word)[0] = number
         bits = as_int32s(word)[0]
@@ -312,13 +311,13 @@ def _put(target: Bytes, expected: Expected, i: int, number: float) -> bool:
     if not abs(number) < EXACT_INTEGERS:
         return False
     whole = int(number)
-    if kind == INT64:
+    if type_code == INT64:
         as_ints(target)[i] = whole
-    elif kind == INT32:
+    elif type_code == INT32:
         as_int32s(target)[i] = whole
         whole = as_int32s(target)[i]
     else:
-        whole &= 1 if kind == BOOL else 0xFF
+        whole &= 1 if type_code == BOOL else 0xFF
         target[i] = whole
     return whole == number
 

@@ -262,10 +262,8 @@ def write_rows(
             first = i + count - 1 if one_env else i
             for k in range(len(s.obs)):
                 leaf = s.obs[k]
-                source, target = (
-                    sources[leaf.next_column],
-                    _from(s.head_obs, env * s.obs_size + leaf.obs_offset),
-                )
+                source = sources[leaf.next_column]
+                target = _from(s.head_obs, env * s.obs_size + leaf.obs_offset)
                 values = _from(source.data, first * source.stride)
                 copy_rows(target, s.obs_size, values, source.stride, leaf.size, i + count - first)
         for j in range(count):

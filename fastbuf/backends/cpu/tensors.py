@@ -66,6 +66,7 @@ class Torch(Struct):
 
 
 _torch_at = struct_at(Torch)
+_TENSOR_OFFSET = offset_of(Torch, "tensor")
 
 
 def tensor_describer(intake: int, memory: Memory) -> Callable[[Columns], bool] | None:
@@ -95,11 +96,11 @@ def tensor_describer(intake: int, memory: Memory) -> Callable[[Columns], bool] |
         dtypes=table(memory, [ctypes.c_int64(by_type.get(key, 0)) for key in range(max(by_type) + 1)]),
     )
     torch, run = memory.copy_of(bytes(found)), compiled(describe_tensors)
-    return lambda values: run(intake, torch, torch + offset_of(Torch, "tensor"), values)
+    return lambda values: run(intake, torch, values)
 
 
-def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: Object) -> bool:
-    """Make each plain CPU tensor among the inputs look like a NumPy array. `scratch` is `torch.tensor`."""
+def describe_tensors(intake: int, torch_address: int, inputs: Object) -> bool:
+    """Make each plain CPU tensor among the inputs look like a NumPy array."""
     sources, torch, values = intake_at(intake).sources, _torch_at(torch_address), tuple_items(inputs)
     tensor, found = torch.tensor, False
     for column in range(len(values)):
@@ -107,18 +108,13 @@ def describe_tensors(intake: int, torch_address: int, scratch: int, inputs: Obje
         source.tensor = 0
         if type_of(values[column]) != torch.tensor_type:
             continue
-        if call_c(torch.describe, values[column], scratch) & 0xFFFFFFFF:
+        if call_c(torch.describe, values[column], torch_address + _TENSOR_OFFSET) & 0xFFFFFFFF:
             call_c(torch.clear_error, 0, 0)  # a sparse tensor, say: the slow path has the words for it
             continue
-        key = tensor.code * _SIZES + tensor.bits // 8
-        if (
-            tensor.device_type != _DLPACK_CPU
-            or tensor.data == 0
-            or key >= len(torch.dtypes)
-            or not torch.dtypes[key]
-        ):
+        if tensor.device_type != _DLPACK_CPU or tensor.data == 0:
             continue
-        if not _is_contiguous(tensor):
+        key = tensor.code * _SIZES + tensor.bits // 8
+        if key >= len(torch.dtypes) or not torch.dtypes[key] or not _is_contiguous(tensor):
             continue
         # DLPack cannot say that torch has put off a negation, as in `z.conj().imag`. Bools have none.
         if tensor.code != _DLPACK_BOOL:

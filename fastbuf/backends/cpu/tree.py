@@ -44,11 +44,10 @@ def _refresh_extremes(tree: Tree, level: int, index: int) -> None:
                 least = children[child]
         tree.mins[tree.starts[level] + index] = least
     if len(tree.maxes):
-        children = (
-            part(tree.priorities, index * FAN_OUT, FAN_OUT)
-            if above_leaves
-            else part(tree.maxes, first, FAN_OUT)
-        )
+        if above_leaves:
+            children = part(tree.priorities, index * FAN_OUT, FAN_OUT)
+        else:
+            children = part(tree.maxes, first, FAN_OUT)
         largest = 0.0
         for child in range(FAN_OUT):
             largest = max(largest, children[child])

@@ -51,10 +51,8 @@ def _update_fields(s: State, sources: Span[HostInput], ids: Span[int]) -> None:
         for k in range(len(s.plain)):
             leaf = s.plain[k]
             if sources[leaf.column].given:
-                copy(
-                    part(row_bytes(s, row), leaf.offset, leaf.size),
-                    value_of(sources[leaf.column], i, leaf.size),
-                )
+                value = value_of(sources[leaf.column], i, leaf.size)
+                copy(part(row_bytes(s, row), leaf.offset, leaf.size), value)
         if len(s.obs) and sources[REWARD].given:
             header_of(s, row).reward = as_float32s(value_of(sources[REWARD], i, 4))[0]
 

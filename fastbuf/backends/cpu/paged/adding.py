@@ -1,4 +1,4 @@
-"""`ring.add` for a buffer with paged leaves. It too makes sure of its room before it changes anything."""
+"""`ring.add` for a buffer with paged leaves. It too checks that all fits before it changes anything."""
 
 import ctypes
 
@@ -86,15 +86,15 @@ def add(
 
 
 @kernel
-def _frames_of(p: Paged, leaf: PagedLeaf, source: HostInput, i: int, room: Bytes) -> Bytes:
-    """An input's stack, with one frame after the other. It may be put in `room` for that."""
+def _frames_of(p: Paged, leaf: PagedLeaf, source: HostInput, i: int, scratch: Bytes) -> Bytes:
+    """An input's stack, with one frame after the other. It may be put in `scratch` for that."""
     value = value_of(source, i, leaf.frames * leaf.frame)
     if leaf.place.run == 0:
         return value
     for j in range(leaf.frames):
-        p.planes[j] = address_of(room) + j * leaf.frame
+        p.planes[j] = address_of(scratch) + j * leaf.frame
     shuffle(leaf, p.planes, value, False)
-    return part(room, 0, len(value))
+    return part(scratch, 0, len(value))
 
 
 @kernel
@@ -130,10 +130,8 @@ def _plan(
             else:
                 leaf, number = p.leaves[number], number + 1
                 size, frame = leaf.frames * leaf.frame, leaf.frame
-                obs, next_obs = (
-                    _frames_of(p, leaf, column, i, p.first),
-                    _frames_of(p, leaf, after, i, p.second),
-                )
+                obs = _frames_of(p, leaf, column, i, p.first)
+                next_obs = _frames_of(p, leaf, after, i, p.second)
                 before = _head(leaf, env)
             if chained:
                 matches = matches and same(value_of(column, i, size), value_of(after, i - 1, size))
@@ -197,14 +195,14 @@ def _each_frame(
 
 @kernel
 def _count(queue: Queue, size: int) -> None:
-    if queue.trial_used + size > queue.room:
+    if queue.trial_used + size > queue.page_capacity:
         queue.trial_used, queue.trial_pages = 0, queue.trial_pages + 1
     queue.trial_used += size
 
 
 @kernel
 def _append(queue: Queue, frame: Bytes, owner: int, ref: FrameRef) -> None:
-    if queue.used + len(frame) > queue.room:
+    if queue.used + len(frame) > queue.page_capacity:
         queue.page, queue.used = page_at(queue.page).next, 0
     ref.address, ref.size = queue.page + PAGE_HEADER + queue.used, len(frame)
     copy(bytes_at(ref.address, len(frame)), frame)

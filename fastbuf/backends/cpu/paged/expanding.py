@@ -41,9 +41,9 @@ _as_recent = viewer(DecodedFrame)
 
 
 def scratch_bytes(leaf: PagedLeaf) -> int:
-    """What each thread needs: the addresses of a stack, and twice as many recent frames, with their room."""
-    room = leaf.frame if leaf.compressed and leaf.place.run else 0
-    return leaf.frames * (8 + 2 * (_RECENT_SIZE + room))
+    """What each thread needs: the addresses of a stack, and twice as many recent frames with pixels."""
+    pixels = leaf.frame if leaf.compressed and leaf.place.run else 0
+    return leaf.frames * (8 + 2 * (_RECENT_SIZE + pixels))
 
 
 def expand(
@@ -61,11 +61,11 @@ def expand(
     For `inner`, see `Outputs`.
     """
     p, job, arrays = paged_at(paged), ints_at(job_address, JOB_WORDS), tuple_items(columns)
-    leaf, room = p.leaves[number], array_bytes(scratch, 1)
+    leaf, memory = p.leaves[number], array_bytes(scratch, 1)
     size, width, total = leaf.frames * leaf.frame, 0, 0
-    planes = as_ints(part(room, 0, 8 * leaf.frames))
-    recent = _as_recent(part(room, 8 * leaf.frames, 2 * leaf.frames * _RECENT_SIZE))
-    spare = address_of(room) + leaf.frames * (8 + 2 * _RECENT_SIZE)
+    planes = as_ints(part(memory, 0, 8 * leaf.frames))
+    recent = _as_recent(part(memory, 8 * leaf.frames, 2 * leaf.frames * _RECENT_SIZE))
+    spare = address_of(memory) + leaf.frames * (8 + 2 * _RECENT_SIZE)
     for slot in range(len(recent)):
         recent[slot].source = recent[slot].age = 0
         recent[slot].pixels = spare + slot * leaf.frame

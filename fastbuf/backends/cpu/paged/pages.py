@@ -1,7 +1,6 @@
 """The memory of the paged leaves, which the host manages."""
 
 import ctypes
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from fastbuf._util.host_memory import check_growth
 from fastbuf._util.options import size_text
 from fastbuf.arrays import Array
 from fastbuf.backends.cpu.allocation import HostMemory
+from fastbuf.backends.cpu.mapped import MappedMemory
 from fastbuf.backends.cpu.paged.adding import LEAST_GROWTH, PAGE_HEADER
 from fastbuf.backends.cpu.paged.shuffles import shuffles
 from fastbuf.backends.cpu.paged.structs import Page, Paged, PagedLeaf, Queue
@@ -26,7 +26,7 @@ _LEAST_PAGES = 256
 class FramePages:
     """See `fastbuf._storage.protocol.Pages`. `bulk` is the memory that the ring is in."""
 
-    def __init__(self, layout: Layout, s: State, memory: HostMemory, bulk: Any) -> None:
+    def __init__(self, layout: Layout, s: State, memory: HostMemory, bulk: HostMemory | MappedMemory) -> None:
         self._bulk, self._in_memory, self._fixed = bulk, bulk is memory, layout.nbytes
         self.numbers = {k: number for number, k in enumerate(layout.paged)}
         leaves = [_new_leaf(layout, k, memory) for k in layout.paged]
@@ -45,7 +45,7 @@ class FramePages:
         rows = max(1, min(max(_PAGE_BYTES // row, _PAGE_ROWS), layout.capacity // _LEAST_PAGES))
         self._page_size = -(-(PAGE_HEADER + rows * row) // CACHE_LINE) * CACHE_LINE
         for queue in (p.rows, p.pool):
-            queue.page, queue.room, queue.count = bulk.empty(self._page_size), rows * row, 1
+            queue.page, queue.page_capacity, queue.count = bulk.empty(self._page_size), rows * row, 1
             page = Page.from_address(queue.page)
             page.next, page.last = queue.page, -1
         head_obs = _view(s.head_obs.address, s.head_obs.count).reshape(layout.envs, -1)
@@ -86,7 +86,7 @@ class FramePages:
         queue, ends = self.struct.pool if pooled else self.struct.rows, sizes.cumsum(dtype=np.int64)
         starts, refs, first = ends - sizes, np.zeros((len(sizes), 2), np.int64), 0
         while first < len(sizes):
-            stop = int(ends.searchsorted(starts[first] + queue.room - queue.used, "right"))
+            stop = int(ends.searchsorted(starts[first] + queue.page_capacity - queue.used, "right"))
             page = Page.from_address(queue.page)
             if stop == first:
                 if page.next == queue.page or Page.from_address(page.next).last >= 0:
@@ -96,11 +96,9 @@ class FramePages:
             piece, address = data[starts[first] : ends[stop - 1]], queue.page + PAGE_HEADER + queue.used
             _view(address, len(piece))[:] = piece
             refs[first:stop, 0] = starts[first:stop] + (address - int(starts[first]))
-            page.last, queue.used, first = (
-                max(page.last, int(owners[stop - 1])),
-                queue.used + len(piece),
-                stop,
-            )
+            page.last = max(page.last, int(owners[stop - 1]))
+            queue.used += len(piece)
+            first = stop
         refs[:, 1] = sizes
         refs[sizes == 0] = 0
         return refs
@@ -114,9 +112,8 @@ class FramePages:
     @staticmethod
     def _head_refs(leaf: PagedLeaf, env: int, count: int) -> Array:
         refs = np.empty(count * leaf.frames, FrameRef)
-        refs["address"] = leaf.heads.address + leaf.frame * (
-            env * leaf.frames + np.arange(len(refs), dtype=np.int64)
-        )
+        frames = np.arange(env * leaf.frames, (env + count) * leaf.frames, dtype=np.int64)
+        refs["address"] = leaf.heads.address + leaf.frame * frames
         refs["size"] = leaf.frame
         return refs.view(np.int64).reshape(-1, 2)
 

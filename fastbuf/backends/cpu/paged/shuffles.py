@@ -6,7 +6,7 @@ and `sample` 38 times as fast.
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import binding, ir
 from numba.core import cgutils
@@ -21,7 +21,7 @@ _WIDEST_SHUFFLED = 32
 # Beyond these, a loop with variable sizes does as well.
 _LONGEST_RUN, _MOST_FRAMES = 256, 64
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
-_engines: list[Any] = []  # which own the code
+_engines: list[binding.ExecutionEngine] = []  # which own the code
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def shuffles(frames: int, run: int, pixels: int) -> tuple[int, int]:
     return engine.get_function_address("weave"), engine.get_function_address("unweave")
 
 
-def _define(function: Any, frames: int, run: int, pixels: int) -> None:
+def _define(function: ir.Function, frames: int, run: int, pixels: int) -> None:
     builder, (table, stack) = ir.IRBuilder(function.append_basic_block()), function.args
     planes = [
         builder.inttoptr(builder.load(builder.gep(table, [I64(j)])), BYTE_POINTER) for j in range(frames)
@@ -52,10 +52,10 @@ def _define(function: Any, frames: int, run: int, pixels: int) -> None:
     # For each byte of a woven block, its place among the frames' parts, one after the other.
     places = [j * size + p * run + b for p in range(block) for j in range(frames) for b in range(run)]
 
-    def vector(start: Any, offset: Any, length: int) -> Any:
+    def vector(start: ir.Value, offset: ir.Value, length: int) -> ir.Value:
         return builder.bitcast(builder.gep(start, [offset]), ir.VectorType(_I8, length).as_pointer())
 
-    def picked(first: Any, second: Any, order: Any) -> Any:
+    def picked(first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
         return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(order))(list(order)))
 
     blocks = -(-pixels // block)
@@ -65,10 +65,8 @@ def _define(function: Any, frames: int, run: int, pixels: int) -> None:
         woven = vector(stack, builder.mul(at, I64(frames)), frames * size)
         if block == 1:
             for j, plane in enumerate(planes):
-                own, shared = (
-                    vector(plane, at, run),
-                    vector(builder.bitcast(woven, BYTE_POINTER), I64(j * run), run),
-                )
+                own = vector(plane, at, run)
+                shared = vector(builder.bitcast(woven, BYTE_POINTER), I64(j * run), run)
                 source, target = (own, shared) if function.name == "weave" else (shared, own)
                 builder.store(builder.load(source, align=1), target, align=1)
         elif function.name == "weave":

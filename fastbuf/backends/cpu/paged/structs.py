@@ -17,8 +17,8 @@ class Queue(Struct):
     """A circle of pages. Frames are evicted in the order of their writing, so pages come free in order."""
 
     page: Int  # the one being written
-    used: Int  # how much of its room
-    room: Int  # of each page
+    used: Int  # the bytes of frames in it
+    page_capacity: Int  # the bytes of frames that each page can hold
     count: Int
     missing: Int  # the pages that the last add lacked
     # While an add is measured:
