@@ -18,7 +18,7 @@ class DeviceMemory:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._blocks: list[Any] = []
+        self._blocks: list[object] = []
 
     def check_fits(self, what: str, nbytes: int, fix: str) -> None:
         runtime = self._device.cupy.cuda.runtime

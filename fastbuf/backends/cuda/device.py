@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any, TypeVar
 
 from fastbuf.backends.cuda.launches import Step
@@ -38,7 +39,7 @@ class Device:
         afterwards: What must follow the call's launches.
     """
 
-    def __init__(self, cupy: Any, index: int, torch: Any) -> None:
+    def __init__(self, cupy: ModuleType, index: int, torch: Any) -> None:
         self.cupy, self.index, self.torch = cupy, index, torch
         self.current_context = cupy.cuda.driver.ctxGetCurrent
         self.context = _context_of(cupy, index)
@@ -50,7 +51,7 @@ class Device:
         self._torch_address = torch._C._cuda_getCurrentRawStream if torch else _torch_address
         self._event = self.within(cupy.cuda.Event, disable_timing=True)
 
-    def within(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
+    def within(self, function: Callable[..., T], *args: object, **options: object) -> T:
         """Call in this GPU's context. `cupy.cuda.Device` would leave a new thread with one on GPU 0."""
         previous, make_current = self.current_context(), self.cupy.cuda.driver.ctxSetCurrent
         try:
@@ -111,7 +112,7 @@ class Device:
             self.order(other, self.stream)
             self.precede(other)
 
-    def as_cupys_stream(self, function: Callable[..., T], *args: Any) -> T:
+    def as_cupys_stream(self, function: Callable[..., T], *args: object) -> T:
         """Call with this call's stream as CuPy's current one."""
         previous = self.cupy_stream
         try:
@@ -140,7 +141,7 @@ def _torch_address(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index) if torch and torch.cuda.is_initialized() else 0
 
 
-def _context_of(cupy: Any, index: int) -> int:
+def _context_of(cupy: ModuleType, index: int) -> int:
     """The context that CuPy and torch share on a GPU. Another thread asks, so this one keeps its GPU."""
 
     def ask() -> int:

@@ -4,9 +4,12 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -29,13 +32,13 @@ class CupyGraphs:
     def __init__(self) -> None:
         self._cupy = import_module("cupy")
 
-    def put(self, values: Any) -> Any:
+    def put(self, values: ArrayLike) -> Any:
         return self._cupy.asarray(np.array(values, order="C"))
 
-    def refill(self, array: Any, values: Any) -> None:
+    def refill(self, array: Any, values: ArrayLike) -> None:
         array.set(np.asarray(values, array.dtype))
 
-    def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """A function that replays the graph, and the result that it fills."""
         with _uncollected(), self._cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
@@ -54,13 +57,13 @@ class TorchGraphs:
     def __init__(self) -> None:
         self._torch = import_module("torch")
 
-    def put(self, values: Any) -> Any:
+    def put(self, values: ArrayLike) -> Any:
         return self._torch.from_numpy(np.array(values)).cuda()
 
-    def refill(self, array: Any, values: Any) -> None:
+    def refill(self, array: Any, values: ArrayLike) -> None:
         array.copy_(self._torch.from_numpy(np.array(values)))
 
-    def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         cuda = self._torch.cuda
         graph = cuda.CUDAGraph()
         # Torch's own stream is on the GPU of its first capture.

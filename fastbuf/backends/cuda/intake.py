@@ -27,7 +27,8 @@ from fastbuf.fields import dtype_name
 
 _INPUT_WORDS = ctypes.sizeof(Input) // 8
 _DLPACK_CUDA = 2
-_kinds: dict[Any, Kind] = {}
+# What float32 rounds, though it never overflows.
+_LONG_INTEGERS = {Kind.INT32, Kind.UINT32, Kind.INT64, Kind.UINT64}
 
 
 class OnDevice(NamedTuple):
@@ -48,28 +49,24 @@ class Call:
     """The inputs of one call. It must live until its kernels are launched."""
 
     struct: Inputs
-    argument: Any  # passes `struct` to a kernel
+    argument: object  # passes `struct` to a kernel
     unchecked: bool  # whether only the device can tell which rows are valid and wanted
     foreign: bool  # as for `OnDevice`, of any input
     where: Array | None  # that input, if it came from the host
-    keep: list[Any]  # the memory that was made for it
+    keep: list[object]  # the memory that was made for it. A call that has any cannot be repeated.
     # What lets a later call with like inputs use it again.
     steps: list[Step] = field(default_factory=list)
     ids: Span[int] | None = None  # of an add: where its launches put the ids
-    set_addresses: Callable[[list[int]], Any] = len  # does nothing unless `repeatable`
-
-    @property
-    def repeatable(self) -> bool:
-        return not self.keep
+    set_addresses: Callable[[list[int]], object] = len  # does nothing unless `keep` is empty
 
 
-def _kind_of(dtype: Any) -> Kind:
+@functools.cache
+def _kind_of(dtype: object) -> Kind:
     """ABSENT for a dtype that the kernels cannot read."""
-    if dtype not in _kinds:
-        _kinds[dtype] = Kind.__members__.get(str(dtype).removeprefix("torch.").upper(), Kind.ABSENT)
-    return _kinds[dtype]
+    return Kind.__members__.get(str(dtype).removeprefix("torch.").upper(), Kind.ABSENT)
 
 
+@functools.cache
 def _may_lose(kind: Kind, target: Kind) -> bool:
     """Whether a cast may change a value that becomes an integer or bool, or make a finite one infinite."""
     if kind == target or target == Kind.FLOAT64:
@@ -79,11 +76,6 @@ def _may_lose(kind: Kind, target: Kind) -> bool:
     if target == Kind.FLOAT16:
         return kind not in (Kind.BOOL, Kind.UINT8, Kind.INT8, Kind.INT16)
     return kind >= Kind.FLOAT16 or not np.can_cast(kind.name.lower(), target.name.lower())
-
-
-_LOSSY = {(kind, target) for kind in list(Kind)[1:] for target in list(Kind)[1:] if _may_lose(kind, target)}
-# What float32 rounds, though it never overflows.
-_LONG_INTEGERS = {Kind.INT32, Kind.UINT32, Kind.INT64, Kind.UINT64}
 
 
 class DeviceIntake:
@@ -98,7 +90,7 @@ class DeviceIntake:
         self, layout: Layout, device: Device, kernels: Kernels, memory: DeviceMemory, scratch: Scratch
     ) -> None:
         self._layout, self._device, self._kernels, self._scratch = layout, device, kernels, scratch
-        self._staging = Staging(device)
+        self._staging = Staging(device, scratch)
         self._on_host = [_kind_of(column.field.dtype) for column in layout.inputs]
         self._targets = [_kind_of(dtype_name(column.field)) for column in layout.inputs]
         self._items = [math.prod(column.field.shape) for column in layout.inputs]
@@ -115,10 +107,9 @@ class DeviceIntake:
             return value
         device, cupy = self._device, self._device.cupy
         if arrays.is_tensor(value):
-            torch, kind = sys.modules["torch"], _kind_of(value.dtype)
-            if not (value.is_cuda and value.get_device() == device.index and value.layout is torch.strided):
-                return value
-            if kind == Kind.ABSENT:
+            is_here = value.is_cuda and value.get_device() == device.index
+            kind = _kind_of(value.dtype)
+            if not is_here or value.layout is not sys.modules["torch"].strided or kind == Kind.ABSENT:
                 return value
             size, shape = value.element_size(), tuple(value.shape)
             strides = tuple([stride * size for stride in value.stride()])
@@ -137,7 +128,7 @@ class DeviceIntake:
             return self.locate(view)
         return value
 
-    def refuse_capture(self, name: str, value: Any) -> None:
+    def refuse_capture(self, name: str, value: object) -> None:
         """Refuse a located value that a graph would not read again at each replay."""
         if value is not None and not isinstance(value, OnDevice):
             self._device.refuse_capture(
@@ -145,7 +136,7 @@ class DeviceIntake:
                 "Pass such an array, and write the new values into it before each replay.",
             )
 
-    def integers(self, name: str, value: Any) -> Any:
+    def integers(self, name: str, value: object) -> Any:
         """Ids or env ids, as an `OnDevice` or as an int64 array on the host."""
         value = self.locate(value)
         if not isinstance(value, OnDevice):
@@ -179,7 +170,7 @@ class DeviceIntake:
             where = arrays.as_array("where", on_device[WHERE].array)
             return self.read((*located[:WHERE], where, *located[WHERE + 1 :]), shape, partial)
 
-        keep: list[Any] = []
+        keep: list[object] = []
         described = [Input()] * len(values)
         staged = {}
         for column, value in enumerate(converted):
@@ -189,16 +180,19 @@ class DeviceIntake:
                     keep.append(value := self._packed_copy(value))
                     stride = _row_stride(value, shape)
                 strict = self._layout.inputs[column].field.from_float64
-                lossy = (value.kind, target) in _LOSSY or (strict and value.kind in _LONG_INTEGERS)
+                lossy = _may_lose(value.kind, target) or (strict and value.kind in _LONG_INTEGERS)
                 described[column] = Input(value.address, stride, items, value.kind, target, lossy, strict)
             elif column in flags:
                 described[column] = Input(self.flags + value, 0, items, target, target)
             elif value is not None:
                 staged[column] = value
             elif not partial and self._layout.inputs[column].field.default is not None:
-                described[column] = Input(self.defaults[column], 0, items, self._on_host[column], target)
+                described[column] = self._from_host(column, self.defaults[column], 0)
         if staged:
-            keep.append(self._stage(staged, described))
+            block, addresses = self._staging.upload(list(staged.values()))
+            keep.append(block)
+            for column, address in zip(staged, addresses, strict=True):
+                described[column] = self._from_host(column, address, self._layout.inputs[column].field.nbytes)
         if foreign := any(value.foreign for value in on_device.values()):
             self._device.join_other_library()
 
@@ -210,12 +204,15 @@ class DeviceIntake:
             column in (IDS, ENV_IDS, WHERE, PRIORITY) or described[column].lossy for column in on_device
         )
         call = Call(struct, self._kernels.argument(struct), unchecked, foreign, staged.get(WHERE), keep)
-        if call.repeatable:
+        if not keep:
             words = (ctypes.c_int64 * (_INPUT_WORDS * len(values))).from_buffer(struct)
             call.set_addresses = functools.partial(words.__setitem__, slice(None, None, _INPUT_WORDS))
         return call
 
-    def _check_capture(self, located: list[Any], flags: set[int], shape: Shape) -> None:
+    def _from_host(self, column: int, address: int, stride: int) -> Input:
+        return Input(address, stride, self._items[column], self._on_host[column], self._targets[column])
+
+    def _check_capture(self, located: list[object], flags: set[int], shape: Shape) -> None:
         for column, value in enumerate(located):
             name = self._layout.inputs[column].name
             if column not in flags:
@@ -231,26 +228,12 @@ class DeviceIntake:
         self._scratch.retain(copy)
         return self.locate(copy)
 
-    def _stage(self, staged: dict[int, Array], described: list[Input]) -> Any:
-        """Upload the host arrays. Returns their block."""
-        offsets = self._staging.offsets([array.nbytes for array in staged.values()])
-        block, address = self._scratch.block(offsets[-1])
-        for column, offset in zip(staged, offsets, strict=False):
-            size, target = self._layout.inputs[column].field.nbytes, self._targets[column]
-            described[column] = Input(
-                address + offset, size, self._items[column], self._on_host[column], target
-            )
-        self._staging.upload(address, list(staged.values()), offsets)
-        return block
-
-    def upload(self, array: Array) -> tuple[Any, int]:
+    def upload(self, array: Array) -> tuple[object, int]:
         """Start copying a contiguous host array. Returns its block, to keep until the launch, and address."""
-        offsets = self._staging.offsets([array.nbytes])
-        block, address = self._scratch.block(offsets[-1])
-        self._staging.upload(address, [array], offsets)
+        block, (address,) = self._staging.upload([array])
         return block, address
 
-    def _put_further(self, described: list[Input], struct: Inputs) -> Any:
+    def _put_further(self, described: list[Input], struct: Inputs) -> object:
         """Write the descriptions that do not fit a launch to the device. Returns their block."""
         block, address = self._scratch.block(len(described) * ctypes.sizeof(Input))
         struct.further = Span(address, len(described))
@@ -261,7 +244,8 @@ class DeviceIntake:
         return block
 
 
-def _wait(stream: Any, borrowed: Any) -> None:
+def _wait(stream: Any, borrowed: object) -> None:
+    """Wait for the stream, and keep `borrowed` alive until then."""
     stream.synchronize()
 
 

@@ -5,6 +5,7 @@ many times as long as queuing those, so it is done once.
 """
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 from fastbuf._storage.protocol import Columns
@@ -22,16 +23,13 @@ class Repeats:
         self._tensor: Any = ()  # torch's class, once torch is in use
         self._calls: BoundedCache[Call] = BoundedCache()
 
-    def find(self, values: Columns, *purpose: Any) -> tuple[Call | None, Any, list[int]]:
+    def find(self, values: Columns, *purpose: Hashable) -> tuple[Call | None, Hashable, list[int]]:
         """The earlier call like this one if there was any, the key for `keep`, and each input's address.
 
         `purpose` is all that the launches depend on, besides the inputs and the stream.
         """
-        parts, addresses, tensor = (
-            [purpose, self._device.stream.ptr],
-            self._defaults[: len(values)],
-            self._tensor,
-        )
+        parts: list[object] = [purpose, self._device.stream.ptr]
+        addresses, tensor = self._defaults[: len(values)], self._tensor
         try:
             for column, value in enumerate(values):
                 if value is None:
@@ -58,6 +56,6 @@ class Repeats:
             self._device.join_other_library()
         return call, key, addresses
 
-    def keep(self, key: Any, call: Call) -> None:
-        if key is not None and call.repeatable:
+    def keep(self, key: Hashable, call: Call) -> None:
+        if key is not None and not call.keep:
             self._calls.keep(key, call)

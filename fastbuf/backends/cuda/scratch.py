@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.allocation import empty_caches
 from fastbuf.backends.cuda.device import Device
@@ -25,7 +27,7 @@ class Scratch:
         if torch:
             self._allocate = torch.empty(0, dtype=torch.uint8, device=f"cuda:{device.index}").new_empty
             self._full = torch.cuda.OutOfMemoryError
-        self._retained: dict[int, Any] = {}
+        self._retained: dict[int, object] = {}
         self._slab: tuple[int, Any, int] = (0, None, 0)  # its stream, the rest of it, and how large that is
 
     def block(self, nbytes: int) -> tuple[Any, int]:
@@ -48,12 +50,12 @@ class Scratch:
         except (self._full, OverflowError, TypeError) as error:
             raise too_large(error) from error
 
-    def retain(self, owner: Any) -> None:
+    def retain(self, owner: object) -> None:
         """If this call is being captured, keep memory that its replays use for as long as the buffer."""
         if self._device.capturing:
             self._retained[id(owner)] = owner
 
-    def result(self, shape: Shape, dtype: Any) -> Any:
+    def result(self, shape: Shape, dtype: np.dtype) -> Any:
         """A CuPy array for the call's launches to fill, and for the caller to use on CuPy's stream."""
         device, cupy = self._device, self._device.cupy
         if device.cupy_stream.ptr == device.stream.ptr and not device.capturing:
@@ -67,7 +69,7 @@ class Scratch:
             block = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, block, device.index), 0)
         return cupy.ndarray(shape, dtype, block)
 
-    def _from_slab(self, nbytes: int) -> Any:
+    def _from_slab(self, nbytes: int) -> object:
         """Work on CuPy's stream may still use what its pool gives out. Wait for that once for many calls."""
         device = self._device
         stream, rest, size = self._slab

@@ -93,7 +93,7 @@ def _structs() -> list[str]:
     return lines
 
 
-def _declaration(name: str, hint: Any) -> str:
+def _declaration(name: str, hint: object) -> str:
     ctype = ctype_of(hint)
     if issubclass(ctype, ctypes.Array):
         return f"{_c_name(ctype._type_)} {name}[{ctype._length_}];"
