@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from fastbuf._util import bfloat16
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import brief
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -30,22 +33,22 @@ SHORT_DOT = 8192
 
 _FLOAT32 = np.dtype(np.float32)
 _NUMBERS = {bool, int, float}
-# What cannot mark a value as missing.
-_BARE = {*_NUMBERS, *np.sctypeDict.values(), np.ndarray, range, str, bytes}
+# The types that cannot mark a value as missing.
+_UNMASKED = {*_NUMBERS, *np.sctypeDict.values(), np.ndarray, range, str, bytes}
 _LISTS = {list, tuple}
 
 
-def is_on_gpu(value: Any) -> bool:
+def is_on_gpu(value: object) -> bool:
     return bool(value.is_cuda) if is_tensor(value) else hasattr(value, "__cuda_array_interface__")
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> TypeGuard["Tensor"]:
     """Whether `value` is a torch tensor, without importing torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def shape_of(name: str, value: Any) -> Shape:
+def shape_of(name: str, value: object) -> Shape:
     """The shape that `as_array` would give, without converting anything large."""
     if type(value) is np.ndarray:
         return tuple(value.shape)
@@ -60,8 +63,8 @@ def shape_of(name: str, value: Any) -> Shape:
     return as_array(name, value).shape if inner is None else lengths + inner
 
 
-def _outline(value: Any) -> tuple[Shape, Shape | None, Any]:
-    """Follow first items down: the lengths of the lists, and the shape, if known, of the item they end in.
+def _outline(value: object) -> tuple[Shape, Shape | None, object]:
+    """Follow first items down: the lengths of the lists, the shape of their items if known, and one item.
 
     A range, or lists that repeat one list, can stand for more than any machine holds.
     """
@@ -87,12 +90,12 @@ def _unreadable(name: str, error: Exception) -> Exception:
     )
 
 
-def is_read_as_float32(dtype: np.dtype[Any]) -> bool:
+def is_read_as_float32(dtype: np.dtype) -> bool:
     """JAX's bfloat16 and its kin, which NumPy does not know as numbers."""
     return dtype.kind == "V" and np.can_cast(dtype, np.float32)
 
 
-def as_array(name: str, value: Any) -> Array:
+def as_array(name: str, value: object) -> Array:
     """`value` as an array of real numbers on the host, sharing its memory where that is possible.
 
     Integers that NumPy could only hold rounded come back as Python objects.
@@ -119,7 +122,7 @@ def as_array(name: str, value: Any) -> Array:
     raise TypeError(f"{name} must hold real numbers or bools, but got {got}. Convert it to numbers first.")
 
 
-def _unrounded(value: Any, floats: Array) -> Array:
+def _unrounded(value: Sequence[object], floats: Array) -> Array:
     """The floats that NumPy made of lists, or Python objects if it may have rounded an integer."""
     if (np.abs(floats) >= np.float64(EXACT_INTEGERS)).any():
         exact = np.array(_items(value, 0), dtype=object)
@@ -139,7 +142,7 @@ def contiguous(value: Any, most: float = math.inf) -> Any:
     return np.asarray(value, order="C") if value.size <= most else value
 
 
-def _is_plain_list(value: Any) -> bool:
+def _is_plain_list(value: object) -> TypeGuard[list[object]]:
     """Whether this is one of the usual lists, which cannot be absurd: of numbers, or of a few rows."""
     if type(value) is not list or not value:
         return False
@@ -155,7 +158,7 @@ def _is_plain_list(value: Any) -> bool:
     return len(value) * size <= FEW_ELEMENTS and len(set(map(type, value))) == 1
 
 
-def _check_even(value: Sequence[Any], shape: Shape) -> None:
+def _check_even(value: Sequence[object], shape: Shape) -> None:
     """NumPy would unpack a huge range before it found that its siblings are shorter."""
     level: list[Any] = [value]
     for length in shape[1:]:
@@ -170,7 +173,7 @@ def _check_copy(elements: int, item_size: int) -> None:
         check_fits(f"A copy of its {elements:,} elements", elements * item_size, "Pass less at a time.")
 
 
-def _check_plain(tensor: Any) -> None:
+def _check_plain(tensor: "Tensor") -> None:
     if tensor.is_nested:
         raise ValueError("it is a nested tensor: call to_padded_tensor(0)")
     if tensor.is_quantized:
@@ -221,7 +224,7 @@ def _has_nulls(value: Any) -> bool:
     return getattr(getattr(value, "dtype", None), "na_value", None) is pandas.NA and bool(value.isna().any())
 
 
-def _read_lists(value: Sequence[Any], depth: int) -> Array:
+def _read_lists(value: Sequence[object], depth: int) -> Array:
     if not _is_plain_list(value):
         lengths, inner, item = _outline(value)
         _check_copy(math.prod(lengths + (inner or ())), getattr(item, "itemsize", 8))
@@ -237,19 +240,19 @@ def _read_lists(value: Sequence[Any], depth: int) -> Array:
     return array
 
 
-def _check_items(level: Sequence[Any], depth: int) -> None:
+def _check_items(level: Sequence[object], depth: int) -> None:
     """NumPy drops the masks of what it finds in lists. It has read these, so their size is harmless."""
-    while not (kinds := set(map(type, level))) <= _BARE:
+    while not (types := set(map(type, level))) <= _UNMASKED:
         rows: Iterable[Any] = level
-        if not kinds <= _LISTS:
+        if not types <= _LISTS:
             rows = [item for item in level if type(item) in _LISTS]
             for item in level:
-                if type(item) not in _BARE and type(item) not in _LISTS and not is_tensor(item):
+                if type(item) not in _UNMASKED and type(item) not in _LISTS and not is_tensor(item):
                     _read(item, _deeper(depth))
         level = list(chain.from_iterable(rows))
 
 
-def _items(value: Any, depth: int) -> Any:
+def _items(value: object, depth: int) -> object:
     """Nested lists of Python numbers, each as exact as it was given."""
     if isinstance(value, list | tuple):
         return [_items(item, _deeper(depth)) for item in value]
@@ -299,7 +302,7 @@ def _reward_advice(name: str, shape: Shape, expected: Shape) -> str:
     )
 
 
-def cast(name: str, array: Array, dtype: np.dtype[Any], rows: Array | None = None) -> Array:
+def cast(name: str, array: Array, dtype: np.dtype, rows: Array | None = None) -> Array:
     """`array` as a C-contiguous array of `dtype`.
 
     A cast to an integer or bool must keep every value, and one to a float must keep finite values finite.
@@ -341,7 +344,7 @@ def surely_below(floats: Array, limit: float) -> bool:
     return -limit < float(floats.min()) and float(floats.max()) < limit
 
 
-def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> tuple[Array, bool]:
+def _converted(name: str, array: Array, dtype: np.dtype) -> tuple[Array, bool]:
     """The array in `dtype`, and whether that overflowed. The processor's flag tells, without a search."""
     flags = []
     try:
@@ -362,7 +365,7 @@ def _check_infinite(name: str, values: Array, dtype: str, largest: float) -> Non
         )
 
 
-def _check_kept(name: str, array: Array, dtype: np.dtype[Any]) -> None:
+def _check_kept(name: str, array: Array, dtype: np.dtype) -> None:
     if array.size == 0:
         return
     low, high = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

@@ -17,6 +17,8 @@ from fastbuf.nesting import map_leaves
 
 # From a batch's data and shape, and a column, to that column's array for the caller.
 Wrap = Callable[[Any, Shape, int], Any]
+# The arrays of a batch that are wrapped so far: plain fields by name, and nested leaves by column.
+Wrapped = dict[Any, Any]
 
 # A field that was read once, for a log say, is wrapped in advance for at most this many batches.
 _RELEARN_BATCHES = 256
@@ -29,7 +31,11 @@ class _Attributes:
 
 
 class _Computed(property):
-    """A property that `torch.compile` evaluates: it does so only for what seems to be written in C."""
+    """A property that `torch.compile` evaluates: it does so only for what seems to be written in C.
+
+    With a plain property, torch 2.13 fails on a compiled function that builds, maps, slices or assigns to a
+    batch.
+    """
 
     __class__: Any = GetSetDescriptorType
 
@@ -52,7 +58,7 @@ class Batch(_Attributes):
     _time_major: bool
     _source: Any
 
-    def __init__(self, /, **values: Any) -> None:
+    def __init__(self, /, **values: object) -> None:
         _pytrees.register()
         object.__setattr__(self, "_names", tuple(values))
         object.__setattr__(self, "_source", None)
@@ -80,7 +86,7 @@ class Batch(_Attributes):
             raise AttributeError(_missing(self, name))
         return untraced(_first_read)(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in self._names:
             object.__setattr__(self, "_names", (*self._names, name))
         object.__setattr__(self, name, value)
@@ -91,10 +97,10 @@ class Batch(_Attributes):
         object.__setattr__(self, "_names", tuple([other for other in self._names if other != name]))
 
     @_Computed
-    def __dict__(self) -> dict[str, Any]:
+    def __dict__(self) -> dict[str, object]:
         # `torch.compile` looks for an attribute here, and so finds a plain tensor. What it then guards and
         # passes to the graph is `batch.name`, which works for the next batch too.
-        attributes: dict[str, Any] = _attributes_of(self)
+        attributes: dict[str, object] = _attributes_of(self)
         if self._source is not None:
             # A name without a value is one that a compiled function is about to assign.
             names = [name for name in self._names if name in attributes or name in self._source[0].columns]
@@ -115,7 +121,7 @@ class Batch(_Attributes):
         """A batch of `function(array)` for each array, `ids` included. Values that are no arrays are kept."""
         return _mapped(self, lambda value: function(value) if hasattr(value, "shape") else value)
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+    def to(self, device: object, non_blocking: bool = False) -> "Batch":
         """A batch on `device`. Arrays that are already there are shared, not copied.
 
         NumPy and CuPy arrays become torch tensors. JAX arrays stay JAX arrays, with `ids` on the host.
@@ -164,7 +170,7 @@ class Batch(_Attributes):
     def _minibatch(self, number: int) -> "Batch":
         if not -len(self) <= number < len(self):
             raise IndexError(f"This batch has {len(self)} minibatches, so it has no number {number}.")
-        return _mapped(self, lambda value: value[number] if getattr(value, "ndim", 0) else value)
+        return _rows(self, number)
 
     def _sliced(self, given: slice) -> "Batch":
         size = len(self)
@@ -179,11 +185,9 @@ class Batch(_Attributes):
             rows = None
         if rows is None or rows.step < 0:
             raise ValueError(f"A batch is sliced by whole numbers and forwards, but got {brief(given)}")
-        rows = slice(rows.start, rows.stop, min(rows.step, size + 1))
-        # What the caller has added without rows, such as a note or a loss, is kept whole.
-        return _mapped(self, lambda value: value[rows] if getattr(value, "ndim", 0) else value)
+        return _rows(self, slice(rows.start, rows.stop, min(rows.step, size + 1)))
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if not isinstance(key, str) or key.startswith("_") or key in ("keys", "items"):
             raise ValueError(
                 f"{brief(key)} cannot name a field. Use a string that does not start with '_', and is not "
@@ -208,10 +212,10 @@ class Batch(_Attributes):
     def _ids_shape(self) -> Shape:
         return tuple(getattr(getattr(self, "ids", None), "shape", ()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Batch, (), dict(self.items()) | ({"_time_major": True} if self._time_major else {})
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
+    def __setstate__(self, values: dict[str, object]) -> None:
         Batch.__init__(self, **{name: value for name, value in values.items() if name != "_time_major"})
         _set_time_major(self, "_time_major" in values)
 
@@ -238,6 +242,11 @@ def _mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
     return mapped
 
 
+def _rows(batch: Batch, index: int | slice) -> Batch:
+    """What the caller has added without rows, such as a note or a loss, is kept whole."""
+    return _mapped(batch, lambda value: value[index] if getattr(value, "ndim", 0) else value)
+
+
 def _missing(batch: Batch, name: str) -> str:
     message = f"This batch has no {brief(name)}. It has {list(batch._names)}."
     if name in ("done", "dones", "not_done"):
@@ -248,25 +257,25 @@ def _missing(batch: Batch, name: str) -> str:
     return message
 
 
-def _first_read(batch: Batch, name: str) -> Any:
+def _first_read(batch: Batch, name: str) -> object:
     maker, data, shape, wrapped = batch._source
     return _attributes_of(batch).setdefault(name, maker.first_read(name, data, shape, wrapped))
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Nested arrays or fields in brief, such as `{'position': float32[256, 3]}`."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {describe(part)}" for key, part in value.items()) + "}"
     if isinstance(value, tuple):
         return "(" + ", ".join(map(describe, value)) + ")"
-    if not hasattr(value, "dtype"):
+    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
         return brief(value)
     dtype = dtype_name(value) if isinstance(value, Field) else str(value.dtype).removeprefix("torch.")
     return f"{dtype}{list(value.shape)}"
 
 
 class BatchMaker:
-    """Makes batches of one kind, whose data is complete but whose arrays are wrapped only when wanted.
+    """Makes batches of the same fields, whose data is complete but whose arrays are wrapped only when wanted.
 
     Making a tensor costs more than gathering a column of 256 rows, and few callers read every field. So a
     batch starts with the fields that were read of recent ones, and wraps any other when it is first read.
@@ -283,7 +292,7 @@ class BatchMaker:
         self,
         names: dict[str, Any],
         wrap: Wrap,
-        form: Any = None,
+        form: object = None,
         early: bool = True,
         time_major: bool = False,
     ) -> None:
@@ -298,7 +307,7 @@ class BatchMaker:
         """The fields of one array to wrap in advance, with their columns."""
         self._others = tuple(self._hiding)
 
-    def make(self, data: Any, shape: Shape, wrapped: dict[Any, Any] | None = None) -> Batch:
+    def make(self, data: object, shape: Shape, wrapped: Wrapped | None = None) -> Batch:
         """A batch of this data. A caller with a quicker way to wrap the `plain` fields may pass them."""
         if wrapped is None:
             wrapped = {name: self._wrap(data, shape, column) for name, column in self.plain}
@@ -319,7 +328,7 @@ class BatchMaker:
                 break
         return batch
 
-    def first_read(self, name: str, data: Any, shape: Shape, wrapped: dict[Any, Any]) -> Any:
+    def first_read(self, name: str, data: object, shape: Shape, wrapped: Wrapped) -> object:
         """The value of a field that was not wrapped in advance, as it will be from now on."""
         if self._early:
             columns = self.columns[name]
@@ -329,19 +338,17 @@ class BatchMaker:
                 self.plain += ((name, columns),)
         return self._value(name, data, shape, wrapped)
 
-    def _value(self, name: str, data: Any, shape: Shape, wrapped: dict[Any, Any]) -> Any:
-        """`wrapped` has plain fields by name, and nested leaves by column."""
-
-        def leaf(column: int, key: Any = None) -> Any:
+    def _value(self, name: str, data: object, shape: Shape, wrapped: Wrapped) -> object:
+        def leaf(column: int, key: str | int | None = None) -> object:
             key = key or column
-            return (
-                wrapped[key] if key in wrapped else wrapped.setdefault(key, self._wrap(data, shape, column))
-            )
+            if key in wrapped:
+                return wrapped[key]
+            return wrapped.setdefault(key, self._wrap(data, shape, column))
 
         columns = self.columns[name]
         return leaf(columns, name) if type(columns) is int else map_leaves(leaf, columns)
 
-    def contents(self, out: Any) -> tuple[Any, Shape, dict[Any, Any]]:
+    def contents(self, out: object) -> tuple[Any, Shape, Wrapped]:
         """The data, shape and wrapped arrays of a batch that this maker could have made."""
         source = out._source if isinstance(out, Batch) else None
         if source is None or (source[0] is not self and source[0]._form != self._form):

@@ -51,13 +51,13 @@ class Field:
     """
 
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     default: Array | None
     bfloat16: bool = False
     # Whether it stands for a float64 space. That only limits what may be added, so equality ignores it.
     from_float64: bool = False
 
-    def __init__(self, shape: Any = (), dtype: Any = "float32", default: Any = None) -> None:
+    def __init__(self, shape: object = (), dtype: object = "float32", default: object = None) -> None:
         object.__setattr__(self, "shape", _read_shape(shape))
         if _is_bfloat16(dtype):
             object.__setattr__(self, "bfloat16", True)
@@ -103,14 +103,14 @@ def dtype_name(field: Field) -> str:
     return "bfloat16" if field.bfloat16 else field.dtype.name
 
 
-def like(field: Field, shape: Shape, dtype: Any = None) -> Field:
-    """With no default, and with a shape that is not checked."""
+def like(field: Field, shape: Shape, dtype: str | None = None) -> Field:
+    """A field that is stored as this one, with no default and with a shape that is not checked."""
     other = Field((), dtype or field.dtype)
     vars(other).update(shape=shape, bfloat16=field.bfloat16, from_float64=field.from_float64)
     return other
 
 
-def for_space(shape: Any, dtype: Any) -> Field:
+def for_space(shape: object, dtype: object) -> Field:
     """The field that stores a space of this dtype."""
     field = Field(shape, dtype)
     if field.dtype == np.float64:
@@ -155,11 +155,11 @@ def repeated(field: Field, count: int) -> Field:
 
 
 def as_held(field: Field) -> Field:
-    """For bfloat16, the field of its bits."""
+    """The field as a buffer holds it: bfloat16 as the bits of an int16, and any other as it is."""
     return like(field, field.shape, "int16") if field.bfloat16 else field
 
 
-def _is_bfloat16(dtype: Any) -> bool:
+def _is_bfloat16(dtype: object) -> bool:
     """By name, or as torch, JAX and ml_dtypes have it."""
     if isinstance(dtype, str | np.dtype) or type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.") == "bfloat16"
@@ -175,7 +175,7 @@ def _read_shape(shape: Any) -> Shape:
     return lengths
 
 
-def _read_dtype(dtype: Any) -> np.dtype[Any]:
+def _read_dtype(dtype: Any) -> np.dtype:
     problem = (
         f"dtype must be bool, an integer type, bfloat16, float16, float32 or float64, but got {brief(dtype)}"
     )
@@ -189,15 +189,15 @@ def _read_dtype(dtype: Any) -> np.dtype[Any]:
         raise TypeError(problem) from None
     if dtype is None or known.kind not in "biuf" or known.itemsize > 8:
         raise ValueError(problem)
-    plain: np.dtype[Any] = np.dtype(known.name)  # native byte order, and one type for each width
+    plain: np.dtype = np.dtype(known.name)  # native byte order, and one type for each width
     return plain
 
 
-def read_spec(spec: Any, path: str) -> Spec:
+def read_spec(spec: object, path: str) -> Spec:
     """Reduce spaces, and dicts and tuples of specs, to plain dicts and tuples of `Field`."""
     count = 0
 
-    def read(node: Any, where: str, depth: int) -> Spec:
+    def read(node: object, where: str, depth: int) -> Spec:
         nonlocal count
         if depth > MAX_DEPTH:
             raise ValueError(f"{path} nests deeper than {MAX_DEPTH} levels. Flatten it.")
@@ -219,7 +219,7 @@ def read_spec(spec: Any, path: str) -> Spec:
     return whole
 
 
-def _read_space(space: Any, path: str) -> Field:
+def _read_space(space: object, path: str) -> Field:
     """Spaces are known by their attributes, so that old `gym` works and Gymnasium is not needed."""
     shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
     if shape is None and isinstance(getattr(space, "n", None), int | np.integer):
@@ -240,7 +240,7 @@ def _read_space(space: Any, path: str) -> Field:
     )
 
 
-def read_named_specs(argument: str, specs: Any, reserved: frozenset[str] = RESERVED) -> dict[str, Spec]:
+def read_named_specs(argument: str, specs: object, reserved: frozenset[str] = RESERVED) -> dict[str, Spec]:
     """Read a dict of specs whose keys become keyword arguments and attributes of a batch."""
     specs = getattr(specs, "spaces", specs)
     if not isinstance(specs, Mapping):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
@@ -37,7 +37,7 @@ class Framing(NamedTuple):
 
 
 def read_framings(
-    obs: Spec, frame_stack: Any, frame_axis: Any = None, compress: Any = False
+    obs: Spec, frame_stack: object, frame_axis: object = None, compress: object = False
 ) -> list[Framing]:
     """One for each leaf of an observation."""
     return [
@@ -51,7 +51,7 @@ def read_framings(
     ]
 
 
-def read_framing(field: Field, path: str, frames: Any, axis: Any, compress: Any = None) -> Framing:
+def read_framing(field: Field, path: str, frames: object, axis: object, compress: object = None) -> Framing:
     frames = 1 if frames is None else options.whole(f"frame_stack for {path}", frames, 1)
     axis = default_axis(field.shape, frames) if axis is None else axis
     axis = options.whole(f"frame_axis (0 for first, -1 for last) of {path}", axis, -1, 0)
@@ -75,7 +75,9 @@ def default_axis(shape: Shape, frames: int) -> int:
     return -1 if shape and shape[0] != frames == shape[-1] else 0
 
 
-def _by_leaf(spec: Spec, option: str, value: Any, path: str = "obs") -> Iterator[tuple[Field, str, Any]]:
+def _by_leaf(
+    spec: Spec, option: str, value: object, path: str = "obs"
+) -> Iterator[tuple[Field, str, object]]:
     """Each leaf with its path and its value of an option. A plain value applies to every leaf below it."""
     if isinstance(spec, Field):
         yield spec, path, value

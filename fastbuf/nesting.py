@@ -21,7 +21,7 @@ def flattener(spec: Spec, path: str) -> Flatten:
     count = len(spec)
     take = itemgetter(*spec) if count > 1 else lambda value: [value[key] for key in spec]
 
-    def flatten_dict(value: Any) -> Sequence[Any]:
+    def flatten_dict(value: object) -> Sequence[object]:
         if type(value) is dict and len(value) == count:
             try:
                 return take(value)
@@ -32,10 +32,10 @@ def flattener(spec: Spec, path: str) -> Flatten:
     return flatten_dict
 
 
-def _nested_flattener(spec: "dict[Any, Spec] | tuple[Spec, ...]", path: str) -> Flatten:
+def _nested_flattener(spec: "dict[object, Spec] | tuple[Spec, ...]", path: str) -> Flatten:
     inner = [(key, flattener(part, _join(path, key))) for key, part in parts(spec)]
 
-    def flatten_nested(value: Any) -> Sequence[Any]:
+    def flatten_nested(value: Any) -> Sequence[object]:
         if type(value) is type(spec) and len(value) == len(inner):
             try:
                 return [leaf for key, flatten_part in inner for leaf in flatten_part(value[key])]
@@ -46,7 +46,7 @@ def _nested_flattener(spec: "dict[Any, Spec] | tuple[Spec, ...]", path: str) -> 
     return flatten_nested
 
 
-def flatten(spec: Spec, value: Any, path: str, partial: bool = False) -> list[Any]:
+def flatten(spec: Spec, value: object, path: str, partial: bool = False) -> list[Any]:
     """The leaves of `value`, with None for those left out. Only a `partial` value may lack required ones."""
     if isinstance(spec, Field):
         if value is None and spec.default is None and not partial:
@@ -79,7 +79,7 @@ def missing(path: str) -> ValueError:
     return ValueError(f"{path} is missing. Pass a value, or declare it as a Field with a default.")
 
 
-def _join(path: str, key: Any) -> str:
+def _join(path: str, key: object) -> str:
     return f"{path}[{key!r}]" if path else str(key)
 
 

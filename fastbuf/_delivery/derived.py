@@ -2,22 +2,28 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import is_tensor
 
-# For each live derived array: its weak reference, the address of `terminated`, and how to compute it.
-# The address also finds those that came from a slice of the batch, or from any other view of its memory.
-watched: dict[int, tuple[Any, int, Callable[[], Any]]] = {}
+
+class _Watch(NamedTuple):
+    result: weakref.ref[Any]
+    # Of `terminated`. An address also finds what came from a slice of the batch, or any other view of it.
+    address: int
+    compute: Callable[[], object]
 
 
-def kept_up(terminated: Any, compute: Callable[[], Any]) -> Any:
+watched: dict[int, _Watch] = {}  # by the id of each live derived array
+
+
+def kept_up(terminated: object, compute: Callable[[], Any]) -> Any:
     """The result of a function of a batch's torch, NumPy or CuPy arrays, of which `terminated` is one."""
     result = np.asarray(compute()) if isinstance(terminated, np.ndarray) else compute()
     key, forget = id(result), watched.pop
-    watched[key] = (weakref.ref(result, lambda _: forget(key, None)), address_of(terminated), compute)
+    watched[key] = _Watch(weakref.ref(result, lambda _: forget(key, None)), address_of(terminated), compute)
     return result
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from fastbuf._delivery.to_jax import name_of
@@ -16,7 +17,7 @@ def import_cupy() -> Any:
     return require("cupy", "Using a GPU", "cuda12", "cuda13", otherwise=f"Match the driver. {CPU_WORKS}")
 
 
-def device_index(cupy: Any, device: Any) -> int:
+def device_index(cupy: ModuleType, device: object) -> int:
     """The GPU that `device` names: "cuda:1", 1 or a torch or CuPy device. Otherwise the current one."""
     runtime = cupy.cuda.runtime
     try:
@@ -36,10 +37,10 @@ def device_index(cupy: Any, device: Any) -> int:
     return int(match[1])
 
 
-def cupy_viewer(cupy: Any, layout: BatchLayout) -> Callable[[Any, Shape, int], Any]:
+def cupy_viewer(cupy: ModuleType, layout: BatchLayout) -> Callable[[Any, Shape, int], Any]:
     """A function from a batch's block and shape, and a column, to that column as a CuPy array."""
 
-    def to_cupy(block: Any, shape: Shape, column: int) -> Any:
+    def to_cupy(block: Any, shape: Shape, column: int) -> object:
         dtype = layout.fields[column].dtype
         return cupy.ndarray(layout.shape_of(shape, column), dtype, block + layout.offset(shape, column))
 

@@ -12,14 +12,14 @@ from fastbuf._util.options import brief
 from fastbuf.nesting import leaves_of
 
 
-def mover(values: dict[str, Any], device: Any, non_blocking: bool) -> Callable[[Any], Any]:
+def mover(values: dict[str, object], device: object, non_blocking: bool) -> Callable[[Any], object]:
     """What `batch.to` does to each array."""
     if "jax" in sys.modules:
         jax = sys.modules["jax"]
         if any(isinstance(array, jax.Array) for array in leaves_of(values)):
             target = to_jax.find_device(jax, device)
 
-            def put(array: Any) -> Any:
+            def put(array: object) -> object:
                 with jax.enable_x64(True):  # so that float64 is not rounded
                     return jax.device_put(array, target) if isinstance(array, jax.Array) else array
 
@@ -32,7 +32,7 @@ def mover(values: dict[str, Any], device: Any, non_blocking: bool) -> Callable[[
             "ids: use batch.map(lambda x: x.half() if x.is_floating_point() else x)."
         )
 
-    def move(array: Any) -> Any:
+    def move(array: Any) -> object:
         if not isinstance(array, torch.Tensor):
             on_host = isinstance(array, (np.ndarray, np.generic))
             array = torch.as_tensor(array, device="cpu") if on_host else torch.from_dlpack(array)

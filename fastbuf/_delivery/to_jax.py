@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ ALIGNMENT = 64  # JAX copies host memory that is less aligned
 _NARROW = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
 
 
-def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+def empty_aligned(shape: Shape, dtype: np.dtype) -> Array:
     """Like `np.empty`, for an array that JAX need not copy."""
     block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
@@ -36,18 +37,19 @@ def refuse_tracing() -> None:
 
 
 @functools.cache
-def _trace_states() -> tuple[Callable[[], Any], Any]:
+def _trace_states() -> tuple[Callable[[], object], object]:
     """What tells this thread's state of tracing, and its answer outside all transformations."""
     try:
         old, new = import_module("jax.core"), import_module("jax.extend.core")  # it moved in JAX 0.10
         state = getattr(new, "get_opaque_trace_state", None) or old.get_opaque_trace_state
         with old.eval_context():
             return state, state()
-    except (ImportError, AttributeError, TypeError):  # NumPy batches may go to a JAX too old for the extra
+    except (ImportError, AttributeError, TypeError):
+        # Reads of NumPy batches come here too, in programs whose JAX is too old for `output="jax"`.
         return getattr(import_module("jax.core"), "trace_state_clean", lambda: True), True
 
 
-def find_device(jax: Any, device: Any) -> Any:
+def find_device(jax: ModuleType, device: object) -> Any:
     """The JAX device for one of its own, or for a name such as "cuda:1"."""
     if isinstance(device, jax.Device):
         return device
@@ -60,7 +62,7 @@ def find_device(jax: Any, device: Any) -> Any:
         ) from error
 
 
-def name_of(device: Any) -> str:
+def name_of(device: object) -> str:
     """A name that `find_device` takes. How JAX prints its devices varies with its version."""
     if not type(device).__module__.startswith("jax") or not hasattr(device, "platform"):
         return str(device)
@@ -72,7 +74,7 @@ def converter(device: Any) -> Callable[[Any], Any]:
     jax = import_module("jax")
     quickly = _quick_importer(device)
 
-    def slowly(array: Any) -> Any:
+    def slowly(array: object) -> object:
         with jax.ensure_compile_time_eval():  # a field that is first read under `jit` must not be a tracer
             return jax.dlpack.from_dlpack(array, device)
 
@@ -90,8 +92,11 @@ def converter(device: Any) -> Callable[[Any], Any]:
     return to_jax
 
 
-def _quick_importer(device: Any) -> Callable[[Array], Any] | None:
-    """The private call inside `from_dlpack`, which takes an eighth of its time, if this JAX has it."""
+def _quick_importer(device: Any) -> Callable[[Array], object] | None:
+    """The private call inside `from_dlpack`, if this JAX has it.
+
+    With it, `sample(256)` and the reading of five fields take 40 µs in place of 190 (JAX 0.10, on the CPU).
+    """
     if device.platform != "cpu" or device.local_hardware_id:
         return None
     try:

@@ -1,14 +1,19 @@
 """A batch as a `TensorDict`, under TorchRL's key names."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastbuf._delivery import derived
 from fastbuf._util.extras import require
-from fastbuf.arrays import is_tensor
+from fastbuf.arrays import Shape, is_tensor
 from fastbuf.nesting import leaves_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fastbuf.batch import Batch
 
 Key = tuple[str, ...]
 
@@ -27,10 +32,11 @@ _FOR_EACH_DRAW = ("weight", "lengths", "source")
 _OBSERVATIONS: dict[str, Key] = {"obs": (), "next_obs": ("next",)}
 
 
-def to_tensordict(batch: Any, time_major: bool) -> Any:
+def to_tensordict(batch: "Batch", time_major: bool) -> Any:
     """See `Batch.to_tensordict`."""
     tensordict = require("tensordict", "to_tensordict", "tensordict")
-    shape, entries = tuple(batch.ids.shape), dict[Key, Any]()
+    shape = tuple(batch.ids.shape)
+    entries: dict[Key, Tensor] = {}
     for name, value in batch.items():
         if any(tuple(getattr(leaf, "shape", ()))[: len(shape)] != shape for leaf in leaves_of(value)):
             _check_for_each_draw(name, value, shape, time_major)
@@ -50,52 +56,51 @@ def to_tensordict(batch: Any, time_major: bool) -> Any:
     return tensordict.TensorDict(entries, batch_size=shape, device=device)
 
 
-def _put_endings(entries: dict[Key, Any], batch: Any, shape: tuple[int, ...]) -> None:
+def _put_endings(entries: dict[Key, "Tensor"], batch: "Batch", shape: Shape) -> None:
     """TorchRL's losses discount by themselves, so only `terminated` keeps them from a placeholder."""
-    names = ("terminated", "truncated", "has_next" if "has_next" in batch else "discount", "valid")
-    given = {name: batch[name] for name in names if name in batch}
-    given = {
-        name: value for name, value in given.items() if getattr(value, "shape", ()) == batch.terminated.shape
-    }
-    if len(set(map(type, given.values()))) > 1 or _is_jax(batch.terminated):
-        given = {name: _tensor(value) for name, value in given.items()}
+    # Without `has_next`, a placeholder shows only by its discount of 0.
+    mark = "has_next" if "has_next" in batch else "discount"
+    given = {name: batch[name] for name in ("terminated", "truncated", mark, "valid") if name in batch}
+    flags = {name: x for name, x in given.items() if getattr(x, "shape", ()) == batch.terminated.shape}
+    if len(set(map(type, flags.values()))) > 1 or _is_jax(batch.terminated):
+        flags = {name: _tensor(value) for name, value in flags.items()}
 
     def stops() -> Any:
-        if names[2] not in given:
-            return given["terminated"] != 0
-        unknown = given[names[2]] == 0
-        return (given["terminated"] != 0) | (unknown & (given["valid"] != 0) if "valid" in given else unknown)
+        if mark not in flags:
+            return flags["terminated"] != 0
+        unknown = flags[mark] == 0
+        return (flags["terminated"] != 0) | (unknown & (flags["valid"] != 0) if "valid" in flags else unknown)
 
-    functions = {"terminated": stops} if names[2] in given else {}
-    if functions:
+    functions = {}
+    if mark in flags:
         del entries[_RENAMED["terminated"]]
-    if "truncated" in given:
-        functions["done"] = lambda: stops() | (given["truncated"] != 0)
+        functions["terminated"] = stops
+    if "truncated" in flags:
+        functions["done"] = lambda: stops() | (flags["truncated"] != 0)
     with import_module("torch").inference_mode(False):  # or a refill outside that mode could not write
         for name, function in functions.items():
-            flag = _tensor(derived.kept_up(given["terminated"], function))
+            flag = _tensor(derived.kept_up(flags["terminated"], function))
             _put(entries, ("next", name), flag[..., None] if flag.shape == shape else flag, "terminated")
 
 
-def _check_for_each_draw(name: str, value: Any, shape: tuple[int, ...], time_major: bool) -> None:
+def _check_for_each_draw(name: str, value: Any, shape: Shape, time_major: bool) -> None:
     """A sequence's one weight, length or source is repeated along its steps."""
     draws = shape[:-2] + shape[-1:] if time_major and len(shape) > 1 else shape[:-1]
     if name not in _FOR_EACH_DRAW or tuple(value.shape) != draws:
         raise ValueError(
             f"A TensorDict has one batch size, {shape} here, which {name} does not start with. Sample "
-            f"without last_obs and lengths for fields, and delete what was added in another "
-            f"shape."
+            "without last_obs and lengths for fields, and delete what was added in another shape."
         )
 
 
-def _leaves(key: Key, value: Any) -> list[tuple[Key, Any]]:
+def _leaves(key: Key, value: object) -> list[tuple[Key, "Tensor"]]:
     if not isinstance(value, dict | tuple):
         return [(key, _tensor(value))]
     parts = value.items() if isinstance(value, dict) else enumerate(value)
     return [leaf for name, part in parts for leaf in _leaves((*key, str(name)), part)]
 
 
-def _tensor(array: Any) -> Any:
+def _tensor(array: object) -> "Tensor":
     torch = import_module("torch")
     if is_tensor(array):
         return array
@@ -105,11 +110,11 @@ def _tensor(array: Any) -> Any:
     return tensor.clone() if _is_jax(array) else tensor  # JAX's must not change
 
 
-def _is_jax(array: Any) -> bool:
+def _is_jax(array: object) -> bool:
     return type(array).__module__.startswith("jax")
 
 
-def _put(entries: dict[Key, Any], key: Key, tensor: Any, name: str) -> None:
+def _put(entries: dict[Key, "Tensor"], key: Key, tensor: "Tensor", name: str) -> None:
     for other in entries:
         if key[: len(other)] == other[: len(key)]:
             raise ValueError(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container
-from typing import Any
 
 import numpy as np
 
@@ -60,10 +59,9 @@ def convert(
     if inputs[PRIORITY] is not None and layout.priority is None:
         raise not_prioritized("priority=")
     if given[PRIORITY] and layout.priority:
-        priorities = converted[PRIORITY] = convert_one(
-            layout.inputs[PRIORITY], inputs[PRIORITY], shape, active
-        )
+        priorities = convert_one(layout.inputs[PRIORITY], inputs[PRIORITY], shape, active)
         _check_priorities(priorities if active is None else priorities[active], layout.priority.limit)
+        converted[PRIORITY] = priorities
     for index in range(FIRST_FIELD, len(inputs)):
         column = layout.inputs[index]
         if given[index]:
@@ -73,19 +71,18 @@ def convert(
     return tuple(converted)
 
 
-def _without_skipped(column: ColumnSpec, value: Any, active: Array) -> Any:
+def _without_skipped(column: ColumnSpec, value: object, active: Array) -> object:
     """A list of rows may hold anything for those that are skipped, as Gymnasium's `final_obs` holds None."""
-    is_list = isinstance(value, list | tuple) or (
-        isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
-    )
-    if not is_list or len(value) != len(active):
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.shape == active.shape:
+        value = list(value)
+    if not isinstance(value, list | tuple) or len(value) != len(active):
         return value
     filler = value[active.argmax()] if active.any() else np.zeros(column.field.shape, column.field.dtype)
     return [row if wanted else filler for row, wanted in zip(value, active, strict=True)]
 
 
-def _check_bulk(given: list[tuple[ColumnSpec, Any]], shape: Shape) -> None:
-    """Before the first of many rows is copied: all the shapes, and the room for all the copies."""
+def _check_bulk(given: list[tuple[ColumnSpec, object]], shape: Shape) -> None:
+    """Before the first of many rows is copied: all the shapes, and that all the copies fit in memory."""
     row_bytes = _INT64.itemsize
     for column, value in given:
         field = column.field
@@ -97,11 +94,11 @@ def _check_bulk(given: list[tuple[ColumnSpec, Any]], shape: Shape) -> None:
     check_fits(f"Converting {rows:,} rows", rows * row_bytes, _FEWER_ROWS)
 
 
-def _serves_all(column: ColumnSpec, value: Any) -> bool:
+def _serves_all(column: ColumnSpec, value: object) -> bool:
     return column.broadcast and isinstance(value, int | float | np.generic)
 
 
-def convert_one(column: ColumnSpec, value: Any, shape: Shape, active: Array | None = None) -> Array:
+def convert_one(column: ColumnSpec, value: object, shape: Shape, active: Array | None = None) -> Array:
     """One input, checked and converted. `active` is a mask of the rows whose values count."""
     field, rows = column.field, math.prod(shape)
     if type(value) not in _PLAIN and math.prod(given := arrays.shape_of(column.name, value)) > FEW_ELEMENTS:
@@ -157,7 +154,7 @@ def _refuse_block(layout: Layout, column: ColumnSpec, shape: Shape) -> None:
 
 
 def _check_count(what: str, count: int) -> None:
-    """Refuse more rows than a call may have, or than there is room for the ids of."""
+    """Refuse more rows than a call may have, or so many that their ids would not fit in memory."""
     options.whole(f"the number of {what}", count, 0)
     check_fits(f"A call with {count:,} {what}", count * _INT64.itemsize, _FEWER_ROWS)
 
@@ -170,7 +167,7 @@ def check_ids_shape(name: str, shape: Shape) -> None:
         _check_count(name, count)
 
 
-def read_integers(name: str, value: Any) -> Array:
+def read_integers(name: str, value: object) -> Array:
     """Ids or env ids as a contiguous int64 array. Floats and masks are mistakes, whatever their values."""
     array = arrays.as_array(name, value)
     if array.ndim > 1 or array.size > _FEW_ROWS:
@@ -195,7 +192,7 @@ def _outside(numbers: Array, start: int, stop: int) -> int | None:
     return None
 
 
-def not_integers(name: str, dtype: Any) -> TypeError:
+def not_integers(name: str, dtype: object) -> TypeError:
     return TypeError(f"{name} must be integers, but got {dtype}. Pass the ids themselves, not a mask.")
 
 
@@ -209,16 +206,13 @@ def check_envs(envs: Array, count: int, distinct: bool) -> None:
         )
 
 
-def read_envs(layout: Layout, env_ids: Any, where: Any) -> Array:
+def read_envs(layout: Layout, env_ids: object, where: object) -> Array:
     """The envs that `end_episode` names. None stands for all, and for no mask."""
     envs = np.arange(layout.envs) if env_ids is None else read_integers("env_ids", env_ids)
-    envs = (
-        envs.reshape(-1)
-        if where is None
-        else envs.reshape(-1)[convert_one(layout.inputs[WHERE], where, envs.shape)]
-    )
+    if where is not None:
+        envs = envs.reshape(-1)[convert_one(layout.inputs[WHERE], where, envs.shape)]
     check_envs(envs, layout.envs, distinct=False)
-    return envs
+    return envs.reshape(-1)
 
 
 def check_issued(ids: Array, held: range) -> None:
@@ -258,7 +252,7 @@ def no_window(held: range, window: Window) -> EmptyBufferError:
     )
 
 
-def not_a_start(id_: Any, window: Window) -> ValueError:
+def not_a_start(id_: object, window: Window) -> ValueError:
     within = "episode" if window.kind == INSIDE else "env"
     return ValueError(
         f"{id_} does not start {window.length:,} stored steps of one {within}. Choose among buffer.starts("
@@ -275,7 +269,7 @@ def empty_part(number: int) -> EmptyBufferError:
 
 
 def nothing_to_pick(
-    held: range, window: Window | None, shape: Shape, how: Pick, env: Any
+    held: range, window: Window | None, shape: Shape, how: Pick, env: object
 ) -> EmptyBufferError:
     """`env` is the one that had nothing, if `how` names envs and that is known."""
     if not held:

@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from support import assert_same, host, listed, make_buffer, make_replay
 
 import fastbuf
 from fastbuf import Field
+from fastbuf._delivery import to_jax
 from fastbuf.classic import JaxReplayMemory
 from fastbuf.parallel import prefetch
 
@@ -202,3 +204,14 @@ def test_reads_work_wherever_python_runs_at_every_call(jax):
         assert function(1.0) == twin.sample(1).reward[0]
     rewards = jax.lax.scan(lambda _, batch: (None, batch.reward), None, buffer.sample((3, 4)))[1]
     assert_same(rewards, twin.sample((3, 4)).reward)
+
+
+def test_numpy_batches_are_read_and_refused_beside_a_jax_too_old_for_the_extra(jax, monkeypatch):
+    buffer, tracing = walked("numba", "numpy"), []
+    old_core = SimpleNamespace(trace_state_clean=lambda: not tracing)
+    monkeypatch.setitem(sys.modules, "jax.core", old_core)
+    monkeypatch.setitem(sys.modules, "jax.extend.core", None)
+    monkeypatch.setattr(to_jax, "_trace_states", to_jax._trace_states.__wrapped__)  # without its cache
+    assert len(buffer.sample(2)) == 2
+    with pytest.raises(RuntimeError, match="pass the batch in"):
+        jax.jit(lambda: tracing.append(True) or buffer.sample(2))()
