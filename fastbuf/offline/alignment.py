@@ -1,14 +1,12 @@
 """Decide which rows are steps, and where each step's two observations lie."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries
-from fastbuf.offline.columns import Column, has_rows
+from fastbuf.offline.columns import RoleColumns, has_rows
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import plain
 from fastbuf.offline.report import count_dropped
@@ -41,16 +39,16 @@ class RowChoice(NamedTuple):
 
 
 def choose(
-    table: Table, columns: Mapping[str, Any], ends: Endings, request: LoadOptions, inferred: list[str]
+    table: Table, columns: RoleColumns, ends: Endings, request: LoadOptions, inferred: list[str]
 ) -> str | None:
     """The alignment of data with these columns, by role."""
-    obs: Column = next(leaves_of(columns["obs"]))
+    obs = columns["obs"]
     rows, episodes = len(ends.last), len(ends.ends)
     lengths = {"next_row": (rows, rows + 1), "extra_obs": (rows + episodes,)}
     counts = f"{obs.name!r} has {obs.rows:,} rows for {rows:,} actions in {episodes:,} episodes"
     if "next_obs" in columns:
         if request.alignment:
-            name = next(leaves_of(columns["next_obs"])).name
+            name = columns["next_obs"].name
             raise ValueError(
                 f"alignment= is for data without next observations, but {name!r} holds them. "
                 "Leave it out, or ignore that column with keys={'next_obs': None}."

@@ -1,14 +1,10 @@
 """Where episodes end according to anything but flags: ends, lengths, ids, counters and observations."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.fields import parts
-from fastbuf.nesting import leaves_of
-from fastbuf.offline.columns import Column, ranges
+from fastbuf.nesting import leaves_of, paired_leaves
+from fastbuf.offline.columns import Column, RoleColumns, ranges
 
 _PROBES = 8
 
@@ -30,8 +26,9 @@ def as_ends(column: Column, role: str, rows: int) -> Array | None:
     return ends if (ends[-1] if len(ends) else 0) == rows and (np.diff(ends) >= 0).all() else None
 
 
-def declared_ends(columns: Mapping[str, Any], rows: int) -> Array | None:
+def declared_ends(columns: RoleColumns) -> Array | None:
     """The ends that a column with a row for each episode gives."""
+    rows = columns.rows
     meanings = {
         "ends": f"the number of steps up to each episode's end, rising to {rows:,}",
         "lengths": f"each episode's number of steps, which add up to {rows:,}",
@@ -72,32 +69,23 @@ def restarts(counter: Array) -> Array:
     return np.append(breaks, True)[: len(counter)]
 
 
-def jumps(columns: Mapping[str, Any]) -> Array:
+def jumps(columns: RoleColumns) -> Array:
     """The same for observations: the next row's is not this row's next observation."""
-    pairs = list(_pairs(columns["obs"], columns["next_obs"]))
-    rows = pairs[0][0].rows
+    rows = columns.rows
     jump: Array = np.arange(rows) == rows - 1
-    for obs, next_obs in pairs:
+    for obs, next_obs in paired_leaves(columns.nested["obs"], columns.nested["next_obs"]):
         for start, stop in ranges(rows - 1, 2 * obs.row_bytes):
             jump[start:stop] |= _differ(obs.read(start + 1, stop + 1), next_obs.read(start, stop))
     return jump
 
 
-def some_continue(columns: Mapping[str, Any], before: Array, after: Array) -> bool:
+def some_continue(columns: RoleColumns, before: Array, after: Array) -> bool:
     """Whether, among the first of these pairs of rows, the second starts where the first has led."""
-    pairs = list(_pairs(columns["obs"], columns["next_obs"]))
+    pairs = list(paired_leaves(columns.nested["obs"], columns.nested["next_obs"]))
     return any(
         not any(_differ(obs.read(b, b + 1), next_obs.read(a, a + 1))[0] for obs, next_obs in pairs)
         for a, b in zip(before[:_PROBES].tolist(), after[:_PROBES].tolist(), strict=True)
     )
-
-
-def _pairs(obs: Any, next_obs: Any) -> Iterator[tuple[Column, Column]]:
-    if isinstance(obs, Column):
-        yield obs, next(leaves_of(next_obs))
-    else:
-        for key, part in parts(obs):
-            yield from _pairs(part, next_obs[key])
 
 
 def _differ(a: Array, b: Array) -> Array:
@@ -107,23 +95,23 @@ def _differ(a: Array, b: Array) -> Array:
     return np.asarray(((a != b) & ((a == a) | (b == b))).any(axis=1))  # NaN continues NaN
 
 
-def nan_starts(columns: Mapping[str, Any], rows: int) -> Array | None:
+def nan_starts(columns: RoleColumns) -> Array | None:
     """The rows with a NaN for a reward, if the very first is one: these may be TD-MPC2's dummies."""
     reward = columns.get("reward")
-    if reward is None or reward.dtype.kind != "f" or not rows or not np.isnan(reward.read(0, 1)).all():
+    if reward is None or reward.dtype.kind != "f" or not reward.rows or not np.isnan(reward.read(0, 1)).all():
         return None
     return np.concatenate([np.isnan(block).reshape(len(block), -1).all(axis=1) for block in reward.blocks()])
 
 
-def blank_rows(columns: Mapping[str, Any]) -> Array | None:
+def blank_rows(columns: RoleColumns) -> Array | None:
     """The rows with zeros for action and reward, if the very first is one: these may be DrQ's dummies."""
-    actions = list(leaves_of(columns["action"]))
-    if not actions[0].rows or any(action.dtype.kind != "f" for action in actions):
+    actions = list(leaves_of(columns.nested["action"]))
+    if not columns.rows or any(action.dtype.kind != "f" for action in actions):
         return None  # 0 is an ordinary discrete action
     both = [*actions, *leaves_of(columns.get("reward", ()))]
-    if any(column.rows != actions[0].rows or column.read(0, 1).any() for column in both):
+    if any(column.rows != columns.rows or column.read(0, 1).any() for column in both):
         return None
-    blank = np.ones(actions[0].rows, bool)
+    blank = np.ones(columns.rows, bool)
     for column in both:
         blank &= np.concatenate([~block.reshape(len(block), -1).any(axis=1) for block in column.blocks()])
     return blank

@@ -1,8 +1,9 @@
 """Read the steps that a plan has chosen, a few megabytes at a time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from typing import Any
+from itertools import starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from fastbuf import arrays
 from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline.alignment import RowChoice
-from fastbuf.offline.columns import Column, ranges
+from fastbuf.offline.columns import Column, NestedColumns, ranges
 from fastbuf.offline.names import INFO_GROUPS, plain
 from fastbuf.offline.steps import LoadOptions, StepChunk
 
@@ -19,7 +20,7 @@ _INDEX_BYTES = 32  # what choosing a row's observations takes, beside the row it
 
 
 def read_chunks(
-    columns: dict[str, Any], plan: RowChoice, cast: Collection[str], request: LoadOptions
+    columns: Mapping[str, NestedColumns], plan: RowChoice, cast: Collection[str], request: LoadOptions
 ) -> Iterator[StepChunk]:
     """`columns` is by field. `cast` names the fields whose dtype was chosen, and not taken from the column.
 
@@ -29,10 +30,11 @@ def read_chunks(
     row_bytes = _INDEX_BYTES + sum(column.row_bytes for column in leaves_of(columns))
     if plan.alignment:
         row_bytes += sum(column.row_bytes for column in leaves_of(columns["obs"]))
-    for start, stop in ranges(rows, row_bytes):
+
+    def chunk(start: int, stop: int) -> StepChunk:
         keep = plan.keep[start:stop]
         steps = _Rows(start, stop, None if keep.all() else np.flatnonzero(keep))
-        here = after = steps
+        here = after = steps  # the rows of the observations, and of the next observations
         if plan.alignment:
             index = np.arange(start, stop) - (plan.alignment == "dummy_row")
             if plan.alignment == "extra_obs":
@@ -41,9 +43,7 @@ def read_chunks(
             here = _Rows(first, int(index[-1]) + 2, index[keep] - first)
             after = _Rows(first, here.stop, (index + plan.has_next[start:stop])[keep] - first)
 
-        def value(
-            name: str, column: Column, steps: _Rows = steps, here: _Rows = here, after: _Rows = after
-        ) -> Array:
+        def value(name: str, column: Column) -> Array:
             chosen = steps
             if name == "reward" and plan.alignment == "late_reward":
                 chosen = after
@@ -68,14 +68,17 @@ def read_chunks(
             known = known & arrays.cast(HAS_NEXT, values[HAS_NEXT], known.dtype).reshape(known.shape)
         if not known.all() or HAS_NEXT in values:
             values[HAS_NEXT] = known
-        yield StepChunk(values, starts)
+        return StepChunk(values, starts)
+
+    return starmap(chunk, ranges(rows, row_bytes))
 
 
-class _Rows:
+class _Rows(NamedTuple):
     """A range of rows to read, and those of it to take, or None for all."""
 
-    def __init__(self, start: int, stop: int, taken: Array | None) -> None:
-        self.start, self.stop, self._taken = start, stop, taken
+    start: int
+    stop: int
+    taken: Array | None
 
     def block(self, cast: bool, column: Column) -> Array:
         block = column.read(self.start, min(self.stop, column.rows))
@@ -87,4 +90,4 @@ class _Rows:
         return block
 
     def of(self, block: Array) -> Array:
-        return block if self._taken is None else block.take(self._taken, axis=0)
+        return block if self.taken is None else block.take(self.taken, axis=0)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,15 @@ from fastbuf._core.export import TUPLE_PART as TUPLE_PART
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape, squeezed
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, Field
+from fastbuf.nesting import leaves_of
 
 CHUNK_BYTES = 1 << 23
+
+# A source's names, and what lies at each: an array of any library, a group of them, or metadata.
+Tree: TypeAlias = Mapping[Any, object]
+# An observation or an action may be several columns, nested as its spec is. Their names nest likewise.
+NestedColumns: TypeAlias = "Column | Mapping[Any, NestedColumns] | tuple[NestedColumns, ...]"
+NestedNames: TypeAlias = "str | Mapping[Any, NestedNames] | tuple[NestedNames, ...]"
 
 # Files have no tuples, so their parts get names. These are Minari's.
 _TUPLE_PART = re.compile(TUPLE_PART.format(r"\d+"))
@@ -60,6 +67,15 @@ class Column:
         return self.read(0, self.rows if self.shape else 1).reshape(-1)
 
 
+class RoleColumns(dict[str, Column]):
+    """The column for each role and each "extras/name". Of several it is the first, and `nested` has all."""
+
+    def __init__(self, nested: Mapping[str, NestedColumns]) -> None:
+        super().__init__({role: next(leaves_of(part)) for role, part in nested.items()})
+        self.nested = nested
+        self.rows = self["action"].rows
+
+
 @dataclass(frozen=True)
 class Deferred:
     """A column that is made only if it is used, because making it takes long or fails."""
@@ -82,7 +98,9 @@ def ranges(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def columns_in(node: Any, name: str, depth: int = 0, counter: Iterator[int] | None = None) -> Any:
+def columns_in(
+    node: object, name: str, depth: int = 0, counter: Iterator[int] | None = None
+) -> NestedColumns:
     """A part of a tree as a `Column`, or as dicts and tuples of them."""
     if depth > MAX_DEPTH:
         raise ValueError(f"{name!r} nests deeper than {MAX_DEPTH} levels. Name the arrays in it with keys=.")
@@ -101,7 +119,7 @@ def columns_in(node: Any, name: str, depth: int = 0, counter: Iterator[int] | No
     return found
 
 
-def children(node: Any) -> Mapping[Any, Any] | None:
+def children(node: object) -> Tree | None:
     """What a group holds, or None for an array."""
     if isinstance(node, tuple) and all(isinstance(p, _PARTS) or getattr(p, "ndim", 0) for p in node):
         return {TUPLE_PART.format(i): part for i, part in enumerate(node)}
@@ -135,7 +153,7 @@ def column_of(value: Any, name: str) -> Column:
     return Column(name, tuple(value.shape or ()), dtype, _slicer(value, name), array)
 
 
-def readable(node: Any, name: str) -> Column | None:
+def readable(node: object, name: str) -> Column | None:
     """The same for what may be a group, or may not be readable."""
     try:
         return column_of(node, name) if node is not None and children(node) is None else None
@@ -156,9 +174,10 @@ def _of_numbers(column: Column) -> Column:
 def _of_cells(cells: Array, name: str) -> Column:
     """An array, a list, a number or a text in each cell, as a DataFrame holds them."""
 
-    def unpacked(cell: Any) -> Any:  # Parquet's nested lists come as object arrays of arrays
-        nested = isinstance(cell, np.ndarray) and cell.dtype == object
-        return [unpacked(item) for item in cell] if nested else cell
+    def unpacked(cell: object) -> object:  # Parquet's nested lists come as object arrays of arrays
+        if isinstance(cell, np.ndarray) and cell.dtype == object:
+            return [unpacked(item) for item in cell]
+        return cell
 
     def read(start: int, stop: int) -> Array:
         block = [unpacked(cell) for cell in cells[start:stop]]
@@ -178,7 +197,7 @@ def _of_cells(cells: Array, name: str) -> Column:
     return Column(name, (len(cells), *first.shape[1:]), np.result_type(first.dtype, *dtypes), read)
 
 
-def _as_array(value: Any, name: str) -> Array:
+def _as_array(value: object, name: str) -> Array:
     try:
         return arrays.as_array(repr(name), value)
     except TypeError:
@@ -206,17 +225,17 @@ def _slicer(value: Any, name: str) -> Callable[[int, int], Array]:
     return read
 
 
-class _Group(dict[Any, Any]):
+class _Group(dict[str, object]):
     """A group that names with slashes imply. Unlike the caller's dicts, it may be added to."""
 
 
-def is_hdf5(node: Any) -> bool:
+def is_hdf5(node: object) -> bool:
     """Whether this is an h5py group."""
     h5py = sys.modules.get("h5py")
     return h5py is not None and isinstance(node, h5py.Group)
 
 
-def tree_of(source: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def tree_of(source: Tree) -> Tree:
     """`source` with names such as "infos/qpos" put into groups, as in HDF5. Dots separate nothing."""
     if is_hdf5(source):  # it may hold too much to open
         return source
@@ -224,7 +243,7 @@ def tree_of(source: Mapping[Any, Any]) -> Mapping[Any, Any]:
         "/".join(map(str, name)) if isinstance(name, tuple) else name: node  # TensorDict's nested keys
         for name, node in (children(source) or {}).items()
     }
-    tree = {name: node for name, node in source.items() if "/" not in str(name)}
+    tree: dict[str, Any] = {name: node for name, node in source.items() if "/" not in str(name)}
     for name in source:
         if "/" not in str(name):
             continue
@@ -240,17 +259,17 @@ def tree_of(source: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return tree
 
 
-def find(tree: Mapping[Any, Any], name: str) -> Any:
+def find(tree: Tree, name: str) -> object:
     """What lies at a name such as "infos/qpos", or None."""
     if name in tree:
         return tree[name]
-    node: Any = tree
+    node: object = tree
     for key in name.strip("/").split("/"):
         node = (children(node) or {}).get(key)
     return node
 
 
-def leaves_in(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+def leaves_in(node: object, name: str) -> Iterator[tuple[str, object]]:
     """The arrays in a part of a tree, with their whole names."""
     inner = children(node)
     if inner is None:
@@ -260,7 +279,7 @@ def leaves_in(node: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from leaves_in(part, f"{name}/{key}")
 
 
-def has_rows(node: Any) -> bool:
+def has_rows(node: object) -> bool:
     """False for metadata that only shares a name with a column, such as `timeout=1000`."""
     if children(node) is not None:
         return True

@@ -1,13 +1,12 @@
 """Work out where episodes end, from flags and from the boundaries that the source itself draws."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries
+from fastbuf.offline.columns import RoleColumns
 from fastbuf.offline.flags import Flags, read_bools
 from fastbuf.offline.steps import LoadOptions
 
@@ -29,8 +28,9 @@ class Endings(NamedTuple):
     ends: Array
 
 
-def marks(columns: Mapping[str, Any], rows: int, seams: Array | None) -> Array:
+def marks(columns: RoleColumns, seams: Array | None) -> Array:
     """The rows that are known to be last, by anything that need not mark every episode."""
+    rows = columns.rows
     last = boundaries.last_rows(np.append([] if seams is None else seams, rows).astype(int), rows)
     if "start" in columns and columns["start"].rows == rows:
         last[:-1] |= read_bools(columns["start"], "start")[1:]
@@ -39,16 +39,16 @@ def marks(columns: Mapping[str, Any], rows: int, seams: Array | None) -> Array:
     return last
 
 
-def delimited(columns: Mapping[str, Any], rows: int, ends: Array | None) -> Array | None:
+def delimited(columns: RoleColumns, ends: Array | None) -> Array | None:
     """Each episode's last row, if the source has a group, an end or an id for each."""
-    last = None if ends is None else boundaries.last_rows(ends, rows)
+    last = None if ends is None else boundaries.last_rows(ends, columns.rows)
     if "episode" in columns:
         last = boundaries.changes(columns["episode"].whole()) | (False if last is None else last)
     return last
 
 
 def settle(
-    columns: Mapping[str, Any],
+    columns: RoleColumns,
     flags: Flags,
     marked: Array,
     own: Array | None,
@@ -58,7 +58,7 @@ def settle(
 ) -> Endings:
     """`marked` is from `marks`, `own` from `delimited`, and `ends` are those that the source declares."""
     terminated, truncated, flagged = flags
-    spare = next(leaves_of(columns["obs"])).rows - len(marked)  # observations beyond one for each step
+    spare = columns["obs"].rows - len(marked)  # observations beyond one for each step
     certain = ends is not None
     if own is None and spare == 1 and _is_one_episode(flagged, request):
         own, certain = marked, True
@@ -94,9 +94,7 @@ def _is_one_episode(flagged: Array, request: LoadOptions) -> bool:
     return request.flags == "last" or not (flagged[:-1] & ~flagged[1:]).any()
 
 
-def _guess_episodes(
-    columns: Mapping[str, Any], flagged: Array, request: LoadOptions, inferred: list[str]
-) -> Array:
+def _guess_episodes(columns: RoleColumns, flagged: Array, request: LoadOptions, inferred: list[str]) -> Array:
     """The last rows for `flags="last"`, in a table that does not delimit its episodes."""
     if "next_obs" in columns:
         return boundaries.jumps(columns)
@@ -107,7 +105,7 @@ def _guess_episodes(
     return flagged & boundaries.changes(flagged)
 
 
-def _go_on(columns: Mapping[str, Any], inside: Array, flagged: Array) -> bool:
+def _go_on(columns: RoleColumns, inside: Array, flagged: Array) -> bool:
     """False if these flags evidently end episodes of one step."""
     if "next_obs" not in columns:
         return not flagged.all()

@@ -1,12 +1,11 @@
 """Turn whichever flags a dataset has into `terminated` and `truncated`."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.offline.columns import Column
+from fastbuf.offline.columns import Column, RoleColumns
 from fastbuf.offline.names import FLAGS, plain
 from fastbuf.offline.steps import LoadOptions
 
@@ -23,17 +22,10 @@ class Flags(NamedTuple):
 
 
 def read_flags(
-    columns: Mapping[str, Any],
-    rows: int,
-    ends: Array | None,
-    dummies: Array | None,
-    request: LoadOptions,
-    inferred: list[str],
+    columns: RoleColumns, ends: Array | None, dummies: Array | None, request: LoadOptions, inferred: list[str]
 ) -> Flags:
     """Flags on the rows that `dummies` marks are not read. What is worked out is added to `inferred`."""
-    flags = {
-        role: _for_each_step(columns[role], role, rows, ends, dummies) for role in FLAGS if role in columns
-    }
+    flags = {role: _for_each_step(columns, role, ends, dummies) for role in FLAGS if role in columns}
     name = {role: repr(columns[role].name) for role in flags}
     if "truncated" in flags and plain(name.get("mask", "")).endswith(("notdone", "notdones")):
         flags["done"], name["done"] = ~flags.pop("mask"), f"the opposite of {name['mask']}"
@@ -58,12 +50,12 @@ def read_flags(
                 f"A step is terminated where {name['done']} is set and {name['truncated']} is not."
             )
     if terminated is None:
-        terminated = np.zeros(rows, bool)
+        terminated = np.zeros(columns.rows, bool)
     if done is not None and truncated is None and "truncated" not in request.keys:
         truncated = done & ~terminated
         inferred.append(f"A step is truncated where {name['done']} is set and it is not terminated.")
     if truncated is None:
-        truncated = np.zeros(rows, bool)
+        truncated = np.zeros(columns.rows, bool)
 
     is_guess = "terminated" in flags and "terminated" not in request.keys
     if is_guess and np.count_nonzero(truncated) >= _ENOUGH_TRUNCATIONS and terminated[truncated].all():
@@ -74,7 +66,7 @@ def read_flags(
     return Flags(terminated, truncated, terminated | truncated | (False if done is None else done))
 
 
-def check_meaning(columns: Mapping[str, Column], request: LoadOptions) -> None:
+def check_meaning(columns: RoleColumns, request: LoadOptions) -> None:
     """Refuse flags that do not tell a terminal state from a time limit, unless `keys=` does."""
     present = {role for role in columns if role in FLAGS}
     if "terminated" in request.keys:
@@ -95,7 +87,8 @@ def check_meaning(columns: Mapping[str, Column], request: LoadOptions) -> None:
         )
 
 
-def _for_each_step(column: Column, role: str, rows: int, ends: Array | None, dummies: Array | None) -> Array:
+def _for_each_step(columns: RoleColumns, role: str, ends: Array | None, dummies: Array | None) -> Array:
+    column, rows = columns[role], columns.rows
     if ends is None or (column.rows == rows and (column.rows != len(ends) or np.diff(ends, prepend=0).all())):
         return read_bools(column, role, dummies)
     if column.rows != len(ends):

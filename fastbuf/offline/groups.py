@@ -1,12 +1,12 @@
 """Join episodes that each lie in a group into one table, which is far quicker than a table for each."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from fastbuf.offline import names, progress, roles, views
 from fastbuf.offline.columns import (
     Column,
     Deferred,
+    NestedNames,
+    Tree,
     children,
     column_of,
     find,
@@ -36,71 +38,65 @@ class EpisodeGroups:
     """How to reach each episode of a source, by its label."""
 
     labels: Sequence[str]
-    tree: Callable[[str], Mapping[Any, Any]]
-    keys: Callable[[str], Sequence[Any]]  # those of its tree, without opening what they name
+    tree: Callable[[str], Tree]
+    keys: Callable[[str], Sequence[object]]  # those of its tree, without opening what they name
     column: Callable[[str, str], Column | None]  # by its name in that tree
 
 
 class _Episode(NamedTuple):
     label: str
-    keys: frozenset[Any]
+    keys: frozenset[object]
     steps: int
     spare: int | None  # observations beyond one for each step, unless next observations are given
 
 
-def natural(name: str) -> list[Any]:
+def natural(name: str) -> list[int | str]:
     """A key that sorts "demo_2" before "demo_10"."""
     return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def keys_of(group: Mapping[Any, Any]) -> Sequence[Any]:
-    return hdf5.names(group) if is_hdf5(group) else list(group)
+def keys_at(root: Tree, path: str = "") -> Sequence[object]:
+    """What the group at `path` holds."""
+    if is_hdf5(root):
+        return hdf5.names(root, path)
+    return list(children(find(root, path) if path else root) or ())
 
 
-def column_at(root: Mapping[Any, Any], path: str, name: str) -> Column | None:
+def column_at(root: Tree, path: str, name: str) -> Column | None:
     if is_hdf5(root):
         return hdf5.column(root, path, name)
     node = find(root, path)
     return None if node is None or children(node) is not None else column_of(node, name)
 
 
-def matching(root: Mapping[Any, Any], pattern: str) -> list[str]:
+def matching(root: Tree, pattern: str) -> list[str]:
     """The paths of the groups that match a pattern such as "data/demo_*", in numeric order."""
     paths = [""]
     for part in pattern.strip("/").split("/"):
         inside = (
-            f"{path}{key}"
-            for path in paths
-            for key in _keys_at(root, path) or ()
-            if fnmatchcase(str(key), part)
+            f"{path}{key}" for path in paths for key in keys_at(root, path) if fnmatchcase(str(key), part)
         )
         paths = [f"{path}/" for path in inside if is_group(root, path)]
     return sorted((path[:-1] for path in paths), key=natural)
 
 
-def is_group(root: Mapping[Any, Any], path: str) -> bool:
+def is_group(root: Tree, path: str) -> bool:
     return hdf5.has_group(root, path) if is_hdf5(root) else children(find(root, path)) is not None
 
 
-def _keys_at(root: Mapping[Any, Any], path: str) -> Sequence[Any]:
-    if is_hdf5(root):
-        return hdf5.names(root, path)
-    return list(children(find(root, path) if path else root) or ())
-
-
-def in_groups(root: Mapping[Any, Any], paths: Sequence[str], split: str | None) -> EpisodeGroups:
+def in_groups(root: Tree, paths: Sequence[str], split: str | None) -> EpisodeGroups:
     """The episodes in these groups, or those that `root` lists under the name `split`."""
     if split is not None:
         paths = _of_split(root, paths, split)
     return EpisodeGroups(
         paths,
         lambda path: children(find(root, path)) or {},
-        partial(_keys_at, root),
+        partial(keys_at, root),
         lambda path, name: column_at(root, f"{path}/{name}", name),
     )
 
 
-def _of_split(root: Mapping[Any, Any], paths: Sequence[str], split: str) -> list[str]:
+def _of_split(root: Tree, paths: Sequence[str], split: str) -> list[str]:
     lists = next((inner for name in _SPLIT_GROUPS if (inner := children(root.get(name)))), {})
     if split not in lists:
         fix = (
@@ -150,7 +146,7 @@ def _survey(
 ) -> Iterator[_Episode]:
     """The episodes that have steps."""
     request = replace(roles.with_format(request, like), extras={})
-    probes: dict[frozenset[Any], list[str]] = {}  # an array of actions, and one of observations
+    probes: dict[frozenset[object], list[str]] = {}  # an array of actions, and one of observations
     for label in episodes.labels:
         advance(1)
         keys = frozenset(episodes.keys(label))
@@ -176,7 +172,7 @@ def _survey(
             yield _Episode(label, keys, steps, spare if obs else None)
 
 
-def _is_unused(tree: Mapping[Any, Any], request: LoadOptions) -> bool:
+def _is_unused(tree: Tree, request: LoadOptions) -> bool:
     """Whether a recorder made this group and then took no step, which leaves at most a first state."""
     named = request.keys.get("action")
     if any(find(tree, name) is not None for name in leaves_of(named or ())):
@@ -187,7 +183,7 @@ def _is_unused(tree: Mapping[Any, Any], request: LoadOptions) -> bool:
     return all(shape is not None and tuple(shape[:1]) <= (1,) for shape in shapes)
 
 
-def _first_leaf(tree: Mapping[Any, Any], given: Any) -> str:
+def _first_leaf(tree: Tree, given: NestedNames) -> str:
     name: str = next(leaves_of(given))
     return next((path for path, _ in leaves_in(find(tree, name), name)), name)
 
@@ -206,7 +202,7 @@ def _table(episodes: EpisodeGroups, run: list[_Episode], like: Table, request: L
     first = dict(episodes.tree(run[0].label).items())
     scalars = roles.episode_flags(first, roles.with_format(request, like))
 
-    def view(node: Any, name: str) -> Any:
+    def view(node: object, name: str) -> object:
         if (inner := children(node)) is not None and name.count("/") <= MAX_DEPTH:
             return {key: view(part, f"{name}/{key}") for key, part in inner.items()}
         if has_rows(node) or name in scalars:

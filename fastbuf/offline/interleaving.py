@@ -1,18 +1,14 @@
 """Bring together the rows of episodes that were recorded side by side."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.nesting import leaves_of
-from fastbuf.offline import boundaries
+from fastbuf.offline import boundaries, flags
+from fastbuf.offline.columns import RoleColumns
+from fastbuf.offline.steps import LoadOptions
 
 
-def order_by_id(
-    columns: Mapping[str, Any], flagged: Callable[[], Array], inferred: list[str]
-) -> Array | None:
+def order_by_id(columns: RoleColumns, request: LoadOptions, inferred: list[str]) -> Array | None:
     """The order of rows that makes each episode contiguous, or None to leave them as they are.
 
     An id also comes back where files that each count from 0 were concatenated. To join those rows would
@@ -28,12 +24,12 @@ def order_by_id(
     runs = np.argsort(earliest[number], kind="stable")
     same = number[runs[1:]] == number[runs[:-1]]
     before, after = lasts[runs[:-1]][same], firsts[runs[1:]][same]
-    is_open = ~flagged()[before]
+    is_open = ~flags.read_flags(columns, None, boundaries.nan_starts(columns), request, []).any[before]
     if not is_open.any():
         return None
     if "next_obs" in columns:
         goes_on = boundaries.some_continue(columns, before[is_open], after[is_open])
-    elif next(leaves_of(columns["obs"])).rows != len(ids):
+    elif columns["obs"].rows != len(ids):
         goes_on = False
     elif "step" in columns:
         steps = columns["step"].whole()

@@ -24,15 +24,15 @@ from fastbuf.report import OVER_CAPACITY, DatasetWarning
 
 
 def load_dataset(
-    source: Any,
+    source: object,
     *,
     capacity: float | None = None,
-    keys: Mapping[str, Any] | None = None,
+    keys: Mapping[str, object] | None = None,
     alignment: str | None = None,
     max_episode_steps: int | None = None,
-    observation_space: Any = None,
-    action_space: Any = None,
-    extras: Mapping[str, Any] | Sequence[str] | None = None,
+    observation_space: object = None,
+    action_space: object = None,
+    extras: Mapping[str, object] | Sequence[str] | None = None,
     episodes: str | None = None,
     split: str | None = None,
     flags: Literal["all", "last"] | None = None,
@@ -123,17 +123,17 @@ def load_dataset(
     return buffer
 
 
-def _count(name: str, value: Any) -> int | None:
+def _count(name: str, value: object) -> int | None:
     return None if value is None else options.whole(name, value, 1)
 
 
-def _text(name: str, value: Any, example: str) -> str | None:
+def _text(name: str, value: object, example: str) -> str | None:
     if value is None or isinstance(value, str):
         return value
     raise TypeError(f"{name} must be a string such as {example!r}, but got {options.brief(value)}")
 
 
-def _read_extras(extras: Any) -> "dict[str, Spec | None]":
+def _read_extras(extras: object) -> "dict[str, Spec | None]":
     extras = getattr(extras, "spaces", extras)
     if isinstance(extras, Mapping):
         return dict(read_named_specs("extras", extras, RESERVED_EXTRAS))

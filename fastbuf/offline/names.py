@@ -3,13 +3,12 @@
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import Any
 
 from fastbuf._core.export import EXTRAS_GROUP as EXTRAS_GROUP
 from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline.columns import children, find, has_rows
+from fastbuf.offline.columns import NestedNames, Tree, children, find, has_rows
 from fastbuf.offline.steps import LoadOptions
 from fastbuf.report import listing
 
@@ -60,11 +59,11 @@ def role_of(name: str) -> str | None:
     return next((role for role, sets in _ROLES.items() if any(plain(name) in s for s in sets)), None)
 
 
-def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
+def read_keys(keys: object, extras: Collection[str]) -> "dict[str, NestedNames | None]":
     """`keys=` with each role under its own name, and each of the `extras` as "extras/name"."""
     if not isinstance(keys, Mapping):
         raise TypeError(f"keys must be a dict such as {{'obs': 'my_column'}}, but got {brief(keys)}")
-    read: dict[str, Any] = {}
+    read = {}
     for key, names in keys.items():
         if not isinstance(key, str) or not (names is None or _are_names(names)):
             raise TypeError(
@@ -84,21 +83,22 @@ def read_keys(keys: Any, extras: Collection[str]) -> dict[str, Any]:
     return read
 
 
-def _are_names(names: Any) -> bool:
+def _are_names(names: object) -> bool:
     """Whether this is a name, or dicts and tuples of names within the limits of a spec."""
     level, count = [names], 0
     for _ in range(MAX_DEPTH + 1):
-        groups = [node for node in level if not isinstance(node, str)]
-        if not all(isinstance(node, dict | tuple) and node for node in groups):
+        groups = [node for node in level if isinstance(node, dict | tuple) and node]
+        strings = [node for node in level if isinstance(node, str)]
+        if len(groups) + len(strings) < len(level):
             return False
-        count += len(level) - len(groups)
+        count += len(strings)
         if count + sum(map(len, groups)) > MAX_LEAVES:
             return False
         level = [part for node in groups for _, part in parts(node)]
     return not level
 
 
-def assign(tree: Mapping[Any, Any], request: LoadOptions, known: Collection[str] = ()) -> dict[str, Any]:
+def assign(tree: Tree, request: LoadOptions, known: Collection[str] = ()) -> dict[str, NestedNames]:
     """The names of the columns for each role that has any, and for each extra, as "extras/name"."""
     names = {role: given for role, given in request.keys.items() if given is not None}
     for role, given in names.items():
@@ -108,7 +108,7 @@ def assign(tree: Mapping[Any, Any], request: LoadOptions, known: Collection[str]
                     f"keys gives {name!r} for {role}, but there is no such column. Write each entry as "
                     f"{{role: column}}. {contents(tree)}"
                 )
-    taken = {*known, *(name for given in names.values() for name in leaves_of(given))}
+    taken = {*known, *leaves_of(names)}
     free = [
         name for name, node in tree.items() if isinstance(name, str) and name not in taken and has_rows(node)
     ]
@@ -131,7 +131,7 @@ def assign(tree: Mapping[Any, Any], request: LoadOptions, known: Collection[str]
     return names | _extras(tree, request)
 
 
-def _as_spelled(tree: Mapping[Any, Any], group: str) -> str:
+def _as_spelled(tree: Tree, group: str) -> str:
     """The name of a group, in the letter case that the data has."""
     return group if group in tree else next((top for top in map(str, tree) if top.lower() == group), group)
 
@@ -149,7 +149,7 @@ def _only(role: str, candidates: list[str]) -> str | None:
     return candidates[0] if candidates else None
 
 
-def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
+def _successors(tree: Tree, obs: "NestedNames | None", free: list[str]) -> "NestedNames | None":
     """The columns that follow these very observations: `next_state` does not follow `obs` beside `state`."""
     if obs is None:
         return None
@@ -162,7 +162,7 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
         found = _only("next_obs", _among(free, _next_spellings(stems)))
         return found + slash + rest if found and find(tree, found + slash + rest) is not None else None
 
-    found = map_leaves(successor, obs)
+    found: NestedNames = map_leaves(successor, obs)
     if all(leaves_of(found)):
         return found
     if any(leaves_of(found)):
@@ -174,7 +174,7 @@ def _successors(tree: Mapping[Any, Any], obs: Any, free: list[str]) -> Any:
     return None if others else _only("next_obs", [name for name in free if role_of(name) == "next_obs"])
 
 
-def _extras(tree: Mapping[Any, Any], request: LoadOptions) -> dict[str, str]:
+def _extras(tree: Tree, request: LoadOptions) -> dict[str, str]:
     """The columns of the extras that `keys=` does not name."""
     wanted = request.extras
     own, *others = (_as_spelled(tree, group) for group in (EXTRAS_GROUP, *INFO_GROUPS))
@@ -196,7 +196,7 @@ def _extras(tree: Mapping[Any, Any], request: LoadOptions) -> dict[str, str]:
     return names
 
 
-def contents(tree: Mapping[Any, Any]) -> str:
+def contents(tree: Tree) -> str:
     """A sentence that lists the names in a tree, down to those in its groups."""
     names = [
         name

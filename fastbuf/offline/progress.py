@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
 
 from fastbuf._util.extras import require
 from fastbuf.offline.steps import LoadOptions
@@ -17,7 +16,7 @@ def bar(label: str, total: int | None, unit: str, request: LoadOptions) -> Itera
     """A function that moves the bar on. Unasked, there is a bar only if tqdm is installed."""
     wanted = not request.listed and (request.progress or (request.progress is None and find_spec("tqdm")))
     due, done = time.monotonic() + (0 if request.progress else DELAY), 0
-    shown: Any = None
+    shown = None
 
     with contextlib.ExitStack() as stack:
 
@@ -26,11 +25,10 @@ def bar(label: str, total: int | None, unit: str, request: LoadOptions) -> Itera
             done += count
             if shown is not None:
                 shown.update(count)
-            elif wanted and time.monotonic() >= due:  # no sooner, since tqdm starts a thread that stays
-                tqdm = require(
-                    "tqdm.auto", "progress=True", "progress", otherwise="Or leave progress out."
-                ).tqdm
-                shown = stack.enter_context(tqdm(desc=label, total=total, initial=done, unit=unit))
+            # Not tqdm's own `delay=`: any bar, even a hidden one, fixes multiprocessing's start method.
+            elif wanted and time.monotonic() >= due:
+                tqdm = require("tqdm.auto", "progress=True", "progress", otherwise="Or leave progress out.")
+                shown = stack.enter_context(tqdm.tqdm(desc=label, total=total, initial=done, unit=unit))
 
         advance(0)
         yield advance

@@ -1,7 +1,7 @@
 """Turn single transitions, each a dict or the like, into columns."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +11,7 @@ from fastbuf import arrays
 from fastbuf.arrays import Array, Shape, squeezed
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import columns, views
-from fastbuf.offline.columns import Column, children, find, leaves_in, refused
+from fastbuf.offline.columns import Column, Deferred, Tree, children, find, leaves_in, refused
 from fastbuf.offline.names import FLAGS, INFO_GROUPS, plain, role_of
 from fastbuf.offline.scratch import ScratchFile
 from fastbuf.offline.steps import LoadOptions
@@ -19,7 +19,7 @@ from fastbuf.offline.steps import LoadOptions
 _OBJECT_BYTES = 128  # what a small array takes beside its values
 
 
-def as_mapping(item: Any) -> Mapping[Any, Any] | None:
+def as_mapping(item: object) -> Tree | None:
     """The named values of a dict, a named tuple or a dataclass."""
     if isinstance(item, tuple):
         return dict(item._asdict()) if hasattr(item, "_asdict") else None
@@ -28,7 +28,7 @@ def as_mapping(item: Any) -> Mapping[Any, Any] | None:
     return children(item)
 
 
-def is_transition(item: Any, request: LoadOptions) -> bool:
+def is_transition(item: object, request: LoadOptions) -> bool:
     """Whether this is one step, and not columns of steps."""
     record = as_mapping(item)
     if record is None or columns.is_hdf5(item):
@@ -58,7 +58,7 @@ def is_transition(item: Any, request: LoadOptions) -> bool:
     return shapes["action"] == [()] or (has_step_values and bool(flags) and not any(flags))
 
 
-def _shapes(record: Mapping[Any, Any], role: str, request: LoadOptions) -> list[Shape]:
+def _shapes(record: Tree, role: str, request: LoadOptions) -> list[Shape]:
     """Of the values that may play a role."""
     guessed = tuple(name for name in record if isinstance(name, str) and role_of(name) == role)
     nodes = (find(record, name) for name in leaves_of(request.keys.get(role) or guessed))
@@ -67,7 +67,7 @@ def _shapes(record: Mapping[Any, Any], role: str, request: LoadOptions) -> list[
     return [shape for node in firsts if (shape := _shape(node, depth)) is not None]
 
 
-def _shape(value: Any, depth: int = 0) -> Shape | None:
+def _shape(value: object, depth: int = 0) -> Shape | None:
     """`depth` says how far to look into the first items of lists."""
     if value is None or isinstance(value, str | bytes):
         return None
@@ -76,7 +76,7 @@ def _shape(value: Any, depth: int = 0) -> Shape | None:
     return tuple(getattr(value, "shape", ()))
 
 
-def unzipped(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def unzipped(tree: Tree) -> Tree:
     """With lists for the tuples of rows that `zip(*transitions)` gives. Other tuples of arrays are groups."""
     if type(tree) is not dict:
         return tree
@@ -86,7 +86,7 @@ def unzipped(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return {name: list(n) if type(n) is tuple and len(n) == steps else n for name, n in tree.items()}
 
 
-def as_columns(transitions: Iterable[Any], stack: ExitStack) -> dict[str, Any]:
+def as_columns(transitions: Iterable[object], stack: ExitStack) -> dict[str, Column | Deferred]:
     """A column for each array, under names such as "obs/pixels". `stack` removes their scratch file."""
     scratch = ScratchFile(stack)
     leaves: dict[str, _Leaf] = {}
@@ -123,7 +123,7 @@ class _Leaf:
         self._shape: Shape | None = None
         self._blocks: list[tuple[int, np.dtype[Any], Callable[[], Array]]] = []
 
-    def add(self, value: Any) -> int:
+    def add(self, value: object) -> int:
         """Returns the bytes that it takes."""
         number, self._rows = self._rows, self._rows + 1
         if self._problem:
@@ -154,7 +154,7 @@ class _Leaf:
             self._blocks.append((len(block), block.dtype, self._scratch.put(block)))
         self._waiting = []
 
-    def column(self) -> Any:
+    def column(self) -> Column | Deferred:
         self.flush()
         if self._problem or self._shape is None:
             return refused(

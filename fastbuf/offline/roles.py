@@ -1,16 +1,24 @@
 """Find a table's column for each role, and check that together they can be steps."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import squeezed
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import boundaries, names
-from fastbuf.offline.columns import Column, column_of, columns_in, find, has_rows, readable
+from fastbuf.offline.columns import (
+    NestedColumns,
+    NestedNames,
+    RoleColumns,
+    Tree,
+    column_of,
+    columns_in,
+    find,
+    has_rows,
+    readable,
+)
 from fastbuf.offline.names import FLAGS
 from fastbuf.offline.steps import LoadOptions, Table
 
@@ -18,33 +26,17 @@ EXTRA = f"{names.EXTRAS_GROUP}/"
 _ONE_NUMBER = ("reward", *FLAGS, "start", "episode", "step", "ends", "lengths", "has_next")
 
 
-class Roles(NamedTuple):
-    """Both dicts are by role, or by "extras/name"."""
-
-    names: dict[str, Any]
-    columns: dict[str, Any]
-    rows: int
-
-
 def with_format(request: LoadOptions, table: Table) -> LoadOptions:
     """The request with the format's roles as keys, except where the caller's keys say otherwise."""
+    keys = request.keys
     if table.home:
-        local = {
-            r: g and map_leaves(lambda name: name.removeprefix(table.home), g)
-            for r, g in request.keys.items()
-        }
-        request = replace(request, keys=local)
-    taken = {
-        name
-        for role, given in request.keys.items()
-        if not role.startswith(EXTRA)
-        for name in leaves_of(given)
-    }
+        keys = map_leaves(lambda name: name and name.removeprefix(table.home), keys)
+    taken = {*leaves_of({role: given for role, given in keys.items() if not role.startswith(EXTRA)})}
     roles = {role: g for role, g in table.roles.items() if not (isinstance(g, str) and g in taken)}
-    return replace(request, keys=roles | dict(request.keys)) if roles else request
+    return replace(request, keys={**roles, **keys})
 
 
-def episode_flags(tree: Mapping[Any, Any], request: LoadOptions) -> list[str]:
+def episode_flags(tree: Tree, request: LoadOptions) -> list[str]:
     """The scalars that say how an episode ends, as `terminated=True` does, if no column says it."""
     given = [name for role in FLAGS if isinstance(name := request.keys.get(role), str)]
     if not given and "terminated" not in request.keys:
@@ -56,33 +48,31 @@ def episode_flags(tree: Mapping[Any, Any], request: LoadOptions) -> list[str]:
     return [name for name, one in scalars.items() if one and one.whole()[0] in (0, 1)]
 
 
-def resolve_names(table: Table, request: LoadOptions) -> dict[str, Any]:
-    found = names.assign(table.tree, request, table.known)
-    _check_present(table, found, request)
-    return found
-
-
-def resolve(table: Table, request: LoadOptions) -> Roles:
+def resolve(table: Table, request: LoadOptions) -> tuple[dict[str, NestedNames], RoleColumns]:
+    """The names and the columns for each role, and for each extra as "extras/name"."""
     tree, found = table.tree, resolve_names(table, request)
-    actions: Column = next(_columns(tree, found["action"]))
-    _drop_lookalikes(tree, found, request, actions.rows)
+    _drop_lookalikes(tree, found, request, _rows(tree, found["action"]))
 
-    def column(role: str, name: str) -> Any:
+    def column(role: str, name: str) -> NestedColumns:
         node = find(tree, name)
         if role == "episode" and (ids := readable(node, name)) and ids.shape:
             return ids  # they may be text
         return columns_in(node, name)
 
-    columns = {role: map_leaves(partial(column, role), given) for role, given in found.items()}
-    _check_shapes(columns, actions, table, request)
-    return Roles(found, columns, actions.rows)
+    columns = RoleColumns({role: map_leaves(partial(column, role), given) for role, given in found.items()})
+    _check_shapes(columns, table, request)
+    return found, columns
 
 
-def _columns(tree: Mapping[Any, Any], given: Any) -> Iterator[Column]:
-    return (column for name in leaves_of(given) for column in leaves_of(columns_in(find(tree, name), name)))
+def _rows(tree: Tree, given: NestedNames) -> int:
+    """The length of the first column under these names."""
+    name = next(leaves_of(given))
+    return int(next(leaves_of(columns_in(find(tree, name), name))).rows)
 
 
-def _check_present(table: Table, found: Mapping[str, Any], request: LoadOptions) -> None:
+def resolve_names(table: Table, request: LoadOptions) -> dict[str, NestedNames]:
+    """The names for each role. Those that every dataset needs must be there."""
+    found = names.assign(table.tree, request, table.known)
     for role in ("obs", "action"):
         if role not in found:
             fix = f"Name it with keys={{{role!r}: ...}}."
@@ -95,14 +85,14 @@ def _check_present(table: Table, found: Mapping[str, Any], request: LoadOptions)
             rows = "" if "next_obs" in found else "alignment='final_row', "
             fix += f" For OGBench data, pass {rows}keys={{'reward': None, 'truncated': 'terminals'}}."
         raise ValueError(f"No column was found for reward. {fix} {names.contents(table.tree)}")
+    return found
 
 
-def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: LoadOptions, rows: int) -> None:
+def _drop_lookalikes(tree: Tree, found: dict[str, NestedNames], request: LoadOptions, rows: int) -> None:
     """Forget guesses that only have the name of a role: action masks, or one id for each episode."""
     for role in ("ends", "lengths", "episode", "truncated", "mask"):
-        if role not in found or role in request.keys:
+        if not isinstance(name := found.get(role), str) or role in request.keys:
             continue
-        name = found[role]
         column, word = readable(find(tree, name), name), names.plain(name)
         each_step = column is not None and column.is_one_for_each_of(rows)
         if role in ("ends", "lengths"):
@@ -123,16 +113,14 @@ def _drop_lookalikes(tree: Mapping[Any, Any], found: dict[str, Any], request: Lo
             del found[role]
 
 
-def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, request: LoadOptions) -> None:
+def _check_shapes(columns: RoleColumns, table: Table, request: LoadOptions) -> None:
     """Beside a row for each step there may be one for each observation, or for each episode."""
-    obs: Column = next(leaves_of(columns["obs"]))
+    obs, actions = columns["obs"], columns["action"]
     delimited = table.ends is not None or "ends" in columns or "lengths" in columns
-    for role, part in columns.items():
+    for role, part in columns.nested.items():
+        column = columns[role]
         is_vector = role == "reward" and request.reward_shape  # whose shape the buffer checks
-        if role in _ONE_NUMBER and (
-            not isinstance(part, Column) or (squeezed(part.shape[1:]) and not is_vector)
-        ):
-            column = next(leaves_of(part))
+        if role in _ONE_NUMBER and (column is not part or (squeezed(column.shape[1:]) and not is_vector)):
             got = f"has shape {column.shape}" if column is part else "is one of a group"
             raise ValueError(
                 f"{role} is one number for each step, but {column.name!r} {got}. Name another column with "
@@ -144,14 +132,14 @@ def _check_shapes(columns: Mapping[str, Any], actions: Column, table: Table, req
         model = obs if role == "obs" and "next_obs" not in columns else actions
         for column in leaves_of(part):
             if column.rows != model.rows and not (role.startswith(EXTRA) and column.rows == obs.rows):
+                advice = " A flag for each episode needs keys={'ends': ...}." if role in FLAGS else ""
                 raise ValueError(
                     f"{column.name!r} has {column.rows:,} rows, but {model.name!r} has {model.rows:,}. Cut "
-                    "the columns to the same length, or name others with keys=."
-                    + " A flag for each episode needs keys={'ends': ...}."
-                    * (role in FLAGS)
+                    f"the columns to the same length, or name others with keys=.{advice}"
                 )
     if "next_obs" in columns:
-        now, after = (map_leaves(lambda c: squeezed(c.shape[1:]), columns[r]) for r in ("obs", "next_obs"))
+        pair = columns.nested["obs"], columns.nested["next_obs"]
+        now, after = map_leaves(lambda column: squeezed(column.shape[1:]), pair)
         if now != after:
             raise ValueError(
                 f"An observation has the shape {now}, but a next observation has {after}. Name columns "
@@ -167,5 +155,4 @@ def as_one_episode(table: Table, request: LoadOptions) -> Table:
     if actions is None:
         return table
     lifted = {name: column_of(find(table.tree, name), name).whole() for name in flags}
-    rows = next(_columns(table.tree, actions)).rows
-    return replace(table, tree={**table.tree, **lifted}, ends=np.array([rows]))
+    return replace(table, tree={**table.tree, **lifted}, ends=np.array([_rows(table.tree, actions)]))

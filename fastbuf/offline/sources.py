@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from fastbuf._util.options import check_path
 from fastbuf.nesting import map_leaves
 from fastbuf.offline import formats, progress, records
+from fastbuf.offline.columns import Tree
 from fastbuf.offline.containers import arrow, files, folders, frames, npz, zarr
 from fastbuf.offline.formats import minari, sb3
 from fastbuf.offline.report import note
@@ -64,19 +65,15 @@ def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetS
     )
 
 
-def _read(tree: Mapping[Any, Any], name: str, request: LoadOptions) -> DatasetSteps:
-    return _of_tables(formats.tables(tree, request), name, request)
-
-
-def _of_tables(tables: Sequence[Table], name: str, request: LoadOptions) -> DatasetSteps:
-    return merged(name, (read_table(table, name, request) for table in tables))
+def _read(tree: Tree, name: str, request: LoadOptions) -> DatasetSteps:
+    return merged(name, (read_table(table, name, request) for table in formats.tables(tree, request)))
 
 
 def _folder(folder: Path, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
-    if tables := formats.folder_tables(folder, request):
+    if table := formats.folder_table(folder, request):
         if request.episodes is not None:
             raise ValueError(f"{folder} has no group for each episode. Leave out episodes=.")
-        return _of_tables(tables, str(folder), request)
+        return merged(str(folder), [read_table(table, str(folder), request)])
     if (tree := folders.as_tree(folder)) is not None:
         return _read(tree, str(folder), request)
     paths, others, notes = folders.data_files(folder)
@@ -89,7 +86,7 @@ def _folder(folder: Path, request: LoadOptions, stack: ExitStack) -> DatasetStep
 def _minari(dataset: Any, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
     """It says how many steps it has, so it is read only once, unless episodes may lose steps."""
     name, request = f"the Minari dataset {dataset.id}", minari.with_spaces(dataset, request)
-    tables = minari.dataset_tables(dataset, request)
+    tables = (minari.episode_table(episode, request) for episode in dataset.iterate_episodes())
     if request.alignment:
         return _stream(tables, name, replace(request, alignment=None), stack)
     specs, seen, chunks, _ = _stream(tables, name, request, stack, lazily=True)
@@ -102,7 +99,7 @@ def _minari(dataset: Any, request: LoadOptions, stack: ExitStack) -> DatasetStep
     return DatasetSteps(specs, report, noting())
 
 
-def _several(source: Iterable[Any], request: LoadOptions, stack: ExitStack) -> DatasetSteps:
+def _several(source: Iterable[object], request: LoadOptions, stack: ExitStack) -> DatasetSteps:
     name = f"a list of {len(source):,}" if isinstance(source, list | tuple) else f"a {type(source).__name__}"
     if request.listed and iter(source) is source:
         raise TypeError(f"{name} among several sources could not be read twice. Turn it into a list.")
@@ -121,13 +118,13 @@ def _several(source: Iterable[Any], request: LoadOptions, stack: ExitStack) -> D
     return _stream(rest, name, request, stack, lazily=request.capacity is not None)
 
 
-def _is_nested_source(item: Sequence[Any], request: LoadOptions) -> bool:
+def _is_nested_source(item: Sequence[object], request: LoadOptions) -> bool:
     """A named tuple of columns, or an episode as a list of transitions."""
     return hasattr(item, "_asdict") or not item or records.is_transition(item[0], request)
 
 
 @contextmanager
-def _part(source: Any, number: int, request: LoadOptions) -> Iterator[DatasetSteps | None]:
+def _part(source: object, number: int, request: LoadOptions) -> Iterator[DatasetSteps | None]:
     """One of several sources, or None for an episode that holds nothing at all."""
     try:
         with ExitStack() as stack:
@@ -139,7 +136,20 @@ def _part(source: Any, number: int, request: LoadOptions) -> Iterator[DatasetSte
         raise
 
 
-def _list(sources: Sequence[Any], name: str, request: LoadOptions) -> DatasetSteps:
+def _chunks(
+    sources: Iterable[object], request: LoadOptions, merger: ReportMerger, count: bool
+) -> Iterator[StepChunk]:
+    """One source's chunks after another's. With `count`, each is first added to the report."""
+    for number, source in enumerate(sources):
+        with _part(source, number, request) as part:
+            if part:
+                yield from (merger.add(part) if count else part).chunks
+                note(merger.report, part.report.inferred)
+    if count:
+        merger.note_single_rows()
+
+
+def _list(sources: Sequence[object], name: str, request: LoadOptions) -> DatasetSteps:
     """Each source is opened twice, to count and to read, because there may be too many to keep open."""
     merger = ReportMerger(name)
     with progress.bar("Counting steps", len(sources), " sources", request) as advance:
@@ -149,42 +159,21 @@ def _list(sources: Sequence[Any], name: str, request: LoadOptions) -> DatasetSte
                     merger.add(part)
             advance(1)
     merger.note_single_rows()
-
-    def chunks() -> Iterator[StepChunk]:
-        for number, source in enumerate(sources):
-            with _part(source, number, request) as part:
-                if part:
-                    yield from part.chunks
-                    note(merger.report, part.report.inferred)
-
-    return DatasetSteps(merger.specs, merger.report, chunks())
+    return merger.steps(_chunks(sources, request, merger, count=False))
 
 
 def _stream(
-    sources: Iterable[Any], name: str, request: LoadOptions, stack: ExitStack, lazily: bool = False
+    sources: Iterable[object], name: str, request: LoadOptions, stack: ExitStack, lazily: bool = False
 ) -> DatasetSteps:
     """Sources that come only once. Unless they are read `lazily`, they wait on disk until all are counted."""
     merger = ReportMerger(name)
-
-    def chunks() -> Iterator[StepChunk]:
-        for number, source in enumerate(sources):
-            with _part(source, number, request) as part:
-                if part:
-                    yield from merger.add(part).chunks
-                    note(merger.report, part.report.inferred)
-        merger.note_single_rows()
-
-    stream = chunks()
+    stream = _chunks(sources, request, merger, count=True)
     if lazily:
-        first = next(stream, None)
-        return DatasetSteps(
-            merger.specs, merger.report, chain([first] if first else [], stream), counted=False
-        )
+        first = list(islice(stream, 1))  # which settles the specs
+        return merger.steps(chain(first, stream), counted=False)
     scratch, kept = ScratchFile(stack), []
     with progress.bar("Counting steps", None, " steps", request) as advance:
         for values, starts in stream:
             kept.append(map_leaves(scratch.put, (values, starts)))
             advance(len(starts))
-    return DatasetSteps(
-        merger.specs, merger.report, (StepChunk(*map_leaves(lambda get: get(), one)) for one in kept)
-    )
+    return merger.steps(StepChunk(*map_leaves(lambda get: get(), one)) for one in kept)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fastbuf.arrays import Array
 from fastbuf.fields import Spec
+from fastbuf.offline.columns import NestedNames, Tree
 from fastbuf.offline.report import include
 from fastbuf.report import DatasetReport
 
@@ -14,7 +15,7 @@ from fastbuf.report import DatasetReport
 class LoadOptions:
     """The caller's options."""
 
-    keys: Mapping[str, Any]  # by role, or by the name of an extra
+    keys: "Mapping[str, NestedNames | None]"  # by role, or by the name of an extra
     extras: "Mapping[str, Spec | None] | None"  # None as a spec: as the column has it
     obs: "Spec | None"
     action: "Spec | None"
@@ -26,7 +27,7 @@ class LoadOptions:
     flags: str | None
     keep_last: bool
     progress: bool | None
-    make_buffer: "Callable[[Specs, int], Any]"
+    make_buffer: "Callable[[Specs, int], object]"
     listed: bool = False  # the source is one of several
     reward_shape: tuple[int, ...] = ()  # that of reward_space
 
@@ -35,9 +36,9 @@ class LoadOptions:
 class Table:
     """Columns, and what their format says about them. The caller's options come before all of it."""
 
-    tree: Mapping[Any, Any]
+    tree: Tree
     format: str | None = None  # a recognised one needs no reward and no flags
-    roles: Mapping[str, Any] = field(default_factory=dict)  # as in `keys=`; other roles are guessed
+    roles: Mapping[str, NestedNames] = field(default_factory=dict)  # as in `keys=`; other roles are guessed
     known: Collection[str] = ()  # names that play no role, whatever they look like
     ends: Array | None = None  # the cumulative steps of the episodes
     seams: Array | None = None  # the same for envs, each of which may hold many episodes
@@ -101,15 +102,15 @@ class ReportMerger:
                 "transitions, pass each reward as a scalar."
             )
 
-    @property
-    def specs(self) -> Specs:
+    def steps(self, chunks: Iterator[StepChunk], counted: bool = True) -> DatasetSteps:
+        """The parts as one source, which these chunks are of."""
         if self._specs is None:
             raise ValueError("The list of sources is empty. Check the pattern that was to find the files.")
-        return self._specs
+        return DatasetSteps(self._specs, self.report, chunks, counted)
 
 
 def merged(source: str, parts: Iterable[DatasetSteps]) -> DatasetSteps:
     """Parts that can all be open at once, one after another."""
     merger = ReportMerger(source)
     waiting = [merger.add(part).chunks for part in parts]
-    return DatasetSteps(merger.specs, merger.report, (chunk for chunks in waiting for chunk in chunks))
+    return merger.steps(chunk for chunks in waiting for chunk in chunks)

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import boundaries, views
-from fastbuf.offline.columns import Column, children, has_rows, readable
+from fastbuf.offline.columns import Column, NestedNames, children, has_rows, readable
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import role_of
 from fastbuf.offline.steps import LoadOptions, Table
@@ -40,10 +39,10 @@ def _words(name: str) -> frozenset[str]:
 
 
 def suspects(
-    table: Table, found: Mapping[str, Any], ends: Endings, order: Array | None, request: LoadOptions
+    table: Table, found: Mapping[str, NestedNames], ends: Endings, order: Array | None, request: LoadOptions
 ) -> Iterator[str]:
     """A sentence for each. `found` has the names that are read, and `order` is that of reordered rows."""
-    rows, used = len(ends.last), {name.strip("/") for given in found.values() for name in leaves_of(given)}
+    rows, used = len(ends.last), {name.strip("/") for name in leaves_of(found)}
     for name, node in _unread(table, used) if rows else ():
         words, role = _words(name), role_of(name.rpartition("/")[2])
         # Beside terminal states that are known, a success is a statistic.
@@ -64,7 +63,7 @@ def suspects(
             yield f"{name!r} was not read. It {doubt}."
 
 
-def _unread(table: Table, used: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _unread(table: Table, used: Collection[str]) -> Iterator[tuple[str, object]]:
     """Down to the columns in groups such as `infos` and `meta`."""
     skipped = {*used, *table.known}
     for top, node in table.tree.items():

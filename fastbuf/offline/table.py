@@ -1,8 +1,6 @@
 """Read steps from a table of named columns. Every format ends up here."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from fastbuf.fields import Field, Spec
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import alignment, boundaries, endings, flags, interleaving, roles, views
 from fastbuf.offline.chunks import HAS_NEXT, read_chunks
-from fastbuf.offline.columns import Column, tree_of
+from fastbuf.offline.columns import Column, RoleColumns, tree_of
 from fastbuf.offline.names import FLAGS
 from fastbuf.offline.roles import EXTRA
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, Table
@@ -32,16 +30,16 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
         )
     request = roles.with_format(request, table)
     table = roles.as_one_episode(replace(table, tree=dict(tree_of(table.tree).items())), request)
-    found, columns, rows = roles.resolve(table, request)
+    found, columns = roles.resolve(table, request)
     specs = _specs(columns, request)
-    _check_size(options.whole("the number of rows in a source", rows, 0), columns, specs, request)
+    _check_size(columns, specs, request)
 
-    used = {name.strip("/") for given in found.values() for name in leaves_of(given)}
+    used = {name.strip("/") for name in leaves_of(found)}
     tops = {name.partition("/")[0] for name in used} | used
     report = DatasetReport(
         description,
-        rows,
-        inferred=[*table.notes, *(column.doubt for column in leaves_of(columns) if column.doubt)],
+        columns.rows,
+        inferred=[*table.notes, *(column.doubt for column in leaves_of(columns.nested) if column.doubt)],
         keys={role.removeprefix(EXTRA): given for role, given in found.items()},
         ignored=[str(name) for name in table.tree if name not in tops],
         format=table.format,
@@ -53,22 +51,22 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
     if "next_obs" not in columns:
         request = replace(request, alignment=request.alignment or table.alignment)
 
-    declared = boundaries.declared_ends(columns, rows)
+    declared = boundaries.declared_ends(columns)
     declared = table.ends if declared is None else declared
     order = None
     if "episode" in columns and declared is None:
-        order = interleaving.order_by_id(columns, lambda: _flagged(columns, rows, request), report.inferred)
+        order = interleaving.order_by_id(columns, request, report.inferred)
     if order is not None:
-        columns = map_leaves(lambda column: views.gathered(column, order), columns)
+        columns = RoleColumns(map_leaves(lambda column: views.gathered(column, order), columns.nested))
         table = replace(table, seams=None)  # they counted the rows in their old order
-    ends, request = _read_endings(table, columns, rows, declared, request, report.inferred)
+    ends, request = _read_endings(table, columns, declared, request, report.inferred)
     chosen = alignment.choose(table, columns, ends, request, report.inferred)
-    plan = alignment.plan(chosen, ends, next(leaves_of(columns["obs"])).rows, request.keep_last, report)
+    plan = alignment.plan(chosen, ends, columns["obs"].rows, request.keep_last, report)
     report.inferred[:0] = suspects(table, found, ends, order, request)
 
     fields = {
         role.removeprefix(EXTRA): part
-        for role, part in columns.items()
+        for role, part in columns.nested.items()
         if role in ("obs", "next_obs", "action", "reward", HAS_NEXT) or role.startswith(EXTRA)
     }
     given = {"obs": request.obs, "next_obs": request.obs, "action": request.action, **(request.extras or {})}
@@ -76,44 +74,36 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
     return DatasetSteps(specs, report, read_chunks(fields, plan, cast, request))
 
 
-def _specs(columns: Mapping[str, Any], request: LoadOptions) -> Specs:
-    def of(part: Any) -> Spec:
-        spec: Spec = map_leaves(Column.field, part)
+def _specs(columns: RoleColumns, request: LoadOptions) -> Specs:
+    def of(role: str) -> Spec:
+        spec: Spec = map_leaves(Column.field, columns.nested[role])
         return spec
 
-    extras = {role.removeprefix(EXTRA): of(part) for role, part in columns.items() if role.startswith(EXTRA)}
+    extras = {role.removeprefix(EXTRA): of(role) for role in columns if role.startswith(EXTRA)}
     extras |= {name: spec for name, spec in (request.extras or {}).items() if spec is not None}
     if request.keep_last or HAS_NEXT in extras:
         extras[HAS_NEXT] = Field((), "bool", default=True)
-    return Specs(request.obs or of(columns["obs"]), request.action or of(columns["action"]), extras)
+    return Specs(request.obs or of("obs"), request.action or of("action"), extras)
 
 
-def _check_size(rows: int, columns: Mapping[str, Any], specs: Specs, request: LoadOptions) -> None:
+def _check_size(columns: RoleColumns, specs: Specs, request: LoadOptions) -> None:
     """A small file can declare any size, so this comes before anything is read."""
+    rows = options.whole("the number of rows in a source", columns.rows, 0)
     check_fits(
         f"Finding the episodes in {rows:,} rows", rows * _FLAG_BYTES, "Pass a list of smaller sources."
     )
-    row_bytes = sum(column.row_bytes for column in leaves_of(columns))
+    row_bytes = sum(column.row_bytes for column in leaves_of(columns.nested))
     check_fits("One step", row_bytes, "Choose smaller columns with keys=.")
     if rows * row_bytes > memory_limit():
         request.make_buffer(specs, rows)  # only the buffer knows whether its options make that fit
 
 
-def _flagged(columns: Mapping[str, Any], rows: int, request: LoadOptions) -> Array:
-    return flags.read_flags(columns, rows, None, boundaries.nan_starts(columns, rows), request, []).any
-
-
 def _read_endings(
-    table: Table,
-    columns: Mapping[str, Any],
-    rows: int,
-    declared: Array | None,
-    request: LoadOptions,
-    inferred: list[str],
+    table: Table, columns: RoleColumns, declared: Array | None, request: LoadOptions, inferred: list[str]
 ) -> tuple[endings.Endings, LoadOptions]:
     """Also the request, with an alignment if NaN rewards have settled it."""
-    marked, own = endings.marks(columns, rows, table.seams), endings.delimited(columns, rows, declared)
-    dummies = _dummies(columns, rows, marked, own, request)
+    marked, own = endings.marks(columns, table.seams), endings.delimited(columns, declared)
+    dummies = _dummies(columns, marked, own, request)
     if dummies is not None:
         marked |= np.roll(dummies, -1)
         if not request.alignment:
@@ -126,22 +116,20 @@ def _read_endings(
         flags.check_meaning(columns, request)
     elif not (columns.keys() & {*FLAGS} or "terminated" in request.keys):
         inferred.append("There are no flags, so no step is terminated or truncated.")
-    read = flags.read_flags(columns, rows, declared, dummies, request, inferred)
+    read = flags.read_flags(columns, declared, dummies, request, inferred)
     return endings.settle(columns, read, marked, own, declared, request, inferred), request
 
 
-def _dummies(
-    columns: Mapping[str, Any], rows: int, marked: Array, own: Array | None, request: LoadOptions
-) -> Array | None:
+def _dummies(columns: RoleColumns, marked: Array, own: Array | None, request: LoadOptions) -> Array | None:
     """The rows with a NaN for a reward, if they are the first of every episode."""
-    one_each = "next_obs" not in columns and next(leaves_of(columns["obs"])).rows == rows
+    one_each = "next_obs" not in columns and columns["obs"].rows == columns.rows
     if not one_each or request.alignment not in (None, "dummy_row"):
         return None
-    nans = boundaries.nan_starts(columns, rows)
-    if nans is None or (rows > 1 and nans.all()):
+    nans = boundaries.nan_starts(columns)
+    if nans is None or (columns.rows > 1 and nans.all()):
         return None
     before_nan = np.roll(nans, -1)
     if own is not None:
         return nans if np.array_equal(before_nan, own | marked) else None
-    last = marked | flags.read_flags(columns, rows, None, nans, request, []).any
+    last = marked | flags.read_flags(columns, None, nans, request, []).any
     return None if (last & ~before_nan).any() else nans

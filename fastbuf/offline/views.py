@@ -2,25 +2,24 @@
 
 import tempfile
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import MAX_DEPTH
-from fastbuf.offline.columns import Column, Deferred, children, column_of, has_rows
+from fastbuf.offline.columns import Column, Deferred, Tree, children, column_of, has_rows
 
 
-def mapped(
-    tree: Mapping[Any, Any], change: Callable[[Column], Column], prefix: str = "", depth: int = 0
-) -> dict[Any, Any]:
+def mapped(tree: Tree, change: Callable[[Column], Column], prefix: str = "", depth: int = 0) -> Tree:
     """The same tree, in which each column is changed when it is used."""
 
-    def view(node: Any, name: str) -> Any:
+    def view(node: object, name: str) -> object:
         if (inner := children(node)) is not None:
             return mapped(inner, change, f"{name}/", depth + 1) if depth <= MAX_DEPTH else node
         return Deferred(cache(lambda: change(column_of(node, name)))) if has_rows(node) else node
@@ -105,7 +104,7 @@ def streamed(
     return Column(name, shape, dtype, read)
 
 
-def _concatenated(blocks: list[Array], shape: Shape, dtype: np.dtype[Any]) -> Array:
+def _concatenated(blocks: list[Array], shape: Shape, dtype: DTypeLike) -> Array:
     if len(blocks) == 1:
         return blocks[0]
     return np.concatenate(blocks) if blocks else np.empty((0, *shape[1:]), dtype)

@@ -1,1 +1,23 @@
 """File types and table libraries. Each gives a tree of arrays, and knows nothing of steps."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tokenize import TokenError
+
+# zipfile raises RuntimeError for encrypted members, and a subclass of it for unknown compression.
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, TokenError)
+
+
+@contextmanager
+def reading(what: str, errors: tuple[type[Exception], ...] = DAMAGE) -> Iterator[None]:
+    """Give every way in which a file can be broken one error."""
+    try:
+        yield
+    except errors as error:
+        raise ValueError(damaged(what, error)) from None
+
+
+def damaged(what: str, cause: object) -> str:
+    return f"{what} is damaged or cut short ({cause}). Copy or write the file again."

@@ -1,9 +1,9 @@
 """Arrow tables, and Parquet and Arrow files. Lists become axes, and structs become groups."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fastbuf._util.extras import require
 from fastbuf.arrays import Array
 from fastbuf.offline import columns, views
 from fastbuf.offline.columns import Column, Deferred
-from fastbuf.offline.containers import images
+from fastbuf.offline.containers import images, reading
 
 PARQUET = b"PAR1"
 IPC = (b"ARROW1", b"\xff\xff\xff\xff")  # a file, or a stream as Hugging Face's datasets write
@@ -21,7 +21,7 @@ _Pieces = Callable[[str, int], Iterator[Any]]
 _FIRST_ROWS = 16  # read to learn the size of a row
 
 
-class ArrowTree(dict[str, Any]):
+class ArrowTree(dict[str, object]):
     """Keeps its table, for formats whose rows are whole episodes."""
 
     table: Any = None
@@ -31,20 +31,15 @@ def _pyarrow(user: str = "An Arrow table", module: str = "pyarrow") -> Any:
     return require(module, user, "parquet")
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    pa = _pyarrow(name)
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{name} is damaged or cut short ({error}). Copy or write the file again.") from None
+def _reading(name: str) -> AbstractContextManager[None]:
+    return reading(name, (_pyarrow(name).ArrowException, OSError))
 
 
-def is_table(source: Any) -> bool:
+def is_table(source: object) -> bool:
     return hasattr(source, "__arrow_c_stream__") and not hasattr(source, "dtype")
 
 
-def tree(source: Any) -> ArrowTree:
+def tree(source: object) -> ArrowTree:
     table = _pyarrow().table(source)
 
     def pieces(key: str, start: int) -> Iterator[Any]:
@@ -58,7 +53,7 @@ def tree(source: Any) -> ArrowTree:
     return found
 
 
-def ipc(source: Any, name: str, start: bytes) -> ArrowTree:
+def ipc(source: str | IO[bytes], name: str, start: bytes) -> ArrowTree:
     """A path is mapped into memory, not read, unless it is compressed."""
     pa = _pyarrow(f"The Arrow file {name}")
     with _reading(name):
@@ -69,7 +64,7 @@ def ipc(source: Any, name: str, start: bytes) -> ArrowTree:
     return tree(table)
 
 
-def parquet(sources: Sequence[Any], name: str) -> ArrowTree:
+def parquet(sources: Sequence[str | IO[bytes]], name: str) -> ArrowTree:
     """Files with the same columns, as one table. Each is open only while it is read."""
     pq = _pyarrow(f"The Parquet file {name}", "pyarrow.parquet")
     labels = [str(source) if len(sources) > 1 else name for source in sources]
@@ -108,11 +103,11 @@ def parquet(sources: Sequence[Any], name: str) -> ArrowTree:
 def _tree(schema: Any, rows: int, pieces: _Pieces) -> ArrowTree:
     pa = _pyarrow()
 
-    def node(kind: Any, path: tuple[str, ...]) -> Any:
-        if pa.types.is_struct(kind):
-            if {field.name for field in kind} == {"bytes", "path"}:  # how Hugging Face stores an image
+    def node(datatype: Any, path: tuple[str, ...]) -> object:
+        if pa.types.is_struct(datatype):
+            if {field.name for field in datatype} == {"bytes", "path"}:  # how Hugging Face stores an image
                 return Deferred(cache(lambda: images.decoded(column(path, "bytes"))))
-            return {field.name: node(field.type, (*path, field.name)) for field in kind}
+            return {field.name: node(field.type, (*path, field.name)) for field in datatype}
         return Deferred(cache(partial(column, path)))
 
     def column(path: tuple[str, ...], *inner: str) -> Column:
@@ -166,7 +161,7 @@ def _ragged(name: str) -> ValueError:
     )
 
 
-def unnested(table: Any, key: str) -> tuple[Any, Array]:
+def unnested(table: Any, key: str) -> tuple[object, Array]:
     """The items of a column of lists as one column, and the length of each list."""
     pa, compute = _pyarrow(), _pyarrow(module="pyarrow.compute")
     items = tree(pa.table({key: compute.list_flatten(table[key])}))

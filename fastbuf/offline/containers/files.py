@@ -1,11 +1,11 @@
 """Open a file as a tree of arrays. Its content says what it is, whatever its name."""
 
 import zipfile
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO
 
-from fastbuf.offline.containers import arrow, hdf5, npz, zarr
+from fastbuf.offline.columns import Tree
+from fastbuf.offline.containers import arrow, hdf5, npz, reading, zarr
 
 _UNPACK = "is compressed as a whole. Unpack it first."
 _OTHER_FORMATS = {
@@ -21,7 +21,7 @@ _OTHER_FORMATS = {
 }
 
 
-def open_file(source: Any, name: str, stack: ExitStack) -> Mapping[Any, Any]:
+def open_file(source: str | IO[bytes], name: str, stack: ExitStack) -> Tree:
     """The arrays of a path, or of a binary file object. `stack` closes what is opened."""
     file = stack.enter_context(_open_path(source)) if isinstance(source, str) else source
     file.seek(0)
@@ -35,8 +35,7 @@ def open_file(source: Any, name: str, stack: ExitStack) -> Mapping[Any, Any]:
     if start.startswith(arrow.IPC):
         return arrow.ipc(source, name, start)
     if hdf5.is_file(file):
-        tree: Mapping[Any, Any] = stack.enter_context(hdf5.open_file(source, name))
-        return tree
+        return hdf5.open_file(source, name, stack)
     for magic, problem in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise ValueError(f"{name} {problem}")
@@ -58,8 +57,8 @@ def _open_path(path: str) -> IO[bytes]:
         raise
 
 
-def _open_zip(source: Any, file: IO[bytes], name: str, stack: ExitStack) -> Mapping[Any, Any]:
-    with npz.reading(name):
+def _open_zip(source: str | IO[bytes], file: IO[bytes], name: str, stack: ExitStack) -> Tree:
+    with reading(name):
         archive = stack.enter_context(zipfile.ZipFile(file))
     if archive.namelist()[:1] == ["manifest.json"]:
         raise ValueError(f"{name} is a checkpoint. Open it with fastbuf.load.")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fastbuf.fields import MAX_DEPTH
-from fastbuf.offline.columns import Column, Deferred, column_of
-from fastbuf.offline.containers import npz, zarr
+from fastbuf.offline.columns import Column, Deferred, Tree, column_of
+from fastbuf.offline.containers import reading, zarr
 from fastbuf.offline.groups import natural
 from fastbuf.report import listing
 
@@ -21,7 +21,7 @@ _TENSORDICT = "meta.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with npz.reading(str(path)):
+    with reading(str(path)):
         return dict(json.loads(path.read_bytes()))
 
 
@@ -31,7 +31,7 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names, key=natural)]
 
 
-def as_tree(folder: Path) -> dict[str, Any] | None:
+def as_tree(folder: Path) -> Tree | None:
     """A zarr store, a memory-mapped TensorDict, or an .npy file for each column."""
     if any((folder / marker).is_file() for marker in zarr.MARKERS):
         return zarr.open_folder(folder)
@@ -40,9 +40,8 @@ def as_tree(folder: Path) -> dict[str, Any] | None:
     entries = _entries(folder)
     if any(map(_is_data, entries)):
         return None
-    return {
-        path.stem: Deferred(partial(_npy, path)) for path in entries if path.suffix.lower() == ".npy"
-    } or None
+    arrays = [path for path in entries if path.suffix.lower() == ".npy"]
+    return {path.stem: Deferred(partial(_npy, path)) for path in arrays} or None
 
 
 def _npy(path: Path) -> Column:
@@ -58,11 +57,11 @@ def is_tensordict(folder: Path) -> bool:
     return (folder / _TENSORDICT).is_file() and "_type" in read_json(folder / _TENSORDICT)
 
 
-class _TensorDict(dict[str, Any]):
+class _TensorDict(dict[str, object]):
     names: list[str | None] | None = None  # of the batch axes
 
 
-def tensordict(folder: Path, depth: int = 0) -> dict[str, Any]:
+def tensordict(folder: Path, depth: int = 0) -> Tree:
     """What `TensorDict.memmap` writes. Its own reader would unpickle the entries that are no tensors."""
     found, entries = _TensorDict(), read_json(folder / _TENSORDICT)
     found.names = entries.get("_names")
@@ -80,7 +79,7 @@ def _memmap(path: Path, entry: dict[str, Any]) -> Column:
         raise ValueError(f"NumPy cannot map {path}. Pass tensordict.TensorDict.load_memmap(folder).")
     if not math.prod(shape):
         return column_of(np.empty(shape, dtype), path.stem)
-    with npz.reading(str(path)):
+    with reading(str(path)):
         return column_of(np.memmap(path, dtype, "r", shape=shape), path.stem)
 
 
@@ -110,11 +109,8 @@ def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
 
 
 def _note_held_out(paths: list[Path]) -> list[str]:
-    names = [
-        path.name
-        for path in paths
-        if {"val", "valid", "validation", "test", "eval"} & {*re.split("[^a-z]", path.name.lower())}
-    ]
+    held_out = {"val", "valid", "validation", "test", "eval"}
+    names = [path.name for path in paths if held_out & {*re.split("[^a-z]", path.name.lower())}]
     note = f"The name {listing(names, 3)} suggests held-out data, but it is loaded with the rest."
     return [note] if 0 < len(names) < len(paths) else []
 

@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import IO, Any
 
 import numpy as np
 
 from fastbuf._util.extras import require
 from fastbuf.arrays import Array
-from fastbuf.offline.columns import Column, column_of, is_hdf5
+from fastbuf.offline.columns import Column, Tree, column_of, is_hdf5
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 # Holds the compressed chunks that two reads share. The default of 1 MiB would inflate them twice.
@@ -26,10 +27,11 @@ def is_file(file: IO[bytes]) -> bool:
     return False
 
 
-def open_file(source: Any, name: str) -> Any:
+def open_file(source: str | IO[bytes], name: str, stack: ExitStack) -> Tree:
     h5py = require("h5py", f"The HDF5 file {name}", "hdf5")
     try:
-        return h5py.File(source, "r", rdcc_nbytes=_CACHE_BYTES)
+        tree: Tree = stack.enter_context(h5py.File(source, "r", rdcc_nbytes=_CACHE_BYTES))
+        return tree
     except OSError as error:
         raise ValueError(
             f"{name} cannot be opened ({error}). It is damaged, cut short or still being written."
@@ -41,7 +43,7 @@ def attributes(node: Any) -> Mapping[str, Any]:
     return node.attrs if is_hdf5(node) else {}
 
 
-def names(group: Any, path: str = "") -> list[str]:
+def names(group: Any, path: str) -> list[str]:
     """What the group at `path` holds."""
     found: list[bytes] = []
     group.id.links.iterate(found.append, obj_name=path.encode() or b".")

@@ -40,7 +40,6 @@ def _decode(av: Any, path: Path, times: Array, tolerance: float) -> Iterator[Arr
         # From an open file and as MP4, so that FFmpeg follows no URL and no playlist.
         with path.open("rb") as file, av.open(file, format="mp4") as container:
             stream, frame = container.streams.video[0], None
-            decoded: Iterator[Any] = iter(())
             for time in times.tolist():
                 if frame is None or not -tolerance <= time - frame.time <= _SEEK_SECONDS:
                     container.seek(int(max(time - tolerance, 0) / stream.time_base), stream=stream)

@@ -1,7 +1,5 @@
 """Zarr stores, as a folder or zipped, with zarr 2 or 3."""
 
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -13,25 +11,25 @@ from fastbuf._util.extras import require
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array
 from fastbuf.offline import columns, views
-from fastbuf.offline.columns import Column, Deferred
+from fastbuf.offline.columns import Column, Deferred, Tree
+from fastbuf.offline.containers import DAMAGE
 
 MARKERS = (".zgroup", "zarr.json")
 _PICKLED = "{!r} holds pickled objects, and unpickling can run any code. Choose other arrays with keys=."
-_DAMAGE = (ValueError, RuntimeError, OSError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 
 
 @contextmanager
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (*DAMAGE, KeyError) as error:
         raise ValueError(
             f"{what} cannot be read ({error}). It is damaged or cut short, or its codec has to be registered "
             "with numcodecs first."
         ) from None
 
 
-def is_group(source: Any) -> bool:
+def is_group(source: object) -> bool:
     return type(source).__module__.startswith("zarr.") and hasattr(source, "group_keys")
 
 
@@ -40,14 +38,14 @@ def is_in(members: Sequence[str]) -> bool:
     return any(name.rpartition("/")[2] in MARKERS for name in members)
 
 
-def open_folder(path: Path) -> dict[str, Any]:
+def open_folder(path: Path) -> Tree:
     zarr = require("zarr", f"The zarr store {path}", "zarr")
     # As a store, so that nothing in the path is taken for a URL.
     store = (getattr(zarr.storage, "LocalStore", None) or zarr.storage.DirectoryStore)(str(path))
     return _tree(zarr, store, [file.relative_to(path).as_posix() for file in path.rglob("*")], path)
 
 
-def open_zip(path: str, members: Sequence[str], stack: ExitStack) -> dict[str, Any]:
+def open_zip(path: str, members: Sequence[str], stack: ExitStack) -> Tree:
     zarr = require("zarr", f"The zarr store {path}", "zarr")
     store = zarr.storage.ZipStore(path, mode="r")
     found = _tree(zarr, store, members, None)
@@ -55,11 +53,11 @@ def open_zip(path: str, members: Sequence[str], stack: ExitStack) -> dict[str, A
     return found
 
 
-def _tree(zarr: Any, store: Any, members: Sequence[str], folder: Path | None) -> dict[str, Any]:
+def _tree(zarr: Any, store: object, members: Sequence[str], folder: Path | None) -> Tree:
     """Each array is opened by itself, since zarr lists no group that holds one which it cannot read."""
     nodes = {node for node, _, file in (m.rpartition("/") for m in members) if file in (*MARKERS, ".zarray")}
     root = min(nodes, key=len)  # an archive may hold the store's own folder
-    found = {}
+    found: dict[str, object] = {}
     for node in sorted(nodes - {root}):
         name = node.removeprefix(root).lstrip("/")
         # Opened again when it is used, since thousands of open arrays take much memory.
@@ -75,25 +73,17 @@ def _tree(zarr: Any, store: Any, members: Sequence[str], folder: Path | None) ->
     return found
 
 
-def tree(group: Any) -> dict[str, Any]:
+def tree(group: Any) -> Tree:
     """Of a group that is open already."""
     with _reading(f"The zarr group {group.name!r}"):
         groups, arrays = dict(group.groups()), dict(group.arrays())
-    found = {key: tree(inner) for key, inner in groups.items()}
-    return dict(
-        sorted(
-            (
-                found
-                | {
-                    key: _node(array, array.path, partial(group.__getitem__, key), None)
-                    for key, array in arrays.items()
-                }
-            ).items()
-        )
-    )
+    found: dict[str, object] = {key: tree(inner) for key, inner in groups.items()}
+    for key, array in arrays.items():
+        found[key] = _node(array, array.path, partial(group.__getitem__, key), None)
+    return {key: found[key] for key in sorted(found)}
 
 
-def _node(array: Any, name: str, reopen: Callable[[], Any], folder: Path | None) -> Any:
+def _node(array: Any, name: str, reopen: Callable[[], object], folder: Path | None) -> object:
     if "pickle" in _codecs(array):
         return columns.refused(_PICKLED.format(name))
     return Deferred(lambda: _column(reopen(), name, folder)) if array.shape else array

@@ -1,11 +1,9 @@
 """Each module here recognises one layout, and says what its columns mean. `table.py` does the rest."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from fastbuf.nesting import leaves_of
-from fastbuf.offline.columns import find
+from fastbuf.offline.columns import Tree, find
 from fastbuf.offline.formats import (
     d3rlpy,
     diffusion_policy,
@@ -28,19 +26,22 @@ _OF_GROUPS = (robomimic, maniskill, minari, d3rlpy, numbered)
 _OF_COLUMNS = (tianshou, diffusion_policy, imitation, torchrl, lerobot, ogbench, dreamer, tdmpc2)
 
 
-def tables(mapping: Mapping[Any, Any], request: LoadOptions) -> list[Table]:
+def tables(mapping: Tree, request: LoadOptions) -> list[Table]:
     """The tables of the first format that fits, or else the tree as it is."""
     source = DatasetTree(mapping, request.episodes)
     # Keys that lead from the root into one group ask for just that group.
-    given = [name for names in request.keys.values() for name in leaves_of(names or ())]
+    given = [name for name in leaves_of(request.keys) if name]
     from_root = request.episodes is None and any(find(source.tree, name) is not None for name in given)
-    for module in (*(() if from_root else _OF_GROUPS), *_OF_COLUMNS):
-        if found := module.tables(source, request):
-            return list(found)
+    for grouped in () if from_root else _OF_GROUPS:
+        if runs := grouped.tables(source, request):
+            return list(runs)
+    for flat in _OF_COLUMNS:
+        if table := flat.table(source, request):
+            return [table]
     return [Table(source.tree)]
 
 
-def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
+def folder_table(folder: Path, request: LoadOptions) -> Table | None:
     """The same for the formats that spread over a folder."""
     minari.check_folder(folder)
-    return lerobot.folder_tables(folder, request) or torchrl.folder_tables(folder, request)
+    return lerobot.folder_table(folder, request) or torchrl.folder_table(folder, request)

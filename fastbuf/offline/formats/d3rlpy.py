@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from typing import Any
 
 from fastbuf.offline import groups
-from fastbuf.offline.columns import TUPLE_PART, tree_of
+from fastbuf.offline.columns import TUPLE_PART, Tree, tree_of
 from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.steps import LoadOptions, Table
 
@@ -30,7 +29,7 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
             "damaged. Write it again."
         )
 
-    def tree(label: str) -> Any:
+    def tree(label: str) -> Tree:
         return tree_of({name: source.tree[key] for name, key in places[label].items()})
 
     episodes = groups.EpisodeGroups(

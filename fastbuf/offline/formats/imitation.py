@@ -12,7 +12,7 @@ _TIME_LIMITS = (
 )
 
 
-def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
+def table(source: DatasetTree, request: LoadOptions) -> Table | None:
     if not {"obs", "acts", "terminal"} <= {*source.keys}:
         return None
     tree, table = dict(source.tree), source.given.table if isinstance(source.given, arrow.ArrowTree) else None
@@ -29,4 +29,4 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     else:
         return None
     named = {"terminated", "truncated"} & request.keys.keys()
-    return [Table(tree, "imitation", ends=ends, notes=[] if named else [_TIME_LIMITS])]
+    return Table(tree, "imitation", ends=ends, notes=[] if named else [_TIME_LIMITS])

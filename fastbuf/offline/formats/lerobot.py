@@ -11,7 +11,7 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.offline import boundaries, views
-from fastbuf.offline.columns import Column, Deferred, column_of, readable, refused
+from fastbuf.offline.columns import Column, Deferred, NestedNames, Tree, column_of, readable, refused
 from fastbuf.offline.containers import arrow, folders, video
 from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.groups import natural
@@ -24,23 +24,22 @@ _DONE = (
 )
 
 
-def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
+def table(source: DatasetTree, request: LoadOptions) -> Table | None:
     """One Parquet file, or a table of its rows."""
     is_ours = {"episode_index", "frame_index"} <= {*source.keys} and any(map(_is_observation, source.keys))
-    return [_table(source.tree, request, {})] if is_ours else None
+    return _table(source.tree, request, {}) if is_ours else None
 
 
 def _is_observation(key: str) -> bool:
     return key.startswith("observation.")
 
 
-def _table(tree: Mapping[str, Any], request: LoadOptions, left_out: Mapping[str, str]) -> Table:
-    roles: dict[str, Any] = {"episode": "episode_index", "step": "frame_index"}
+def _table(tree: Tree, request: LoadOptions, left_out: Mapping[str, str]) -> Table:
+    roles: dict[str, NestedNames] = {"episode": "episode_index", "step": "frame_index"}
     notes = []
     if "obs" not in request.keys:
-        reasons = {key: "text" for key in tree if _is_observation(key) and _is_text(tree[key], key)} | dict(
-            left_out
-        )
+        reasons = {key: "text" for key in tree if _is_observation(key) and _is_text(tree[key], key)}
+        reasons.update(left_out)
         if parts := [key for key in tree if _is_observation(key) and key not in reasons]:
             roles["obs"] = one_or_dict(parts)
         notes += [
@@ -58,17 +57,17 @@ def _table(tree: Mapping[str, Any], request: LoadOptions, left_out: Mapping[str,
     return Table(tree, "LeRobot", roles, ["timestamp", "index"], notes=notes)
 
 
-def _is_text(node: Any, name: str) -> bool:
+def _is_text(node: object, name: str) -> bool:
     column = None if "image" in name else readable(node, name)  # which would need the decoder
     return column is not None and column.dtype.kind not in "biuf"
 
 
-def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
+def folder_table(folder: Path, request: LoadOptions) -> Table | None:
     path = folder / "meta" / "info.json"
     info = folders.read_json(path) if path.is_file() else {}
     if "codebase_version" not in info or "features" not in info:
         return None
-    tree: dict[str, Any] = dict(_parquet(folder / "data"))
+    tree = dict(_parquet(folder / "data"))
     episode = column_of(tree["episode_index"], "episode_index").whole()
     notes = []
     if len(episode) != info.get("total_frames", len(episode)):
@@ -78,13 +77,10 @@ def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
         )
     times = column_of(tree["timestamp"], "timestamp").whole().astype(np.float64)
     if request.split is not None:
-        chosen = _of_split(info, request.split, episode)
+        chosen = _of_split(info.get("splits") or {}, request.split, episode)
         spans = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
-        tree, episode, times = (
-            views.mapped(tree, partial(views.sliced, spans=spans)),
-            episode[chosen],
-            times[chosen],
-        )
+        tree = dict(views.mapped(tree, partial(views.sliced, spans=spans)))
+        episode, times = episode[chosen], times[chosen]
     ends = np.flatnonzero(boundaries.changes(episode)) + 1
     left_out = {}
     for key, feature in info["features"].items():
@@ -96,7 +92,7 @@ def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
             left_out[key] = "a quantized depth video"
             tree[key] = refused(f"{key!r} is {left_out[key]}, which only LeRobot decodes. Leave it out.")
     table = _table(tree, request, left_out)
-    return [replace(table, ends=ends, notes=[*notes, *table.notes], split=request.split)]
+    return replace(table, ends=ends, notes=[*notes, *table.notes], split=request.split)
 
 
 def _parquet(folder: Path) -> arrow.ArrowTree:
@@ -108,9 +104,8 @@ def _parquet(folder: Path) -> arrow.ArrowTree:
     return arrow.parquet(files, files[0])
 
 
-def _of_split(info: Mapping[str, Any], split: str, episode: Array) -> Array:
+def _of_split(splits: Mapping[str, str], split: str, episode: Array) -> Array:
     """A bool for each row. A split is a range of episodes, as "0:50"."""
-    splits = info.get("splits") or {}
     if not (bounds := re.fullmatch(r"(\d+):(\d+)", splits.get(split, ""))):
         raise ValueError(f"The data has no split {split!r}. Pass one of {listing(list(splits))}.")
     chosen = (episode >= int(bounds[1])) & (episode < int(bounds[2]))
@@ -125,18 +120,13 @@ def _video(
     folder: Path, info: Mapping[str, Any], key: str, episodes: Array, ends: Array, times: Array
 ) -> Column:
     """Version 2 has a file for each episode. Version 3 says where in which file each starts."""
-    places: list[dict[str, int]]
     if "episode_chunk" in info["video_path"]:
         places = [{"episode_chunk": n // info["chunks_size"], "episode_index": n} for n in episodes.tolist()]
     else:
         meta = _parquet(folder / "meta" / "episodes")
-        listed, chunk, file, start = (
-            column_of(meta[name], name).whole()
-            for name in (
-                "episode_index",
-                *(f"videos/{key}/{n}" for n in ("chunk_index", "file_index", "from_timestamp")),
-            )
-        )
+        listed = column_of(meta["episode_index"], "episode_index").whole()
+        names = [f"videos/{key}/{name}" for name in ("chunk_index", "file_index", "from_timestamp")]
+        chunk, file, start = (column_of(meta[name], name).whole() for name in names)
         row_of = {number: row for row, number in enumerate(listed.tolist())}
         if absent := {*episodes.tolist()} - row_of.keys():
             raise ValueError(f"{folder}/meta/episodes lacks episode {min(absent)}. Download it again.")

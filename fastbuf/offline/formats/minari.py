@@ -1,6 +1,5 @@
 """Minari: its HDF5 file, `episode_i/{observations, actions, ...}`, or a `MinariDataset` through its API."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from fastbuf.fields import Spec, read_spec
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import groups
-from fastbuf.offline.columns import Column, find
+from fastbuf.offline.columns import Column, children, find
 from fastbuf.offline.containers import folders, images
 from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.steps import LoadOptions, Table
@@ -21,9 +20,8 @@ _JPEG = [0xFF, 0xD8, 0xFF, 0xE0, 0, 16, *b"JFIF"]
 
 def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     paths = source.episodes("episode")
-    if not paths or not DatasetTree(find(source.tree, paths[0])).has(
-        "observations", "terminations", "truncations"
-    ):
+    first = children(find(source.tree, paths[0])) if paths else None
+    if not DatasetTree(first or {}).has("observations", "terminations", "truncations"):
         return None
     episodes = groups.in_groups(source.tree, paths, request.split)
 
@@ -55,7 +53,7 @@ def check_folder(folder: Path) -> None:
         )
 
 
-def is_dataset(source: Any) -> bool:
+def is_dataset(source: object) -> bool:
     return hasattr(source, "iterate_episodes") and hasattr(source, "total_steps")
 
 
@@ -73,7 +71,7 @@ def with_spaces(dataset: Any, request: LoadOptions) -> LoadOptions:
     )
 
 
-def _declared(space: Any, role: str, request: LoadOptions) -> "Spec | None":
+def _declared(space: object, role: str, request: LoadOptions) -> "Spec | None":
     if role in request.keys:
         return None
     try:
@@ -85,12 +83,8 @@ def _declared(space: Any, role: str, request: LoadOptions) -> "Spec | None":
         ) from None
 
 
-def dataset_tables(dataset: Any, request: LoadOptions) -> Iterator[Table]:
-    """The API decodes images and honours filters. One episode is in memory at a time."""
-    return (_table(episode, request) for episode in dataset.iterate_episodes())
-
-
-def _table(episode: Any, request: LoadOptions) -> Table:
+def episode_table(episode: Any, request: LoadOptions) -> Table:
+    """One of `iterate_episodes()`, which decodes images and honours filters."""
     steps = len(episode.rewards)
 
     def of_steps(info: Any) -> Any:  # the first of T + 1 came from the reset

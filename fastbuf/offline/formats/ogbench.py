@@ -9,20 +9,21 @@ from fastbuf.offline.steps import LoadOptions, Table
 _NEEDED = {"observations", "actions", "terminals"}
 _TASK = {"rewards", "masks"}
 _STATE = {"qpos", "qvel", "button_states", "oracle_reps"}
+_ROLES = {"truncated": "terminals"}
 _TIME_LIMITS = (
     "All episodes have one length, so 'terminals' is taken for time limits, as in OGBench. If nothing can "
     "follow these steps, pass keys={'terminated': 'terminals'}."
 )
 
 
-def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
+def table(source: DatasetTree, request: LoadOptions) -> Table | None:
     keys = {*source.keys}
     if not _NEEDED <= keys <= _NEEDED | _TASK | _STATE | {"next_observations", "valids"}:
         return None
     terminals, actions = source.column("terminals"), source.column("actions")
-    if len(keys & _TASK) == 1 or not (
-        terminals and actions and actions.shape and terminals.is_one_for_each_of(actions.rows)
-    ):
+    if len(keys & _TASK) == 1 or not (actions and actions.shape):
+        return None
+    if not terminals or not terminals.is_one_for_each_of(actions.rows):
         return None
     flags = terminals.whole() != 0
     if "valids" in keys:
@@ -37,19 +38,10 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     if (masks := source.column("masks")) and (is_file or np.array_equal(masks.whole() == 0, flags)):
         return None  # they say that these are terminal states
     alignment = "final_row" if is_file else None
-    return [
-        Table(
-            source.tree,
-            "OGBench",
-            {"truncated": "terminals"},
-            ends=ends,
-            alignment=alignment,
-            notes=[_TIME_LIMITS],
-        )
-    ]
+    return Table(source.tree, "OGBench", _ROLES, ends=ends, alignment=alignment, notes=[_TIME_LIMITS])
 
 
-def _compact(source: DatasetTree, flags: Array) -> list[Table] | None:
+def _compact(source: DatasetTree, flags: Array) -> Table | None:
     """A row for each observation. `valids` is 0 on an episode's last, and `terminals` 1 on its last two."""
     valids, masks = source.column("valids"), source.column("masks")
     if not valids or not valids.is_one_for_each_of(len(flags)) or not len(flags):
@@ -62,4 +54,4 @@ def _compact(source: DatasetTree, flags: Array) -> list[Table] | None:
     if masks:
         tree["masks"] = np.roll((masks.whole() != 0) | last, 1)
     ends = np.flatnonzero(last) + 1
-    return [Table(tree, "OGBench", {"truncated": "terminals"}, ["valids"], ends, alignment="final_row")]
+    return Table(tree, "OGBench", _ROLES, ["valids"], ends, alignment="final_row")

@@ -9,7 +9,7 @@ import numpy as np
 from fastbuf.arrays import Array, Shape, as_array
 from fastbuf.fields import Field, read_spec
 from fastbuf.nesting import leaves_of
-from fastbuf.offline.columns import Column, ranges
+from fastbuf.offline.columns import Column, NestedColumns, Tree, ranges
 from fastbuf.offline.report import count_dropped
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, Table, merged
 from fastbuf.offline.table import read_table
@@ -19,7 +19,7 @@ from fastbuf.report import NO_STEP, OVER_CAPACITY
 _NAME = "a Stable-Baselines3 buffer"
 
 
-def is_buffer(source: Any) -> bool:
+def is_buffer(source: object) -> bool:
     return all(hasattr(source, name) for name in ("buffer_size", "n_envs", "pos", "full"))
 
 
@@ -72,7 +72,7 @@ def read_sb3(buffer: Any, request: LoadOptions) -> DatasetSteps:
     return loaded
 
 
-def _table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
+def _table(buffer: Any, env: int, steps: int) -> Tree:
     """The newest `steps` steps of one env."""
     oldest = buffer.pos - steps
 
@@ -83,7 +83,7 @@ def _table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
 
         return Column(name, (rows, *shape), ring.dtype, read)
 
-    def observations(name: str, rows: int) -> Any:
+    def observations(name: str, rows: int) -> NestedColumns:
         rings, space = getattr(buffer, name), buffer.observation_space
         if isinstance(rings, Mapping):
             return {key: column(f"{name}/{key}", ring, space[key].shape, rows) for key, ring in rings.items()}
@@ -103,14 +103,14 @@ def _table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
     return table | {"terminals": (dones.read(0, steps) != 0) & ~timed_out, "timeouts": timed_out}
 
 
-def _storage_table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
+def _storage_table(buffer: Any, env: int, steps: int) -> Tree:
     """The same from `fastbuf.integrations.sb3.ReplayBuffer`, which has a `storage` and no rings."""
     storage, space = buffer.storage, buffer.observation_space
     ids = storage.stats()["added"] + buffer.n_envs * np.arange(-steps, 0) + env
     fields = storage.fields | {"steps": Field((), "int64")}
     row_bytes = sum(field.nbytes for field in leaves_of(fields))
 
-    def column(name: str, shape: Shape = (), key: Any = None, n_step: int = 1) -> Column:
+    def column(name: str, shape: Shape = (), key: str | None = None, n_step: int = 1) -> Column:
         dtype = (fields[name] if key is None else fields[name][key]).dtype
 
         def read(start: int, stop: int) -> Array:
@@ -122,7 +122,7 @@ def _storage_table(buffer: Any, env: int, steps: int) -> dict[str, Any]:
 
         return Column(name if key is None else f"{name}/{key}", (steps, *shape), dtype, read)
 
-    def observations(name: str) -> Any:
+    def observations(name: str) -> NestedColumns:
         if isinstance(fields[name], Mapping):
             return {key: column(name, space[key].shape, key) for key in fields[name]}
         return column(name, space.shape)

@@ -1,18 +1,17 @@
 """What a format looks at to recognise itself."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from fastbuf.offline import groups, names
-from fastbuf.offline.columns import Column, children, has_rows, readable, tree_of
+from fastbuf.offline.columns import Column, NestedNames, Tree, children, has_rows, readable, tree_of
 
 
 class DatasetTree:
     """A tree, whose top-level names are looked up without letter case or punctuation."""
 
-    def __init__(self, given: Mapping[Any, Any], pattern: str | None = None) -> None:
+    def __init__(self, given: Tree, pattern: str | None = None) -> None:
         self.given, self.tree = given, tree_of(given)
-        self.keys = [key for key in groups.keys_of(self.tree) if isinstance(key, str)]
+        self.keys = [key for key in groups.keys_at(self.tree) if isinstance(key, str)]
         self._spelled = {names.plain(key): key for key in self.keys}
         self.chosen = None if pattern is None else groups.matching(self.tree, pattern)
         if self.chosen == []:
@@ -47,11 +46,8 @@ class DatasetTree:
         if paths is None:
             inner = self.group(folder) if folder else self
             lead = f"{self.name(folder)}/" if folder else ""
-            found = [
-                lead + key
-                for key in (inner.keys if inner else ())
-                if names.plain(lead + key).startswith(prefix)
-            ]
+            inside = [lead + key for key in inner.keys] if inner else []
+            found = [path for path in inside if names.plain(path).startswith(prefix)]
             paths = sorted((path for path in found if groups.is_group(self.tree, path)), key=groups.natural)
         return paths if any(names.plain(path).removeprefix(prefix).isdigit() for path in paths) else []
 
@@ -61,6 +57,6 @@ class DatasetTree:
         return [key for key, node in steps if names.role_of(key) in (None, "obs") and has_rows(node)]
 
 
-def one_or_dict(parts: Sequence[str], prefix: str = "") -> Any:
+def one_or_dict(parts: Sequence[str], prefix: str = "") -> NestedNames:
     """As `keys=` names a single array, or a dict of several."""
     return prefix + parts[0] if len(parts) == 1 else {key: prefix + key for key in parts}

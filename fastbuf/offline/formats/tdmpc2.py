@@ -9,7 +9,7 @@ from fastbuf.offline.steps import LoadOptions, Table
 _LONGEST_EPISODE_BYTES = 1 << 24  # of its rewards. A file may declare any size.
 
 
-def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
+def table(source: DatasetTree, request: LoadOptions) -> Table | None:
     obs, reward = source.name("obs"), source.column("reward")
     if not obs or not source.has("action") or not reward or source.has("next_obs"):
         return None
@@ -19,5 +19,5 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
         return None
     table = Table(source.tree, "TD-MPC2")
     if len(reward.shape) > 1 + len(request.reward_shape) and reward.shape[1] > 1:
-        return [torchrl.folded(table, torchrl.lanes(reward.shape[:2], 1), 2)]
-    return [table]
+        return torchrl.folded(table, torchrl.lanes(reward.shape[:2], 1), 2)
+    return table

@@ -11,7 +11,7 @@ from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.steps import LoadOptions, Table
 
 
-def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
+def table(source: DatasetTree, request: LoadOptions) -> Table | None:
     root: Any = source.tree
     if getattr(root, "name", None) == "/_meta":  # only its parent says which rows are written
         source = DatasetTree(root := root.parent)
@@ -39,4 +39,4 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
         return views.sliced(column, spans)
 
     seams = np.cumsum([length for _, length, _ in rings])
-    return [Table(views.mapped(root["_meta"], written), "Tianshou", seams=seams, home="_meta/")]
+    return Table(views.mapped(root["_meta"], written), "Tianshou", seams=seams, home="_meta/")

@@ -2,16 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.offline import views
-from fastbuf.offline.columns import children, find, readable
+from fastbuf.offline.columns import NestedNames, Tree, children, find, readable
 from fastbuf.offline.containers import folders, hdf5
 from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.steps import LoadOptions, Table
@@ -22,16 +20,11 @@ _OUTCOME = ("reward", "terminated", "truncated", "done")
 _BOOKKEEPING = (*_OUTCOME, "is_init", "step_count", "episode_reward", "info", "traj_count")
 
 
-def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
-    table = _table(source, request)
-    if table is None:
-        return None
-    batch = _batch_shape(table)
-    return (
-        [folded(table, lanes(batch, time_axis(source.given, len(batch))), len(batch))]
-        if len(batch) > 1
-        else [table]
-    )
+def table(source: DatasetTree, request: LoadOptions) -> Table | None:
+    found = _table(source, request)
+    if found is None or len(batch := _batch_shape(found)) < 2:
+        return found
+    return folded(found, lanes(batch, _time_axis(source.given, len(batch))), len(batch))
 
 
 def _table(source: DatasetTree, request: LoadOptions) -> Table | None:
@@ -42,7 +35,7 @@ def _table(source: DatasetTree, request: LoadOptions) -> Table | None:
     shared = [key for key in after if key in source.keys and key.partition(".")[0] not in _BOOKKEEPING]
     if not after.keys() & {*_OUTCOME} or not (shared or (nested and "action" in source.keys)):
         return None
-    roles: dict[str, Any] = {role: after[role] for role in _OUTCOME if role in after}
+    roles: dict[str, NestedNames] = {role: after[role] for role in _OUTCOME if role in after}
     for name in ("collector/traj_ids", "collector.traj_ids"):
         if find(source.tree, name) is not None:
             roles["episode"] = name
@@ -62,13 +55,13 @@ def _table(source: DatasetTree, request: LoadOptions) -> Table | None:
 
 def _batch_shape(table: Table) -> tuple[int, ...]:
     """A flag has a last axis of length 1, unless it was squeezed."""
-    name = next(table.roles[role] for role in reversed(_OUTCOME) if role in table.roles)
+    name = next(str(table.roles[role]) for role in reversed(_OUTCOME) if role in table.roles)
     column = readable(find(table.tree, name), name)
     shape = column.shape if column else ()
     return shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
 
 
-def time_axis(given: Mapping[Any, Any], axes: int) -> int:
+def _time_axis(given: Tree, axes: int) -> int:
     """The one that is named so, or else the last."""
     described = json.loads(hdf5.attributes(given).get("__tensordict__", "{}"))
     names = list(getattr(given, "names", None) or described.get("names") or ())
@@ -86,7 +79,7 @@ def folded(table: Table, order: Array, axes: int) -> Table:
     return replace(table, tree=tree, seams=order.shape[1] * np.arange(1, len(order) + 1))
 
 
-def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
+def folder_table(folder: Path, request: LoadOptions) -> Table | None:
     """What a replay buffer's `dumps` writes: a whole ring, with time as its first axis."""
     storage = folder / "storage" if (folder / "storage").is_dir() else folder
     if not (storage / "storage_metadata.json").is_file() or not folders.is_tensordict(storage):
@@ -98,4 +91,4 @@ def folder_tables(folder: Path, request: LoadOptions) -> list[Table] | None:
     writer, oldest = storage.parent / "writer" / "metadata.json", 0
     if length == batch[0] and writer.is_file():
         oldest = folders.read_json(writer).get("cursor", 0)
-    return [folded(table, np.roll(lanes(batch, 0)[:, :length], -oldest, axis=1), len(batch))]
+    return folded(table, np.roll(lanes(batch, 0)[:, :length], -oldest, axis=1), len(batch))
