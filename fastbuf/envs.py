@@ -1,21 +1,29 @@
 """Read the spaces of one env, and the number of envs, off an env or a simulator."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastbuf.fields import Field, Spec, leaves, like, read_spec
 
+_SPACES = ("observation_space", "action_space")
 
-def comes_from(env: Any, *packages: str) -> bool:
+
+class EnvSpecs(NamedTuple):
+    """The spaces or specs of one env, and the number of envs if there is an env axis."""
+
+    obs: object
+    action: object
+    num_envs: int | None
+
+
+def comes_from(env: object, *packages: str) -> bool:
     """Whether the class of `env`, or a base of it, is defined in one of these packages."""
     prefixes = tuple(f"{package}." for package in packages)
-    return any(f"{kind.__module__}.".startswith(prefixes) for kind in type(env).__mro__)
+    return any(f"{cls.__module__}.".startswith(prefixes) for cls in type(env).__mro__)
 
 
-def read_env(env: Any) -> tuple[Any, Any, int | None]:
-    """The specs of one env's observation and action, and the number of envs if there is an env axis."""
-    names = ("observation_space", "action_space")
-    spaces = [getattr(env, f"single_{name}", None) or getattr(env, name, None) for name in names]
+def read_env(env: Any) -> EnvSpecs:
+    spaces = [getattr(env, f"single_{name}", None) or getattr(env, name, None) for name in _SPACES]
     if any(space is None for space in spaces):
         raise TypeError(
             f"from_env needs an env with observation_space and action_space, but got a {type(env).__name__}. "
@@ -29,23 +37,22 @@ def read_env(env: Any) -> tuple[Any, Any, int | None]:
             "possible_agents as env_ids. Otherwise make a buffer for each agent."
         )
     if comes_from(pool := getattr(env, "unwrapped", env), "envpool"):  # whose spaces are always one env's
-        return spaces[0], spaces[1], len(pool)
-    num_envs = getattr(env, "num_envs", None)
-    if hasattr(env, "get_wrapper_attr"):  # a gymnasium.Env, which may be a batch of envs all the same
-        return _read_batched(env) or (spaces[0], spaces[1], num_envs)
-    return spaces[0], spaces[1], num_envs
+        return EnvSpecs(spaces[0], spaces[1], len(pool))
+    # A gymnasium.Env may be a batch of envs all the same.
+    batched = _read_batched(env) if hasattr(env, "get_wrapper_attr") else None
+    return batched or EnvSpecs(spaces[0], spaces[1], getattr(env, "num_envs", None))
 
 
-def _read_batched(env: Any) -> tuple[Any, Any, int | None] | None:
+def _read_batched(env: Any) -> EnvSpecs | None:
     """Read a simulator such as Isaac Lab or ManiSkill. Wrappers hide its attributes, but not its spaces."""
     counter = _layer_with(env, "num_envs")
     if counter is None or (count := counter.num_envs) is None:
         return None
     # Behind wrappers, one env passes for a plain env, unless it says otherwise.
     if count == 1 and counter is not env and not getattr(counter, "is_vector_env", False):
-        return _unbatched(env, "observation_space"), _unbatched(env, "action_space"), None
+        return EnvSpecs(_unbatched(env, "observation_space"), _unbatched(env, "action_space"), None)
     specs = []
-    for name in ("observation_space", "action_space"):
+    for name in _SPACES:
         space, layer = getattr(env, name), _layer_with(env, f"single_{name}")
         unchanged = layer is not None and getattr(layer, name) == space
         specs.append(getattr(layer, f"single_{name}") if unchanged else None)
@@ -59,10 +66,10 @@ def _read_batched(env: Any) -> tuple[Any, Any, int | None] | None:
         ):
             return None
         specs = [_one_of(part) if spec is None else spec for part, spec in zip(whole, specs, strict=True)]
-    return specs[0], specs[1], count
+    return EnvSpecs(specs[0], specs[1], count)
 
 
-def _unbatched(env: Any, name: str) -> Any:
+def _unbatched(env: Any, name: str) -> object:
     """A wrapped simulator's space without its axis of one env, which a wrapper may have taken off already."""
     space, owner = getattr(env, name), _layer_with(env, f"single_{name}")
     if owner is None:

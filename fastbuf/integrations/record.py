@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
 from fastbuf._util.extras import require
 from fastbuf.integrations.recording import ADD_YOURSELF, ActT, ArrayT, ObsT, Writer
@@ -26,7 +26,7 @@ def record(
 ) -> RecordEnv[ObsT, ActT]: ...
 
 
-def record(env: Any, buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None) -> Any:
+def record(env: object, buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None) -> object:
     """Wrap a Gymnasium env, vector env or batched simulator so that every real step is added to `buffer`.
 
     Each step is stored with its true final observation in all three autoreset modes, and each `reset` ends

@@ -1,7 +1,9 @@
 """What `record` and its wrappers share."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
+
+from fastbuf.fields import Spec
 
 ObsT = TypeVar("ObsT")
 ActT = TypeVar("ActT")
@@ -21,9 +23,10 @@ class Writer(Protocol):
     def num_envs(self) -> int | None: ...
 
     @property
-    def fields(self) -> Mapping[str, Any]: ...
+    def fields(self) -> Mapping[str, Spec]: ...
 
     @property
     def add(self) -> Callable[..., object]: ...
 
-    def end_episode(self, env_ids: Any = None, /) -> object: ...
+    @property
+    def end_episode(self) -> Callable[..., object]: ...

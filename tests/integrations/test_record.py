@@ -434,6 +434,34 @@ def test_a_wrapper_that_forgets_final_obs_is_refused_before_it_is_stored(backend
     assert np.abs(held(buffer, n_step=1)["next_obs"]).max() == np.float32(0.1)
 
 
+def test_a_wrapper_that_forgets_one_envs_final_obs_is_refused(backend):
+    class Shift(VectorWrapper):
+        def step(self, actions):
+            obs, *rest, info = self.env.step(actions)
+            for index in np.flatnonzero(info.get("_final_obs", []))[:-1]:
+                info["final_obs"][index] = info["final_obs"][index] + 1
+            return obs + 1, *rest, info
+
+    with vector(Still, SAME_STEP) as base:
+        envs, buffer = recorded(Shift(base), backend)
+        with pytest.raises(ValueError, match="Shift changes observations but not"):
+            play(envs, 4)
+    assert len(buffer) == 3 * N
+
+
+def test_a_wrapper_that_renames_keys_and_forgets_final_obs_is_refused(backend):
+    class Rename(VectorWrapper):
+        def step(self, actions):
+            obs, *rest = self.env.step(actions)
+            return {"parts": obs["parts"], "place": obs["position"]}, *rest
+
+    with vector(tidy, SAME_STEP) as base:
+        envs = fastbuf.record(Rename(base), Calls(make_buffer(base, backend)))
+        envs.reset(seed=0)
+        with pytest.raises(ValueError, match="Rename changes observations but not"):
+            play(envs, 4)
+
+
 def test_a_plain_observation_wrapper_over_same_step_is_refused_at_once(backend):
     with vector(cartpole, SAME_STEP) as base:
         base.metadata = {"autoreset_mode": NEXT_STEP}  # as after ALE's overwrite, so Gymnasium allows it

@@ -1,106 +1,70 @@
-"""Get the true final observations of a SAME_STEP vector env."""
+"""Get the true final observations of Gymnasium's own SAME_STEP vector envs.
+
+Such an env resets a sub-env as soon as it ends, and that reset may overwrite the final observation's memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import sys
+from types import SimpleNamespace
 
-import numpy as np
 from gymnasium import Env
-from gymnasium.vector import (
-    AsyncVectorEnv,
-    AutoresetMode,
-    SyncVectorEnv,
-    VectorEnv,
-    VectorObservationWrapper,
-)
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObservationWrapper
 
-from fastbuf.integrations.gymnasium.resets import check_mode
-from fastbuf.integrations.gymnasium.values import (
-    Mask,
-    checked_step,
-    copy_of,
-    equal,
-    info_column,
-    is_passive,
-    layers_of,
-    row_of,
-    set_row,
-    to_numpy,
-)
-from fastbuf.integrations.gymnasium.workers import copy_finals_in_workers
+from fastbuf.integrations.gymnasium.resets import MISSING_FINAL
+from fastbuf.integrations.gymnasium.values import Mask, StepResult, copy_of, layers_of, row_of, set_row
+from fastbuf.integrations.gymnasium.watch import UNCHANGED_FINAL, watch_for
 
-UNCHANGED_FINAL = (
-    "{} changes observations but not info['final_obs'], so a SAME_STEP episode would end on an observation "
-    "of another kind. Change the final observations likewise, use AutoresetMode.NEXT_STEP, or apply the "
-    "wrapper inside the env that resets"
-)
+_INSTALLER = "fastbuf_copy_finals"  # the attribute under which a worker's env briefly holds `_install`
+_WrapperWatch = _KeepFinal = SimpleNamespace  # named by older pickles, and replaced in `__setstate__`
 
 
 class FinalObservations:
     """Steps a SAME_STEP vector env and makes sure that its `info["final_obs"]` can be trusted."""
 
-    _kept: dict[int, Any] | None = None  # what each `_KeepFinal` has copied, if those are in use
-
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv) -> None:
         *wrappers, base = layers_of(env)
         for wrapper in wrappers:
             if type(wrapper).step is VectorObservationWrapper.step:
                 raise ValueError(UNCHANGED_FINAL.format(type(wrapper).__name__))
-        # Whether any other wrapper that might change observations minds final_obs only shows at work.
-        others = [type(wrapper).__name__ for wrapper in wrappers if not _is_trusted(wrapper)]
         self._env, self._base = env, base
-        self._watch = _WrapperWatch(" or ".join(others)) if others else None
+        # Whether any other wrapper forgets final_obs shows only when it runs.
+        self._watch = watch_for(env, _is_trusted)
         self._is_sync = isinstance(base, SyncVectorEnv)
-        self._sub_envs: list[Env[Any, Any]] = []
-        self._guards: list[Any] = []
-        if self._is_sync and hasattr(base, "_env_obs") and all(map(is_passive, wrappers)):
-            self._kept = {}
+        self._sub_envs: list[Env] = []
+        self._guards: list[_CopyFinal] = []
         if isinstance(base, AsyncVectorEnv):
-            copy_finals_in_workers(base)
+            _copy_finals_in_workers(base)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        base = self._base
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _sub_envs=[])  # so that the next step makes new guards
+        if isinstance(self._watch, SimpleNamespace):
+            self._watch = watch_for(self._env, _is_trusted)
+
+    def step(self, actions: object) -> StepResult:
+        stepper = self._watch or self._env
         if not self._is_sync:
-            return self._watched_step(actions)
-        sub_envs = base.envs
+            return stepper.step(actions)
+        sub_envs = self._base.envs
         if sub_envs != self._sub_envs:
-            kept = self._kept
-            self._guards = [
-                _CopyFinal(env) if kept is None else _KeepFinal(base, index, kept)
-                for index, env in enumerate(sub_envs)
-            ]
+            self._guards = [_CopyFinal(env) for env in sub_envs]
             self._sub_envs = list(sub_envs)
-        # The stand-ins last for one call, so that the caller's env stays as they built it.
+        # The guards stand in for one call, so that the caller's env stays as they built it.
         try:
-            base.envs = self._guards
-            return self._env.step(actions) if self._watch is None else self._watched_step(actions)
+            self._base.envs = self._guards
+            return stepper.step(actions)
         finally:
-            base.envs = sub_envs
+            self._base.envs = sub_envs
 
-    def _watched_step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        watch = self._watch
-        if watch is None:
-            return self._env.step(actions)
-        inner_step = self._base.step
-        with replaced(self._base, "step", lambda actions: watch.inner(inner_step(actions))):
-            result = self._env.step(actions)
-        watch.outer(result[0])
-        return result
-
-    def merge(self, returned: Any, finals: Any, ended: Mask) -> Any:
+    def merge(self, returned: object, finals: object, ended: Mask) -> object:
         """Return a copy of `returned` in which the envs that ended have their final observation."""
-        merged, kept = copy_of(returned), self._kept
+        if self._watch is not None and self._watch.forgot(finals):
+            raise ValueError(self._watch.message)
+        merged = copy_of(returned)
         for index in ended.nonzero()[0].tolist():
-            if kept and index in kept:
-                finals[index] = final = kept.pop(index)
-            else:
-                final = row_of(finals, index)
+            final = None if finals is None else row_of(finals, index)
             if final is None:
-                check_mode(AutoresetMode.SAME_STEP, has_final_obs=False)
-            if self._watch is not None:
-                self._watch.check(index, final)
+                raise ValueError(MISSING_FINAL)
             set_row(merged, index, final)
         return merged
 
@@ -111,73 +75,31 @@ def _is_trusted(wrapper: object) -> bool:
 
 
 class _CopyFinal:
-    """Stands in for a sub-env of SyncVectorEnv, whose reset may overwrite the final observation's memory."""
+    """Stands in for a sub-env, and copies the observation of each step that ends an episode."""
 
-    def __init__(self, env: Env[Any, Any]) -> None:
-        self.env = env
+    def __init__(self, env: Env) -> None:
+        self._step, self.reset = env.step, env.reset
 
-    def step(self, action: Any) -> tuple[Any, ...]:
-        result = self.env.step(action)
+    def step(self, action: object) -> tuple[object, ...]:
+        result = self._step(action)
         return (copy_of(result[0]), *result[1:]) if result[2] or result[3] else result
 
-    def reset(self, **options: Any) -> tuple[Any, ...]:
-        return self.env.reset(**options)
+
+def _copy_finals_in_workers(envs: AsyncVectorEnv) -> None:
+    envs.set_attr(_INSTALLER, _install)
+    if not all(envs.call(_INSTALLER)):
+        raise ValueError(
+            "record cannot reach the envs in this AsyncVectorEnv's workers, whose reset may overwrite "
+            "info['final_obs']. Make it with autoreset_mode='NextStep', or with Gymnasium's own worker"
+        )
 
 
-class _KeepFinal:
-    """As `_CopyFinal`, at no cost to a step that does not end, but too late for wrappers to see the copy."""
-
-    def __init__(self, base: Any, index: int, kept: dict[int, Any]) -> None:
-        self._base, self._index, self._kept = base, index, kept
-        self.env = base.envs[index]
-        self.step = self.env.step
-
-    def reset(self, **options: Any) -> Any:
-        self._kept[self._index] = copy_of(self._base._env_obs[self._index])
-        return self.env.reset(**options)
-
-
-class _WrapperWatch:
-    """Compares what a vector env returns with what comes out of the wrappers around it."""
-
-    def __init__(self, names: str) -> None:
-        self._names = names
-        self._changes_obs = False
-        self._obs: Any = None
-        self._finals: dict[int, tuple[Any, Any]] = {}  # by env: the object, and a copy of its value
-
-    def inner(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        obs, _, terminated, truncated, info = checked_step(result)
-        self._obs = None if self._changes_obs else copy_of(obs)
-        self._finals = {}
-        finals = info_column(info, "final_obs")
-        if finals is not None:
-            for index in np.flatnonzero(np.logical_or(to_numpy(terminated), to_numpy(truncated))).tolist():
-                final = row_of(finals, index)
-                self._finals[index] = (final, copy_of(final))
-        return result
-
-    def outer(self, obs: Any) -> None:
-        if self._obs is not None and not equal(obs, self._obs):
-            self._changes_obs = True
-
-    def check(self, index: int, final: Any) -> None:
-        if not self._changes_obs or index not in self._finals:
-            return
-        original, value = self._finals[index]
-        # Equal values alone prove nothing: a wrapper that clips leaves most of them as they are.
-        arrays = isinstance(final, np.ndarray) and isinstance(original, np.ndarray)
-        if (final is original or (arrays and np.may_share_memory(final, original))) and equal(final, value):
-            raise ValueError(UNCHANGED_FINAL.format(self._names))
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    saved = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(saved)
+def _install() -> bool:
+    """Runs in a worker. Gymnasium has no call that passes the env, so this finds it in the caller's frame."""
+    for env in list(sys._getframe(1).f_locals.values()):
+        if isinstance(env, Env) and getattr(env, _INSTALLER, None) is _install:
+            delattr(env, _INSTALLER)
+            if not isinstance(getattr(env.step, "__self__", None), _CopyFinal):
+                env.set_wrapper_attr("step", _CopyFinal(env).step)
+            return True
+    return False

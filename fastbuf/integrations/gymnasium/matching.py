@@ -1,4 +1,4 @@
-"""Check that a buffer matches an env, and that extras match the buffer."""
+"""The buffer's side of recording: check that it matches the env and the extras, and end its episodes."""
 
 from __future__ import annotations
 
@@ -9,22 +9,19 @@ import numpy as np
 from gymnasium import spaces
 
 from fastbuf.arrays import squeezed
-from fastbuf.integrations.gymnasium.values import copy_of, layers_of
+from fastbuf.fields import Spec
+from fastbuf.integrations.gymnasium.masks import AnyMask, is_cuda_tensor
+from fastbuf.integrations.gymnasium.values import SomeEnv, copy_of, layers_of
 from fastbuf.integrations.recording import Writer
 from fastbuf.nesting import leaves_of
 from fastbuf.replay import RESERVED_EXTRAS
 
 
 def check_buffer(
-    buffer: Writer,
-    env: Any,
-    num_envs: int | None,
-    observations: Any,
-    actions: Any,
+    buffer: Writer, env: SomeEnv, num_envs: int | None, observations: object, actions: object
 ) -> None:
     fix = "Build the buffer with ReplayBuffer.from_env(env, capacity), after applying every other wrapper"
-    members = all(hasattr(buffer, name) for name in ("add", "end_episode", "num_envs", "fields"))
-    if not members:
+    if not all(hasattr(buffer, name) for name in ("add", "end_episode", "num_envs", "fields")):
         raise TypeError(f"buffer: got {type(buffer).__name__}, expected a ReplayBuffer. {fix}")
     if hasattr(buffer, "env_ids"):  # an actor's writer, for which a list of one env serves a single env
         if (count := len(buffer.env_ids)) != (num_envs or 1):
@@ -33,8 +30,10 @@ def check_buffer(
                 "Ask for a writer with one env id for each env"
             )
     elif buffer.num_envs != num_envs:
-        kind = "a single env" if num_envs is None else "this vector env"
-        raise ValueError(f"num_envs: the buffer has {buffer.num_envs}, expected {num_envs} for {kind}. {fix}")
+        which = "a single env" if num_envs is None else "this vector env"
+        raise ValueError(
+            f"num_envs: the buffer has {buffer.num_envs}, expected {num_envs} for {which}. {fix}"
+        )
     for name, space in (("obs", observations), ("action", actions)):
         for mismatch in _mismatches(name, buffer.fields[name], space):
             raise ValueError(f"{mismatch}. {fix}")
@@ -46,7 +45,7 @@ def check_buffer(
             )
 
 
-def _mismatches(path: str, field: Any, space: Any) -> Iterator[str]:
+def _mismatches(path: str, field: Spec, space: Any) -> Iterator[str]:
     """Describe where a space or spec does not fit `field`. Dtypes may differ: the buffer checks each cast."""
     if isinstance(field, Mapping):
         if isinstance(space, spaces.Dict | dict) and set(field) == set(space.keys()):
@@ -62,6 +61,16 @@ def _mismatches(path: str, field: Any, space: Any) -> Iterator[str]:
             yield f"{path}: the buffer has a tuple of {len(field)}, but the env has {space}"
     elif getattr(space, "shape", None) is None or squeezed(space.shape) != squeezed(field.shape):
         yield f"{path}: the buffer has shape {field.shape}, but the env has {space}"
+
+
+def end_episodes(buffer: Writer, envs: AnyMask | None) -> None:
+    """End the episodes of the envs in a mask, or of all for None. Actors' writers take only ids."""
+    if envs is None:
+        buffer.end_episode()
+    elif is_cuda_tensor(envs):
+        buffer.end_episode(where=envs)
+    elif envs.any():
+        buffer.end_episode(np.flatnonzero(envs))
 
 
 def lose_step(buffer: Writer, error: BaseException) -> None:

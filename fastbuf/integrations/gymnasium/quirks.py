@@ -11,20 +11,13 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from fastbuf.envs import comes_from
-from fastbuf.integrations.gymnasium.finals import replaced
-from fastbuf.integrations.gymnasium.values import (
-    arrays_in,
-    copy_of,
-    info_column,
-    layers_of,
-    set_row,
-    to_numpy,
-)
+from fastbuf.integrations.gymnasium import values
+from fastbuf.integrations.gymnasium.values import Info, ResetResult, SomeEnv, layers_of
 
 _CHECKERS = (OrderEnforcing, PassiveEnvChecker)  # what gym.make adds; only their first reset matters
 
 
-def has_history(base: Any) -> bool:
+def has_history(base: SomeEnv) -> bool:
     """Whether Isaac Lab's observations have a history or a delay, which its `final_obs` fails to advance."""
     groups = getattr(getattr(base, "observation_manager", None), "cfg", None)
     if groups is None:
@@ -39,11 +32,11 @@ def has_history(base: Any) -> bool:
     return False
 
 
-def _settings(config: Any) -> list[Any]:
+def _settings(config: object) -> list[object]:
     return list((config if isinstance(config, Mapping) else getattr(config, "__dict__", {})).values())
 
 
-def check_takes_env_ids(env: Any) -> None:
+def check_takes_env_ids(env: SomeEnv) -> None:
     for layer in layers_of(env):
         if type(layer) not in _CHECKERS:
             parameters = inspect.signature(layer.reset).parameters.values()
@@ -54,11 +47,11 @@ def check_takes_env_ids(env: Any) -> None:
                 )
 
 
-def reset_past_checkers(env: Any, arguments: dict[str, Any]) -> Any:
+def reset_past_checkers(env: SomeEnv, arguments: dict[str, Any]) -> ResetResult:
     """Reset with arguments that the wrappers of `gym.make` do not know."""
     with ExitStack() as stack:
         for layer in reversed([layer for layer in layers_of(env) if type(layer) in _CHECKERS]):
-            stack.enter_context(replaced(layer, "reset", layer.env.reset))
+            stack.enter_context(values.replaced(layer, "reset", layer.env.reset))
         return env.reset(**arguments)
 
 
@@ -72,16 +65,16 @@ def check_pool(base: Any) -> None:
         )
 
 
-def all_rows(before: Any, obs: Any, info: Any, count: int) -> Any:
+def all_rows(before: object, obs: object, info: Info, count: int) -> object:
     """Every env's observation after a `reset_mask`, to which EnvPool answers with only the reset ones."""
-    if all(np.shape(leaf)[:1] == (count,) for leaf in arrays_in(obs)):
+    if all(np.shape(leaf)[:1] == (count,) for leaf in values.arrays_in(obs)):
         return obs
-    ids = info_column(info, "env_id")
+    ids = values.info_column(info, "env_id")
     if ids is None:
         raise ValueError(
             "reset_mask: the env returned fewer rows than it has envs, and no info['env_id'] to say whose "
             "they are. Keep that key in every wrapper, or call reset() with no reset_mask"
         )
-    merged = copy_of(before)
-    set_row(merged, to_numpy(ids).tolist(), obs)
+    merged = values.copy_of(before)
+    values.set_row(merged, values.to_numpy(ids).tolist(), obs)
     return merged

@@ -10,17 +10,10 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastbuf._util.options import brief
-from fastbuf.arrays import is_tensor
+from fastbuf.arrays import Array, is_tensor
 from fastbuf.envs import comes_from
-from fastbuf.integrations.gymnasium.values import (
-    Mask,
-    arrays_in,
-    info_column,
-    is_list,
-    layers_of,
-    same_memory,
-    to_numpy,
-)
+from fastbuf.integrations.gymnasium import values
+from fastbuf.integrations.gymnasium.values import Info, Mask, SomeEnv, info_column, to_numpy
 
 OLD_KEY = "final_observation"  # before Gymnasium 1.0, and in ManiSkill
 
@@ -31,6 +24,18 @@ RESET_NEEDED = (
 ENDED = (
     "step() on {} after its episode ended: call {} first. If the env resets itself, say how with "
     "record(env, buffer, autoreset_mode='NextStep' or 'SameStep')"
+)
+MISSING_FINAL = (
+    "autoreset_mode is SAME_STEP, but an episode ended without info['final_obs']. Keep that key in "
+    "every wrapper, or pass the env's real mode as record(env, buffer, autoreset_mode=...)"
+)
+UNEXPECTED_FINAL = (
+    "autoreset_mode is {.name}, but an episode ended with info[{!r}], as in SAME_STEP. "
+    "Pass record(env, buffer, autoreset_mode='SameStep')"
+)
+IGNORED_MASK = (
+    "{} changed {}, which the mask leaves out, so record cannot tell which envs were reset. "
+    "Call reset() with no reset_mask or env_idx"
 )
 NO_MODE = (
     "{}, and a wrong one would store resets as steps. Write record({}, autoreset_mode='SameStep') if the "
@@ -48,8 +53,8 @@ def parse_mode(mode: object) -> AutoresetMode:
     )
 
 
-def find_mode(env: Any, given: object) -> AutoresetMode:
-    """The mode of a vector env or a batched env. Nothing in its steps could tell it for certain."""
+def find_mode(env: SomeEnv, given: object) -> AutoresetMode:
+    """The mode of a vector env or a batched env. It must be declared, since steps cannot prove it."""
     mode = declared_mode(env) if given is None else parse_mode(given)
     if mode is None:
         problem = f"{type(env.unwrapped).__name__} declares no autoreset mode"
@@ -57,9 +62,9 @@ def find_mode(env: Any, given: object) -> AutoresetMode:
     return mode
 
 
-def declared_mode(env: Any) -> AutoresetMode | None:
+def declared_mode(env: SomeEnv) -> AutoresetMode | None:
     """The mode that an env declares or that its class is known for, if any."""
-    *_, base = layers_of(env)
+    *_, base = values.layers_of(env)
     # ManiSkill's vector wrapper hard-codes its mode, if it has one, in metadata that the env within shares.
     if comes_from(env.unwrapped, "mani_skill"):
         if isinstance(resets := getattr(base, "auto_reset", None), bool) and isinstance(base, VectorEnv):
@@ -77,38 +82,22 @@ def declared_mode(env: Any) -> AutoresetMode | None:
     return AutoresetMode.NEXT_STEP if comes_from(base, "envpool") else None  # and this only after 1.2.0
 
 
-def resets_like_isaac(base: Any) -> bool:
-    """Whether this is marked as Isaac Lab marks its envs. Others use the mark too, so it tells no mode."""
+def resets_like_isaac(base: SomeEnv) -> bool:
+    """Whether this has Isaac Lab's `is_vector_env`. Other libraries set that too, so it implies no mode."""
     return isinstance(base, Env) and getattr(base, "is_vector_env", False) is True
 
 
-def find_finals(info: Any) -> tuple[str, Any]:
+def find_finals(info: Info) -> tuple[str, Any]:
     """The key under which `info` has final observations, and those, or None."""
     finals = info_column(info, "final_obs")
     return ("final_obs", finals) if finals is not None else (OLD_KEY, info_column(info, OLD_KEY))
 
 
-def is_overwritten(finals: Any, obs: Any) -> bool:
+def is_overwritten(finals: object, obs: object) -> bool:
     """Whether an env kept a batch of final observations in the memory that its reset then wrote to."""
-    return not is_list(finals) and any(map(same_memory, arrays_in(finals), arrays_in(obs)))
-
-
-def contradiction(mode: AutoresetMode, key: str) -> str:
-    return (
-        f"autoreset_mode is {mode.name}, but an episode ended with info[{key!r}], as in SAME_STEP. "
-        "Pass record(env, buffer, autoreset_mode='SameStep')"
-    )
-
-
-def check_mode(mode: AutoresetMode, has_final_obs: bool) -> None:
-    """Refuse an ending that contradicts `mode`: only SAME_STEP envs report a final observation."""
-    if has_final_obs and mode is not AutoresetMode.SAME_STEP:
-        raise ValueError(contradiction(mode, "final_obs"))
-    if not has_final_obs and mode is AutoresetMode.SAME_STEP:
-        raise ValueError(
-            "autoreset_mode is SAME_STEP, but an episode ended without info['final_obs']. Keep that key in "
-            "every wrapper, or pass the env's real mode as record(env, buffer, autoreset_mode=...)"
-        )
+    if finals is None or values.is_list(finals):
+        return False
+    return any(map(values.same_memory, values.arrays_in(finals), values.arrays_in(obs)))
 
 
 def read_reset_mask(mask: Any, count: int) -> Any:
@@ -137,9 +126,9 @@ class AtariResets:
                 "envs than it was given actions for. Leave batch_size out, or call "
                 "buffer.add(..., env_ids=info['env_id']) yourself"
             )
-        self._first_frames: Any = None
+        self._first_frames: Array | None = None
 
-    def since_last(self, info: Any) -> Mask:
+    def since_last(self, info: Info) -> Mask:
         """Return which envs have started an episode since the last call."""
         total, in_episode = info_column(info, "frame_number"), info_column(info, "episode_frame_number")
         if total is None or in_episode is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,20 +11,11 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from fastbuf.arrays import squeezed
-from fastbuf.integrations.gymnasium import masks, quirks, resets
+from fastbuf.integrations.gymnasium import masks, quirks, resets, values
 from fastbuf.integrations.gymnasium.findings import Findings
-from fastbuf.integrations.gymnasium.masks import is_on_gpu, unless_known_empty
-from fastbuf.integrations.gymnasium.matching import Extras, lose_step
-from fastbuf.integrations.gymnasium.values import (
-    arrays_in,
-    checked_reset,
-    checked_step,
-    copy_of,
-    info_column,
-    is_list,
-    layers_of,
-    set_row,
-)
+from fastbuf.integrations.gymnasium.masks import AnyMask, Gpu, is_cuda_tensor, unless_known_empty
+from fastbuf.integrations.gymnasium.matching import Extras, end_episodes, lose_step
+from fastbuf.integrations.gymnasium.values import Info, ResetResult, SomeEnv, StepResult, copy_of
 from fastbuf.integrations.gymnasium.watch import Watch, watch_for
 from fastbuf.integrations.recording import Writer
 
@@ -39,22 +31,20 @@ _WAS_ASSUMED = resets.NO_MODE.format(
     "This env was pickled by fastbuf 0.2, which only assumed its autoreset mode", "env.env, env.buffer"
 )
 _PARTIAL_RESET = "reset(options={'reset_mask': terminated | truncated}), or with ManiSkill's 'env_idx',"
-_IGNORED_MASK = (
-    "{} changed {}, which the mask leaves out, so record cannot tell which envs were reset. "
-    "Call reset() with no reset_mask or env_idx"
-)
+_Held = SimpleNamespace  # named by pickles of 0.2.0 whose mode was assumed, and never read
 
 
-class _Held(NamedTuple):
-    """Only pickles of 0.2.0 name this: rows whose `next_obs` rested on an assumed mode."""
+class _Outcome(NamedTuple):
+    """How one step of all envs goes into the buffer."""
 
-    step: tuple[Any, ...]
-    extras: dict[str, Any]
-    rows: Any
+    next_obs: object
+    placeholders: AnyMask | None = None  # the envs whose final observation is unknown
+    stored: AnyMask | None = None  # None for all
+    closed: AnyMask | None = None  # the envs whose episode ends without a stored flag
 
 
 class Recorder:
-    """The work of `reset` and `step`, for a wrapper of either of Gymnasium's kinds.
+    """The work of `reset` and `step`, for a `Wrapper` or a `VectorWrapper`.
 
     It is written in masks rather than in branches on flags, so that no step waits for a GPU.
     """
@@ -63,21 +53,21 @@ class Recorder:
     _stale_finals = False
     _base_mode: AutoresetMode | None = None
 
-    def __init__(self, env: Any, buffer: Writer, count: int, mode: AutoresetMode | str | None) -> None:
+    def __init__(self, env: SomeEnv, buffer: Writer, count: int, mode: AutoresetMode | str | None) -> None:
         self._mode = resets.find_mode(env, mode)
         self._env, self._count, self._extras = env, count, Extras(buffer)
-        self._watch = watch_for(env, count) if self._mode is SAME_STEP else None
-        *_, base = layers_of(env)
+        self._watch = watch_for(env, values.is_passive, count) if self._mode is SAME_STEP else None
+        *_, base = values.layers_of(env)
         quirks.check_pool(base)
         self._like_isaac, self._base_mode = resets.resets_like_isaac(base), resets.declared_mode(base)
         self._stale_finals = self._like_isaac and quirks.has_history(base)
         self._findings = Findings()
-        self._gpu: Any = None  # where the masks lie, if not on the host
-        self._obs: Any = None  # our own copy; None while it is unknown
-        self._ended: Any = None  # the envs whose last step ended an episode, unless the caller has reset them
-        self._final_mask: Any = None  # the latest that the env gave
+        self._gpu: Gpu = None  # where the masks lie, if not on the host
+        self._obs: object = None  # our own copy; None while it is unknown
+        self._ended: AnyMask | None = None  # the envs that have ended, and that the caller has not reset
+        self._final_mask: object = None  # the latest that the env gave
 
-    def reset(self, buffer: Writer, **arguments: Any) -> Any:
+    def reset(self, buffer: Writer, **arguments: Any) -> ResetResult:
         """Reset the env with those arguments that are not None, and end the episodes that this interrupts."""
         if self._assumed:
             raise ValueError(_WAS_ASSUMED)
@@ -86,34 +76,35 @@ class Recorder:
         chosen = self._chosen(options, given.get("env_ids"))  # read first: the env may pop it
         by_mask = chosen is not None and "reset_mask" in options
         # Isaac Lab ignores all options, and resets every env.
-        in_doubt = by_mask or (chosen is not None and self._like_isaac and "env_idx" in options)
+        may_be_ignored = by_mask or (self._like_isaac and "env_idx" in options)
         if chosen is None:
             given.pop("env_ids", None)
         elif "env_ids" in given:
             quirks.check_takes_env_ids(self._env)
         before, self._obs = self._obs, None
-        self._end(buffer, chosen)
+        end_episodes(buffer, chosen)
         result = (
             quirks.reset_past_checkers(self._env, given) if "env_ids" in given else self._env.reset(**given)
         )
-        obs, info = checked_reset(result)
+        obs, info = values.checked_reset(result)
         if by_mask and self._count > 1:
             obs = quirks.all_rows(before, obs, info, self._count)
         if chosen is None:
             # A host buffer waits for the GPU anyway, and errors are better raised at once.
-            first = next(filter(is_on_gpu, arrays_in(obs)), None)
+            first = next(filter(is_cuda_tensor, values.arrays_in(obs)), None)
             self._gpu = (
                 first.device if first is not None and getattr(buffer, "backend", "") == "cupy" else None
             )
             self._ended = None
         elif self._ended is not None:
             self._ended = unless_known_empty(self._ended & ~chosen)
-        if in_doubt:
-            self._check_others(before, obs, chosen)
+        if chosen is not None and may_be_ignored:
+            changed = masks.changed_rows(before, obs, self._count, self._gpu) & ~chosen
+            self._findings.refuse(changed, resets.IGNORED_MASK.format(self._env, _name_one(changed)))
         self._obs = copy_of(obs)
         return result
 
-    def _chosen(self, options: Mapping[str, Any], env_ids: Any) -> Any:
+    def _chosen(self, options: Mapping[str, object], env_ids: object) -> AnyMask | None:
         """The mask of the envs that a reset applies to, or None for all of them."""
         if "reset_mask" in options:
             chosen = self._mask(resets.read_reset_mask(options["reset_mask"], self._count))
@@ -130,12 +121,7 @@ class Recorder:
             raise ResetNeeded(resets.RESET_NEEDED)
         return chosen
 
-    def _check_others(self, before: Any, obs: Any, chosen: Any) -> None:
-        for old, new in zip(arrays_in(before), arrays_in(obs), strict=True):
-            changed = masks.changed_rows(old, new, self._count, self._gpu) & ~chosen
-            self._findings.refuse(changed, _IGNORED_MASK.format(self._env, _name_one(changed)))
-
-    def step(self, buffer: Writer, actions: Any, extras: dict[str, Any]) -> Any:
+    def step(self, buffer: Writer, actions: object, extras: dict[str, object]) -> StepResult:
         if self._assumed:
             raise ValueError(_WAS_ASSUMED)
         obs, after, findings = self._obs, self._ended, self._findings
@@ -148,50 +134,57 @@ class Recorder:
 
         self._obs = None
         result = self._env.step(actions) if self._watch is None else self._watch.step(actions, self._gpu)
-        returned, reward, terminated, truncated, info = checked_step(result)
-        next_obs = current = copy_of(returned)
+        returned, reward, terminated, truncated, info = values.checked_step(result)
+        current = copy_of(returned)
         cut = self._mask(truncated)
         ended = self._mask(terminated) | cut
         key, finals = resets.find_finals(info)
 
-        wanted = closed = None
         if self._mode is not SAME_STEP:
             if finals is not None:
                 self._check_no_reset(key, finals, returned, ended)
-            if after is not None and self._mode is NEXT_STEP:
-                wanted = ~after
+            stored = ~after if after is not None and self._mode is NEXT_STEP else None
+            outcome = _Outcome(current, None, stored)
         elif finals is not None or self._watch is not None or unless_known_empty(ended) is not None:
-            next_obs, unknown, wanted, closed = self._same_step(returned, current, info, ended, cut)
-            if unknown is not None:
-                extras = extras | {"has_next": ~unknown}
+            outcome = self._same_step(returned, current, info, ended, cut)
+        else:
+            outcome = _Outcome(current)
         if self._gpu is not None:
             findings.poll()
         self._obs, self._ended = current, unless_known_empty(ended)
 
-        self._add(buffer, (obs, taken, reward, next_obs, terminated, truncated), extras, wanted)
-        if closed is not None:
-            self._end(buffer, closed)
+        if outcome.placeholders is not None:
+            extras["has_next"] = ~outcome.placeholders
+        if outcome.stored is not None:
+            extras["where"] = outcome.stored
+        if (halted := findings.halted) is not None:
+            extras["where"] = self._mask(~halted) if outcome.stored is None else outcome.stored & ~halted
+        try:
+            buffer.add(obs, taken, reward, outcome.next_obs, terminated, truncated, **extras)
+        except BaseException as error:
+            lose_step(buffer, error)
+            raise
+        if outcome.closed is not None:
+            end_episodes(buffer, outcome.closed)
         findings.report()
         return result
 
-    def _check_no_reset(self, key: str, finals: Any, returned: Any, ended: Any) -> None:
+    def _check_no_reset(self, key: str, finals: object, returned: object, ended: AnyMask) -> None:
         """Wrappers for older agents repeat the returned observation under the older key, harmlessly."""
         if key == resets.OLD_KEY:
             finals, _ = self._dense(key, finals, returned)
-            changed = self._mask(False)
-            for final, leaf in zip(arrays_in(finals), arrays_in(returned), strict=True):
-                changed = changed | masks.changed_rows(final, leaf, self._count, self._gpu)
-            ended = ended & changed
-        self._findings.refuse(ended, resets.contradiction(self._mode, key))
+            ended = ended & masks.changed_rows(finals, returned, self._count, self._gpu)
+        self._findings.refuse(ended, resets.UNEXPECTED_FINAL.format(self._mode, key))
 
     def _same_step(
-        self, returned: Any, current: Any, info: Any, ended: Any, cut: Any
-    ) -> tuple[Any, Any, Any, Any]:
-        """Return `next_obs`, its placeholders, the rows to store, and the envs to end without a flag."""
-        (key, finals), watch = resets.find_finals(info), self._watch
+        self, returned: object, current: object, info: Info, ended: AnyMask, cut: AnyMask
+    ) -> _Outcome:
+        """Work out what to store of a step in which some envs may have reset."""
+        key, finals = resets.find_finals(info)
+        watch = self._watch
         # A wrapper may hide the simulator's flags, or add its own, for which there is no final observation.
         own = watch.ended if watch is not None and self._resets_within(watch, finals) else ended
-        marked = info_column(info, f"_{key}")
+        marked = values.info_column(info, f"_{key}")
         if marked is not None:
             # An info that lives on from step to step may hold the mask of an earlier one.
             is_new, self._final_mask = marked is not self._final_mask, marked
@@ -207,7 +200,7 @@ class Recorder:
                 known = own if given is None else own & given
                 next_obs = masks.select(known, finals, current)
                 if known is was_reset:
-                    return next_obs, None, None, None
+                    return _Outcome(next_obs)
                 unknown = was_reset & ~known
         self._findings.warn(unknown, _NO_FINAL)
         if was_reset is ended:
@@ -215,21 +208,21 @@ class Recorder:
         else:
             dropped = unknown & (cut | ~ended)
             closed = dropped | (was_reset & ~ended)
-        return next_obs, unless_known_empty(unknown), ~dropped, unless_known_empty(closed)
+        return _Outcome(next_obs, unless_known_empty(unknown), ~dropped, unless_known_empty(closed))
 
-    def _resets_within(self, watch: Watch, finals: Any) -> bool:
+    def _resets_within(self, watch: Watch, finals: object) -> bool:
         """Whether the simulator's own flags may have reset it, rather than a wrapper that acts on others."""
         if self._base_mode is not None:
             return self._base_mode is SAME_STEP
         return self._like_isaac or finals is None or watch.gave_finals
 
-    def _dense(self, key: str, finals: Any, returned: Any) -> tuple[Any, Any]:
+    def _dense(self, key: str, finals: Any, returned: object) -> tuple[object, AnyMask | None]:
         """Final observations nested and batched like `returned`, and the mask of those given, or None."""
-        if is_list(finals):
+        if values.is_list(finals):
             dense, given = copy_of(returned), [final is not None for final in finals]
             if len(given) == self._count:
                 for index in np.flatnonzero(given).tolist():
-                    set_row(dense, index, finals[index])
+                    values.set_row(dense, index, finals[index])
                 return dense, self._mask(given)
         elif _is_like(finals, returned):
             return finals, None
@@ -240,30 +233,12 @@ class Recorder:
             f"{self._count} envs, whether or not they ended"
         )
 
-    def _mask(self, flags: Any) -> Any:
+    def _mask(self, flags: object) -> AnyMask:
         return masks.mask_of(flags, self._count, self._gpu)
 
-    def _add(self, buffer: Writer, step: tuple[Any, ...], extras: dict[str, Any], rows: Any) -> None:
-        if (halted := self._findings.halted) is not None:
-            rows = self._mask(~halted) if rows is None else rows & ~halted
-        try:
-            buffer.add(*step, **(extras if rows is None else extras | {"where": rows}))
-        except BaseException as error:
-            lose_step(buffer, error)
-            raise
 
-    def _end(self, buffer: Any, envs: Any) -> None:
-        """End the episodes of the envs in a mask, or of all for None. Actors' writers take only ids."""
-        if envs is None:
-            buffer.end_episode()
-        elif is_on_gpu(envs):
-            buffer.end_episode(where=envs)
-        elif envs.any():
-            buffer.end_episode(np.flatnonzero(envs))
-
-
-def _name_one(mask: Any) -> str:
-    return "an env" if is_on_gpu(mask) else f"env {mask.argmax()}"
+def _name_one(mask: AnyMask) -> str:
+    return "an env" if is_cuda_tensor(mask) else f"env {mask.argmax()}"
 
 
 def _is_like(a: Any, b: Any) -> bool:

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium import Wrapper
-from gymnasium.vector import (
-    VectorWrapper,
-)
+from gymnasium import Env, Wrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
-from fastbuf.arrays import is_tensor
+from fastbuf.arrays import Array, is_tensor
 from fastbuf.integrations.recording import ADD_YOURSELF
 
-Mask = NDArray[np.bool_]
+Mask: TypeAlias = NDArray[np.bool_]
+SomeEnv: TypeAlias = Env | VectorEnv
+Info: TypeAlias = Mapping[str, object] | list[Mapping[str, object]]  # `DictInfoToList` makes it a list
+ResetResult: TypeAlias = tuple[Any, dict[str, Any]]
+StepResult: TypeAlias = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _PASSIVE = {"OrderEnforcing", "PassiveEnvChecker", "RecordVideo", "RecordEpisodeStatistics", "DictInfoToList"}
 
 
-def layers_of(env: Any) -> Iterator[Any]:
+def layers_of(env: SomeEnv) -> Iterator[Any]:
     """Yield `env` and everything that it wraps, outermost first."""
     while isinstance(env, Wrapper | VectorWrapper):
         yield env
@@ -34,7 +37,20 @@ def is_passive(wrapper: object) -> bool:
     return type(wrapper).__module__.startswith("gymnasium.") and type(wrapper).__name__ in _PASSIVE
 
 
-def checked_step(result: Any) -> Any:
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give one object another attribute for the length of a block."""
+    attributes = vars(owner)
+    saved = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(saved)
+
+
+def checked_step(result: StepResult) -> StepResult:
     if len(result) != 5:
         raise ValueError(
             f"record needs five values from the env's step, but got {len(result)}. {ADD_YOURSELF}"
@@ -42,15 +58,15 @@ def checked_step(result: Any) -> Any:
     return result
 
 
-def checked_reset(result: Any) -> Any:
+def checked_reset(result: ResetResult) -> ResetResult:
     """Older envs return the observation alone, which may itself have two parts."""
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | list)):
         raise ValueError(f"record needs (obs, info) from the env's reset. {ADD_YOURSELF}")
     return result
 
 
-def info_column(info: Any, key: str) -> Any:
-    """Return `key` for all envs, or None if none has it. `DictInfoToList` makes `info` a list."""
+def info_column(info: Info, key: str) -> Any:
+    """Return `key` for all envs, or None if none has it."""
     if type(info) is dict or isinstance(info, Mapping):
         return info.get(key)
     return [entry.get(key) for entry in info] if any(key in entry for entry in info) else None
@@ -60,16 +76,16 @@ def unless_empty(mask: Mask) -> Mask | None:
     return mask if 1 in mask.tobytes() else None  # several times quicker than any() on a few envs
 
 
-def endings(terminated: Any, truncated: Any) -> Mask | None:
+def endings(terminated: object, truncated: object) -> Mask | None:
     """The mask of the envs that have a flag, or None if none has."""
-    if type(terminated) is type(truncated) is np.ndarray:
+    if type(terminated) is np.ndarray and type(truncated) is np.ndarray:
         flags = terminated.tobytes() + truncated.tobytes()
         if flags.count(0) == len(flags):  # spares most steps a ufunc
             return None
     return unless_empty(np.logical_or(to_numpy(terminated), to_numpy(truncated)))
 
 
-def to_numpy(value: Any) -> NDArray[Any]:
+def to_numpy(value: object) -> Array:
     if isinstance(value, np.ndarray):
         return value
     if hasattr(value, "detach"):  # torch
@@ -79,7 +95,7 @@ def to_numpy(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: object) -> Any:
     """Copy a nested value, leaving arrays in their library and on their device."""
     if isinstance(value, np.ndarray):
         return value.copy()
@@ -96,13 +112,15 @@ def copy_of(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     """Whether `value` has an object for each env, as Gymnasium's `final_obs` has."""
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind == "O")
 
 
 def arrays_in(value: Any) -> list[Any]:
     """The leaves of a nested value, or of each such value in a list. None has none."""
+    if type(value) is np.ndarray and not is_list(value):  # spares the usual case a slow check for Mapping
+        return [value]
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, tuple) or is_list(value):
@@ -119,18 +137,7 @@ def same_memory(a: Any, b: Any) -> bool:
     return a is b and hasattr(a, "__cuda_array_interface__") and hasattr(a, "get")  # JAX's cannot change
 
 
-def equal(a: Any, b: Any) -> bool:
-    if isinstance(a, Mapping) or isinstance(b, Mapping):
-        both = isinstance(a, Mapping) and isinstance(b, Mapping)
-        return both and set(a) == set(b) and all(equal(a[key], b[key]) for key in a)
-    if isinstance(a, tuple) or isinstance(b, tuple):
-        both = isinstance(a, tuple) and isinstance(b, tuple)
-        return both and len(a) == len(b) and all(map(equal, a, b))
-    a, b = to_numpy(a), to_numpy(b)
-    return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
-
-
-def row_of(batch: Any, index: Any) -> Any:
+def row_of(batch: Any, index: int) -> Any:
     if type(batch) is np.ndarray:  # spares the usual case a slow check for Mapping
         return batch[index]
     if isinstance(batch, Mapping):

@@ -7,82 +7,56 @@ from typing import Any, Generic, SupportsFloat
 import numpy as np
 from gymnasium import Env, Wrapper
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import (
-    AsyncVectorEnv,
-    AutoresetMode,
-    SyncVectorEnv,
-    VectorEnv,
-    VectorWrapper,
-)
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import Autoreset
 
 from fastbuf.envs import comes_from, read_env
+from fastbuf.integrations.gymnasium import resets, values
 from fastbuf.integrations.gymnasium.finals import FinalObservations
-from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, lose_step
-from fastbuf.integrations.gymnasium.resets import (
-    ENDED,
-    OLD_KEY,
-    RESET_NEEDED,
-    AtariResets,
-    check_mode,
-    contradiction,
-    find_mode,
-    is_atari,
-    parse_mode,
-    read_reset_mask,
-    resets_like_isaac,
-)
+from fastbuf.integrations.gymnasium.masks import changed_rows, differ
+from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, end_episodes, lose_step
+from fastbuf.integrations.gymnasium.resets import OLD_KEY
 from fastbuf.integrations.gymnasium.simulators import Recorder
-from fastbuf.integrations.gymnasium.values import (
-    Mask,
-    checked_reset,
-    checked_step,
-    copy_of,
-    endings,
-    equal,
-    info_column,
-    layers_of,
-    row_of,
-    to_numpy,
-    unless_empty,
-)
+from fastbuf.integrations.gymnasium.values import Mask, ResetResult, SomeEnv, StepResult, copy_of
 from fastbuf.integrations.recording import ADD_YOURSELF, ActT, ArrayT, ObsT, Writer
 
 
-def wrap(env: Any, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> Any:
+def wrap(env: object, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> SomeEnv:
     """Return the recording wrapper that fits `env`."""
     if isinstance(env, VectorEnv):
-        kind = RecordVectorEnv if _is_gymnasiums(env) else RecordOtherVectorEnv
-        return kind(env, buffer, autoreset_mode=autoreset_mode)
+        cls = RecordVectorEnv if _is_gymnasiums(env) else RecordOtherVectorEnv
+        return cls(env, buffer, autoreset_mode)
     if isinstance(env, Env):
         if (count := _batch_size(env, buffer)) is not None:
             return RecordBatchedEnv(env, buffer, count, autoreset_mode)
-        return RecordEnv(env, buffer, autoreset_mode=autoreset_mode)
+        return RecordEnv(env, buffer, autoreset_mode)
     raise TypeError(
         f"env: got {type(env).__name__}, expected a gymnasium.Env or gymnasium.vector.VectorEnv. "
         f"{ADD_YOURSELF}"
     )
 
 
-def _is_gymnasiums(env: VectorEnv[Any, Any, Any]) -> bool:
+def _is_gymnasiums(env: VectorEnv) -> bool:
     """Whether the env within keeps to Gymnasium's rules and runs on the host, as ALE's does too."""
     base = env.unwrapped
-    known = isinstance(base, SyncVectorEnv | AsyncVectorEnv) or is_atari(base)
+    known = isinstance(base, SyncVectorEnv | AsyncVectorEnv) or resets.is_atari(base)
     return known or type(base).__module__.startswith("gymnasium.envs.classic_control.")
 
 
-def _batch_size(env: Env[Any, Any], buffer: Writer) -> int | None:
+def _batch_size(env: Env, buffer: Writer) -> int | None:
     """The number of envs in a simulator that is a `gymnasium.Env`, or None for a single env."""
     if comes_from(env.unwrapped, "envpool"):  # which has num_envs only after 1.2.0
-        return read_env(env)[2]
-    counts = [layer.num_envs for layer in layers_of(env) if getattr(layer, "num_envs", None) is not None]
+        return read_env(env).num_envs
+    counts = [
+        layer.num_envs for layer in values.layers_of(env) if getattr(layer, "num_envs", None) is not None
+    ]
     if not counts:
         return None
     observations, _, count = read_env(env)
     if getattr(buffer, "num_envs", None) is not None:
         return int(counts[0])
-    # A buffer without an env axis may have been declared for the spaces as they are, and then takes them so.
-    if count is None or (count == 1 and not resets_like_isaac(env.unwrapped)):
+    # A buffer without an env axis may have been made for the batched spaces, and stores a batch as one step.
+    if count is None or (count == 1 and not resets.resets_like_isaac(env.unwrapped)):
         return None
     return None if count > 1 and observations is env.observation_space else count
 
@@ -91,16 +65,18 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
     """Adds every real step of one env to `buffer`. Made by `fastbuf.record`."""
 
     def __init__(
-        self, env: Env[ObsT, ActT], buffer: Writer, *, autoreset_mode: AutoresetMode | str | None = None
+        self, env: Env[ObsT, ActT], buffer: Writer, autoreset_mode: AutoresetMode | str | None
     ) -> None:
         super().__init__(env)
         check_buffer(buffer, env, None, env.observation_space, env.action_space)
         self.buffer = buffer
         self._extras = Extras(buffer)
-        self._autoreset = next((layer for layer in layers_of(env) if isinstance(layer, Autoreset)), None)
+        self._autoreset = next(
+            (layer for layer in values.layers_of(env) if isinstance(layer, Autoreset)), None
+        )
         default = AutoresetMode.DISABLED if self._autoreset is None else AutoresetMode.NEXT_STEP
-        self._mode = default if autoreset_mode is None else parse_mode(autoreset_mode)
-        self._obs: Any = None  # our own copy; None while it is unknown
+        self._mode = default if autoreset_mode is None else resets.parse_mode(autoreset_mode)
+        self._obs: object = None  # our own copy; None while it is unknown
         self._ended = False
 
     def reset(
@@ -108,27 +84,27 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
     ) -> tuple[ObsT, dict[str, Any]]:
         self._obs = None
         self.buffer.end_episode()
-        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        obs, info = values.checked_reset(self.env.reset(seed=seed, options=options))
         self._obs, self._ended = copy_of(obs), False
         return obs, info
 
-    def step(self, action: ActT, **extras: Any) -> tuple[ObsT, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: ActT, **extras: object) -> tuple[ObsT, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the env and store the step, with `extras` (and `priority`) as `buffer.add` takes them."""
         obs, dummy = self._obs, self._ended
         if obs is None:
-            raise ResetNeeded(RESET_NEEDED)
+            raise ResetNeeded(resets.RESET_NEEDED)
         # Autoreset does not see an ending that comes from a wrapper around it, such as a TimeLimit.
-        resets = (
+        autoresets = (
             self._mode is AutoresetMode.NEXT_STEP if self._autoreset is None else self._autoreset.autoreset
         )
-        if dummy and not resets:
-            raise ResetNeeded(ENDED.format("an env", "reset()"))
+        if dummy and not autoresets:
+            raise ResetNeeded(resets.ENDED.format("an env", "reset()"))
         extras = self._extras.snapshot(extras)
         taken = copy_of(action)
 
         self._obs = None
         result = self.env.step(action)
-        returned, reward, terminated, truncated, info = checked_step(result)
+        returned, reward, terminated, truncated, info = values.checked_step(result)
         next_obs = current = copy_of(returned)
         try:
             ended = bool(terminated or truncated)
@@ -140,11 +116,12 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
         if ended:
             key = OLD_KEY if OLD_KEY in info and "final_obs" not in info else "final_obs"
             if self._mode is AutoresetMode.SAME_STEP:
-                check_mode(self._mode, key in info)
+                if key not in info:
+                    raise ValueError(resets.MISSING_FINAL)
                 next_obs, ended = info[key], False
             # Wrappers for older agents repeat the returned observation under the older key.
-            elif key in info and (key != OLD_KEY or not equal(info[key], returned)):
-                raise ValueError(contradiction(self._mode, key))
+            elif key in info and (key != OLD_KEY or differ(info[key], returned)):
+                raise ValueError(resets.UNEXPECTED_FINAL.format(self._mode, key))
         self._obs, self._ended = current, ended
 
         if not dummy:
@@ -160,19 +137,15 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     """Adds every real step of a vector env to `buffer`. Made by `fastbuf.record`."""
 
     def __init__(
-        self,
-        env: VectorEnv[ObsT, ActT, ArrayT],
-        buffer: Writer,
-        *,
-        autoreset_mode: AutoresetMode | str | None = None,
+        self, env: VectorEnv[ObsT, ActT, ArrayT], buffer: Writer, autoreset_mode: AutoresetMode | str | None
     ) -> None:
         super().__init__(env)
         check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
         self.buffer = buffer
         self._extras = Extras(buffer)
-        self._mode = find_mode(env, autoreset_mode)
+        self._mode = resets.find_mode(env, autoreset_mode)
         base = env.unwrapped
-        self._atari = AtariResets(base) if is_atari(base) else None
+        self._atari = resets.AtariResets(base) if resets.is_atari(base) else None
         self._final = FinalObservations(env) if self._mode is AutoresetMode.SAME_STEP else None
         self._obeys_mask = self._atari is not None or isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         # Without shared memory, AsyncVectorEnv's workers still take their dummy step after a reset().
@@ -181,7 +154,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             and isinstance(base, AsyncVectorEnv)
             and not base.shared_memory
         )
-        self._obs: Any = None  # our own copy; None while it is unknown
+        self._obs: object = None  # our own copy; None while it is unknown
         self._ended: Mask | None = None  # the envs that have ended and not yet been reset, if any
 
     def reset(
@@ -189,53 +162,47 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     ) -> tuple[ObsT, dict[str, Any]]:
         mask = self._reset_mask(options)  # read first: the env pops it
         before, self._obs = self._obs, None
-        if mask is None:
-            self.buffer.end_episode()
-        elif mask.any():
-            self.buffer.end_episode(np.flatnonzero(mask))
-        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        end_episodes(self.buffer, mask)
+        obs, info = values.checked_reset(self.env.reset(seed=seed, options=options))
 
         if mask is not None and not self._obeys_mask:
-            for index in np.flatnonzero(~mask):
-                if not equal(row_of(obs, index), row_of(before, index)):
-                    raise ValueError(
-                        f"reset_mask: {self.env} changed env {index}, which the mask leaves out, so record "
-                        "cannot tell which envs were reset. Call reset() with no reset_mask"
-                    )
+            changed = changed_rows(before, obs, self.num_envs, None) & ~mask
+            if changed.any():
+                raise ValueError(resets.IGNORED_MASK.format(self.env, f"env {changed.argmax()}"))
         if self._atari is not None:
             self._atari.since_last(info)
         if self._ended is not None and not self._reset_keeps_dummy:
-            self._ended = None if mask is None else unless_empty(self._ended & ~mask)
+            self._ended = None if mask is None else values.unless_empty(self._ended & ~mask)
         self._obs = copy_of(obs)
         return obs, info
 
-    def step(self, actions: ActT, **extras: Any) -> tuple[ObsT, ArrayT, ArrayT, ArrayT, dict[str, Any]]:
+    def step(self, actions: ActT, **extras: object) -> tuple[ObsT, ArrayT, ArrayT, ArrayT, dict[str, Any]]:
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
         obs, dummy = self._obs, self._ended
         if obs is None:
-            raise ResetNeeded(RESET_NEEDED)
+            raise ResetNeeded(resets.RESET_NEEDED)
         if dummy is not None and self._mode is AutoresetMode.DISABLED:
             fix = "reset(options={'reset_mask': terminated | truncated})"
-            raise ResetNeeded(ENDED.format(f"env {np.argmax(dummy)}", fix))
+            raise ResetNeeded(resets.ENDED.format(f"env {np.argmax(dummy)}", fix))
         extras = self._extras.snapshot(extras)
         taken = copy_of(actions)
 
         self._obs = None
         result = self.env.step(actions) if self._final is None else self._final.step(actions)
-        returned, reward, terminated, truncated, info = checked_step(result)
+        returned, reward, terminated, truncated, info = values.checked_step(result)
         next_obs = current = copy_of(returned)
-        ended = endings(terminated, truncated)
+        ended = values.endings(terminated, truncated)
         if self._atari is not None and (dummy is not None or ended is not None):
             # ALE's life_loss_info sets terminated without a reset, so its flags do not tell.
-            was_reset = unless_empty(self._atari.since_last(info))
+            was_reset = values.unless_empty(self._atari.since_last(info))
             dummy, ended = (was_reset, ended) if self._final is None else (None, was_reset)
         if ended is not None:
-            finals = info_column(info, "final_obs")
-            if (finals is None) is not (self._final is None):
-                check_mode(self._mode, finals is not None)
+            finals = values.info_column(info, "final_obs")
             if self._final is not None:
                 next_obs, ended = self._final.merge(current, finals, ended), None
-            elif (finals := info_column(info, OLD_KEY)) is not None:
+            elif finals is not None:
+                raise ValueError(resets.UNEXPECTED_FINAL.format(self._mode, "final_obs"))
+            elif (finals := values.info_column(info, OLD_KEY)) is not None:
                 _check_sub_envs(finals, returned, ended)
         self._obs, self._ended = current, ended
 
@@ -248,23 +215,23 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             raise
         return result
 
-    def _reset_mask(self, options: dict[str, Any] | None) -> Mask | None:
+    def _reset_mask(self, options: dict[str, object] | None) -> Mask | None:
         """Return which envs a reset with these options applies to, or None for all of them."""
         if not options or "reset_mask" not in options:
             return None
-        mask = to_numpy(read_reset_mask(options["reset_mask"], self.num_envs)).copy()
+        mask = values.to_numpy(resets.read_reset_mask(options["reset_mask"], self.num_envs)).copy()
         if mask.all():
             return None
         if self._obs is None:
-            raise ResetNeeded(RESET_NEEDED)
+            raise ResetNeeded(resets.RESET_NEEDED)
         return mask
 
 
-def _check_sub_envs(finals: Any, returned: Any, ended: Mask) -> None:
+def _check_sub_envs(finals: object, returned: object, ended: Mask) -> None:
     """Refuse sub-envs that reset themselves behind the vector env's back, as those of older libraries do."""
     for index in ended.nonzero()[0].tolist():
-        final = row_of(finals, index)
-        if final is not None and not equal(final, row_of(returned, index)):
+        final = values.row_of(finals, index)
+        if final is not None and differ(final, values.row_of(returned, index)):
             raise ValueError(
                 f"env {index} has reset itself and left its final observation in info[{OLD_KEY!r}]. Remove "
                 "its autoreset wrapper, and let the vector env reset it"
@@ -275,21 +242,17 @@ class RecordOtherVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     """Adds every real step of another library's vector env to `buffer`. Made by `fastbuf.record`."""
 
     def __init__(
-        self,
-        env: VectorEnv[ObsT, ActT, ArrayT],
-        buffer: Writer,
-        *,
-        autoreset_mode: AutoresetMode | str | None = None,
+        self, env: VectorEnv[ObsT, ActT, ArrayT], buffer: Writer, autoreset_mode: AutoresetMode | str | None
     ) -> None:
         super().__init__(env)
         check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
         self.buffer = buffer
         self._recorder = Recorder(env, buffer, env.num_envs, autoreset_mode)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> ResetResult:
         return self._recorder.reset(self.buffer, seed=seed, options=options)
 
-    def step(self, actions: ActT, **extras: Any) -> Any:
+    def step(self, actions: ActT, **extras: object) -> StepResult:
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
         return self._recorder.step(self.buffer, actions, extras)
 
@@ -303,14 +266,17 @@ class RecordBatchedEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
         super().__init__(env)
         # One env fits a buffer with or without an env axis.
         rows = None if count == 1 and getattr(buffer, "num_envs", 1) is None else count
-        check_buffer(buffer, env, rows, *read_env(env)[:2])
+        specs = read_env(env)
+        check_buffer(buffer, env, rows, specs.obs, specs.action)
         self.buffer, self.num_envs = buffer, count
         self._recorder = Recorder(env, buffer, count, autoreset_mode)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None) -> Any:
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: object = None
+    ) -> ResetResult:
         """Reset the envs. `env_ids` is passed on, to a simulator that takes it."""
         return self._recorder.reset(self.buffer, seed=seed, options=options, env_ids=env_ids)
 
-    def step(self, action: ActT, **extras: Any) -> Any:
+    def step(self, action: ActT, **extras: object) -> StepResult:
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
         return self._recorder.step(self.buffer, action, extras)
