@@ -54,6 +54,11 @@ bytes_at = Intrinsic[[int, int], Span[Byte]]()(_span_at)
 ints_at = Intrinsic[[int, int], Span[Int]]()(_span_at)
 
 
+@Intrinsic[[object], int]()
+def address_of(builder: IRBuilder, span: SpanValue) -> Value:
+    return builder.ptrtoint(span.address, I64)
+
+
 def _part(builder: IRBuilder, span: SpanValue, start: Value, count: Value) -> Value:
     """The span of `count` items from `start`."""
     return make_span(builder, span.pointer_to(start, count), count)
@@ -222,6 +227,15 @@ def reduced(builder: IRBuilder, value: Value, amount: Value) -> Value:
 def call_c(builder: IRBuilder, address: Value, a: Value, b: Value) -> Value:
     """Call a C function of up to two pointers."""
     return builder.call(builder.inttoptr(address, ir.FunctionType(I64, [I64, I64]).as_pointer()), [a, b])
+
+
+@Intrinsic[[int, Bytes, Bytes], int]()
+def call_lz4(builder: IRBuilder, function: Value, source: SpanValue, target: SpanValue) -> Value:
+    """Call LZ4's encoder or decoder. Returns the bytes written, which is not positive if they do not fit."""
+    pointer_type = ir.FunctionType(I32, [BYTE_POINTER, BYTE_POINTER, I32, I32]).as_pointer()
+    sizes = [builder.trunc(span.count, I32) for span in (source, target)]
+    written = builder.call(builder.inttoptr(function, pointer_type), [source.address, target.address, *sizes])
+    return builder.sext(written, I64)
 
 
 @Intrinsic[[], Span[Int]]()

@@ -7,8 +7,10 @@ from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._storage.structs import Bytes, FrameRef, Span, State
 from fastbuf.backends.cpu.intake import HostInput, array_bytes, intake_at, read_inputs, value_of
 from fastbuf.backends.cpu.lowering.intrinsics import (
+    address_of,
     as_ints,
     bytes_at,
+    call_lz4,
     copy,
     differing,
     part,
@@ -16,7 +18,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     restore_gil,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
-from fastbuf.backends.cpu.paged.calls import address_of, call_lz4, shuffle
+from fastbuf.backends.cpu.paged.shuffles import shuffle
 from fastbuf.backends.cpu.paged.structs import Page, Paged, PagedLeaf, Queue, as_refs, page_at, paged_at
 from fastbuf.backends.cpu.ring import (
     DECLINED,

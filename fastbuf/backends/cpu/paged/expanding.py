@@ -6,8 +6,10 @@ from fastbuf._storage.structs import Bytes, FrameRef, Int, Span, Struct, struct
 from fastbuf.backends.cpu.intake import array_address, array_bytes, tuple_items
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
 from fastbuf.backends.cpu.lowering.intrinsics import (
+    address_of,
     as_ints,
     bytes_at,
+    call_lz4,
     copy,
     ints_at,
     part,
@@ -18,7 +20,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
-from fastbuf.backends.cpu.paged.calls import address_of, call_lz4, shuffle
+from fastbuf.backends.cpu.paged.shuffles import shuffle
 from fastbuf.backends.cpu.paged.structs import Paged, PagedLeaf, as_refs, paged_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 

@@ -13,15 +13,32 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
+from fastbuf._storage.structs import Bytes, Span
+from fastbuf.backends.cpu.lowering.intrinsics import I32, address_of, bytes_at, call_c, copy, part
+from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import BYTE_POINTER, I64
+from fastbuf.backends.cpu.paged.structs import PagedLeaf
 
 _BLOCK_PIXELS = 16
 # LLVM makes slow code of a shuffle of wider pixels, so they get a move for each frame.
 _WIDEST_SHUFFLED = 32
 # Beyond these, a loop with variable sizes does as well.
 _LONGEST_RUN, _MOST_FRAMES = 256, 64
-_I8, _I32 = ir.IntType(8), ir.IntType(32)
+_I8 = ir.IntType(8)
 _engines: list[binding.ExecutionEngine] = []  # which own the code
+
+
+@kernel
+def shuffle(leaf: PagedLeaf, planes: Span[int], woven: Bytes, weave: bool) -> None:
+    """Weave the frames at these addresses into a channels-last stack, or take that apart into them."""
+    if leaf.weave:
+        call_c(leaf.weave if weave else leaf.unweave, address_of(planes), address_of(woven))
+        return
+    run = leaf.place.run
+    for at in range(0, leaf.frame, run):
+        for j in range(leaf.frames):
+            own, shared = bytes_at(planes[j] + at, run), part(woven, at * leaf.frames + j * run, run)
+            copy(shared if weave else own, own if weave else shared)
 
 
 @functools.cache
@@ -56,7 +73,7 @@ def _define(function: ir.Function, frames: int, run: int, pixels: int) -> None:
         return builder.bitcast(builder.gep(start, [offset]), ir.VectorType(_I8, length).as_pointer())
 
     def picked(first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
-        return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(order))(list(order)))
+        return builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(list(order)))
 
     blocks = -(-pixels // block)
     with cgutils.for_range(builder, I64(blocks)) as loop:
