@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +30,16 @@ def read_chunks(
     if plan.alignment:
         row_bytes += sum(column.row_bytes for column in leaves_of(columns["obs"]))
 
-    def chunk(start: int, stop: int) -> StepChunk:
+    def value(name: str, steps: _Rows, here: _Rows, after: _Rows, column: Column) -> Array:
+        chosen = steps
+        if name == "reward" and plan.alignment == "late_reward":
+            chosen = after
+        elif column.rows != rows:  # an extra with a row for each observation
+            # Of infos, the first came from the reset, and each other from a step.
+            chosen = after if plain(column.name.partition("/")[0]) in INFO_GROUPS else here
+        return chosen.of(chosen.block(name in cast, column))
+
+    for start, stop in ranges(rows, row_bytes):
         keep = plan.keep[start:stop]
         steps = _Rows(start, stop, None if keep.all() else np.flatnonzero(keep))
         here = after = steps  # the rows of the observations, and of the next observations
@@ -43,22 +51,13 @@ def read_chunks(
             here = _Rows(first, int(index[-1]) + 2, index[keep] - first)
             after = _Rows(first, here.stop, (index + plan.has_next[start:stop])[keep] - first)
 
-        def value(name: str, column: Column) -> Array:
-            chosen = steps
-            if name == "reward" and plan.alignment == "late_reward":
-                chosen = after
-            elif column.rows != rows:  # an extra with a row for each observation
-                # Of infos, the first came from the reset, and each other from a step.
-                chosen = after if plain(column.name.partition("/")[0]) in INFO_GROUPS else here
-            return chosen.of(chosen.block(name in cast, column))
-
         values = {}
         for name, part in columns.items():
             if name == "obs" and plan.alignment:
                 blocks = map_leaves(partial(here.block, name in cast), part)
                 values["obs"], values["next_obs"] = map_leaves(here.of, blocks), map_leaves(after.of, blocks)
             else:
-                values[name] = map_leaves(partial(value, name), part)
+                values[name] = map_leaves(partial(value, name, steps, here, after), part)
         starts = plan.starts[start:stop][keep]
         values.setdefault("reward", np.zeros((len(starts), *request.reward_shape), np.float32))
         values["terminated"] = plan.terminated[start:stop][keep]
@@ -68,9 +67,7 @@ def read_chunks(
             known = known & arrays.cast(HAS_NEXT, values[HAS_NEXT], known.dtype).reshape(known.shape)
         if not known.all() or HAS_NEXT in values:
             values[HAS_NEXT] = known
-        return StepChunk(values, starts)
-
-    return starmap(chunk, ranges(rows, row_bytes))
+        yield StepChunk(values, starts)
 
 
 class _Rows(NamedTuple):
