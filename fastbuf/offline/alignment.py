@@ -27,9 +27,9 @@ _TELLTALES = {"discount", "discounts", "islast", "isfirst", "valids"}
 
 
 class RowChoice(NamedTuple):
-    """A bool for each row, and the alignment. None for that means that next observations are given."""
+    """Which rows become steps. The arrays but `ends` have a bool for each row."""
 
-    alignment: str | None
+    alignment: str | None  # None if next observations have a column
     keep: Array
     starts: Array
     terminated: Array
@@ -41,7 +41,7 @@ class RowChoice(NamedTuple):
 def choose(
     table: Table, columns: RoleColumns, ends: Endings, request: LoadOptions, inferred: list[str]
 ) -> str | None:
-    """The alignment of data with these columns, by role."""
+    """The alignment of these columns, or None if they include next observations."""
     obs = columns["obs"]
     rows, episodes = len(ends.last), len(ends.ends)
     lengths = {"next_row": (rows, rows + 1), "extra_obs": (rows + episodes,)}

@@ -27,7 +27,7 @@ NestedNames: TypeAlias = "str | Mapping[Any, NestedNames] | tuple[NestedNames, .
 
 # Files have no tuples, so their parts get names. These are Minari's.
 _TUPLE_PART = re.compile(TUPLE_PART.format(r"\d+"))
-_PARTS = (Mapping, tuple, list, range)  # with arrays, what makes a tuple a group and not a column
+_PARTS = (Mapping, tuple, list, range)  # a tuple of only these and arrays is a group, not a column
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Column:
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
-    array: Array | None = None  # all of it, if its rows can be read in any order
+    array: Array | None = None  # the whole column, if its rows can be read in any order
     doubt: str = ""  # what the report says if the column is used
 
     @property
@@ -154,7 +154,7 @@ def column_of(value: Any, name: str) -> Column:
 
 
 def readable(node: object, name: str) -> Column | None:
-    """The same for what may be a group, or may not be readable."""
+    """The node as a `Column`, or None if it is absent, a group or unreadable."""
     try:
         return column_of(node, name) if node is not None and children(node) is None else None
     except ValueError:
@@ -172,7 +172,7 @@ def _of_numbers(column: Column) -> Column:
 
 
 def _of_cells(cells: Array, name: str) -> Column:
-    """An array, a list, a number or a text in each cell, as a DataFrame holds them."""
+    """A column from a DataFrame's objects, each of which is an array, a list, a number or a text."""
 
     def unpacked(cell: object) -> object:  # Parquet's nested lists come as object arrays of arrays
         if isinstance(cell, np.ndarray) and cell.dtype == object:

@@ -34,7 +34,7 @@ def fill(buffer: ReplayBuffer, chunks: Iterator[StepChunk]) -> None:
             if going_on := bool(inside or start == rows - 1):
                 core.set_state(flags_go_on=True)
             with warnings.catch_warnings():
-                # Dropped last rows make that so. `flags.py` looks at the flags as they were given.
+                # Dropping last rows can cause this warning. `flags.py` checks the flags as they were given.
                 warnings.filterwarnings("ignore", "Every truncated step is terminated", BufferWarning)
                 buffer.extend(**map_leaves(itemgetter(slice(start, stop)), chunk.values))
             if going_on:

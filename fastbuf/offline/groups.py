@@ -39,8 +39,8 @@ class EpisodeGroups:
 
     labels: Sequence[str]
     tree: Callable[[str], Tree]
-    keys: Callable[[str], Sequence[object]]  # those of its tree, without opening what they name
-    column: Callable[[str, str], Column | None]  # by its name in that tree
+    keys: Callable[[str], Sequence[object]]  # the top-level names of its tree, without opening any
+    column: Callable[[str, str], Column | None]  # one array of its tree, by name
 
 
 class _Episode(NamedTuple):
@@ -120,6 +120,7 @@ def tables(
 
     `final_obs` says that the format has one more observation than steps.
     """
+    request = roles.with_format(request, like)
     with progress.bar("Counting steps", len(episodes.labels), " episodes", request) as advance:
         survey = list(_survey(episodes, like, request, advance))
     like = replace(like, split=request.split)
@@ -145,8 +146,9 @@ def _survey(
     episodes: EpisodeGroups, like: Table, request: LoadOptions, advance: Callable[[int], None]
 ) -> Iterator[_Episode]:
     """The episodes that have steps."""
-    request = replace(roles.with_format(request, like), extras={})
-    probes: dict[frozenset[object], list[str]] = {}  # an array of actions, and one of observations
+    request = replace(request, extras={})
+    # For each set of names: an array of actions and one of observations, whose rows are counted.
+    probes: dict[frozenset[object], list[str]] = {}
     for label in episodes.labels:
         advance(1)
         keys = frozenset(episodes.keys(label))
@@ -200,7 +202,7 @@ def _column(episodes: EpisodeGroups, label: str, name: str, rows: bool = False) 
 
 def _table(episodes: EpisodeGroups, run: list[_Episode], like: Table, request: LoadOptions) -> Table:
     first = dict(episodes.tree(run[0].label).items())
-    scalars = roles.episode_flags(first, roles.with_format(request, like))
+    scalars = roles.episode_flags(first, request)
 
     def view(node: object, name: str) -> object:
         if (inner := children(node)) is not None and name.count("/") <= MAX_DEPTH:

@@ -16,7 +16,7 @@ INFO_GROUPS = ("infos", "info")
 FLAGS = ("terminated", "truncated", "done", "mask")
 
 _OBS_FAMILIES = ("obs obses observation", "state s")
-_NEXT_FORMS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
+_NEXT_PATTERNS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
 
 
 @lru_cache(maxsize=1024)
@@ -30,7 +30,7 @@ def _spellings(words: str) -> frozenset[str]:
 
 
 def _next_spellings(stems: Collection[str]) -> frozenset[str]:
-    return frozenset(form.format(stem) for form in _NEXT_FORMS for stem in stems)
+    return frozenset(pattern.format(stem) for pattern in _NEXT_PATTERNS for stem in stems)
 
 
 # For each role, sets of spellings. A later set counts only if no column matches an earlier one.

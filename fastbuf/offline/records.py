@@ -59,7 +59,7 @@ def is_transition(item: object, request: LoadOptions) -> bool:
 
 
 def _shapes(record: Tree, role: str, request: LoadOptions) -> list[Shape]:
-    """Of the values that may play a role."""
+    """The shapes of the record's values that may play this role."""
     guessed = tuple(name for name in record if isinstance(name, str) and role_of(name) == role)
     nodes = (find(record, name) for name in leaves_of(request.keys.get(role) or guessed))
     firsts = (next((leaf for _, leaf in leaves_in(node, "")), None) for node in nodes)
@@ -77,7 +77,7 @@ def _shape(value: object, depth: int = 0) -> Shape | None:
 
 
 def unzipped(tree: Tree) -> Tree:
-    """With lists for the tuples of rows that `zip(*transitions)` gives. Other tuples of arrays are groups."""
+    """Turn the tuples of rows that `zip(*transitions)` gives into lists. Other tuples stay groups."""
     if type(tree) is not dict:
         return tree
     rewards = (node for name, node in tree.items() if role_of(str(name)) == "reward")
@@ -124,7 +124,7 @@ class _Leaf:
         self._blocks: list[tuple[int, np.dtype[Any], Callable[[], Array]]] = []
 
     def add(self, value: object) -> int:
-        """Returns the bytes that it takes."""
+        """Append the next transition's value, and return the bytes that it holds until `flush`."""
         number, self._rows = self._rows, self._rows + 1
         if self._problem:
             return 0

@@ -33,7 +33,7 @@ def with_format(request: LoadOptions, table: Table) -> LoadOptions:
         keys = map_leaves(lambda name: name and name.removeprefix(table.home), keys)
     taken = {*leaves_of({role: given for role, given in keys.items() if not role.startswith(EXTRA)})}
     roles = {role: g for role, g in table.roles.items() if not (isinstance(g, str) and g in taken)}
-    return replace(request, keys={**roles, **keys})
+    return replace(request, keys={**roles, **keys}) if roles or table.home else request
 
 
 def episode_flags(tree: Tree, request: LoadOptions) -> list[str]:

@@ -36,7 +36,7 @@ def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetS
         return read_table(source, f"a {source.format} dataset", request)
     if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
         return _read(npz.members(source.zip), "an .npz file", request)
-    kind = f"a {type(source).__name__}"
+    described = f"a {type(source).__name__}"
     if hasattr(source, "read") and hasattr(source, "seek"):
         name = str(getattr(source, "name", "a file object"))
         return _read(files.open_file(source, name, stack), name, request)
@@ -45,15 +45,15 @@ def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetS
     if zarr.is_group(source):
         return _read(zarr.tree(source), "a zarr group", request)
     if frames.is_frame(source):
-        return _read(frames.tree(source, stack), kind, request)
+        return _read(frames.tree(source, stack), described, request)
     if minari.is_dataset(source):
         return _minari(source, request, stack)
     if sb3.is_buffer(source):
         return sb3.read_sb3(source, request)
     if (mapping := records.as_mapping(source)) is not None:
-        return _read(records.unzipped(source if isinstance(source, Mapping) else mapping), kind, request)
+        return _read(records.unzipped(source if isinstance(source, Mapping) else mapping), described, request)
     if arrow.is_table(source):
-        return _read(arrow.tree(source), kind, request)
+        return _read(arrow.tree(source), described, request)
     # Replay buffers iterate too, but over random batches.
     is_buffer, is_array = hasattr(source, "sample"), isinstance(source, bytes) or hasattr(source, "dtype")
     if isinstance(source, Iterable) and not is_buffer and not is_array:
@@ -61,7 +61,7 @@ def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetS
     raise TypeError(
         "source must be a path, an open file, a dict of arrays, a TensorDict, a DataFrame, an Arrow table, a "
         "Minari dataset, an SB3 replay buffer, or an iterable of those or of single transitions, but got "
-        f"{kind}.{' Of another replay buffer, pass the steps: buffer[:].' * is_buffer}"
+        f"{described}.{' Of another replay buffer, pass the steps: buffer[:].' * is_buffer}"
     )
 
 
@@ -84,19 +84,19 @@ def _folder(folder: Path, request: LoadOptions, stack: ExitStack) -> DatasetStep
 
 
 def _minari(dataset: Any, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
-    """It says how many steps it has, so it is read only once, unless episodes may lose steps."""
+    """Minari knows its number of steps, so they need no counting, unless an alignment may drop some."""
     name, request = f"the Minari dataset {dataset.id}", minari.with_spaces(dataset, request)
     tables = (minari.episode_table(episode, request) for episode in dataset.iterate_episodes())
     if request.alignment:
         return _stream(tables, name, replace(request, alignment=None), stack)
-    specs, seen, chunks, _ = _stream(tables, name, request, stack, lazily=True)
-    report = replace(seen, rows=int(dataset.total_steps))
+    steps = _stream(tables, name, request, stack, lazily=True)
+    report = replace(steps.report, rows=int(dataset.total_steps))
 
-    def noting() -> Iterator[StepChunk]:
-        yield from chunks
-        note(report, seen.inferred)
+    def chunks() -> Iterator[StepChunk]:
+        yield from steps.chunks
+        note(report, steps.report.inferred)
 
-    return DatasetSteps(specs, report, noting())
+    return DatasetSteps(steps.specs, report, chunks())
 
 
 def _several(source: Iterable[object], request: LoadOptions, stack: ExitStack) -> DatasetSteps:
@@ -119,7 +119,7 @@ def _several(source: Iterable[object], request: LoadOptions, stack: ExitStack) -
 
 
 def _is_nested_source(item: Sequence[object], request: LoadOptions) -> bool:
-    """A named tuple of columns, or an episode as a list of transitions."""
+    """Whether a list or tuple is one source: a named tuple of columns, or an episode of transitions."""
     return hasattr(item, "_asdict") or not item or records.is_transition(item[0], request)
 
 

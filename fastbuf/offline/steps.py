@@ -16,7 +16,7 @@ class LoadOptions:
     """The caller's options."""
 
     keys: "Mapping[str, NestedNames | None]"  # by role, or by the name of an extra
-    extras: "Mapping[str, Spec | None] | None"  # None as a spec: as the column has it
+    extras: "Mapping[str, Spec | None] | None"  # a spec of None is taken from the column
     obs: "Spec | None"
     action: "Spec | None"
     alignment: str | None
@@ -29,7 +29,7 @@ class LoadOptions:
     progress: bool | None
     make_buffer: "Callable[[Specs, int], object]"
     listed: bool = False  # the source is one of several
-    reward_shape: tuple[int, ...] = ()  # that of reward_space
+    reward_shape: tuple[int, ...] = ()  # of one step's reward, as reward_space gives it
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Table:
     roles: Mapping[str, NestedNames] = field(default_factory=dict)  # as in `keys=`; other roles are guessed
     known: Collection[str] = ()  # names that play no role, whatever they look like
     ends: Array | None = None  # the cumulative steps of the episodes
-    seams: Array | None = None  # the same for envs, each of which may hold many episodes
+    seams: Array | None = None  # the cumulative steps of the envs, each of which may hold many episodes
     alignment: str | None = None
     notes: Sequence[str] = ()  # for the report
     home: str = ""  # the group that these columns lie in, such as "data/", which keys may or may not name
-    split: str | None = None  # the one that has been applied
+    split: str | None = None  # the split that these rows were already chosen by
 
 
 class StepChunk(NamedTuple):
@@ -103,14 +103,14 @@ class ReportMerger:
             )
 
     def steps(self, chunks: Iterator[StepChunk], counted: bool = True) -> DatasetSteps:
-        """The parts as one source, which these chunks are of."""
+        """All parts as one source, with these chunks."""
         if self._specs is None:
             raise ValueError("The list of sources is empty. Check the pattern that was to find the files.")
         return DatasetSteps(self._specs, self.report, chunks, counted)
 
 
 def merged(source: str, parts: Iterable[DatasetSteps]) -> DatasetSteps:
-    """Parts that can all be open at once, one after another."""
+    """Join parts into one source. They are all kept open until they are read."""
     merger = ReportMerger(source)
     waiting = [merger.add(part).chunks for part in parts]
     return merger.steps(chunk for chunks in waiting for chunk in chunks)

@@ -18,7 +18,7 @@ from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, Table
 from fastbuf.offline.suspects import suspects
 from fastbuf.report import DatasetReport
 
-_FLAG_BYTES = 16  # what is held for every row at once
+_FLAG_BYTES = 16  # the flags and boundaries of a row, which are held for all rows at once
 
 
 def read_table(table: Table, description: str, request: LoadOptions) -> DatasetSteps:
@@ -47,7 +47,7 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
     if "reward" not in {*found, *request.keys}:
         report.inferred.append("There are no rewards, so they are 0.")
     if table.alignment == "extra_obs" and request.alignment == "next_row":
-        request = replace(request, alignment=None)  # that is for other episodes, which lack an observation
+        request = replace(request, alignment=None)  # it was passed for other, shorter episodes
     if "next_obs" not in columns:
         request = replace(request, alignment=request.alignment or table.alignment)
 
@@ -101,7 +101,7 @@ def _check_size(columns: RoleColumns, specs: Specs, request: LoadOptions) -> Non
 def _read_endings(
     table: Table, columns: RoleColumns, declared: Array | None, request: LoadOptions, inferred: list[str]
 ) -> tuple[endings.Endings, LoadOptions]:
-    """Also the request, with an alignment if NaN rewards have settled it."""
+    """Where episodes end, and the request, which gains an alignment if NaN rewards have settled it."""
     marked, own = endings.marks(columns, table.seams), endings.delimited(columns, declared)
     dummies = _dummies(columns, marked, own, request)
     if dummies is not None:

@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import MAX_DEPTH
@@ -104,7 +103,7 @@ def streamed(
     return Column(name, shape, dtype, read)
 
 
-def _concatenated(blocks: list[Array], shape: Shape, dtype: DTypeLike) -> Array:
+def _concatenated(blocks: list[Array], shape: Shape, dtype: np.dtype[Any]) -> Array:
     if len(blocks) == 1:
         return blocks[0]
     return np.concatenate(blocks) if blocks else np.empty((0, *shape[1:]), dtype)

@@ -144,7 +144,7 @@ def _to_numpy(piece: Any, name: str) -> Array:
             piece = piece.storage
         elif isinstance(piece, pa.DictionaryArray):
             piece = piece.dictionary_decode()
-        elif hasattr(piece, "value_lengths"):  # any kind of list
+        elif hasattr(piece, "value_lengths"):  # any of Arrow's list types
             lengths = piece.value_lengths().to_numpy()
             if len(lengths) and lengths.min() != lengths.max():
                 raise _ragged(name)

@@ -26,7 +26,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without what macOS, git and download caches leave behind."""
+    """A folder's entries in numeric order, without what macOS, git and download caches leave behind."""
     names = (name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
     return [folder / name for name in sorted(names, key=natural)]
 

@@ -39,7 +39,7 @@ def open_file(source: str | IO[bytes], name: str, stack: ExitStack) -> Tree:
 
 
 def attributes(node: Any) -> Mapping[str, Any]:
-    """Empty for what is no HDF5 group."""
+    """The attributes of an HDF5 group. Anything else has none."""
     return node.attrs if is_hdf5(node) else {}
 
 
@@ -74,7 +74,7 @@ def column(group: Any, path: str, name: str) -> Column | None:
                 dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, rows)
                 return rows
             except OSError:
-                pass  # the usual way says why
+                pass  # the high-level read below fails too, and says why
         return column_of(h5py.Dataset(dataset), path).read(start, stop)
 
     return Column(name, shape, dtype, read)

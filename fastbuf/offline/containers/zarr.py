@@ -74,7 +74,7 @@ def _tree(zarr: Any, store: object, members: Sequence[str], folder: Path | None)
 
 
 def tree(group: Any) -> Tree:
-    """Of a group that is open already."""
+    """The arrays of a group that the caller has opened."""
     with _reading(f"The zarr group {group.name!r}"):
         groups, arrays = dict(group.groups()), dict(group.arrays())
     found: dict[str, object] = {key: tree(inner) for key, inner in groups.items()}

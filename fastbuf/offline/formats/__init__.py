@@ -38,6 +38,6 @@ def tables(mapping: Tree, request: LoadOptions) -> list[Table]:
 
 
 def folder_table(folder: Path, request: LoadOptions) -> Table | None:
-    """The same for the formats that spread over a folder."""
+    """The table of a format that spreads over a folder, or None if none fits."""
     minari.check_folder(folder)
     return lerobot.folder_table(folder, request) or torchrl.folder_table(folder, request)

@@ -14,6 +14,7 @@ _LIBERO = (
     "LIBERO records each observation after its row's action. Rows are paired as LIBERO trains on them. For "
     "the action that was taken from each observation, pass alignment='dummy_row'."
 )
+_NUMBERED = re.compile(r"(ep|episode|traj|trajectory|demo|rollout|)[\W_]?\d+", re.IGNORECASE)
 _D3RLPY_NAME = re.compile(r"(.*?\D)_(\d+)(?:_(\d+))?")  # a column, an episode, and a part of a tuple
 
 
@@ -98,8 +99,6 @@ def _numbered_paths(source: DatasetTree) -> list[str]:
     for folder in ("", "data", "episodes", "trajectories", "demos"):
         inner = source.group(folder) if folder else source
         for key in inner.keys if inner else ():
-            if match := re.fullmatch(
-                r"(ep|episode|traj|trajectory|demo|rollout|)[\W_]?\d+", key, re.IGNORECASE
-            ):
+            if match := _NUMBERED.fullmatch(key):
                 return source.episodes(f"{folder}/{match[1]}".lstrip("/"))
     return []

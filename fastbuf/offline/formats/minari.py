@@ -35,7 +35,7 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
 
 
 def _holds_jpegs(column: Column) -> bool:
-    """They are rows of bytes, of equal length or not."""
+    """Minari stores each JPEG as a row of bytes, and the rows may differ in length."""
     if (column.dtype.name, len(column.shape)) not in (("object", 1), ("uint8", 2)) or not column.rows:
         return False
     first = column.read(0, 1)[0]

@@ -104,7 +104,7 @@ def _table(buffer: Any, env: int, steps: int) -> Tree:
 
 
 def _storage_table(buffer: Any, env: int, steps: int) -> Tree:
-    """The same from `fastbuf.integrations.sb3.ReplayBuffer`, which has a `storage` and no rings."""
+    """As `_table`, for `fastbuf.integrations.sb3.ReplayBuffer`, which has a `storage` and no rings."""
     storage, space = buffer.storage, buffer.observation_space
     ids = storage.stats()["added"] + buffer.n_envs * np.arange(-steps, 0) + env
     fields = storage.fields | {"steps": Field((), "int64")}

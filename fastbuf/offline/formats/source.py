@@ -39,7 +39,7 @@ class DatasetTree:
     def episodes(self, stem: str) -> list[str]:
         """The paths of the groups such as "data/demo_0" for the stem "data/demo", or those of `episodes=`.
 
-        None unless some are numbered like that.
+        The list is empty unless some are numbered like that.
         """
         folder, prefix = stem.rpartition("/")[0], names.plain(stem)
         paths = self.chosen

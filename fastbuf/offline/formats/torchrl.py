@@ -62,7 +62,7 @@ def _batch_shape(table: Table) -> tuple[int, ...]:
 
 
 def _time_axis(given: Tree, axes: int) -> int:
-    """The one that is named so, or else the last."""
+    """The batch axis that is named "time", or else the last."""
     described = json.loads(hdf5.attributes(given).get("__tensordict__", "{}"))
     names = list(getattr(given, "names", None) or described.get("names") or ())
     return names.index("time") if "time" in names[:axes] else axes - 1
