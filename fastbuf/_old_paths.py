@@ -20,6 +20,7 @@ else:
 
 # From "module:name" in a stored pickle to "module:name" today. Rows are never removed.
 MOVED = {
+    "fastbuf._storage.protocol:GoalRule": "fastbuf._read.plan:GoalRule",
     "fastbuf.backends.to_jax:_unpickle": "fastbuf.batch:Batch",
     "fastbuf.offline.report:DatasetReport": "fastbuf.report:DatasetReport",
     "fastbuf.offline.report:DatasetWarning": "fastbuf.report:DatasetWarning",

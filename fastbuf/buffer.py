@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Never
 
-from fastbuf._core.core import Core, Place
+from fastbuf._core.core import Core
+from fastbuf._core.source import Place
 from fastbuf._storage.schema import Records
 from fastbuf._util.untraced import eager
 from fastbuf.base import BaseBuffer
@@ -35,25 +36,20 @@ class Buffer(BaseBuffer):
     def __init__(
         self,
         capacity: float,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, object],
         *,
         num_envs: int | None = None,
         priority: Prioritized | None = None,
         backend: str = "numba",
         output: str = "torch",
-        device: Any = None,
+        device: object = None,
         seed: int | None = None,
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
         place = Place(backend, output, device, storage_dir)
         self._core = Core(Records(fields, num_envs is not None), capacity, num_envs, priority, place, seed)
 
-    @property
-    def num_envs(self) -> int | None:
-        """The length of the env axis, or None if there is none."""
-        return self._core.num_envs
-
-    def add(self, *by_position: Never, priority: Any = None, **fields: Any) -> Any:
+    def add(self, *by_position: Never, priority: object = None, **fields: Any) -> Any:
         """Copy in one record, evicting the oldest if the buffer is full, and return its id.
 
         With `num_envs` it takes one record of each env, and `env_ids` and `where` as `ReplayBuffer.add` does.
@@ -66,7 +62,7 @@ class Buffer(BaseBuffer):
         env_ids, where = fields.pop("env_ids", None), fields.pop("where", None)
         return core.add(core.schema.values(fields, priority, env_ids, where), env_ids)
 
-    def extend(self, *by_position: Never, priority: Any = None, **fields: Any) -> Any:
+    def extend(self, *by_position: Never, priority: object = None, **fields: Any) -> Any:
         """Add many records, given along a leading axis, as if one by one. Returns their ids.
 
         With `num_envs` they are consecutive records of one env, which `env_id=` names. By default it is 0.

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._core import Core
+from fastbuf._core.source import Source
 from fastbuf._read import picks, requests
 from fastbuf._storage.protocol import Pick
+from fastbuf._storage.schema import Schema
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import Shape
@@ -27,11 +28,10 @@ class Choices:
         consecutive: Whether ids count rows in the order they were added. Those of a sharded buffer do not.
     """
 
-    consecutive = True
-
-    def __init__(self, core: Core[Any]) -> None:
-        with core.lock:
-            self._core, self._window = core, core.window
+    def __init__(self, source: Source[Schema]) -> None:
+        with source.lock:
+            self._source, self._window = source, source.window
+        self.consecutive = source.consecutive
         self.length = self._window.length if self._window else None
         self.boundary = self._window.boundary if self._window else None
 
@@ -41,7 +41,7 @@ class Choices:
         random: np.random.Generator,
         *,
         newest: int | None = None,
-        env_ids: Any = None,
+        env_ids: object = None,
         distinct: bool = False,
     ) -> Any:
         """Ids drawn uniformly, as an array of the backend. It scans nothing, and does not wait for a GPU.
@@ -56,23 +56,20 @@ class Choices:
         Raises:
             EmptyBufferError: There is nothing to draw, or not enough.
         """
-        shape, core = requests.read_shape(shape, "shape"), self._core
+        shape, source = requests.read_shape(shape, "shape"), self._source
         if (newest is not None) + (env_ids is not None) + options.flag("distinct", distinct) > 1:
             raise ValueError("draw takes only one of newest, env_ids and distinct. Leave the others out.")
         if not isinstance(random, np.random.Generator):
             raise TypeError(f"random must be the sampler's NumPy Generator, but got {options.brief(random)}")
         newest = 0 if newest is None else options.whole("newest", newest, 1, 2**63)
-        picks.check(Pick(newest=newest, env_ids=env_ids), core.layout, shape)
+        picks.check(Pick(newest=newest, env_ids=env_ids), source.layout, shape)
         if env_ids is not None and (got := arrays.shape_of("env_ids", env_ids)) != shape:
             if len(got) > len(shape) or any(
                 n not in (1, m) for n, m in zip(got[::-1], shape[::-1], strict=False)
             ):
                 raise ValueError(f"env_ids has shape {got}, which cannot be broadcast to {shape}")
             env_ids = np.broadcast_to(arrays.as_array("env_ids", env_ids), shape)
-        return self._pick(shape, random.bit_generator.random_raw() >> 1, newest, env_ids, bool(distinct))
-
-    def _pick(self, shape: Shape, seed: int, newest: int, env_ids: Any, distinct: bool) -> Any:
-        core = self._core
-        how = Pick(seed, min(newest, core.layout.capacity), env_ids, distinct)
-        with core.lock:
-            return core.store.reader.pick(self._window, shape, how)
+        seed = random.bit_generator.random_raw() >> 1
+        how = Pick(seed, min(newest, source.layout.capacity), env_ids, bool(distinct))
+        with source.lock:
+            return source.pick(self._window, shape, how)

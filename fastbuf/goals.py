@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from fastbuf._core import core_of
 from fastbuf._read import requests
-from fastbuf._read.spec import check_added
-from fastbuf._storage.protocol import GoalRule
+from fastbuf._read.plan import GoalRule
+from fastbuf._read.planner import check_added
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
 from fastbuf._util.untraced import eager
-from fastbuf.base import Size
 from fastbuf.batch import Batch
 from fastbuf.choices import Sampler
+from fastbuf.readable import Size
 from fastbuf.replay import ReplayBuffer
 
 _ADDS = ("goal", "goal_ids", "goal_steps")
@@ -50,9 +49,9 @@ class Goals(HasOptions):
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(f"Goals needs the episodes of a ReplayBuffer, but got a {type(buffer).__name__}")
         check_added(buffer.fields, _ADDS)
-        given = {"current": current, "future": future, "random": random}
-        self._options: dict[str, Any] = {name: options.real(name, p, 0.0, 1.0) for name, p in given.items()}
-        current, future, random = self._options.values()
+        current = options.real("current", current, 0.0, 1.0)
+        future = options.real("future", future, 0.0, 1.0)
+        random = options.real("random", random, 0.0, 1.0)
         if not math.isclose(total := current + future + random, 1.0, abs_tol=1e-6):
             raise ValueError(
                 f"current, future and random must add up to 1, but {current:g} + {future:g} + {random:g} is "
@@ -60,7 +59,8 @@ class Goals(HasOptions):
             )
         if discount is not None and (discount := options.real("discount", discount, 0.0, 1.0)) == 1.0:
             raise ValueError("discount must be below 1. For uniform offsets, leave it out.")
-        self._buffer, self._options["discount"] = buffer, discount
+        self._buffer = buffer
+        self._options = {"current": current, "future": future, "random": random, "discount": discount}
         self._rule = GoalRule(
             current / total, (current + future) / total, -1.0 if discount is None else discount
         )
@@ -82,10 +82,10 @@ class Goals(HasOptions):
     ) -> Batch:
         """Draw as `buffer.sample` does. The three fields of the goal always come."""
         core, shape = core_of(self._buffer), requests.read_shape(batch_size)
-        kind = core.kind(fields, adds=_ADDS)
-        return core.sample(self._buffer, kind, shape, beta, sampler, n_step, out, self._rule)  # type: ignore[no-any-return]
+        plan = core.plan(fields, adds=_ADDS)
+        return core.sample(self._buffer, plan, shape, beta, sampler, n_step, out, self._rule)  # type: ignore[no-any-return]
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: object, priorities: object) -> None:
         """The buffer's `update_priorities`."""
         self._buffer.update_priorities(ids, priorities)
 

@@ -5,23 +5,23 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-import numpy as np
-
 from fastbuf._core import core_of
+from fastbuf._core.columns import on_host
 from fastbuf._read import requests
-from fastbuf._storage.layout import FIRST_OBS, TERMINATED
-from fastbuf._storage.protocol import Relabeling
+from fastbuf._read.plan import Relabeling
+from fastbuf._storage.layout import FIRST_OBS
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
 from fastbuf._util.untraced import eager
-from fastbuf.arrays import as_array, is_tensor
-from fastbuf.base import Size
+from fastbuf.arrays import is_tensor
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
 from fastbuf.fields import Field
+from fastbuf.readable import Size
 from fastbuf.replay import ReplayBuffer
 
 GoalFunction = Callable[[Any, Any], Any]
+Endings = GoalFunction | Literal["stored"] | None
 
 
 @eager
@@ -49,7 +49,7 @@ class Hindsight(HasOptions):
         buffer: ReplayBuffer,
         reward_fn: GoalFunction,
         *,
-        terminated_fn: GoalFunction | Literal["stored"] | None = None,
+        terminated_fn: Endings = None,
         strategy: Literal["future", "final"] = "future",
         ratio: float = 0.8,
     ) -> None:
@@ -58,7 +58,12 @@ class Hindsight(HasOptions):
             self._check_endings()
 
     def _set_up(
-        self, buffer: ReplayBuffer, reward_fn: Any, terminated_fn: Any, strategy: Any, ratio: float
+        self,
+        buffer: ReplayBuffer,
+        reward_fn: GoalFunction,
+        terminated_fn: Endings,
+        strategy: str,
+        ratio: float,
     ) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(
@@ -83,12 +88,10 @@ class Hindsight(HasOptions):
                 "Hindsight gives a step one reward for its new goal, but this buffer has a reward_space. "
                 "Leave that out, and keep the vector as an extra."
             )
-        if (
-            len(
-                {layout.framings[k] if k in layout.paged or layout.obs[k].run else None for k in self._leaves}
-            )
-            > 1
-        ):
+        framings = {
+            layout.framings[k] if k in layout.paged or layout.obs[k].run else None for k in self._leaves
+        }
+        if len(framings) > 1:
             raise ValueError(
                 "achieved_goal stands in for desired_goal, so they must be stored alike. Give both the same "
                 "frame_stack, frame_axis and compress."
@@ -99,18 +102,17 @@ class Hindsight(HasOptions):
         if self._terminated_fn is not None:
             return
         core = core_of(self._buffer)
-        core.store.refuse_capture("Hindsight")
-        held = core.store.held()
+        core.refuse_capture("Hindsight")
+        held = core.held()
         if new := range(max(self._checked, held.start), held.stop):
-            for place, batch in core.chunks(core.kind(["terminated"], raw=True), new):
-                if np.count_nonzero(as_array("terminated", batch[TERMINATED])):
-                    raise ValueError(
-                        "This buffer holds terminated steps, and Hindsight cannot know whether they depend "
-                        "on the goal. If reaching it ends an episode, pass Hindsight(buffer, reward_fn, "
-                        "terminated_fn=reached), a function of (achieved_goal, desired_goal). If something "
-                        'else does, such as a crash, pass terminated_fn="stored".'
-                    )
-                self._checked = new.start + place.stop
+            if on_host(core, new, "terminated")[0].any():
+                raise ValueError(
+                    "This buffer holds terminated steps, and Hindsight cannot know whether they depend on "
+                    "the goal. If reaching it ends an episode, pass Hindsight(buffer, reward_fn, "
+                    "terminated_fn=reached), a function of (achieved_goal, desired_goal). If something else "
+                    'does, such as a crash, pass terminated_fn="stored".'
+                )
+            self._checked = new.stop
 
     @property
     def buffer(self) -> ReplayBuffer:
@@ -138,37 +140,36 @@ class Hindsight(HasOptions):
     ) -> Batch:
         """Draw as `buffer.sample` does. `batch.relabeled` marks the rows with a new goal."""
         core, shape = core_of(self._buffer), requests.read_shape(batch_size)
-        core.store.refuse_capture("Hindsight")
-        kind = core.kind(fields, adds=("relabeled",))
+        core.refuse_capture("Hindsight")
+        plan = core.plan(fields, adds=("relabeled",))
         with core.lock:
-            return core.sample(self._buffer, kind, shape, beta, sampler, n_step, out, relabeling(self))  # type: ignore[no-any-return]
+            return core.sample(self._buffer, plan, shape, beta, sampler, n_step, out, relabeling(self))  # type: ignore[no-any-return]
 
-    def _judge(self, achieved: Any, desired: Any) -> tuple[Any, Any]:
-        store = core_of(self._buffer).store
-        before = store.changes
+    def _judge(self, achieved: Any, desired: Any) -> tuple[object, object]:
+        core = core_of(self._buffer)
+        before = core.changes()
         if not callable(self._terminated_fn):
             verdicts = [self._reward_fn(achieved, desired)]
         else:  # the first may write to its arguments, and both may return the same scratch array
             rewards = self._reward_fn(achieved.copy(), desired.copy())
-            if isinstance(shape := getattr(rewards, "shape", 0), tuple) and math.prod(shape) == len(
-                achieved
-            ):  # or it will be refused
+            shape = getattr(rewards, "shape", None)
+            if isinstance(shape, tuple) and math.prod(shape) == len(achieved):  # or it will be refused
                 rewards = rewards.clone() if is_tensor(rewards) else copy.copy(rewards)
             verdicts = [rewards, self._terminated_fn(achieved, desired)]
-        if store.changes != before:  # the rows that were drawn may be gone
+        if core.changes() != before:  # the rows that were drawn may be gone
             raise RuntimeError("reward_fn or terminated_fn changed the buffer. Add or clear outside of them.")
         if any(verdict is None for verdict in verdicts):
             raise ValueError("reward_fn or terminated_fn returned None. Return a value for each row.")
         return verdicts[0], verdicts[1] if len(verdicts) > 1 else None
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: object, priorities: object) -> None:
         """The buffer's `update_priorities`."""
         self._buffer.update_priorities(ids, priorities)
 
     def __len__(self) -> int:
         return len(self._buffer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, (self._buffer, self._reward_fn, self._terminated_fn, self._strategy, self._ratio)
 
     def __repr__(self) -> str:
@@ -182,7 +183,7 @@ def relabeling(hindsight: Hindsight) -> Relabeling:
 
 
 def _rebuild(
-    buffer: ReplayBuffer, reward_fn: GoalFunction, terminated_fn: Any, strategy: Any, ratio: float
+    buffer: ReplayBuffer, reward_fn: GoalFunction, terminated_fn: Endings, strategy: str, ratio: float
 ) -> Hindsight:
     """A pickle opens whatever its buffer holds, and is refused only when it is sampled."""
     hindsight = object.__new__(Hindsight)
@@ -190,7 +191,7 @@ def _rebuild(
     return hindsight
 
 
-def _check_goals(obs: Any) -> None:
+def _check_goals(obs: object) -> None:
     goals = [obs.get(key) if isinstance(obs, dict) else None for key in ("achieved_goal", "desired_goal")]
     achieved, desired = goals
     if not (isinstance(achieved, Field) and isinstance(desired, Field) and achieved.nbytes):

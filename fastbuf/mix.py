@@ -4,29 +4,30 @@ import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import Core, core_of, has_core, workers
-from fastbuf._core.mixing import Mixer, Part
+from fastbuf._core import core_of, source_of
+from fastbuf._core.source import Source
 from fastbuf._read import picks, requests, undo
+from fastbuf._read.protocol import Share
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
-from fastbuf._storage.schema import Steps
+from fastbuf._storage.schema import Schema, Steps
 from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.locks import holding, in_order
 from fastbuf._util.untraced import eager
-from fastbuf.arrays import Shape, is_on_gpu
-from fastbuf.base import Boundary, Fields, Size
+from fastbuf.arrays import Shape
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
 from fastbuf.goals import Goals
 from fastbuf.hindsight import Hindsight, relabeling
 from fastbuf.nesting import map_leaves
+from fastbuf.readable import Boundary, Fields, Size
 
 MAX_PARTS = 1024
 _USAGE = "Pass pairs of a buffer and its share, as in Mix([(online, 0.5), (offline, 0.5)])."
@@ -55,34 +56,45 @@ class Mix(HasOptions):
     def __init__(
         self, parts: Iterable[tuple[Mixable, float] | tuple[Mixable, float, Sampler | None]]
     ) -> None:
-        self._given, shares, samplers = _read_parts(parts)
+        given, shares, samplers = _read_parts(parts)
+        self._set_up(given, shares, samplers)
+        # Pickles call this with fractions, and must open. What follows is checked at each call too.
+        if not all(isinstance(share, Fraction) for share in shares):
+            self._check_gamma()
+            for source, sampler in zip(self._sources, samplers, strict=True):
+                if isinstance(sampler, picks.Uniform):
+                    picks.check_priorities(sampler, source.layout.priority)
+
+    def _set_up(self, given: list[Any], shares: list[float], samplers: list[Sampler | None]) -> None:
+        from fastbuf._core.mixing import Mixer, Part  # which needs Numba
+
         if not shares:
             raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
-        self._mixer = Mixer([_part(*pair) for pair in zip(self._given, samplers, strict=True)])
-        self._cores = [part.core for part in self._mixer.parts]
-        self._locks = in_order(core.lock for core in self._cores)
+        parts = []
+        for each, sampler in zip(given, samplers, strict=True):
+            buffer, step = (
+                (each.buffer, partial(relabeling, each)) if isinstance(each, Hindsight) else (each, None)
+            )
+            parts.append(Part(buffer, core_of(buffer), sampler, step))
+        self._given, self._mixer = given, Mixer(parts)
+        self._sources = [part.source for part in parts]
+        self._locks = in_order(source.lock for source in self._sources)
         self.shares = shares
-        for number, core in enumerate(self._cores):
-            _check_match(self._cores[0], core, number)
-            if (most := 2**63 // core.id_bound()) < len(self._cores):
+        for number, source in enumerate(self._sources):
+            _check_match(self._sources[0], source, number)
+            if (most := 2**63 // source.id_bound()) < len(self._sources):
                 raise ValueError(
                     f"The ids of part {number} are so large that those of a mix would overflow with more "
                     f"than {most} parts. Mix fewer, or sample that buffer alone."
                 )
-        self._discounted = [core for core in self._cores if isinstance(core.schema, Steps)]
-        # Pickles call this with fractions, and must open. What follows is checked at each call too.
-        if not all(isinstance(share, Fraction) for share in shares):
-            self._check_gamma()
-            for core, sampler in zip(self._cores, samplers, strict=True):
-                if isinstance(sampler, picks.Uniform):
-                    picks.check_priorities(sampler, core.layout.priority)
+        self._discounted = [source for source in self._sources if isinstance(source.schema, Steps)]
 
     def _check_gamma(self) -> None:
-        for core in self._discounted:
-            if core.gamma != (first := self._discounted[0]).gamma:
+        for source in self._discounted:
+            if source.gamma != (first := self._discounted[0]).gamma:
                 raise ValueError(
-                    f"Part {self._cores.index(first)} of the mix has gamma={first.gamma}, but part "
-                    f"{self._cores.index(core)} has gamma={core.gamma}, so one batch would hold two "
+                    f"Part {self._sources.index(first)} of the mix has gamma={first.gamma}, but part "
+                    f"{self._sources.index(source)} has gamma={source.gamma}, so one batch would hold two "
                     f"discounts. Give every part the same, as in buffer.gamma = {first.gamma}."
                 )
 
@@ -110,8 +122,10 @@ class Mix(HasOptions):
         if not any(exact):
             raise ValueError(f"Mix needs a part with a share above 0. {_USAGE}")
         scale = math.lcm(*(share.denominator for share in exact))
-        for core in self._cores if hasattr(self, "_shares") else ():  # a new mix leaves its parts as they are
-            workers.changed(core)
+        for source in (
+            self._sources if hasattr(self, "_shares") else ()
+        ):  # a new mix leaves its parts as they are
+            source.changed()
         self._shares = tuple([int(share * scale) for share in exact])
 
     def sample(
@@ -128,9 +142,8 @@ class Mix(HasOptions):
         Raises:
             EmptyBufferError: A part with a share has nothing to draw.
         """
-        return holding(
-            self._locks, self._sample, requests.read_shape(batch_size), None, fields, beta, n_step, out
-        )
+        shape = requests.read_shape(batch_size)
+        return self._locked(shape, None, fields, beta, n_step, out)
 
     def sample_sequences(
         self,
@@ -150,43 +163,55 @@ class Mix(HasOptions):
         if any(isinstance(part, Hindsight) for part in self._given):
             raise ValueError("Hindsight relabels transitions, not sequences. Mix its buffer instead.")
         shape, n_step = requests.read_shape(batch_size), 1 if n_step is None else n_step
-        windows = [core.read_window(length, boundary, before, last_obs, time_major) for core in self._cores]
-        read = partial(self._sample, shape, windows[0], fields, beta, n_step, out)
-        return holding(self._locks, lambda: undo.all_or_nothing(read))
+        windows = [
+            source.read_window(length, boundary, before, last_obs, time_major) for source in self._sources
+        ]
+        return self._locked(shape, windows[0], fields, beta, n_step, out)
+
+    def _locked(self, *read: object) -> Batch:
+        batch: Batch = holding(self._locks, undo.all_or_nothing, self._sample, *read)
+        return batch
 
     def _sample(
-        self, shape: Shape, window: Window | None, fields: Any, beta: Any, n_step: Any, out: Any
+        self,
+        shape: Shape,
+        window: Window | None,
+        fields: object,
+        beta: float | None,
+        n_step: object,
+        out: Batch | None,
     ) -> Batch:
         self._check_gamma()
         if beta is not None:
             beta = options.real("beta", beta, 0.0, 1.0)
-        counts = _largest_remainder(self._shares, shape[-1])
-        return self._mixer.sample(shape, counts, window, fields, beta, n_step, out)
+        return self._mixer.sample(shape, _divided(self._shares, shape[-1]), window, fields, beta, n_step, out)
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: object, priorities: object) -> None:
         """Pass each priority to the part that its id came from. Uniform parts are skipped."""
         holding(self._locks, self._update, ids, priorities)
 
-    def _update(self, ids: Any, priorities: Any) -> None:
+    def _update(self, ids: object, priorities: object) -> None:
         # The part that accepts the least goes first, so that only the first can refuse a priority.
-        limits = {n: core.layout.priority.limit for n, core in enumerate(self._cores) if core.layout.priority}
-        prioritized, count = sorted(limits, key=limits.__getitem__), len(self._cores)
-        if is_on_gpu(ids) and all(self._cores[number].store.is_on_device(ids) for number in prioritized):
-            if priorities is None:
-                raise inputs.no_priorities()
-            for number in prioritized:  # each skips the ids of the others
-                self._cores[number].store.update_priorities(ids, priorities, number, count)  # type: ignore[call-arg]
+        limits = {
+            n: source.layout.priority.limit
+            for n, source in enumerate(self._sources)
+            if source.layout.priority
+        }
+        prioritized, count = sorted(limits, key=limits.__getitem__), len(self._sources)
+        if priorities is None:
+            raise inputs.no_priorities()
+        if self._mixer.update_priorities_on_gpu(prioritized, ids, priorities):
             return
-        for core in self._cores:
-            core.store.refuse_capture("A mix's update_priorities with ids or prioritized parts on the host")
+        for source in self._sources:
+            source.refuse_capture("A mix's update_priorities with ids or prioritized parts on the host")
         ids = inputs.read_integers("ids", ids)
         check_fits(f"Splitting {ids.size:,} ids", ids.nbytes * (count + 3), "Pass fewer at a time.")
         if (least := ids.min(initial=-1)) < -1:
             raise IndexError(f"id {least} was never issued. Pass the ids of a batch from this mix.")
         own_ids, sources = np.divmod(ids, count)
         by_part = [np.where(sources == number, own_ids, -1) for number in range(count)]
-        for number, core in enumerate(self._cores):  # before any part changes
-            if (last := core.unissued(by_part[number])) is not None:
+        for number, source in enumerate(self._sources):  # before any part changes
+            if (last := source.unissued(by_part[number])) is not None:
                 raise IndexError(
                     f"id {last * count + number} was never issued: it stands for id {last} of part {number}. "
                     "Pass the ids of a batch from this mix."
@@ -194,7 +219,7 @@ class Mix(HasOptions):
         for number in prioritized:
             self._mixer.parts[number].buffer.update_priorities(by_part[number], priorities)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         samplers = [part.sampler for part in self._mixer.parts]
         return Mix, (list(zip(self._given, map(Fraction, self._shares), samplers, strict=True)),)
 
@@ -206,9 +231,9 @@ class Mix(HasOptions):
         return f"Mix([{', '.join(parts)}])"
 
 
-def cores_of(mix: Mix) -> list[Core[Any]]:
+def sources_of(mix: Mix) -> list[Source[Schema]]:
     """Those of its parts."""
-    return mix._cores
+    return mix._sources
 
 
 def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
@@ -223,7 +248,7 @@ def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
         if not (
             isinstance(part, tuple | list)
             and len(part) in (2, 3)
-            and (isinstance(part[0], Hindsight) or has_core(part[0]))
+            and (isinstance(part[0], Hindsight) or source_of(part[0]))
             and (len(part) == 2 or part[2] is None or callable(part[2]))
         ):
             raise TypeError(
@@ -234,14 +259,10 @@ def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return [part[0] for part in given], [part[1] for part in given], [(*part, None)[2] for part in given]
 
 
-def _part(given: Any, sampler: Any) -> Part:
-    if isinstance(given, Hindsight):
-        return Part(given.buffer, core_of(given.buffer), partial(relabeling, given), sampler)
-    return Part(given, core_of(given), None, sampler)
-
-
-def _check_match(first: Core[Any], other: Core[Any], number: int) -> None:
-    ours, theirs = (map_leaves(core.batch.fields.__getitem__, core.batch.names) for core in (first, other))
+def _check_match(first: Source[Schema], other: Source[Schema], number: int) -> None:
+    ours, theirs = (
+        map_leaves(source.batch.fields.__getitem__, source.batch.names) for source in (first, other)
+    )
     for name in ours | theirs:
         is_derived = name == "has_next" and first.layout.has_next and other.layout.has_next
         if ours.get(name) != theirs.get(name) and not is_derived:
@@ -250,7 +271,7 @@ def _check_match(first: Core[Any], other: Core[Any], number: int) -> None:
                 f"{name} is {has[0]} in part 0 of the mix, but {has[1]} in part {number}. Declare the same "
                 "fields, shapes and dtypes in every part."
             )
-    ours, theirs = (f"{core.place.output} arrays on {core.store.reader.device}" for core in (first, other))
+    ours, theirs = (f"{source.place.output} arrays on {source.device}" for source in (first, other))
     if ours != theirs:
         raise ValueError(
             f"Part 0 of the mix gives {ours}, but part {number} gives {theirs}. Pass the same output and "
@@ -259,10 +280,11 @@ def _check_match(first: Core[Any], other: Core[Any], number: int) -> None:
 
 
 @lru_cache(64)
-def _largest_remainder(shares: tuple[int, ...], total: int) -> list[int]:
-    """Whole numbers that add up to `total`. Of equal remainders, the earlier part's wins."""
+def _divided(shares: tuple[int, ...], total: int) -> list[Share]:
+    """The parts that get some of `total` rows, by largest remainder. The earlier part wins a tie."""
     exact = [divmod(share * total, sum(shares)) for share in shares]
     counts = [count for count, _ in exact]
     for number in sorted(range(len(shares)), key=lambda number: -exact[number][1])[: total - sum(counts)]:
         counts[number] += 1
-    return counts
+    firsts = [0, *accumulate(counts)]
+    return [Share(part, firsts[part], rows, len(counts)) for part, rows in enumerate(counts) if rows]

@@ -4,26 +4,28 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Self
 
-from fastbuf._core import attach, episodes, export, subsets, workers
-from fastbuf._core.core import Core, Place
+from fastbuf._core import attach, episodes, export, subsets
+from fastbuf._core.core import Core
 from fastbuf._core.episodes import Episodes
+from fastbuf._core.source import Place
 from fastbuf._read import requests
+from fastbuf._read.protocol import ReadPlan, Request
 from fastbuf._storage.batches import Window
-from fastbuf._storage.protocol import Choice
 from fastbuf._storage.schema import MAX_ENVS as MAX_ENVS
 from fastbuf._storage.schema import RESERVED_EXTRAS as RESERVED_EXTRAS
 from fastbuf._storage.schema import Steps
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
-from fastbuf.base import FIXED, BaseBuffer, Fields, Size
+from fastbuf.base import BaseBuffer
 from fastbuf.batch import Batch, describe
 from fastbuf.envs import read_env
 from fastbuf.priority import Prioritized
+from fastbuf.readable import Fields, HasReturns, Size
 from fastbuf.report import DatasetReport
 
 
 @eager
-class ReplayBuffer(BaseBuffer):
+class ReplayBuffer(BaseBuffer, HasReturns):
     """Holds the newest `capacity` transitions of one or many envs, storing each observation once.
 
     A step *continues* its env's previous step if that one was neither terminated nor truncated,
@@ -60,7 +62,6 @@ class ReplayBuffer(BaseBuffer):
     """
 
     _core: Core[Steps]
-    _fixed = (*FIXED, "extras", "frame_stack", "frame_axis", "compress", "reward_space")
 
     dataset_report: DatasetReport | None = None
     """What `fastbuf.load_dataset` inferred and dropped, if that made this buffer."""
@@ -68,21 +69,21 @@ class ReplayBuffer(BaseBuffer):
     def __init__(
         self,
         capacity: float,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: object,
+        action_space: object,
         *,
-        reward_space: Any = None,
-        extras: Mapping[str, Any] | None = None,
+        reward_space: object = None,
+        extras: Mapping[str, object] | None = None,
         num_envs: int | None = None,
-        frame_stack: Any = None,
-        frame_axis: Any = None,
-        compress: Any = False,
+        frame_stack: object = None,
+        frame_axis: object = None,
+        compress: object = False,
         n_step: int = 1,
         gamma: float = 0.99,
         priority: Prioritized | None = None,
         backend: str = "numba",
         output: str = "torch",
-        device: Any = None,
+        device: object = None,
         seed: int | None = None,
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
@@ -96,50 +97,25 @@ class ReplayBuffer(BaseBuffer):
         self.n_step, self.gamma = n_step, gamma
 
     @classmethod
-    def from_env(cls, env: Any, capacity: float, **options: Any) -> Self:
+    def from_env(cls, env: object, capacity: float, **options: Any) -> Self:
         """A buffer with the spaces of an env, and the `num_envs` of a vector env."""
         observation_space, action_space, num_envs = read_env(env)
         return cls(capacity, observation_space, action_space, **{"num_envs": num_envs, **options})
 
-    @property
-    def num_envs(self) -> int | None:
-        """The length of the env axis, or None if there is none."""
-        return self._core.num_envs
-
-    @property
-    def n_step(self) -> int:
-        """The most steps in a return. It can be assigned at any time."""
-        return self._core.n_step
-
-    @n_step.setter
-    def n_step(self, n_step: int) -> None:
-        self._core.n_step = options.whole("n_step", n_step, 1)
-        workers.changed(self._core)
-
-    @property
-    def gamma(self) -> float:
-        """The discount factor. It can be assigned at any time."""
-        return self._core.gamma
-
-    @gamma.setter
-    def gamma(self, gamma: float) -> None:
-        self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
-        workers.changed(self._core)
-
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
         *,
-        env_ids: Any = None,
-        where: Any = None,
-        priority: Any = None,
-        has_next: Any = None,
-        **extras: Any,
+        env_ids: object = None,
+        where: object = None,
+        priority: object = None,
+        has_next: object = None,
+        **extras: object,
     ) -> Any:
         """Copy in one step, or with `num_envs` one step of each env, and return the id or ids.
 
@@ -171,17 +147,17 @@ class ReplayBuffer(BaseBuffer):
 
     def extend(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
         *,
         env_id: int | None = 0,
-        priority: Any = None,
-        has_next: Any = None,
-        **extras: Any,
+        priority: object = None,
+        has_next: object = None,
+        **extras: object,
     ) -> Any:
         """Add consecutive steps of one env, along a leading axis, as if one by one. Returns their ids.
 
@@ -191,7 +167,7 @@ class ReplayBuffer(BaseBuffer):
         step = (obs, action, reward, next_obs, terminated, truncated)
         return core.extend(core.schema.values(*step, extras, priority, has_next=has_next), env_id)
 
-    def end_episode(self, env_ids: Any = None, *, where: Any = None) -> None:
+    def end_episode(self, env_ids: object = None, *, where: object = None) -> None:
         """Make the next step of these envs (by default, all) start a new episode. Stored flags stay.
 
         `where` is a mask over those envs. Unlike ids picked by a mask, it needs no wait for a GPU.
@@ -232,26 +208,26 @@ class ReplayBuffer(BaseBuffer):
         core.refuse_tracing()
         n_step = 1 if n_step is None else core.read_n_step(n_step)
 
-        def kind_of(length: int) -> Any:
-            return core.kind(requests.cut_to(fields, length), Window(length, *window[1:]), ("lengths",))
+        def plan_for(length: int) -> ReadPlan:
+            return core.plan(requests.cut_to(fields, length), Window(length, *window[1:]), ("lengths",))
 
-        def check_room(longest: int) -> None:
+        def check_length(longest: int) -> None:
             if out is None:
-                core.store.reader.check_room(kind_of(min(longest, most)), shape)
+                core.check_fits(plan_for(min(longest, most)), shape)
 
         with core.lock:
-            ids, longest = episodes.table_of(core).draw(core, shape, replace, check_room)
+            ids, longest = episodes.table_of(core).draw(core, shape, replace, check_length)
             length = min(longest, most)
             if isinstance(out, Batch) and len(had := out.ids.shape) > len(shape):
-                if length > (room := had[-2 if window.time_major else -1]) or room > most:
+                if length > (width := had[-2 if window.time_major else -1]) or width > most:
                     raise ValueError(
-                        f"out has {room:,} steps to a window, but this draw needs {length:,}. Pass "
-                        f"max_length={room}, or leave out `out`."
+                        f"out has {width:,} steps to a window, but this draw needs {length:,}. Pass "
+                        f"max_length={width}, or leave out `out`."
                     )
-                length = room
-            return core.gather(kind_of(length), Choice(shape, ids=ids), n_step, out)  # type: ignore[no-any-return]
+                length = width
+            return core.gather(plan_for(length), Request(shape, n_step, core.gamma, ids=ids), out)  # type: ignore[no-any-return]
 
-    def subset(self, first_ids: Any, *, capacity: float | None = None) -> "ReplayBuffer":
+    def subset(self, first_ids: object, *, capacity: float | None = None) -> "ReplayBuffer":
         """A new buffer with the same options, and the episodes that `episodes()` lists under these ids.
 
         Steps keep their envs, timesteps and priorities, and episodes their order. By default it is just full.
@@ -286,7 +262,7 @@ class ReplayBuffer(BaseBuffer):
         return [*parts, f"n_step={core.n_step}", f"gamma={core.gamma}"]
 
 
-def _refuse_late_reward(obs: Any, reward: Any, next_obs: Any, error: Exception) -> None:
+def _refuse_late_reward(obs: object, reward: object, next_obs: object, error: Exception) -> None:
     """TD3's and TD7's own buffers take the reward after next_obs."""
     forms = [set(v) if isinstance(v, dict) else getattr(v, "shape", ()) for v in (obs, reward, next_obs)]
     if isinstance(obs, tuple) and isinstance(reward, tuple):
@@ -299,4 +275,4 @@ def _refuse_late_reward(obs: Any, reward: Any, next_obs: Any, error: Exception) 
 
 
 def _around(core: Core[Steps]) -> ReplayBuffer:
-    return attach(object.__new__(ReplayBuffer), core)  # type: ignore[no-any-return]
+    return attach(object.__new__(ReplayBuffer), core)

@@ -14,8 +14,8 @@ from fastbuf import Batch, Field, Goals, Mix, Prioritized, ReplayBuffer
 from fastbuf._delivery.handoff import is_host
 from fastbuf.arrays import Array, as_array
 from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
-from fastbuf.base import Boundary
 from fastbuf.nesting import map_leaves
+from fastbuf.readable import Boundary
 from fastbuf.samplers import Distinct, PerEnv, Recent
 
 # Arrays or batches, each with its description.

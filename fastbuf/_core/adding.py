@@ -13,7 +13,7 @@ from fastbuf import arrays
 from fastbuf._core import aliasing
 from fastbuf._storage import blocks
 from fastbuf._storage.protocol import EACH_ENV, Columns
-from fastbuf._storage.schema import MAX_ENVS
+from fastbuf._storage.schema import MAX_ENVS, Schema
 from fastbuf._util import options
 from fastbuf.arrays import Shape
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fastbuf._core.core import Core
 
 
-def add_watched(core: Core[Any], values: Columns, rows: int | None) -> Any:
+def add_watched(core: Core[Schema], values: Columns, rows: int | None) -> Any:
     """An early add, one whose obs is its next_obs, or one that is due for a review."""
     shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
     with core.lock:
@@ -34,7 +34,7 @@ def add_watched(core: Core[Any], values: Columns, rows: int | None) -> Any:
     return ids
 
 
-def extend(core: Core[Any], values: Columns, rows: int, env: int) -> Any:
+def extend(core: Core[Schema], values: Columns, rows: int, env: int) -> Any:
     with core.lock:
         aliased = _checked(core, values, (rows,), env)
         ids, core.aliased = core.store.add(values, rows, env), aliased
@@ -42,7 +42,7 @@ def extend(core: Core[Any], values: Columns, rows: int, env: int) -> Any:
     return ids
 
 
-def extend_block(core: Core[Any], values: Columns) -> Any:
+def extend_block(core: Core[Schema], values: Columns) -> Any:
     core.store.refuse_capture("extend with env_id=None")
     cut = functools.partial(blocks.as_adds, core.layout, values, core.schema.first_given, core.num_envs)
     (count, envs), calls = cut(core.place.backend == "cupy")
@@ -57,7 +57,7 @@ def extend_block(core: Core[Any], values: Columns) -> Any:
 
 
 def _checked(
-    core: Core[Any],
+    core: Core[Schema],
     values: Columns,
     shape: Shape,
     env: int,
@@ -70,7 +70,7 @@ def _checked(
     return aliasing.follow(core.layout, core.aliased, shared, calls() if calls else [values], shape, env)
 
 
-def count_envs(core: Core[Any], env_ids: Any) -> int:
+def count_envs(core: Core[Schema], env_ids: object) -> int:
     if core.num_envs is None:
         raise ValueError(
             "env_ids needs an env axis. Make the buffer with num_envs=..., or leave env_ids out."

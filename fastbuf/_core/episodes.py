@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastbuf import arrays
+from fastbuf._core.columns import on_host
 from fastbuf._core.core import Core
-from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TERMINATED, TIMESTEP, TRUNCATED
-from fastbuf._storage.protocol import MANY_DRAWS
+from fastbuf._read.protocol import MANY_DRAWS
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
 from fastbuf._util.host_memory import check_fits
@@ -101,11 +100,11 @@ class EpisodeTable:
         return self._unfit[1:]
 
     def draw(
-        self, core: Core[Steps], shape: tuple[int, ...], replace: bool, check_room: Callable[[int], None]
+        self, core: Core[Steps], shape: tuple[int, ...], replace: bool, check_length: Callable[[int], None]
     ) -> tuple[Array, int]:
         """The first ids of complete episodes, drawn uniformly, and the length of the longest.
 
-        During a large draw, `check_room` gets the longest so far, and may refuse.
+        During a large draw, `check_length` gets the longest so far, and may refuse.
         """
         start, unfit = self._incomplete(core)
         count, group = self._size - start - len(unfit), shape[-1]
@@ -133,7 +132,7 @@ class EpisodeTable:
             if len(unfit):
                 rows += (unfit - np.arange(len(unfit))).searchsorted(rows, "right")
             if (steps := int(self._columns[_STEPS][rows].max())) > longest and len(calls) > step:
-                check_room(steps)
+                check_length(steps)
             rows[:], longest = self._columns[_FIRST][rows], max(longest, steps)
         return ids, longest
 
@@ -146,7 +145,7 @@ class EpisodeTable:
         firsts, skipped, envs, lasts, steps = self._columns[:, rows]
         cut = np.flatnonzero(firsts < held.start)  # an env has at most one of these
         while len(cut):
-            found, timesteps = core.on_host(held[: _CHUNK_ROWS // 16], ENV_ID, TIMESTEP)
+            found, timesteps = on_host(core, held[: _CHUNK_ROWS // 16], "env_id", "timestep")
             found, places = np.unique(found, return_index=True)
             here = np.isin(envs[cut], found)
             places = places[found.searchsorted(envs[cut[here]])]
@@ -163,7 +162,7 @@ def table_of(core: Core[Steps]) -> EpisodeTable:
     if table is None or table.count < held.start:
         table = EpisodeTable(core.layout.envs, held.start)
     while table.count < held.stop:
-        envs, timesteps = core.on_host(range(table.count, held.stop)[:_CHUNK_ROWS], ENV_ID, TIMESTEP)
+        envs, timesteps = on_host(core, range(table.count, held.stop)[:_CHUNK_ROWS], "env_id", "timestep")
         table.take_in(envs, timesteps, held.start)
     core.episodes = table
     return table  # type: ignore[no-any-return]
@@ -172,7 +171,6 @@ def table_of(core: Core[Steps]) -> EpisodeTable:
 def list_episodes(core: Core[Steps]) -> Episodes:
     with core.lock:
         firsts, lasts, envs, lengths, complete = table_of(core).spans(core)
-        (rewards,), flags = core.on_host(firsts, RETURN_TO_GO), np.empty((2, len(lasts)), bool)
-        for place, batch in core.chunks(core.kind([], raw=True), lasts):
-            flags[:, place] = [arrays.as_array("a flag", batch[flag]) for flag in (TERMINATED, TRUNCATED)]
-    return Episodes(firsts, envs, lengths, rewards, flags[0], flags[1], complete)
+        (rewards,) = on_host(core, firsts, "return_to_go")
+        terminated, truncated = on_host(core, lasts, "terminated", "truncated")
+    return Episodes(firsts, envs, lengths, rewards, terminated, truncated, complete)

@@ -1,234 +1,246 @@
-"""Draw from the parts of a mix, and shuffle their rows into one batch."""
+"""Shuffle the slots of a mix's batch, and have each part fill its own.
+
+A backend gathers straight into the slots where it can. Any other part is read as usual, and its rows are then
+copied to their slots on the host.
+"""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbuf._core.core import AS_DELIVERED, Core
-from fastbuf._delivery.handoff import is_host
-from fastbuf._delivery.merging import JaxMerger, Merger, copy_into
+from fastbuf._core.core import Core
+from fastbuf._core.source import Source
+from fastbuf._delivery.handoff import Handoff, is_host
+from fastbuf._delivery.leases import KeptMemory
+from fastbuf._delivery.upload import HostHandoff, host_handoff
 from fastbuf._read import picks, requests
+from fastbuf._read.protocol import GoalStep, MixTarget, ReadPlan, Share, Slots
 from fastbuf._storage import inputs
-from fastbuf._storage.batches import Window
-from fastbuf._storage.layout import PART
-from fastbuf._storage.protocol import OWN_BETA, Share
+from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.derived import PART, RELABELED
+from fastbuf._storage.layout import IDS
+from fastbuf._storage.protocol import Columns
+from fastbuf._storage.schema import Schema
+from fastbuf._util.caches import BoundedCache
 from fastbuf._util.host_memory import check_fits
-from fastbuf.arrays import Array, Shape
-from fastbuf.batch import Batch, BatchMaker
+from fastbuf.arrays import Array, Shape, is_on_gpu
+from fastbuf.backends.cpu.mixing import scatter as scatter
+from fastbuf.backends.cpu.mixing import shuffled
+from fastbuf.batch import Batch
 from fastbuf.nesting import paired_leaves
 
-_KEPT_PLANS = 16
-_SHUFFLE_BYTES = 48  # for each row: its place, its source and so on
+_SHUFFLE_BYTES = 48  # for each row: its slot, its source and so on
 
 
 class Part(NamedTuple):
-    buffer: Any
-    core: Core[Any]
-    relabeling: Any  # for a `Hindsight`, a function that gives its `Relabeling`
-    sampler: Any
+    buffer: Any  # the caller's, which its sampler is given
+    source: Source[Schema]
+    sampler: object
+    relabeling: Callable[[], GoalStep] | None  # for a `Hindsight`
 
 
-class _Plan:
-    """How the host makes one kind of mixed batch.
+class MixPlan(NamedTuple):
+    """All that is prepared for mixed batches of one spec."""
 
-    If all parts are on the CPU, they gather `direct`ly into it, or else a kernel joins their raw batches.
-    Otherwise the output's library does.
-    """
-
-    def __init__(self, parts: list[Part], kind: Any) -> None:
-        batch, window = kind.batch, kind.batch.window
-        self.time_major = bool(window and window.time_major)
-        self.in_kernel = not self.time_major and all(part.core.place.backend == "numba" for part in parts)
-        window = window and window._replace(time_major=False)
-        self.kinds = [
-            part.core.kind(
-                batch.wanted,
-                window,
-                ("relabeled",) * bool(part.relabeling),
-                raw=self.in_kernel and AS_DELIVERED,
-            )
-            for part in parts
-        ]
-        self.direct: list[Any] = []  # each part's kind for that
-        if self.in_kernel and not window and not any(part.relabeling or part.sampler for part in parts):
-            kinds = [part.core.kind(batch.wanted, adds=("source",), raw=AS_DELIVERED) for part in parts]
-            self.direct = kinds if all(own.fits_into(batch) for own in kinds) else []
-        self.row_bytes = _SHUFFLE_BYTES + 2 * batch.draw_size * is_host(kind.handoff.device)
-        self.names = list(batch.names)
-        self.columns = np.full((len(batch.fields), len(parts)), -2, np.int64)  # see `joining.join`
-        for number, own in enumerate(self.kinds):
-            for name, columns in batch.names.items():
-                for column, theirs in paired_leaves(columns, own.batch.names.get(name, -1)):
-                    self.columns[column, number] = theirs
-        self.columns[batch.extra + PART] = -2
-        output = parts[0].core.place.output
-        self.library, self.merger = import_module(output), JaxMerger if output == "jax" else Merger
-        form = (output, kind.handoff.device, batch.names, batch.fields, self.time_major, "mixed")
-        columns = {name: column for column, name in enumerate(self.names)}
-        self.maker = BatchMaker(columns, self.merger.field, form, output != "jax", self.time_major)
+    batch: BatchLayout
+    handoff: Handoff
+    target: MixTarget
+    direct: dict[int, tuple[Core[Schema], object]]  # by part, what gathers straight into the slots
+    copied: dict[
+        int, tuple[ReadPlan, dict[int, int]]
+    ]  # or else its plan, and its column for each of the mix's
+    may_refuse: bool  # whether a part may still refuse after another has drawn
 
 
-def _host_needed(part: Part) -> str | None:
-    """Why this part cannot gather straight into a batch on its GPU, if it cannot."""
-    place = part.core.place
-    if place.backend != "cupy" or not part.core.reads_picks:
-        return "a part whose rows are on the host"
-    if place.output not in ("torch", "cupy") or is_host(place.device):
-        return "batches that go to the host or to JAX"
-    if part.relabeling:
-        return "a Hindsight, whose functions run on the host,"
-    if part.sampler is not None and not picks.is_described(part.sampler):
-        return "a sampler that runs on the host"
-    return None
+class HostMix:
+    """The `MixTarget` that puts batches together on the host."""
+
+    def __init__(self, handoff: HostHandoff) -> None:
+        self._handoff = handoff
+
+    def open(self, shape: Shape, first: Share, order: Array | None, out: Batch | None) -> Slots:
+        memory = self._handoff.take(shape, out)
+        return Slots(shape, memory[0], order, memory)
+
+    def on_host(self, slots: Slots) -> AbstractContextManager[Columns]:
+        return nullcontext(slots.memory)
+
+    def finish(self, slots: Slots, out: Batch | None) -> Batch:
+        return self._handoff.deliver(slots.owner, slots.shape, out)
 
 
 class Mixer:
-    """`sample` needs the locks of all parts."""
+    """`sample` needs the locks of all parts, and `undo.all_or_nothing` around it."""
 
     def __init__(self, parts: list[Part]) -> None:
-        self.parts, self._first = parts, parts[0].core
+        self.parts = parts
+        self._on_gpu = {
+            number: part.source
+            for number, part in enumerate(parts)
+            if isinstance(part.source, Core)
+            and part.source.place.backend == "cupy"
+            and not is_host(part.source.device)
+        }
+        self._lead = next(iter(self._on_gpu.values()), parts[0].source)  # whose plan lays the batch out
         self._adds = ("source", "relabeled") if any(part.relabeling for part in parts) else ("source",)
-        self._plans: dict[Any, Any] = {}
         # By default a batch has `has_next` only if every part's has.
-        shown = {"has_next" in part.core.batch.names for part in parts}
-        self._fields = (
-            None if len(shown) == 1 else [name for name in self._first.batch.names if name != "has_next"]
-        )
-        self._needs_host = next(filter(None, map(_host_needed, parts)), None)
+        self._has_next_differs = len({"has_next" in part.source.batch.names for part in parts}) > 1
+        self._needs_host = next(filter(None, map(self._why_on_host, range(len(parts)))), None)
+        self._plans: BoundedCache[MixPlan] = BoundedCache()
+        self._kept = KeptMemory()
 
     def sample(
         self,
         shape: Shape,
-        counts: list[int],
+        shares: list[Share],
         window: Window | None,
-        fields: Any,
-        beta: Any,
-        n_step: Any,
-        out: Any,
+        fields: object,
+        beta: float | None,
+        n_step: object,
+        out: Batch | None,
     ) -> Batch:
-        """`counts` has each part's rows in one call."""
         if self._needs_host:
-            for number, part in enumerate(self.parts):
-                part.core.store.refuse_capture(f"A mix with {self._needs_host}")
-                if counts[number] and not part.core.has_rows():
-                    raise inputs.empty_part(number)
-        if fields is None and self._fields:
-            fields = [name for name in self._fields if name != "next_obs" or not (window and window.last_obs)]
-        kind = self._first.kind(fields, window, self._adds)
-        if self._fields and requests.lacks_has_next(wanted := kind.batch.wanted):
-            kind = self._first.kind(wanted | {"has_next": wanted["terminated"]}, window, self._adds)
-        if (plan := self._plans.get(kind)) is None:
-            plan = _Plan(self.parts, kind) if self._needs_host else self._device_mix(kind)
-            if len(self._plans) == _KEPT_PLANS:
-                self._plans.clear()
-            self._plans[kind] = plan
-        if not isinstance(plan, _Plan):
-            return plan.sample(shape, self._shares(shape, counts, beta, n_step), out)  # type: ignore[no-any-return]
-        rows = math.prod(shape)
-        check_fits("A mix of so many rows", rows * plan.row_bytes, "Ask for fewer at a time.")
-        if out is not None:
-            self._check_out(kind, plan, shape, out)
-        places = self._shuffled(plan, shape, counts)
-        if (
-            plan.direct
-            and (batch := self._gather(kind, plan, shape, counts, places, beta, n_step, out)) is not None
-        ):
-            return batch
-        batches = self._draw(plan, shape[:-1], counts, beta, n_step)
-        if plan.in_kernel:
-            tables = (np.array(counts, np.int64), plan.columns, np.empty(shape[-1], np.int64))
-            parts = tuple([batches.get(number) for number in range(len(counts))])
-            return self._first.store.reader.join(kind, shape, parts, tables, places[:rows], out)  # type: ignore[attr-defined, no-any-return]
-        order = places[:rows].reshape(shape).argsort()
-        merger = plan.merger(plan.names, batches, counts, order, plan.library, plan.time_major)
-        batch = plan.maker.make(merger, shape)
-        if out is None:
-            return batch
-        plan.maker.reset(out)
-        return copy_into(out, batch)
+            for part in self.parts:
+                part.source.refuse_capture(f"A mix with {self._needs_host}")
+        plan = self._plan(window, fields)
+        self._check(plan, shape, shares, n_step, out)
+        order = self._shuffled(plan, shape, shares) if self._needs_host else None
 
-    def _gather(
-        self,
-        kind: Any,
-        plan: _Plan,
-        shape: Shape,
-        counts: list[int],
-        places: Array,
-        beta: Any,
-        n_step: Any,
-        out: Any,
-    ) -> Batch | None:
-        """Let each part draw into its places. None if one has nothing to draw, for `_draw` to say so."""
-        readers: list[Any] = [part.core.store.reader for part in self.parts]
-        for part, reader, count in zip(self.parts, readers, counts, strict=True):
-            if count and not reader.can_draw():
-                return None
-            n_step = None if n_step is None else part.core.read_n_step(n_step)
-        memory, first, beta = kind.handoff.take(shape, out), 0, OWN_BETA if beta is None else beta
-        for number, count in enumerate(counts):
-            if count:
-                core, share = self.parts[number].core, (shape[-1], first, count, number, len(counts))
-                readers[number].fill_part(
-                    plan.direct[number], memory[0], places, share, n_step or core.n_step, core.gamma, beta
+        copies = []
+        for share in shares:
+            if share.part in plan.copied:
+                buffer, source, sampler, relabeling = self.parts[share.part]
+                own_shape, own_beta = (*shape[:-1], share.rows), self._beta_of(share, beta)
+                step = relabeling() if relabeling else None
+                rows = source.sample(
+                    buffer, plan.copied[share.part][0], own_shape, own_beta, sampler, n_step, None, step
                 )
-                first += count
-        return kind.handoff.deliver(memory, shape, out)  # type: ignore[no-any-return]
+                copies.append((share, rows))
+        slots = plan.target.open(shape, shares[0], order, out)
+        if copies and order is not None:
+            with plan.target.on_host(slots) as arrays:
+                for share, rows in copies:
+                    self._copy(plan, share, rows, arrays, shape, order)
+        for share in shares:
+            if share.part in plan.direct:
+                buffer, source, sampler, relabeling = self.parts[share.part]
+                own_shape, own_beta = (*shape[:-1], share.rows), self._beta_of(share, beta)
+                step = relabeling() if relabeling else None
+                request = source.request(buffer, window, own_shape, own_beta, sampler, n_step, step)
+                core, prepared = plan.direct[share.part]
+                core.store.reader.fill_part(prepared, request, share, slots)
+        return plan.target.finish(slots, out)
 
-    def _device_mix(self, kind: Any) -> Any:
-        from fastbuf.backends.cuda.mixing import DeviceMix
+    def _beta_of(self, share: Share, beta: float | None) -> float | None:
+        """Only a part that draws by priority takes one."""
+        part = self.parts[share.part]
+        return beta if part.source.layout.priority and not part.sampler else None
 
-        kinds = [part.core.kind(kind.batch.wanted, kind.batch.window, self._adds) for part in self.parts]
-        readers: list[Any] = [part.core.store.reader for part in self.parts]
-        return DeviceMix(kind.handoff, readers, [own.batch for own in kinds])
+    def _check(
+        self, plan: MixPlan, shape: Shape, shares: list[Share], n_step: object, out: Batch | None
+    ) -> None:
+        """Refuse all that can be known before any part draws. For the rest, be ready to take draws back."""
+        if out is not None:
+            plan.handoff.data_of(out, shape)
+        for share in shares:
+            _, source, sampler, _ = self.parts[share.part]
+            if source.seeding.due:
+                source.settle_seed()
+            if n_step is not None:
+                source.read_n_step(n_step)
+            if plan.may_refuse:
+                if not source.has_rows():
+                    raise inputs.empty_part(share.part)
+                source.take_back_on_failure()
+            if share.part in plan.direct:
+                core, prepared = plan.direct[share.part]
+                pick = picks.pick_of(sampler, core.layout, (*shape[:-1], share.rows)) if sampler else None
+                core.store.reader.check_part(prepared, share, pick)
 
-    def _shares(self, shape: Shape, counts: list[int], beta: Any, n_step: Any) -> list[Share]:
-        """What each part with rows is to draw."""
-        shares = []
-        for number, (buffer, core, _, sampler) in enumerate(self.parts):
-            if rows := counts[number]:
-                weighed = core.layout.priority and not sampler
-                choice = core.choose(buffer, None, (*shape[:-1], rows), beta if weighed else None, sampler)
-                steps = core.n_step if n_step is None else core.read_n_step(n_step)
-                shares.append(Share(number, rows, choice, min(steps, core.layout.capacity), core.gamma))
-        return shares
+    def _shuffled(self, plan: MixPlan, shape: Shape, shares: list[Share]) -> Array:
+        """It follows from the generator of the first part that draws, so a mix has no state."""
+        rows = math.prod(shape)
+        row_bytes = _SHUFFLE_BYTES + 2 * plan.batch.draw_size * is_host(plan.handoff.device)
+        check_fits("A mix of so many rows", rows * row_bytes, "Ask for fewer at a time.")
+        key, draws, _ = self.parts[shares[0].part].source.generator()
+        return shuffled(key, draws, shares[0].rows * plan.batch.numbers, rows, shape[-1])
 
-    def _shuffled(self, plan: _Plan, shape: Shape, counts: list[int]) -> Array:
-        """See `joining.shuffled`. It follows from the first part that draws, so a mix has no state."""
-        drawing = [number for number, count in enumerate(counts) if count]
-        (key, draws, _), *_ = [self.parts[n].core.generator() for n in drawing]  # each settles its seed
-        stride = counts[drawing[0]] * plan.kinds[drawing[0]].batch.numbers
-        joining = import_module("fastbuf.backends.cpu.mixing")
-        return joining.shuffled(key, draws, stride, math.prod(shape), shape[-1])  # type: ignore[no-any-return]
+    def _copy(
+        self, plan: MixPlan, share: Share, rows: Columns, arrays: Columns, shape: Shape, order: Array
+    ) -> None:
+        """Label a part's rows as the mix's, and put them in their slots."""
+        own, columns = plan.copied[share.part]
+        np.maximum(rows[IDS] * share.parts + share.part, -1, out=rows[IDS])  # padding keeps its -1
+        rows[own.batch.extra + PART].fill(share.part)
+        if not self.parts[share.part].relabeling:
+            rows[own.batch.extra + RELABELED].fill(False)
+        slots = order[: math.prod(shape)].reshape(-1, shape[-1])[:, share.first : share.first + share.rows]
+        scatter(plan.batch, shape, arrays, slots.ravel(), {c: rows[theirs] for c, theirs in columns.items()})
 
-    def _check_out(self, kind: Any, plan: _Plan, shape: Shape, out: Any) -> None:
-        if plan.in_kernel or plan.merger is JaxMerger:  # which is always refused
-            kind.handoff.data_of(out, shape)
-        elif (had := plan.maker.contents(out)[1]) != shape:
-            raise ValueError(f"out has shape {had}, but this call's is {shape}. Pass a batch that size.")
+    def _plan(self, window: Window | None, fields: object) -> MixPlan:
+        lead = self._lead
+        if fields is None and self._has_next_differs:
+            left_out = ("has_next", "next_obs") if window and window.last_obs else ("has_next",)
+            fields = [name for name in lead.batch.names if name not in left_out]
+        plan = lead.plan(fields, window, self._adds)
+        if self._has_next_differs and requests.lacks_has_next(wanted := plan.batch.wanted or {}):
+            plan = lead.plan(wanted | {"has_next": wanted["terminated"]}, window, self._adds)
+        return self._plans.get(plan.batch) or self._plans.keep(plan.batch, self._new_plan(plan))
 
-    def _draw(self, plan: _Plan, calls: Shape, counts: list[int], beta: Any, n_step: Any) -> dict[int, Any]:
-        """A batch from each part. If one refuses, the draws of the others are taken back."""
-        batches, betas = {}, {}
-        try:
-            for number, (buffer, core, relabeling, sampler) in enumerate(self.parts):
-                if counts[number]:
-                    betas[number], weighed = core.store.beta, core.layout.priority and not sampler
-                    shape, rule = (*calls, counts[number]), relabeling and relabeling()
-                    batches[number] = core.sample(
-                        buffer,
-                        plan.kinds[number],
-                        shape,
-                        beta if weighed else None,
-                        sampler,
-                        n_step,
-                        None,
-                        rule,
-                    )
-        except Exception:
-            for number in reversed(batches):
-                numbers = plan.kinds[number].batch.numbers
-                self.parts[number].core.take_back(math.prod(calls) * counts[number], numbers, betas[number])
-            raise
-        return batches
+    def _new_plan(self, lead: ReadPlan) -> MixPlan:
+        batch, place = lead.batch, self._lead.place
+        time_last = batch.window and batch.window._replace(time_major=False)
+        direct, copied = {}, {}
+        for number, (_, source, _, _) in enumerate(self.parts):
+            if number in self._on_gpu:
+                core = self._on_gpu[number]
+                own = core.plan(batch.wanted, batch.window, self._adds)
+                direct[number] = core, core.store.reader.prepare_part(own, batch)
+                continue
+            own = source.plan(batch.wanted, time_last, self._adds, target="mix")
+            columns = [paired_leaves(batch.names[name], own.batch.names[name]) for name in batch.names]
+            copied[number] = own, {ours: theirs for pairs in columns for ours, theirs in pairs}
+        if self._on_gpu:
+            mixing = import_module("fastbuf.backends.cuda.mixing")
+            target = mixing.DeviceMix(lead, {number: core.store for number, core in self._on_gpu.items()})
+            return MixPlan(batch, lead.handoff, target, direct, copied, bool(self._needs_host))
+        # On the host, `out` must not be written to while a part may still refuse. So all are direct, or none.
+        for number, (_, source, sampler, _) in enumerate(self.parts):
+            if not isinstance(source, Core) or source.place.backend != "numba" or sampler is not None:
+                break
+            if (prepared := source.store.reader.prepare_part(copied[number][0], batch)) is not None:
+                direct[number] = source, prepared
+        handoff = host_handoff(
+            batch, self._kept, place.output, "cpu" if is_host(lead.handoff.device) else place.device
+        )
+        if len(direct) == len(self.parts):
+            return MixPlan(batch, handoff, HostMix(handoff), direct, {}, may_refuse=False)
+        return MixPlan(batch, handoff, HostMix(handoff), {}, copied, may_refuse=True)
+
+    def _why_on_host(self, number: int) -> str | None:
+        """Why the GPU cannot draw for this part by itself, if it cannot."""
+        part = self.parts[number]
+        if number not in self._on_gpu:
+            return "a part whose rows are on the host, or whose batches go there,"
+        if part.relabeling:
+            return "a Hindsight, whose functions run on the host,"
+        if part.sampler is not None and not picks.is_described(part.sampler):
+            return "a sampler that runs on the host"
+        return None
+
+    def update_priorities_on_gpu(self, parts: list[int], ids: object, priorities: object) -> bool:
+        """Let these parts each pick their own from ids on the GPU. False if the host must split the ids."""
+        cores = [part.source for part in map(self.parts.__getitem__, parts) if isinstance(part.source, Core)]
+        if not (
+            is_on_gpu(ids)
+            and len(cores) == len(parts)
+            and all(core.store.is_on_device(ids) for core in cores)
+        ):
+            return False
+        for number, core in zip(parts, cores, strict=True):
+            core.store.update_priorities(ids, priorities, number, len(self.parts))
+        return True

@@ -21,6 +21,10 @@ def key_of(*entropy: int) -> int:
     return int(sequence.generate_state(1, np.uint64).view(np.int64)[0])
 
 
+def key_for(seed: int | None) -> int:
+    return key_of() if seed is None else key_of(seed)
+
+
 class Seeding:
     """What one buffer needs to know of its seed.
 
@@ -30,8 +34,8 @@ class Seeding:
         forked: Whether the key came from another process, which may have given it to others too.
     """
 
-    def __init__(self, given: bool) -> None:
-        self.given, self.due, self.forked = given, True, False
+    def __init__(self) -> None:
+        self.given, self.due, self.forked = False, True, False
         self._generator: tuple[int, np.random.Generator] | None = None
         _all.add(self)
 

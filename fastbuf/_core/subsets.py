@@ -2,18 +2,18 @@
 
 import ctypes
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from fastbuf import arrays
 from fastbuf._core import seeds
+from fastbuf._core.columns import on_host
 from fastbuf._core.core import Core
 from fastbuf._core.episodes import table_of
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
-from fastbuf._storage.layout import FIRST_FIELD, IDS, TIMESTEP
-from fastbuf._storage.protocol import Choice, pages_of
+from fastbuf._storage.layout import FIRST_FIELD, IDS
+from fastbuf._storage.protocol import Columns, pages_of
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
 from fastbuf._util import bfloat16, options
@@ -23,7 +23,7 @@ _CHUNK_BYTES = 1 << 22
 _CHUNK_ROWS = 1 << 14
 
 
-def subset(core: Core[Steps], first_ids: Any, capacity: Any = None) -> Core[Steps]:
+def subset(core: Core[Steps], first_ids: object, capacity: object = None) -> Core[Steps]:
     wanted = np.unique(inputs.read_integers("first_ids", first_ids))
     with core.lock:
         spans = table_of(core).spans(core)
@@ -35,7 +35,7 @@ def subset(core: Core[Steps], first_ids: Any, capacity: Any = None) -> Core[Step
         return _copy(core, spans, np.isin(spans[0], wanted), capacity)
 
 
-def split(core: Core[Steps], fraction: Any, seed: Any) -> tuple[Core[Steps], Core[Steps]]:
+def split(core: Core[Steps], fraction: object, seed: object) -> tuple[Core[Steps], Core[Steps]]:
     fraction, seed = options.real("fraction", fraction, 0.0, 1.0), options.seed(seed)
     with core.lock:
         spans = table_of(core).spans(core)
@@ -47,7 +47,7 @@ def split(core: Core[Steps], fraction: Any, seed: Any) -> tuple[Core[Steps], Cor
         return _copy(core, spans, ~in_part, None), _copy(core, spans, in_part, None)
 
 
-def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: Any) -> Core[Steps]:
+def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: object) -> Core[Steps]:
     firsts, lasts, envs, lengths, _ = (column[chosen] for column in spans)
     rows, s = max(int(lengths.sum()), 1), core.store.state()
     capacity = (
@@ -55,16 +55,16 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
     )
     new = Core(core.schema, capacity, core.num_envs, core.layout.priority, core.place)
     new.n_step, new.gamma, new.seeding.given = core.n_step, core.gamma, core.seeding.given
-    (timesteps,) = core.on_host(firsts, TIMESTEP)
-    kind = core.kind([*core.schema.fields, "has_next"], raw=True)
+    (timesteps,) = on_host(core, firsts, "timestep")
+    plan = core.plan([*core.schema.fields, "has_next"], target="backend")
     # The steps that an episode has lost need ids too, which are evicted from the start.
     lost = int(timesteps.max(initial=0))
     new.set_state(count=lost, oldest=lost, origin=lost - lost % capacity, flags_go_on=True)
     heads = np.empty(core.layout.envs, Head)
     core.store.read(s.heads.address, heads)
-    most = max(min(_CHUNK_BYTES // kind.batch.draw_size, _CHUNK_ROWS), 1)
+    most = max(min(_CHUNK_BYTES // plan.batch.draw_size, _CHUNK_ROWS), 1)
     for ids, runs in _chunks(core, firsts, lengths, most):
-        batch = core.gather(kind, Choice(None, ids=ids), 1)
+        batch = core.get(plan, ids, n_step=1)
         priorities = core.store.priorities(ids) if s.prioritized else None
         for episode, run in runs:
             env = int(envs[episode])
@@ -87,9 +87,9 @@ def _chunks(
 ) -> Iterator[tuple[Array, list[tuple[int, slice]]]]:
     """The ids of these episodes, up to `most` at a time, and where each episode's lie among them."""
 
-    def windows(starts: Any, length: int) -> Array:
-        kind = core.kind([], Window(1 << (length - 1).bit_length(), "pad"), raw=True)  # so kinds are few
-        return arrays.as_array("ids", core.gather(kind, Choice(None, ids=starts), 1)[IDS]).copy()
+    def windows(starts: object, length: int) -> Array:
+        window = Window(1 << (length - 1).bit_length(), "pad")  # rounded up, so that plans are few
+        return np.array(core.get(core.plan([], window, target="host"), starts, n_step=1)[IDS])
 
     episode = 0
     while episode < len(firsts):
@@ -107,7 +107,7 @@ def _chunks(
         episode += count or 1
 
 
-def _resume(new: Core[Steps], env: int, timestep: int, batch: Any, row: int) -> None:
+def _resume(new: Core[Steps], env: int, timestep: int, batch: Columns, row: int) -> None:
     """Make an env's first step continue an episode whose beginning is gone, as it does in the source."""
     s, head = new.store.state(), Head(newest=timestep - 1, steps=timestep, started=True, open=True)
     new.store.write(s.heads.address + env * ctypes.sizeof(Head), np.frombuffer(bytes(head), np.uint8))

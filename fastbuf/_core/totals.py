@@ -1,12 +1,18 @@
-"""Read sums and extremes off the trees that a buffer draws from. It waits for a GPU, but scans nothing."""
+"""Read sums and extremes off the trees that a buffer draws from.
+
+Every function needs the lock. They wait for a GPU, but scan nothing.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from fastbuf._core.core import Core
+from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import FAN_BITS, FAN_OUT, Layout
 from fastbuf._storage.protocol import Store
+from fastbuf._storage.schema import Schema
 from fastbuf._storage.structs import Tree
 
 
@@ -17,19 +23,35 @@ class Totals(NamedTuple):
     least: float = math.inf  # the least positive mass, if there is one and weights go by it
 
 
-def of_tree(store: Store, tree: Tree) -> Totals:
+def masses(core: Core[Schema], window: Window | None) -> Totals:
+    """Of the rows, or of the starts of this window."""
+    store, weighted = core.store, core.layout.priority is not None
+    if window and window.whole:
+        return _of_tree(store, store.reader.start_tree(window, weighted))
+    return _of_tree(store, store.state().tree) if weighted else Totals(len(store.held()))
+
+
+def leading_priority(core: Core[Schema]) -> float:
+    """The largest seen, or with `initial="held"` the largest held."""
+    if core.priority_options("max_priority").initial == "held":
+        return _sum(core.store, core.store.state().tree.maxes.address, 0, 1)
+    return core.max_priority
+
+
+def _of_tree(store: Store, tree: Tree) -> Totals:
     least = _sum(store, tree.mins.address, 0, 1) if tree.mins.count else 0.0
     return Totals(_sum(store, tree.sums.address, 0, 1), least or math.inf)
 
 
-def largest_held(store: Store) -> float:
-    return _sum(store, store.state().tree.maxes.address, 0, 1)
-
-
-def count_marked(store: Store, layout: Layout, tree: Tree, ids: range) -> int:
-    """How many of these held ids have mass 1 in a tree whose other masses are 0."""
+def count_choices(core: Core[Schema], window: Window | None, newest: int) -> int:
+    """How many of the `newest` rows a sampler may choose."""
+    store, layout, held = core.store, core.layout, core.held()
+    ids = held[max(len(held) - newest, 0) :]
+    if not (window and window.whole):
+        return len(ids)
+    tree = store.reader.start_tree(window, False)  # in which a start has mass 1
     first, stop = ids.start % layout.capacity, ids.stop % layout.capacity
-    wrapped = of_tree(store, tree).mass if ids and stop <= first else 0.0
+    wrapped = _of_tree(store, tree).mass if ids and stop <= first else 0.0
     return int(wrapped + _mass_before(store, layout, tree, stop) - _mass_before(store, layout, tree, first))
 
 

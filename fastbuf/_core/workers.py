@@ -190,8 +190,7 @@ def follow(core: Any, parent: Parent) -> None:
 def _before_fork() -> None:
     _forking.flags = []
     for ref in _cores.valuerefs() if _starts_worker() else ():
-        # A core whose rows are elsewhere is not copied, and its lock may be held for long.
-        if (core := ref()) and core.reads_picks:
+        if core := ref():
             with core.lock:
                 watched = _watched(core)
                 watched.inherited = watched.inherited or mmap.mmap(-1, 1)

@@ -1,7 +1,6 @@
 """Hand batches over in the host memory that they were gathered into."""
 
-import math
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 from weakref import ref
 
 import numpy as np
@@ -11,21 +10,12 @@ from fastbuf._delivery.leases import KeptMemory, aligned_offsets, column_keys
 from fastbuf._delivery.to_jax import empty_aligned
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.protocol import Columns
-from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
 from fastbuf.batch import Batch
 
 # The arrays to gather a batch into, then what `deliver` needs.
 BatchArrays: TypeAlias = tuple[Columns, Any, Any]
 _ndarray = np.ndarray
-
-
-class Destination(Protocol):
-    """What kernels gather a batch for. Their arrays are the first item of a `BatchArrays`."""
-
-    def take(self, shape: Shape, out: Batch | None) -> Any: ...
-
-    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Batch: ...
 
 
 class InPlace(Handoff):
@@ -62,8 +52,7 @@ class InPlace(Handoff):
             if idle.holder() is None and idle.layout is layout and idle.shape == shape:
                 idle.holder = ref(lease := _ndarray((), idle.record, idle.memory))
                 return idle.arrays, lease, idle.addresses
-        nbytes = math.prod(shape) * layout.draw_size
-        check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
+        layout.check_fits(shape)
         if block := self._kept.add(layout, shape, aligned_offsets(layout, shape)):
             return block.arrays, block.lease(), block.addresses
         arrays = tuple([self._empty(layout.shape_of(shape, c), f.dtype) for c, f in enumerate(layout.fields)])
@@ -98,23 +87,3 @@ class Lent(tuple[Any, ...]):
         self = tuple.__new__(cls, arrays)
         self.lease = lease  # type: ignore[attr-defined]
         return self
-
-
-class Widening:
-    """Gives the kernels room for the bits of bfloat16 columns, and makes them float32 on the way out."""
-
-    def __init__(self, inner: Any, columns: list[int]) -> None:
-        self._inner, self._columns = inner, columns
-
-    def take(self, shape: Shape, out: Batch | None) -> Any:
-        memory = self._inner.take(shape, out)
-        arrays = list(memory[0])
-        for column in self._columns:  # kernels count its bytes in float32s
-            arrays[column] = np.empty(-(-arrays[column].size // 2), np.float32)
-        return tuple(arrays), memory
-
-    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Any:
-        for column in self._columns:
-            wide = memory[1][0][column].reshape(-1).view(np.uint32)
-            np.left_shift(memory[0][column].view(np.uint16)[: len(wide)], 16, out=wide, dtype=np.uint32)
-        return self._inner.deliver(memory[1], shape, out)

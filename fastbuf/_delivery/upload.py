@@ -1,16 +1,15 @@
 """Hand batches that were gathered on the host to another device, in one copy."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
-from fastbuf._delivery.handoff import Handoff, Wrap, import_output
-from fastbuf._delivery.host import BatchArrays
+from fastbuf._delivery.handoff import Handoff, Wrap, import_output, is_host
+from fastbuf._delivery.host import BatchArrays, InPlace, RawHostArrays
 from fastbuf._delivery.leases import Block, KeptMemory
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Shape
 from fastbuf.batch import Batch
 from fastbuf.fields import dtype_name
@@ -37,7 +36,7 @@ class Upload(Handoff):
         block = self._kept.idle(layout, shape)
         if block is None:
             offsets = [layout.offset(shape, column) for column in range(len(layout.offsets))]
-            check_fits(f"A batch of shape {shape}", offsets[-1], "Ask for fewer rows at a time.")
+            layout.check_fits(shape)
             block = self._new_block(shape, offsets)
         if block is not None:
             return block.arrays, block.owner, (block, block.lease())
@@ -64,7 +63,7 @@ class Upload(Handoff):
 class UploadToTorch(Upload):
     """To a GPU the copy is from pinned memory and asynchronous, and holds its block until it is done."""
 
-    def __init__(self, layout: BatchLayout, kept: KeptMemory, device: Any) -> None:
+    def __init__(self, layout: BatchLayout, kept: KeptMemory, device: object) -> None:
         torch = import_output("torch")
         try:
             self._device = torch.empty(0, device=device).device
@@ -134,7 +133,7 @@ class UploadToTorch(Upload):
 class UploadToCupy(Upload):
     """The copy runs on CuPy's current stream."""
 
-    def __init__(self, layout: BatchLayout, kept: KeptMemory, device: Any) -> None:
+    def __init__(self, layout: BatchLayout, kept: KeptMemory, device: object) -> None:
         self._cupy = import_cupy()
         self._device = self._cupy.cuda.Device(device_index(self._cupy, device))
         super().__init__(layout, kept, "cupy", f"cuda:{self._device.id}")
@@ -160,3 +159,23 @@ class UploadToCupy(Upload):
                     target.ptr, staged.ctypes.data, staged.nbytes, cuda.runtime.memcpyHostToDevice, stream
                 )
         return target
+
+
+HostHandoff: TypeAlias = InPlace | Upload
+
+
+def host_handoff(batch: BatchLayout, kept: KeptMemory, output: str, device: object) -> HostHandoff:
+    """What takes batches that are put together on the host to where they are wanted."""
+    if batch.target != "caller":
+        return RawHostArrays(batch, kept, "numpy")
+    if output == "cupy":
+        return UploadToCupy(batch, kept, device)
+    if device is None or is_host(device):
+        return InPlace(batch, kept, output)
+    if output == "jax":
+        return InPlace(batch, kept, "jax", device)
+    if output == "numpy":
+        raise ValueError(
+            f"NumPy arrays cannot arrive on device={device!r}. Pass output='torch', or no device."
+        )
+    return UploadToTorch(batch, kept, device)

@@ -1,7 +1,7 @@
 """The built-in samplers are descriptions that a backend reads, so that it can draw without the host."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Pick
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
-from fastbuf.arrays import Shape
+from fastbuf.arrays import Array, Shape
 from fastbuf.priority import Prioritized
 
 
@@ -52,7 +52,7 @@ def check_priorities(sampler: Uniform, priority: Prioritized | None) -> None:
 
 
 class Described(Uniform):
-    """A sampler that is a `Pick`. Only a sharded buffer and the user's own code call it."""
+    """A sampler that is a `Pick`. Only the user's own code calls it."""
 
     @property
     def _pick(self) -> Pick:
@@ -60,22 +60,22 @@ class Described(Uniform):
 
     def __call__(self, buffer: Any, shape: Shape, random: np.random.Generator) -> Any:
         check_priorities(self, buffer.priority)
-        pick, envs = self._pick, None
-        if pick.per_env:
-            count = buffer.num_envs or 1
-            envs = np.arange(count).repeat(_block_length(shape, count))
+        pick = self._pick
+        envs = envs_in_blocks(shape, buffer.num_envs or 1) if pick.per_env else None
         return buffer.choices().draw(
             shape, random, newest=pick.newest or None, env_ids=envs, distinct=pick.distinct
         )
 
 
-def is_described(sampler: Any) -> bool:
+def is_described(sampler: object) -> TypeGuard[Described]:
     """Not so for a subclass that draws in its own way."""
     return isinstance(sampler, Described) and type(sampler).__call__ is Described.__call__
 
 
-def pick_of(sampler: Described, layout: Layout, shape: Shape) -> Pick:
-    """As a backend takes it."""
+def pick_of(sampler: object, layout: Layout, shape: Shape) -> Pick | None:
+    """As a backend takes it, or None for a sampler that has to be called."""
+    if not is_described(sampler):
+        return None
     check_priorities(sampler, layout.priority)
     pick = sampler._pick
     check(pick, layout, shape)
@@ -88,6 +88,11 @@ def check(pick: Pick, layout: Layout, shape: Shape) -> None:
         raise ValueError("This Buffer has no envs to draw from. Make it with num_envs=...")
     if pick.per_env:
         _block_length(shape, layout.envs)
+
+
+def envs_in_blocks(shape: Shape, envs: int) -> Array:
+    """The env of each draw of `PerEnv`."""
+    return np.tile(np.arange(envs).repeat(_block_length(shape, envs)), (*shape[:-1], 1))
 
 
 def _block_length(shape: Shape, envs: int) -> int:

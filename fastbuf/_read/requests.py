@@ -9,16 +9,13 @@ from typing import Any
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._storage.batches import Window
+from fastbuf._storage.batches import Wanted, Window
 from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import MAX_LEAVES, read_spec
 
 BOUNDARIES = ("inside", "pad", "cross", "edge")
 _MAX_NAMES = 2 * MAX_LEAVES  # more than any batch has
-
-# The names to copy, each with its positions or None for all. None stands for all that is stored.
-Wanted = tuple[tuple[str, int | None], ...] | None
 
 
 def read_shape(batch_size: Any, name: str = "batch_size") -> Shape:

@@ -1,37 +1,28 @@
-"""The columns of each kind of batch, and how they lie in one block when it crosses to or from a device."""
+"""The description of a read, the columns of its batch, and how those lie in one block of memory."""
 
 import math
-from collections.abc import Collection
 from itertools import accumulate, count
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastbuf._storage import layout as at
-from fastbuf._storage.layout import ACROSS, FIRST_OBS, IDS, INSIDE, WEIGHT, Layout
+from fastbuf._storage.derived import ALL_DERIVED, LENGTHS, PART, RETURN_TO_GO
+from fastbuf._storage.layout import ACROSS, FIRST_OBS, IDS, INSIDE, REWARD, WEIGHT, Layout
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import Field, as_held, like, repeated
 from fastbuf.nesting import leaves_of, map_leaves
 
 # Room for a multiple of this many rows keeps every column of a block aligned for the widest moves.
 _ALIGNED_ROWS = 16
-_FLAG, _INT = Field((), "bool"), Field((), "int64")
-_EXTRAS = {
-    "_copied": (at.COPIED, _INT),
-    "valid": (at.VALID, _FLAG),
-    "is_first": (at.IS_FIRST, _FLAG),
-    "env_id": (at.ENV_ID, _INT),
-    "timestep": (at.TIMESTEP, _INT),
-    "return_to_go": (at.RETURN_TO_GO, Field()),
-    "lengths": (at.LENGTHS, _INT),
-    "source": (at.PART, _INT),
-    "relabeled": (at.RELABELED, _FLAG),
-    "goal_ids": (at.GOAL_IDS, _INT),
-    "goal_steps": (at.GOAL_STEPS, _INT),
-}
-DERIVED = ("env_id", "timestep", "return_to_go")
 # A draw with a goal uses three random numbers: for its row, for the kind of goal, and for the goal.
 _NUMBERS_WITH_GOAL = 3
+
+# Names, each with the number of its first positions that are wanted, or None for all.
+Wanted: TypeAlias = tuple[tuple[str, int | None], ...]
+# Whom a read is for. The "caller" gets a `Batch`, and the package itself a tuple of columns: the arrays of
+# the "backend", NumPy's on the "host", or NumPy's for a "mix", which have bfloat16 as the caller gets it.
+Target: TypeAlias = Literal["caller", "backend", "host", "mix"]
 
 
 class Window(NamedTuple):
@@ -53,41 +44,46 @@ class Window(NamedTuple):
         return self.length > 1 and self.boundary in ("inside", "cross")
 
 
+class ReadSpec(NamedTuple):
+    """All that the columns of a batch follow from, whatever its size."""
+
+    fields: Wanted | None = None  # by default, all that is stored
+    window: Window | None = None
+    adds: tuple[str, ...] = ()  # the derived columns that come whatever is wanted, such as "relabeled"
+    pad: bool = False  # whether the id -1 may be asked for
+    target: Target = "caller"
+
+
+_PLAIN = ReadSpec()
+
+
 class BatchLayout:
-    """A kind of batch.
+    """The columns of the batches of one spec.
 
     Args:
         names: The column, or nested columns, of all that is stored.
-        wanted: The names to copy, each with its positions or None for all. By default, all that is stored.
-        adds: The further names that come whatever is wanted, such as `"relabeled"`.
-        pad: Whether the id -1 may be asked for.
         narrow: Whether bfloat16 comes as its bits, for a library that has the dtype, and not as float32.
 
     Attributes:
         names: The column, or nested columns, behind each name that the caller sees.
         fields: Each column's value for one draw. Kernels skip a column of size 0.
         positions: How many steps of a draw each column has.
-        extra: Where the further columns of `fastbuf._storage.layout` start, or 0 if there are none.
+        extra: Where the columns of `fastbuf._storage.derived` start, or 0 if there are none.
         uneven: Whether some columns have other positions than `ids`, or `obs` has the last observation.
         numbers: The random numbers that a draw uses up.
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        names: dict[str, Any],
-        wanted: dict[str, int | None] | None = None,
-        window: Window | None = None,
-        adds: Collection[str] = (),
-        pad: bool = False,
-        narrow: bool = False,
+        self, layout: Layout, names: dict[str, Any], spec: ReadSpec = _PLAIN, narrow: bool = False
     ) -> None:
+        fields, window, adds, pad, self.target = spec
         self.narrow = narrow
         self.window, self.width = window, window.before + window.length if window else 1
         self.may_pad = pad or bool(window and (window.before or window.boundary in ("pad", "edge")))
-        self.numbers = _NUMBERS_WITH_GOAL if "relabeled" in adds or "goal" in adds else 1
-        self.wanted = wanted
-        wanted = dict.fromkeys(names) if wanted is None else wanted
+        self.has_goals = "relabeled" in adds or "goal" in adds
+        self.numbers = _NUMBERS_WITH_GOAL if self.has_goals else 1
+        self.wanted = None if fields is None else dict(fields)
+        wanted = dict.fromkeys(names) if self.wanted is None else self.wanted
         if layout.has_next and "has_next" in wanted:
             names = names | {"has_next": layout.has_next}
         self.names = {name: names[name] for name in names if name in wanted or name in ("ids", "weight")}
@@ -106,9 +102,7 @@ class BatchLayout:
         self.uneven = len(set(positions.values())) > 1 or bool(window and window.last_obs)
         if layout.obs and not self.uneven:  # they are small, and the quickest gather always fills them
             positions |= dict.fromkeys(range(FIRST_OBS), self.width)
-        self._for_each_draw = (
-            {WEIGHT, self.extra + at.LENGTHS, self.extra + at.PART} if self.extra else {WEIGHT}
-        )
+        self._for_each_draw = {WEIGHT, self.extra + LENGTHS, self.extra + PART} if self.extra else {WEIGHT}
         self.positions = [positions.get(column, 0) for column in range(len(steps))]
         self.fields: tuple[Field, ...] = tuple(
             self._field(column, field) for column, field in enumerate(steps)
@@ -117,11 +111,11 @@ class BatchLayout:
         self.draw_size = self.offsets[-1]
 
     def _add_extras(self, steps: list[Field], own: dict[str, Any], more: list[str], hidden: bool) -> set[int]:
-        """Append the further columns. Returns those that kernels fill, even if a field has taken the name."""
-        columns: dict[str, Any] = {name: self.extra + column for name, (column, _) in _EXTRAS.items()}
-        steps += [field for _, field in _EXTRAS.values()]
+        """Append the derived columns. Returns those that kernels fill, even if a field has taken the name."""
+        columns: dict[str, Any] = {name: self.extra + derived.column for name, derived in ALL_DERIVED.items()}
+        steps += [derived.field for derived in sorted(ALL_DERIVED.values())]
         if "steps" in own:
-            steps[self.extra + at.RETURN_TO_GO] = steps[at.REWARD]
+            steps[self.extra + RETURN_TO_GO] = steps[REWARD]
         if "goal" in more:
             numbers = count(len(steps))
             columns["goal"] = map_leaves(lambda _: next(numbers), own["obs"])
@@ -134,17 +128,22 @@ class BatchLayout:
     def _field(self, column: int, step: Field) -> Field:
         if not self.positions[column]:
             return like(step, (0,))
-        return repeated(step, self.positions[column]) if self._has_positions(column) else step
+        return repeated(step, self.positions[column]) if self.has_positions(column) else step
 
-    def _has_positions(self, column: int) -> bool:
+    def has_positions(self, column: int) -> bool:
         return bool(self.window and self.positions[column] and column not in self._for_each_draw)
 
     def shape_of(self, shape: Shape, column: int) -> Shape:
         """That of a column's array, for draws of this shape."""
         inner = self.fields[column].shape
-        if self.window and self.window.time_major and self._has_positions(column):
+        if self.window and self.window.time_major and self.has_positions(column):
             return (*shape[:-1], inner[0], *shape[-1:], *inner[1:])
         return shape + inner
+
+    def check_fits(self, shape: Shape) -> None:
+        """Raise `MemoryError` if the host has no room for such a batch."""
+        nbytes = math.prod(shape) * self.draw_size
+        check_fits(f"A batch of shape {shape}", nbytes, "Ask for fewer rows at a time.")
 
     @staticmethod
     def padded(shape: Shape) -> int:

@@ -16,10 +16,6 @@ WEIGHT, STEPS, DISCOUNT = range(1, 4)  # the first outputs, after IDS
 FIRST_FIELD = 4
 REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  # transitions only
 
-# Some kinds of batch have all these further columns. COPIED has the id whose values each position gets.
-COPIED, VALID, IS_FIRST, ENV_ID, TIMESTEP, RETURN_TO_GO, LENGTHS = range(7)
-PART, RELABELED, GOAL_IDS, GOAL_STEPS, FIRST_GOAL = range(7, 12)
-
 # The bits of `Header.marks`. A placeholder is a next_obs that is not known. It ends its episode.
 IS_TRUNCATED, IS_PLACEHOLDER = 1, 2
 

@@ -1,13 +1,17 @@
 """The few operations that a backend provides."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from fastbuf._storage.batches import BatchLayout, Window
+import numpy as np
+
+from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import Layout
-from fastbuf._storage.structs import State, Tree
+from fastbuf._storage.structs import State
 from fastbuf.arrays import Array, Shape
-from fastbuf.batch import Batch
+
+if TYPE_CHECKING:
+    from fastbuf._read.protocol import Reader
 
 # One value or array for each column of the layout. An input is None where the caller gave none.
 Columns: TypeAlias = tuple[Any, ...]
@@ -18,8 +22,6 @@ EACH_ENV = -1
 OWN_BETA = -1
 # As the `seed` of a `Pick`: the store's next random number.
 OWN_SEED = -1
-# Choosing so many ids takes long enough to ask first whether their batch can fit.
-MANY_DRAWS = 1 << 14
 
 
 class Counters(NamedTuple):
@@ -49,83 +51,12 @@ class Pick(NamedTuple):
     per_env: bool = False  # whether each call is equal blocks, one for each env
 
 
-class Choice(NamedTuple):
-    """Which rows a read is of: the caller's `ids`, a `pick`, or by default a draw by the store's own rule."""
+class Generator(NamedTuple):
+    """Where a buffer's random generator stands."""
 
-    shape: Shape | None  # of its draws, if it counts as a sampling call. The last axis is one call's.
-    beta: float = OWN_BETA
-    ids: Any = None
-    weights: Array | None = None  # float32 on the host, to go with `ids`. By default 1.
-    pick: Pick | None = None
-
-
-class Share(NamedTuple):
-    """What one part draws for the batch of a mix."""
-
-    source: int  # its number among the parts
-    rows: int  # in each call
-    choice: Choice
-    n_step: int
-    gamma: float
-
-
-class GoalRule(NamedTuple):
-    """The options of `Goals`."""
-
-    current: float  # a random fraction below this gives the row's own obs
-    future: float  # otherwise, one below this gives a later one
-    discount: float  # negative for uniform offsets
-
-
-class Relabeling(NamedTuple):
-    """The options of hindsight."""
-
-    achieved: int  # which leaves of obs are the two goals
-    desired: int
-    ratio: float
-    final: bool
-    judge: Callable[[Any, Any], tuple[Any, Any]]  # from both goals to rewards, and to endings or None
-
-
-class Reader(Protocol):
-    """The ways of getting a batch out of a store."""
-
-    @property
-    def device(self) -> str:
-        """Where batches arrive."""
-
-    @property
-    def plain(self) -> Any:
-        """The `kind` of batch that the store was made with."""
-
-    def kind(self, batch: BatchLayout, raw: bool = False) -> Any:
-        """What `read` needs for such batches. A `raw` one is only the backend's array for each column."""
-
-    def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
-        """What `read` does for the most usual call, more quickly."""
-
-    def read(
-        self,
-        kind: Any,
-        choice: Choice,
-        n_step: int,
-        gamma: float,
-        out: Batch | None,
-        goal_rule: Relabeling | GoalRule | None = None,
-    ) -> Any:
-        """Choose rows, and gather them into a batch."""
-
-    def check_room(self, kind: Any, shape: Shape) -> None:
-        """Raise `MemoryError` if such a batch cannot fit."""
-
-    def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
-        """Ids of held rows, or of starts of this window. No draw is counted."""
-
-    def starts(self, window: Window) -> Any:
-        """The ids from which a `whole` window can be read, oldest first."""
-
-    def start_tree(self, window: Window, weighted: bool) -> Tree:
-        """For `Store.read`: the masses of the starts of a `whole` window, which are 1 unless `weighted`."""
+    key: int
+    draws: int  # how many random numbers have been used
+    sampled: int  # how many rows have been sampled
 
 
 class Pages(Protocol):
@@ -149,15 +80,15 @@ class Store(Protocol):
     """
 
     def __init__(
-        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
+        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: object, storage_dir: Any
     ) -> None:
         """Allocate an empty store whose draws depend only on `key`, or raise `MemoryError`."""
 
     @property
-    def reader(self) -> Reader: ...
+    def reader(self) -> "Reader": ...
 
     @property
-    def changes(self) -> Any:
+    def changes(self) -> object:
         """Something that differs after an add or a clear."""
 
     @property
@@ -176,13 +107,14 @@ class Store(Protocol):
     def add(self, values: Columns, rows: int, env: int) -> Any:
         """Add consecutive steps of `env`, or a step of `EACH_ENV`, and return their ids."""
 
-    def end_episodes(self, env_ids: Any, where: Any = None) -> None:
+    def end_episodes(self, env_ids: object, where: object = None) -> None:
         """Make the next step of these envs (None for all) start an episode, of those that `where` marks."""
 
-    def update(self, ids: Any, fields: Sequence[Any]) -> None:
+    def update(self, ids: object, fields: Sequence[object]) -> None:
         """Overwrite those fields that are not None."""
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None: ...
+    def update_priorities(self, ids: object, priorities: object, part: int = 0, parts: int = 0) -> None:
+        """With `parts`, the ids are those of a mix, of which this is a `part`. They are on its GPU."""
 
     def clear(self) -> None:
         """Evict every row and end every episode."""
@@ -193,16 +125,15 @@ class Store(Protocol):
     def ids(self) -> Any:
         """The ids held, as an array."""
 
-    def empty(self, shape: Shape, dtype: Any) -> Any:
+    def empty(self, shape: Shape, dtype: np.dtype[np.generic]) -> Any:
         """A new array of the backend, or `MemoryError`."""
 
     def put(self, target: Any, row: int, source: Any) -> None:
         """Copy one contiguous array of the backend into another, from this row on."""
 
-    def priorities(self, ids: Any) -> Any: ...
+    def priorities(self, ids: object) -> Any: ...
 
-    def generator(self) -> tuple[int, int, int]:
-        """The key, how many random numbers have been used, and how many rows have been sampled."""
+    def generator(self) -> Generator: ...
 
     def set_alpha(self, alpha: float, limit: float) -> None:
         """Work out all masses anew. No priority may be above the new `limit`."""
@@ -213,7 +144,7 @@ class Store(Protocol):
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once."""
 
-    def is_on_device(self, value: Any) -> bool:
+    def is_on_device(self, value: object) -> bool:
         """Whether it is an array on the store's GPU. `update_priorities` can split such ids of a mix."""
 
     def prepare_capture(self, pool: int | None) -> None:

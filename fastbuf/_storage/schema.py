@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastbuf import nesting
 from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, HAS_NEXT, IDS, STEPS, WEIGHT, ColumnSpec
@@ -57,7 +57,7 @@ class Records:
         """The arguments of an add, as one value for each column."""
         return (None, env_ids, where, priority, *self._hidden, *self._flatten(fields))
 
-    def changes(self, fields: dict[str, Any]) -> list[Any]:
+    def changes(self, fields: Mapping[str, object]) -> list[object]:
         """The arguments of an update, as a value or None for each column from `FIRST_FIELD` on."""
         return [*self._hidden, *_changes(self.fields, fields)]
 
@@ -151,7 +151,7 @@ class Steps:
             has_next,
         )
 
-    def changes(self, fields: dict[str, Any]) -> list[Any]:
+    def changes(self, fields: Mapping[str, object]) -> list[object]:
         """As `Records.changes`."""
         for name in ("obs", "next_obs", "terminated", "truncated", "has_next"):
             if name in fields:
@@ -160,6 +160,9 @@ class Steps:
                     "reward or an extra, or add the changed transition as a new one."
                 )
         return _changes(self.fields, fields)
+
+
+Schema: TypeAlias = Records | Steps
 
 
 def _read_has_next(spec: Spec) -> Field:
@@ -190,7 +193,7 @@ def _numbered(specs: dict[str, Spec], first: int) -> dict[str, Any]:
     return {name: nesting.map_leaves(lambda _: next(numbers), spec) for name, spec in specs.items()}
 
 
-def _changes(specs: dict[str, Spec], fields: dict[str, Any]) -> list[Any]:
+def _changes(specs: dict[str, Spec], fields: Mapping[str, object]) -> list[object]:
     if "priority" in fields:
         raise ValueError("priority is not a field. Call update_priorities(ids, priorities).")
     for name, value in fields.items():

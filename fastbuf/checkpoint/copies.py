@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from fastbuf._core import attach, core_of, workers
-from fastbuf._core.core import Place
+from fastbuf._core.source import Place
 from fastbuf._delivery.handoff import is_host
 from fastbuf.checkpoint import restore, writer
 from fastbuf.checkpoint.loading import FileReader
@@ -26,7 +26,7 @@ def reduce(buffer: object) -> tuple[object, ...]:
         parent = workers.parent_for(core)
     place = core.place._asdict()
     if not isinstance(place["device"], str | int | None):  # or unpickling would need torch or JAX
-        place["device"] = core.store.reader.device
+        place["device"] = core.device
     arguments = (type(buffer), file.getvalue(), keys, place, core.seeding.given)
     return unpickle, (*arguments, parent) if parent else arguments, _state_without_core(buffer)
 
@@ -68,7 +68,7 @@ def unpickle(
     core.seeding.given = seeded  # which the manifests of older pickles do not say
     if parent:
         workers.follow(core, parent)
-    return attach(object.__new__(cls), core)  # type: ignore[no-any-return]
+    return attach(object.__new__(cls), core)
 
 
 def duplicate(buffer: B, memo: dict[int, object]) -> B:

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from fastbuf._core import attach
-from fastbuf._core.core import Place
+from fastbuf._core.source import Place
 from fastbuf._delivery import gpus
 from fastbuf._delivery.handoff import is_host
 from fastbuf._util import options

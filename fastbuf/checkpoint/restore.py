@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastbuf import nesting
-from fastbuf._core.core import Core, Place
+from fastbuf._core.core import Core
+from fastbuf._core.source import Place
 from fastbuf._storage.schema import Records, Steps
 from fastbuf.checkpoint import frames
 from fastbuf.checkpoint.links import LinkChecker
@@ -120,4 +121,4 @@ def fill(core: Core[Any], source: CheckpointSource) -> None:
         if len(ids):
             store.update_priorities(ids, priorities[-len(ids) :])
     if p.max_assigned:
-        core.set_max_priority(p.max_priority)
+        core.max_priority = p.max_priority

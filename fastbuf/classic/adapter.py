@@ -41,20 +41,10 @@ class Adapter(Generic[B]):
         self.buffer = buffer
         self._inner = core_of(buffer)
         self._lock = self._inner.lock
+        # It has every check but no keyword arguments, which alone would cost as much as a hand-written add.
+        # It needs the lock, and takes four Nones (no ids, env ids, mask or priority) and then the columns.
+        self._add = self._inner.add_one_unwatched
         self._shared: _SharedState | None = None
-
-    def _add(self, values: tuple[object, ...]) -> int:
-        """Add one row and return its id. Needs the lock.
-
-        This goes straight to the store, with every check but without keyword arguments, which alone would
-        cost as much as a hand-written add. `values` are four Nones (no ids, env ids, mask or priority), and
-        then the buffer's columns in order. Joining the Nones on here would cost 5% of an add.
-        """
-        return self._inner.store.add_one(values)
-
-    def _stored_key(self) -> int:
-        """The key of the buffer's generator, even if this process has yet to choose its own."""
-        return self._inner.store.generator()[0]
 
     def _check_shared(self, state: object, name: str, flag: object, ends_if: bool = True) -> None:
         """Check a step whose state and next state are one array. That is fine only if it never changes."""
@@ -82,9 +72,8 @@ class Adapter(Generic[B]):
         return self._held().stop % self.buffer.capacity
 
     def __getstate__(self) -> dict[str, object]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_lock", "_inner", "_shared")
-        }
+        made_anew = ("_lock", "_inner", "_add", "_shared")
+        return {name: value for name, value in vars(self).items() if name not in made_anew}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         for name, value in state.items():  # touching __dict__ would slow every later attribute down

@@ -133,12 +133,12 @@ class ReplayMem(Adapter[Buffer]):
     def _start_generator(self) -> None:
         """Seed NumPy's generator from the buffer's. With a `sampler=`, a batch takes 1.16 times as long."""
         self._random = np.random.default_rng(self._inner.random_words())
-        self._random_key = self._stored_key()
+        self._random_key = self._inner.stored_key()
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if "_random_key" not in state:  # from version 0.1
-            self._random_key = self._stored_key()
+            self._random_key = self._inner.stored_key()
 
     @property
     def memory_size(self) -> int:

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastbuf._core import Core, core_of, has_core, seeds, workers
+from fastbuf._core import seeds, source_of, workers
+from fastbuf._core.source import Source
 from fastbuf._read import requests
+from fastbuf._storage.schema import Schema
 from fastbuf._util import options as checks
 from fastbuf._util.locks import holding, in_order
-from fastbuf.mix import Mix, cores_of
+from fastbuf.mix import Mix, sources_of
 
 
 class Batches(IterableDataset):  # type: ignore[misc]
@@ -32,16 +34,16 @@ class Batches(IterableDataset):  # type: ignore[misc]
             yield draw()
 
 
-def _cores_of(source: Any) -> list[Core[Any]]:
+def _cores_of(source: object) -> list[Source[Schema]]:
     if isinstance(source, Mix):
-        return cores_of(source)
-    buffer = source if has_core(source) else getattr(source, "buffer", None)
-    return [core_of(buffer)] if has_core(buffer) else []
+        return sources_of(source)
+    core = source_of(source) or source_of(getattr(source, "buffer", None))
+    return [core] if core else []
 
 
-def _draw_as(rank: int, cores: list[Core[Any]], draw: Callable[[], Any]) -> Any:
+def _draw_as(rank: int, cores: list[Source[Schema]], draw: Callable[[], Any]) -> Any:
     """Draw with keys of this rank's own. The buffers keep theirs, so any rank's checkpoint resumes on all."""
-    keys = {core: core.generator()[0] for core in cores}
+    keys = {core: core.generator().key for core in cores}
     try:
         for core, key in keys.items():
             core.set_state(key=seeds.key_of(key % 2**64, rank))

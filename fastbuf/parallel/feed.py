@@ -204,7 +204,7 @@ class Feed:
                 core.end_episodes(starts, None)
             before = core.held().stop
             try:
-                core.store.add(values, rows, env)
+                core.add_unwatched(values, rows, env)
                 marks[place] = 0
             except BaseException:
                 if core.held().stop != before:  # Ctrl-C came just after the add

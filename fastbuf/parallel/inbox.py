@@ -213,8 +213,7 @@ class Inbox(Generic[B]):
         """Tell each writer how far it may go. Returns how many steps the learner is still owed."""
         feeds, owed = [feed for feed in self._feeds if not feed.sealed], 0.0
         if self._paced:
-            with self._core.lock:
-                counters = self._core.store.counters()
+            counters = self._core.counters()
             owed = self._warm_at - counters.added
             if self._ratio is not None:
                 owed += (counters.sampled - self._sampled_before) / self._ratio

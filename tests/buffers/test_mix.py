@@ -2,8 +2,7 @@
 
 import copy
 from functools import partial
-from itertools import pairwise
-from types import SimpleNamespace
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -326,23 +325,46 @@ def test_parts_need_the_same_gamma(backend):
     assert set(listed(mix.sample(64).discount)) == {0, 0.25}
 
 
-def test_no_default_integer_reaches_the_joining_kernel(monkeypatch):
-    """NumPy 1.26 on Windows makes int32 of Python's integers."""
-
-    def narrowing(function):
-        def make(*args, **options):
-            array = function(*args, **options)
-            named = any(each is np.int64 for each in (*args, *options.values()))
-            return array.astype(np.int32) if array.dtype == np.int64 and not named else array
-
-        return make
-
-    windows = vars(np) | {name: narrowing(getattr(np, name)) for name in ("array", "full", "arange")}
-    monkeypatch.setattr("fastbuf._core.mixing.np", SimpleNamespace(**windows))
-    dtypes, parts = set(), [(played("numba"), 1), (played("numba"), 1)]
-    monkeypatch.setattr(
-        "fastbuf.backends.cpu.reader.CpuReader.join",  # the kernel itself would crash
-        lambda self, kind, shape, parts, plan, places, out: dtypes.update(a.dtype for a in (*plan, places)),
+def with_work_for_the_host(backends, output):
+    """A Hindsight, a sampler of the user's, and a part without either, on these backends."""
+    buffers = [
+        walk(make_replay(backend, obs=GOALS, output=output, seed=seed), 0, 5)
+        for seed, backend in enumerate(backends)
+    ]
+    return Mix(
+        [
+            (
+                Hindsight(buffers[0], reached, terminated_fn="stored", ratio=0.5),
+                2,
+            ),
+            (buffers[1], 1, lambda _, shape, random: (random.integers(5, size=shape), random.random(shape))),
+            (buffers[2], 1),
+        ]
     )
-    Mix(parts).sample_sequences(4, 2)
-    assert dtypes == {np.dtype(np.int64)}
+
+
+@pytest.mark.parametrize("backends", list(product(("numba", "cupy"), repeat=3)), ids="-".join)
+def test_a_mix_is_the_same_wherever_each_part_is(cupy, backends):
+    ours, theirs = with_work_for_the_host(backends, "cupy"), with_work_for_the_host(["numba"] * 3, "numpy")
+    batch = None
+    for _ in range(3):
+        batch, expected = ours.sample((3, 16), n_step=2, out=batch), theirs.sample((3, 16), n_step=2)
+        assert_same_batch(batch, expected)
+    assert expected.relabeled.any()
+    assert not expected.relabeled[expected.source > 0].any()
+
+
+@pytest.mark.parametrize("output", ["numpy", pytest.param("cupy", marks=pytest.mark.cuda)])
+def test_a_late_refusal_leaves_out_and_every_part_as_they_were(backend, output, request):
+    if output == "cupy":
+        request.getfixturevalue("cupy")
+    first, ids = part(backend, 0, priority=proportional(beta_increment=0.125), output=output), [3]
+    mix = Mix(
+        [(first, 1), (part(backend, 100, output=output), 1, lambda _, shape, __: np.full(shape, ids[0]))]
+    )
+    out = mix.sample(8)
+    before, stats, ids[0] = copy.deepcopy(host(out)), first.stats(), 5
+    with pytest.raises(IndexError, match="id 5"):
+        mix.sample(8, out=out)
+    assert_same(host(out), before)
+    assert first.stats() == stats

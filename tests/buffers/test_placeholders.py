@@ -244,7 +244,7 @@ def test_a_column_of_returns_to_go_reads_each_row_a_fixed_number_of_times(backen
     buffer.extend(t, 0 * t, rewards, t + 1, t == 1996, env_id=1)
     read, kinds = (reader := fastbuf._core.core_of(buffer).store.reader).read, []
     monkeypatch.setattr(
-        reader, "read", lambda kind, *rest: kinds.append(kind.batch.names) or read(kind, *rest)
+        reader, "read", lambda plan, *rest: kinds.append(plan.batch.names) or read(plan, *rest)
     )
     got = host(buffer.column("return_to_go"))
     assert not any("return_to_go" in names for names in kinds)  # which walks the episode from each row

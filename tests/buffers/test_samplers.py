@@ -388,10 +388,10 @@ def test_a_read_that_fails_after_fresh_has_chosen_changes_nothing(backend, monke
     buffer, fresh = records(backend), Fresh()
     core, gather = core_of(buffer), core_of(buffer).gather
 
-    def out_of_memory(kind, choice, *rest):
-        if choice.shape:
+    def out_of_memory(plan, request, *rest):
+        if request.shape:
             raise MemoryError
-        return gather(kind, choice, *rest)
+        return gather(plan, request, *rest)
 
     for length, expected in [(2, [0, 1, 6]), (3, [7, 12, 13])]:  # the first does not even fix the length
         advance(buffer, 6)

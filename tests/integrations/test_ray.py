@@ -282,7 +282,7 @@ def test_an_update_does_not_wait_for_another_threads_draw():
     buffer = numbered_buffer(LocalBuffer)
     walk(buffer.writer(0), [0])
     ids = buffer.ids()
-    with ThreadPoolExecutor(1) as pool, buffer._lock:
+    with ThreadPoolExecutor(1) as pool, buffer._core.lock:
         pool.submit(buffer.update_priorities, ids, 4).result(timeout=20)
     assert buffer.priorities(ids).tolist() == [4]
 

@@ -469,7 +469,7 @@ def test_prefetch():
 def test_an_update_of_fields_does_not_wait_for_another_threads_draw():
     buffer = uneven()
     ids = buffer.ids()[:1]
-    with buffer._lock:
+    with buffer._core.lock:
         thread = threading.Thread(target=buffer.update, args=(ids,), kwargs={"reward": [4]})
         thread.start()
         thread.join(20)

@@ -25,7 +25,7 @@ LAYERS = [
     ("backends",),
     ("_core",),
     ("checkpoint.",),
-    ("base", "buffer", "choices", "goals", "hindsight", "mix", "replay"),
+    ("base", "buffer", "choices", "goals", "hindsight", "mix", "readable", "replay"),
     ("checkpoint", "checkpoint.files", "checkpoint.info", "classic", "offline", "parallel", "samplers"),
     ("integrations", "selfcheck"),
     ("__init__", "__main__"),
@@ -70,6 +70,20 @@ def test_imports_point_down_and_form_no_circle():
 def test_only_the_core_imports_a_backend():
     outside = [edge for edge in EDGES if edge[1].startswith("backends") and layer(edge[0]) > layer("_core")]
     assert outside == [("selfcheck", "backends.cuda.graphs")]  # which captures graphs as a user would
+
+
+def test_only_the_core_and_checkpoints_touch_a_store():
+    def is_store(node):
+        return isinstance(node, ast.Attribute) and node.attr == "store"
+
+    # The inbox's atomics have a function of that name.
+    called = {node.func for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    users = {
+        module
+        for module, tree in TREES.items()
+        if any(is_store(n) and n not in called for n in ast.walk(tree))
+    }
+    assert {module.split(".")[0] for module in users - {"parallel.atomics"}} == {"_core", "checkpoint"}
 
 
 def test_each_class_has_a_name_of_its_own():

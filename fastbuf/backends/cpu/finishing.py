@@ -1,9 +1,13 @@
 """What a gathered batch may still need: its derived fields, and zeros for its padding."""
 
-from fastbuf._storage.layout import ENV_ID, RETURN_TO_GO, TIMESTEP, VALID, WEIGHT
+from typing import Any
+
+from fastbuf._storage.derived import ENV_ID, RETURN_TO_GO, TIMESTEP, VALID
+from fastbuf._storage.layout import WEIGHT
+from fastbuf._storage.structs import Span
 from fastbuf.backends.cpu.intake import array_bytes
 from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_floats, as_ints, part, zero
-from fastbuf.backends.cpu.lowering.jit import Object, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.outputs import Outputs, copied_ids, entry_in, extra, outputs_at, point_columns
 from fastbuf.backends.cpu.rows import following, header_of, prefetch_row, rewards_of, row_of, state_at
 
@@ -16,18 +20,24 @@ def is_blank(out: Outputs, entry: int) -> bool:
 
 
 def derive(state: int, outputs: int, arrays: Object) -> bool:
-    """Fill in `env_id` and `timestep`."""
+    """Fill in the derived fields, other than `return_to_go`."""
     s, out = state_at(state), outputs_at(outputs)
     point_columns(out, arrays)
     ids = copied_ids(out)
-    for column in (ENV_ID, TIMESTEP):
-        values = as_ints(extra(out, column))
-        for i in range(len(ids) if len(values) else 0):
-            at = entry_in(out, out.grid.extra + column, i)
-            if at >= 0:
-                header = header_of(s, row_of(s, ids[i]))
-                values[at] = 0 if is_blank(out, i) else header.env if column == ENV_ID else header.step
+    for entry in range(len(ids)):
+        header = header_of(s, row_of(s, ids[entry]))
+        _put(out, ENV_ID, as_ints(extra(out, ENV_ID)), entry, header.env)
+        _put(out, TIMESTEP, as_ints(extra(out, TIMESTEP)), entry, header.step)
     return True
+
+
+@inlined
+def _put(out: Outputs, column: int, values: Span[Any], entry: int, value: float) -> None:
+    """Write to a derived column's `values`, if they are wanted at this entry of `ids`. Padding gets 0."""
+    if len(values):
+        at = entry_in(out, out.grid.extra + column, entry)
+        if at >= 0:
+            values[at] = value * (not is_blank(out, entry))
 
 
 def sum_returns(

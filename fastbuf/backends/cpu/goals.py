@@ -2,9 +2,10 @@
 
 import math
 
-from fastbuf._storage.layout import FIRST_GOAL, GOAL_IDS, GOAL_STEPS
+from fastbuf._storage.derived import FIRST_GOAL, GOAL_IDS, GOAL_STEPS
 from fastbuf.backends.cpu.gather import copy_obs
 from fastbuf.backends.cpu.indexes import index_at
+from fastbuf.backends.cpu.intake import array_bytes
 from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
     as_ints,
@@ -14,7 +15,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     prefetch,
 )
 from fastbuf.backends.cpu.lowering.jit import Object
-from fastbuf.backends.cpu.outputs import copied_ids, extra, outputs_at, point_columns
+from fastbuf.backends.cpu.outputs import extra, outputs_at, point_columns
 from fastbuf.backends.cpu.rows import HEADER_SIZE, id_of, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
 from fastbuf.backends.cpu.tracks import ends_on_placeholder, hop, keeps_pace, likely_row, steps_after
@@ -27,16 +28,18 @@ def put_goals(
     state: int,
     outputs: int,
     arrays: Object,
+    chosen: Object,
     tracks: int,
     group: int,
     current: float,
     future: float,
     discount: float,
 ) -> bool:
-    """For ids that were placed, before their draws are counted. See `GoalRule`."""
+    """For an array of `chosen` ids, before their draws are counted. See `GoalRule`."""
     s, out, index = state_at(state), outputs_at(outputs), index_at(tracks)
     point_columns(out, arrays)
-    ids, goals, steps = copied_ids(out), as_ints(extra(out, GOAL_IDS)), as_ints(extra(out, GOAL_STEPS))
+    ids = as_ints(array_bytes(chosen, 8))
+    goals, steps = as_ints(extra(out, GOAL_IDS)), as_ints(extra(out, GOAL_STEPS))
     rate, obs_end = math.log(discount) if discount > 0.0 else -math.inf, HEADER_SIZE
     for k in range(len(s.obs)):
         obs_end = max(obs_end, s.obs[k].offset + s.obs[k].frame)

@@ -1,6 +1,7 @@
 """Choose new goals for a batch, and put in the rewards that they earn."""
 
-from fastbuf._storage.layout import DISCOUNT, IDS, RELABELED, REWARD, STEPS, TERMINATED, TRUNCATED
+from fastbuf._storage.derived import RELABELED
+from fastbuf._storage.layout import DISCOUNT, IDS, REWARD, STEPS, TERMINATED, TRUNCATED
 from fastbuf.backends.cpu.gather import copy_obs
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import array_bytes, tuple_items

@@ -1,13 +1,14 @@
-"""Shuffle the rows of a mix's parts into one batch.
+"""Shuffle the slots of a mixed batch, and put rows into them."""
 
-Plain transitions are gathered straight into their places. Other batches are joined afterwards.
-"""
+import math
 
 import numpy as np
 
-from fastbuf._storage.layout import IDS, PART, WEIGHT
-from fastbuf._storage.structs import Span
-from fastbuf.arrays import Array
+from fastbuf._storage.batches import BatchLayout
+from fastbuf._storage.derived import PART
+from fastbuf._storage.layout import IDS, WEIGHT
+from fastbuf._storage.protocol import Columns
+from fastbuf.arrays import Array, Shape
 from fastbuf.backends.cpu.intake import array_address, array_bytes, intake_at, tuple_items
 from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
@@ -20,18 +21,12 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     release_gil,
     restore_gil,
-    zero,
 )
-from fastbuf.backends.cpu.lowering.jit import Object, compiled, kernel
+from fastbuf.backends.cpu.lowering.jit import Object, compiled
 from fastbuf.backends.cpu.outputs import extra, outputs_at, point_columns
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import state_at
 from fastbuf.backends.cpu.sampling import count_draws, draw, split_mix
-
-# The arrays in the tuple of a plan. ROOM has an integer for each row of one call.
-COUNTS, COLUMNS, ROOM = range(3)
-_ALL_MEMORY = 2**63 - 1
-_BASE = 64  # all memory is counted from here, since LLVM takes nothing to lie beyond a null pointer
 
 
 def shuffled(key: int, draws: int, stride: int, rows: int, group: int) -> Array:
@@ -65,13 +60,13 @@ def draw_part(
     arrays: Object,
     workspace: Object,
     group: int,
+    source: int,
     first: int,
     count: int,
-    source: int,
     parts: int,
     beta: float,
-) -> bool:
-    """Draw and count the rows of part `source`, which are `count` from `first` on in each call."""
+) -> int:
+    """Draw, count and place the rows of a `Share`, and return how many they are."""
     s, out, words = state_at(state), outputs_at(outputs), as_ints(array_bytes(workspace, 8))
     point_columns(out, arrays)
     rows = len(words) // 4
@@ -86,65 +81,38 @@ def draw_part(
             at = places[i] = words[call * (group - count) + first + i]
             ids[at], sources[at] = drawn[i] * parts + source, source
             as_float32s(out.columns[WEIGHT])[at] = weights[i]
+    return draws
+
+
+def scatter(batch: BatchLayout, shape: Shape, arrays: Columns, slots: Array, rows: dict[int, Array]) -> None:
+    """Copy the first rows of some columns, which never have time first, to these slots of a batch."""
+    inner = shape[-1] if shape and batch.window and batch.window.time_major else 1
+    table: list[int] = []
+    for column in rows:
+        steps = batch.positions[column] if inner > 1 and batch.has_positions(column) else 1
+        table += column, batch.fields[column].nbytes // steps, steps
+    sources = tuple(rows.values())
+    compiled(scatter_columns)(arrays, sources, np.array(table, np.int64), slots, math.prod(shape), inner)
+
+
+def scatter_columns(
+    arrays: Object, sources: Object, table: Object, places: Object, draws: int, inner: int
+) -> bool:
+    """For each source, `table` has its column, the bytes of one of its steps, and a row's steps."""
+    words, slots = as_ints(array_bytes(table, 8)), as_ints(array_bytes(places, 8))
+    entries, starts = block_of_ints(), block_of_ints()
+    for k in range(len(words) // 3):
+        size, steps = words[3 * k + 1], words[3 * k + 2]
+        target = bytes_at(array_address(tuple_items(arrays)[words[3 * k]]), draws * steps * size)
+        source = bytes_at(array_address(tuple_items(sources)[k]), len(slots) * steps * size)
+        token = release_gil(len(source) > LONG_CALL_BYTES)
+        for first in range(0, len(slots) if size else 0, BLOCK):
+            some = part(starts, 0, min(BLOCK, len(slots) - first))
+            for t in range(steps):
+                for i in range(len(some)):
+                    slot = slots[first + i]
+                    entries[i] = slot if steps == 1 else (slot // inner * steps + t) * inner + slot % inner
+                    some[i] = ((first + i) * steps + t) * size
+                copy_each(target, entries, source, some, size)
+        restore_gil(token)
     return True
-
-
-def join(outputs: int, arrays: Object, parts: Object, plan: Object, shuffle: Object) -> bool:
-    """Put each row in its place, which the array `shuffle` has.
-
-    `parts` has each part's tuple of arrays. COUNTS has their rows in one call. COLUMNS has, for each column
-    of the result, its array in each part, or -1 for zeros, or -2 if the result has no use for the column.
-    """
-    out, places = outputs_at(outputs), as_ints(array_bytes(shuffle, 8))
-    counts, columns = (
-        as_ints(array_bytes(tuple_items(plan)[COUNTS], 8)),
-        as_ints(array_bytes(tuple_items(plan)[COLUMNS], 8)),
-    )
-    rows = as_ints(array_bytes(tuple_items(plan)[ROOM], 8))
-    point_columns(out, arrays)
-    group, count, sources = len(rows), len(counts), as_ints(extra(out, PART))
-    for call in range(len(places) // group):
-        own, at = part(sources, call * group, group), call * group
-        for number in range(count):
-            for i in range(counts[number]):
-                place = places[at] - call * group
-                own[place], rows[place] = number, call * counts[number] + i
-                at += 1
-        for column in range(len(out.columns)):
-            size = len(out.columns[column]) // len(places)
-            if size and columns[column * count] != -2:
-                target = part(out.columns[column], call * group * size, group * size)
-                _copy_column(target, size, own, rows, parts, part(columns, column * count, count))
-
-    ids = as_ints(out.columns[IDS])
-    for i in range(len(places)):
-        for at in range(i * out.grid.width, (i + 1) * out.grid.width):
-            ids[at] = ids[at] * count + sources[i] if ids[at] >= 0 else -1
-    return True
-
-
-@kernel
-def _copy_column(
-    target: Span[int], size: int, sources: Span[int], rows: Span[int], parts: int, columns: Span[int]
-) -> None:
-    for number in range(len(columns)):
-        if columns[number] == -1:  # `relabeled`, which not all parts have
-            zero(target)
-            for i in range(len(rows)):
-                if columns[sources[i]] >= 0:
-                    target[i] = bytes_at(_address(parts, sources[i], columns), rows[i] + 1)[rows[i]]
-            return
-    entries, starts, memory = block_of_ints(), block_of_ints(), bytes_at(_BASE, _ALL_MEMORY)
-    token = release_gil(len(target) > LONG_CALL_BYTES)
-    for first in range(0, len(rows), BLOCK):
-        some = part(starts, 0, min(BLOCK, len(rows) - first))
-        for i in range(len(some)):
-            entries[i] = first + i
-            some[i] = _address(parts, sources[first + i], columns) + rows[first + i] * size - _BASE
-        copy_each(target, entries, memory, some, size)
-    restore_gil(token)
-
-
-@kernel
-def _address(parts: int, number: int, columns: Span[int]) -> int:
-    return array_address(tuple_items(tuple_items(parts)[number])[columns[number]])

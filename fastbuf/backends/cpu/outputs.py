@@ -3,7 +3,8 @@
 import ctypes
 
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._storage.layout import COPIED, IDS
+from fastbuf._storage.derived import COPIED
+from fastbuf._storage.layout import IDS
 from fastbuf._storage.state import Memory, new_grid, table
 from fastbuf._storage.structs import Bytes, Grid, Int, Span, Struct, struct
 from fastbuf.backends.cpu.intake import array_bytes, tuple_items

@@ -1,6 +1,7 @@
 """Put chosen ids into a batch, and follow their links if it is one of windows."""
 
-from fastbuf._storage.layout import IDS, IS_FIRST, LENGTHS, VALID, WEIGHT
+from fastbuf._storage.derived import IS_FIRST, LENGTHS, VALID
+from fastbuf._storage.layout import IDS, WEIGHT
 from fastbuf._storage.structs import Index, Span, State
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import array_bytes

@@ -14,7 +14,7 @@ import numpy as np
 from fastbuf._storage import inputs, pool
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS, Layout
-from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.protocol import Columns, Counters, Generator
 from fastbuf._storage.state import counters_of, new_state, table
 from fastbuf._storage.structs import Head, Span, State
 from fastbuf._util.host_memory import check_fits, check_growth
@@ -35,7 +35,7 @@ class CpuStore:
     """See `fastbuf._storage.protocol.Store`."""
 
     def __init__(
-        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
+        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: object, storage_dir: Any
     ) -> None:
         resident = layout.nbytes - (0 if storage_dir is None else layout.ring_size)
         check_fits(f"A buffer of capacity {layout.capacity:,}", resident, inputs.SMALLER_BUFFER)
@@ -148,15 +148,15 @@ class CpuStore:
         pages = pool.widened(_items(queue.pages, Span), fresh, queue.end, queue.page_entries)
         queue.pages = table(self._memory, pages)  # one assignment, which Ctrl-C cannot split
 
-    def end_episodes(self, env_ids: Any, where: Any = None) -> None:
+    def end_episodes(self, env_ids: object, where: object = None) -> None:
         if env_ids is None and where is None:
             return self._open.fill(False)
         self._open[inputs.read_envs(self._layout, env_ids, where)] = False
 
-    def update(self, ids: Any, fields: Sequence[Any]) -> None:
+    def update(self, ids: object, fields: Sequence[object]) -> None:
         self._update((ids, None, None, None, *fields))
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: object, priorities: object, part: int = 0, parts: int = 0) -> None:
         self._update((ids, None, None, priorities))
 
     def _update(self, given: Columns) -> None:
@@ -179,7 +179,7 @@ class CpuStore:
     def ids(self) -> Array:
         return np.arange(self._s.oldest, self._s.count, dtype=np.int64)
 
-    def empty(self, shape: Shape, dtype: Any) -> Array:
+    def empty(self, shape: Shape, dtype: np.dtype[np.generic]) -> Array:
         check_fits(
             f"An array of shape {shape}", math.prod(shape) * dtype.itemsize, "Read it in parts, with get."
         )
@@ -188,14 +188,14 @@ class CpuStore:
     def put(self, target: Array, row: int, source: Array) -> None:
         target[row : row + len(source)] = source
 
-    def priorities(self, ids: Any) -> Array:
+    def priorities(self, ids: object) -> Array:
         ids = inputs.read_integers("ids", ids)
         inputs.check_held(ids, self.held())
         priorities = np.frombuffer(_items(self._s.tree.priorities, ctypes.c_double), np.float64)
         return np.asarray(priorities[ids % self._layout.capacity])
 
-    def generator(self) -> tuple[int, int, int]:
-        return self._s.key, self._s.draws, self._s.sampled
+    def generator(self) -> Generator:
+        return Generator(self._s.key, self._s.draws, self._s.sampled)
 
     def set_alpha(self, alpha: float, limit: float) -> None:
         compiled(update.set_alpha)(self._state, alpha, limit)
@@ -212,7 +212,7 @@ class CpuStore:
     def refuse_capture(self, what: str) -> None:
         pass
 
-    def is_on_device(self, value: Any) -> bool:
+    def is_on_device(self, value: object) -> bool:
         return False
 
     def prepare_capture(self, pool: int | None) -> None:

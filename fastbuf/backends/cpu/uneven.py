@@ -5,16 +5,8 @@ A window's rows are mostly evenly spaced, so each column is copied in runs.
 
 from typing import Any
 
-from fastbuf._storage.layout import (
-    DISCOUNT,
-    IS_TRUNCATED,
-    REWARD,
-    STEPS,
-    TERMINATED,
-    TRUNCATED,
-    VALID,
-    WEIGHT,
-)
+from fastbuf._storage.derived import VALID
+from fastbuf._storage.layout import DISCOUNT, IS_TRUNCATED, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
 from fastbuf._storage.structs import Bytes, Header, Span, State, offset_of
 from fastbuf.backends.cpu.gather import HELP, bytes_of, copy_obs, n_step_return
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for

@@ -3,7 +3,8 @@
 from enum import IntEnum
 from typing import Annotated, Any
 
-from fastbuf._storage.layout import FIRST_GOAL, FIRST_OBS
+from fastbuf._storage.derived import FIRST_GOAL
+from fastbuf._storage.layout import FIRST_OBS
 from fastbuf._storage.structs import (
     Byte,
     Flag,
@@ -209,9 +210,9 @@ class PartSlots(Struct):
 
     order: Span[Int32]
     group: Int
+    source: Int
     first: Int
     count: Int
-    source: Int
     parts: Int
 
 

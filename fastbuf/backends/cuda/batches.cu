@@ -55,6 +55,8 @@ struct Outputs : BatchMemory {
     }
     __device__ void put_draw(i64 slot, float weight) const {
         column<float>(WEIGHT)[slot] = weight;
-        if (share.parts) extra<i64>(PART)[slot] = share.source;
+        if (!share.parts) return;
+        extra<i64>(PART)[slot] = share.source;
+        put(EXTRA + RELABELED, {slot, 0}, false); // `relabel` comes later, and only for some parts
     }
 };

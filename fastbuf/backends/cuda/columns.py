@@ -3,7 +3,8 @@
 import math
 
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._storage.layout import FIRST_GOAL, FIRST_OBS, IDS, WEIGHT, Layout
+from fastbuf._storage.derived import FIRST_GOAL
+from fastbuf._storage.layout import FIRST_OBS, IDS, WEIGHT, Layout
 from fastbuf._storage.state import new_grid, table
 from fastbuf._storage.structs import Leaf
 from fastbuf.arrays import Shape
@@ -46,7 +47,7 @@ class BatchColumns:
             self.common.columns[EXTRA:] = columns[batch.extra : batch.extra + FIRST_GOAL]
 
 
-class Form:
+class Geometry:
     """How batches of one shape lie in a block of device memory. A part of a mix makes only some `draws`.
 
     Attributes:

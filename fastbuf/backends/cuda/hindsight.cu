@@ -53,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) relabe
     const State& s = shared->s;
     bool judged = given(in, TERMINATED);
     each_row(out.draws, lane_bits, [&](i64 i, Lane lane) {
-        if (lane.index == 0) out.extra<bool>(RELABELED)[i] = goals[i] >= 0;
+        i64 slot = out.slot(i);
+        if (lane.index == 0) out.extra<bool>(RELABELED)[slot] = goals[i] >= 0;
         if (goals[i] < 0) return;
         Return sum = {row_of(s, out.chosen()[i]), widened(reward_of(in, i * n_step)), gamma, 1, false};
         for (i64 next;; sum.steps++) {
@@ -65,13 +66,13 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) relabe
             sum.reward += sum.discount * widened(reward_of(in, i * n_step + sum.steps));
             sum.discount *= gamma;
         }
-        if (lane.index == 0) put_return(s, out, {i, 0}, sum);
+        if (lane.index == 0) put_return(s, out, {slot, 0}, sum);
         for (i64 k = 0; k < out.copies.count; k++) {
             const Copy& copy = out.copies[k];
             if (copy.leaf.column == s.obs[desired].column)
-                copy_next_obs(s, s.obs[achieved], goals[i], out.target(copy, {i, 0}), lane);
+                copy_next_obs(s, s.obs[achieved], goals[i], out.target(copy, {slot, 0}), lane);
             else if (copy.origin == NEXT_OBS && sum.steps < n_step) // the window may have become shorter
-                copy_next_obs(s, copy.leaf, sum.last, out.target(copy, {i, 0}), lane);
+                copy_next_obs(s, copy.leaf, sum.last, out.target(copy, {slot, 0}), lane);
         }
     });
 }

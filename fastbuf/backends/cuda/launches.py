@@ -7,14 +7,12 @@ import weakref
 from collections.abc import Iterable
 from itertools import starmap
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from fastbuf._delivery.gpus import CPU_WORKS
 from fastbuf.backends.cuda.arguments import GRID_BLOCK, PHASED_BLOCK, PHASED_BLOCKS
 from fastbuf.backends.cuda.source import OPTIONS, source
 from fastbuf.backends.cuda.tiling import WARP
-
-V = TypeVar("V")
 
 # A function and its arguments: a launch, or what must go with one.
 Step = tuple[Any, ...]
@@ -22,19 +20,8 @@ Step = tuple[Any, ...]
 _MAX_BLOCKS = 1 << 20
 # Up to this many rows that each walk the tree, one block with barriers saves a launch for each phase.
 _ONE_BLOCK_WALKS = 2048
-_KEPT = 64
 
 _modules: "weakref.WeakKeyDictionary[ModuleType, Any]" = weakref.WeakKeyDictionary()
-
-
-class BoundedCache(dict[Any, V]):
-    """What was prepared for the latest kinds of call."""
-
-    def keep(self, key: Any, value: V) -> V:
-        if len(self) >= _KEPT:
-            del self[next(iter(self))]
-        self[key] = value
-        return value
 
 
 class Kernels:

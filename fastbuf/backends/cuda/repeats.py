@@ -9,9 +9,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from fastbuf._storage.protocol import Columns
+from fastbuf._util.caches import BoundedCache
 from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.intake import Call, DeviceIntake
-from fastbuf.backends.cuda.launches import BoundedCache
 
 _WIDEST_ITEM = 8
 

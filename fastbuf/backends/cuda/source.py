@@ -6,7 +6,7 @@ from enum import EnumType
 from importlib import resources
 from typing import Any, get_args, get_origin
 
-from fastbuf._storage import layout, protocol, structs
+from fastbuf._storage import derived, layout, protocol, structs
 from fastbuf._storage.structs import Span, Struct, ctype_of
 from fastbuf.backends.cuda import arguments
 
@@ -72,7 +72,7 @@ def source() -> str:
 def _constants() -> list[str]:
     values = {
         name: value
-        for module in (layout, protocol, arguments)
+        for module in (layout, derived, protocol, arguments)
         for name, value in vars(module).items()
         if name.isupper() and not name.startswith("_") and type(value) is int
     }

@@ -12,7 +12,7 @@ from fastbuf._delivery.handoff import import_output, is_host
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import ENV_IDS, Layout
-from fastbuf._storage.protocol import Columns, Counters
+from fastbuf._storage.protocol import Columns, Counters, Generator
 from fastbuf._storage.state import counters_of
 from fastbuf._storage.structs import Span, State
 from fastbuf._util.options import size_text
@@ -43,7 +43,7 @@ class CudaStore:
     """See `fastbuf._storage.protocol.Store`."""
 
     def __init__(
-        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: Any, storage_dir: Any
+        self, layout: Layout, key: int, batch: BatchLayout, output: str, device: object, storage_dir: Any
     ) -> None:
         if storage_dir is not None:
             raise ValueError("storage_dir needs backend='numba'. Add device='cuda' for batches on the GPU.")
@@ -192,7 +192,7 @@ class CudaStore:
         return before
 
     @queues
-    def end_episodes(self, env_ids: Any, where: Any = None) -> None:
+    def end_episodes(self, env_ids: object, where: object = None) -> None:
         session = self.session
         envs = None if env_ids is None else session.intake.integers("env_ids", env_ids)
         where = session.intake.locate(where)
@@ -204,14 +204,14 @@ class CudaStore:
             session.run(session.spread("end_episodes", rows, call.argument, rows))
 
     @queues
-    def is_on_device(self, value: Any) -> bool:
+    def is_on_device(self, value: object) -> bool:
         return isinstance(self.session.intake.locate(value), OnDevice)
 
     def _check_issued(self, ids: Array) -> None:
         inputs.check_issued(ids, self.session.held())
 
     @queues
-    def update(self, ids: Any, fields: Sequence[Any]) -> None:
+    def update(self, ids: object, fields: Sequence[object]) -> None:
         session = self.session
         call, shape = session.with_ids(ids, self._check_issued, (None, *fields))
         if rows := math.prod(shape):
@@ -221,15 +221,14 @@ class CudaStore:
             )
 
     @queues
-    def update_priorities(self, ids: Any, priorities: Any, source: int = 0, parts: int = 0) -> None:
-        """With `parts`, the ids are those of a mix, of which this buffer is part `source`."""
+    def update_priorities(self, ids: object, priorities: object, part: int = 0, parts: int = 0) -> None:
         session = self.session
-        call, key, addresses = session.repeats.find((ids, None, None, priorities), source, parts)
+        call, key, addresses = session.repeats.find((ids, None, None, priorities), part, parts)
         if call is not None:
             session.run([(call.set_addresses, addresses), *call.steps])
             return
         call, shape = session.with_ids(ids, self._check_issued, (priorities,))
-        call.struct.source, call.struct.parts = source, parts
+        call.struct.source, call.struct.parts = part, parts
         if rows := math.prod(shape):
             phases = UpdatePhase.REFRESH + session.levels
             call.steps = session.phased("update_priorities", rows, phases, call.argument, rows)
@@ -254,7 +253,7 @@ class CudaStore:
         return self._device.cupy.arange(held.start, held.stop, dtype=np.int64)
 
     @queues
-    def empty(self, shape: Shape, dtype: Any) -> Any:
+    def empty(self, shape: Shape, dtype: np.dtype[np.generic]) -> Any:
         return self._device.cupy.empty(shape, dtype)
 
     @queues
@@ -265,7 +264,7 @@ class CudaStore:
         self.session.run([])
 
     @queues
-    def priorities(self, ids: Any) -> Any:
+    def priorities(self, ids: object) -> Any:
         session = self.session
         call, shape = session.with_ids(ids, lambda ids: inputs.check_held(ids, session.held()))
         result = session.scratch.result(shape, _FLOAT64)
@@ -273,12 +272,12 @@ class CudaStore:
             session.run(session.spread("read_priorities", rows, call.argument, rows, result.data.ptr))
         return result
 
-    def generator(self) -> tuple[int, int, int]:
+    def generator(self) -> Generator:
         self.refuse_capture("A sampler or a shuffle that runs on the host")
         if self._mirror.counted is None:
             s = self.state()
-            return s.key, s.draws, s.sampled
-        return self._mirror.key, *self._mirror.counted[1:]
+            return Generator(s.key, s.draws, s.sampled)
+        return Generator(self._mirror.key, *self._mirror.counted[1:])
 
     @waits("Assigning alpha")
     def set_alpha(self, alpha: float, limit: float) -> None:

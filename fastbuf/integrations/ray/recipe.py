@@ -4,11 +4,11 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from fastbuf._core import core_of
+from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Steps
 from fastbuf._util import options
 from fastbuf.frames import Framing
 from fastbuf.priority import Prioritized
-from fastbuf.replay import MAX_ENVS, RESERVED_EXTRAS, ReplayBuffer
+from fastbuf.replay import ReplayBuffer
 
 MAX_SHARDS = 4096
 
@@ -29,25 +29,24 @@ class Recipe:
     priority: Prioritized | None
 
     @classmethod
-    def like(cls, model: ReplayBuffer, capacity: float, num_envs: int, shards: int, seed: int | None) -> Self:
-        """With the fields and options of `model`, once the numbers are checked."""
+    def of(
+        cls,
+        schema: Steps,
+        priority: Prioritized | None,
+        capacity: float,
+        num_envs: int,
+        shards: int,
+        seed: int | None,
+    ) -> Self:
+        """With the numbers checked."""
         shards = options.whole("shards", shards, 1, MAX_SHARDS)
         num_envs = options.whole("num_envs, which needs an env for each shard,", num_envs, shards, MAX_ENVS)
         most = options.MAX_CAPACITY * num_envs // -(-num_envs // shards)  # what fills the largest shard
         capacity = options.whole("capacity", capacity, num_envs, most)
         if (seed := options.seed(seed)) is None:
             seed = secrets.randbits(128)
-        core = core_of(model)
-        return cls(
-            capacity,
-            num_envs,
-            shards,
-            seed,
-            model.fields,
-            {name: getattr(core.schema, name) for name in ("frame_stack", "frame_axis", "compress")},
-            core.schema.framings,
-            model.priority,
-        )
+        frame_options = {name: getattr(schema, name) for name in ("frame_stack", "frame_axis", "compress")}
+        return cls(capacity, num_envs, shards, seed, schema.fields, frame_options, schema.framings, priority)
 
     def buffer(self, capacity: int, **more: Any) -> ReplayBuffer:
         """An empty buffer with these fields and NumPy output."""

@@ -14,7 +14,7 @@ from fastbuf.errors import CheckpointError
 
 FORMAT = 1
 LATEST = "latest.json"
-MODEL = "options.npz"  # an empty buffer with the fields and options
+OPTIONS = "options.npz"  # an empty buffer with the fields and options
 _SAVE = re.compile(r"save-[0-9a-f]{16}")
 
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf import arrays, checkpoint
-from fastbuf._core import core_of
+from fastbuf._core import core_of, totals
+from fastbuf._read.protocol import ReadPlan
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import IDS, WEIGHT
-from fastbuf._storage.protocol import Pick
+from fastbuf._storage.protocol import Columns, Pick
 from fastbuf.arrays import Array, Shape
 from fastbuf.errors import BufferWarning, EmptyBufferError
 from fastbuf.integrations.ray import chunks, draws, saves
@@ -136,7 +137,7 @@ class Shard:
             self._buffer.end_episode(gaps)
         priorities = chunk.priorities
         if priorities is not None and (missing := np.isnan(priorities)).any():
-            initial = max(self._core.leading_priority(), self._largest_elsewhere)
+            initial = max(totals.leading_priority(self._core), self._largest_elsewhere)
             if self._core.priority_options("priority=").initial == "held":
                 initial = initial or 1.0
             priorities = np.where(missing, initial, priorities)
@@ -194,12 +195,12 @@ class Shard:
             issued,
             float(stats.get("total_mass", stats["size"])),
             max(number for _, number in self._numbering.spans) + stats["added"],
-            self._core.generator()[1],
-            self._core.leading_priority() if self._recipe.priority else 0.0,
+            self._core.generator().draws,
+            totals.leading_priority(self._core) if self._recipe.priority else 0.0,
             stats,
         )
 
-    def _ids(self, local: Any) -> Array:
+    def _ids(self, local: object) -> Array:
         local = arrays.as_array("ids", local)
         return np.where(local < 0, -1, self._numbering.numbers(local) * self._recipe.shards + self._index)
 
@@ -213,15 +214,15 @@ class Shard:
     def _buffer_priorities(self, local: Array) -> Array:
         return arrays.as_array("priorities", self._buffer.priorities(local))
 
-    def _kind(self, request: draws.ReadRequest) -> Any:
+    def _plan(self, request: draws.ReadRequest) -> ReadPlan:
         self._buffer.gamma = request.gamma
-        return self._core.kind(request.fields, request.window, raw=True)
+        return self._core.plan(request.fields, request.window, target="host")
 
-    def _columns(self, kind: Any, batch: Any, count: int) -> dict[int, Array]:
+    def _columns(self, plan: ReadPlan, batch: Columns, count: int) -> dict[int, Array]:
         """The first rows of the columns that the learner's caller will see, with its ids and envs."""
-        names, window = kind.batch.names, kind.batch.window
+        names, window = plan.batch.names, plan.batch.window
         wanted = [column for column in leaves_of(names) if column != WEIGHT]
-        columns = {column: arrays.as_array("a column", batch[column])[:count] for column in wanted}
+        columns = {column: batch[column][:count] for column in wanted}
         if (column := names.get("env_id")) is not None:
             copied: Any = True
             if window and window.boundary != "edge":  # padding stays 0
@@ -240,40 +241,40 @@ class Shard:
         self, seed: int, round_: int, rows: int, deadline: float, request: draws.ReadRequest
     ) -> draws.Drawn:
         core, window = self._core, request.window
-        totals, random = core.masses(window), np.random.default_rng([seed, self._index, round_ + 1])
-        times = draws.arrivals(random, totals.mass, rows, deadline)
+        total, random = totals.masses(core, window), np.random.default_rng([seed, self._index, round_ + 1])
+        times = draws.arrivals(random, total.mass, rows, deadline)
         if not (count := len(times)):
-            return draws.Drawn(totals, times, {}, None)
+            return draws.Drawn(total, times, {}, None)
         # A buffer reuses the memory of batches of one size, and fresh memory costs more than spare rows.
-        kind, step = self._kind(request), max(2 if window else 16, 1 << count.bit_length() >> 4)
-        batch = core.sample(self._buffer, kind, (-(-count // step) * step,), n_step=request.n_step)
+        plan, step = self._plan(request), max(2 if window else 16, 1 << count.bit_length() >> 4)
+        batch = core.sample(self._buffer, plan, (-(-count // step) * step,), n_step=request.n_step)
         masses = None
         if priority := self._buffer.priority:
-            ids = arrays.as_array("ids", batch[IDS])[:count]
+            ids = batch[IDS][:count]
             masses = masses_of(priority, self._buffer_priorities(ids[:, window.before] if window else ids))
-        return draws.Drawn(totals, times, self._columns(kind, batch, count), masses)
+        return draws.Drawn(total, times, self._columns(plan, batch, count), masses)
 
     def get(self, numbers: Array, request: draws.ReadRequest) -> dict[int, Array]:
-        kind, local = self._kind(request), self._local(numbers)
+        plan, local = self._plan(request), self._local(numbers)
         try:
-            batch = self._core.get(kind, local, request.n_step)
+            batch = self._core.get(plan, local, request.n_step)
         except ValueError:  # which names the id that the row has here
             if (window := request.window) and window.whole:
                 ids = self._ids(local)
                 if len(others := ids[~np.isin(ids, self.starts(window))]):
                     raise inputs.not_a_start(f"id {others[0]}", window) from None
             raise
-        return self._columns(kind, batch, len(local))
+        return self._columns(plan, batch, len(local))
 
     def column(self, name: str) -> Any:
         column = map_leaves(lambda leaf: arrays.as_array(name, leaf), self._buffer.column(name))
         return column + self._first_env if name == "env_id" else column
 
-    def starts(self, window: Window) -> Array:
-        return self._ids(self._core.store.reader.starts(window) if window.whole else self._buffer.ids())
+    def starts(self, window: Window | None) -> Array:
+        return self._ids(self._core.starts(window))
 
     def count(self, window: Window | None, newest: int) -> int:
-        return self._core.count_choices(window, newest)
+        return totals.count_choices(self._core, window, newest)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
         """`how` has the envs of the whole buffer."""
@@ -289,7 +290,7 @@ class Shard:
         raise inputs.nothing_to_pick(range(1), window, shape, how, None)
 
     def _picked(self, window: Window | None, shape: Shape, how: Pick) -> Array:
-        local = self._core.store.reader.pick(window, shape, how)
+        local = self._core.pick(window, shape, how)
         self._buffer.check()
         return self._ids(local)
 
@@ -303,14 +304,11 @@ class Shard:
         return self._core.largest_priority()
 
     def set_max_priority(self, priority: float) -> None:
-        self._core.set_max_priority(priority)
+        self._buffer.max_priority = priority
         self._largest_elsewhere = 0.0
 
     def priorities(self, numbers: Array) -> Array:
         return self._buffer_priorities(self._local(numbers))
-
-    def ids(self) -> Array:
-        return self._ids(self._buffer.ids())
 
     def clear(self) -> None:
         self._buffer.clear()

@@ -35,7 +35,7 @@ class ShardWriter:
         self,
         recipe: Recipe,
         remotes: Mapping[int, Remote],
-        env_ids: Any,
+        env_ids: object,
         chunk_size: int | None,
         max_in_flight: int,
         timeout: float,
@@ -95,18 +95,18 @@ class ShardWriter:
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
         *,
-        env_ids: Any = None,
-        where: Any = None,
-        priority: Any = None,
-        has_next: Any = None,
-        **extras: Any,
+        env_ids: object = None,
+        where: object = None,
+        priority: object = None,
+        has_next: object = None,
+        **extras: object,
     ) -> None:
         """As `ReplayBuffer.add`, but rows have no ids yet. `env_ids` count this writer's envs from 0.
 
@@ -130,17 +130,17 @@ class ShardWriter:
 
     def extend(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
         *,
         env_id: int | None = 0,
-        priority: Any = None,
-        has_next: Any = None,
-        **extras: Any,
+        priority: object = None,
+        has_next: object = None,
+        **extras: object,
     ) -> None:
         """As `ReplayBuffer.extend`, for this writer's envs. If it raises, no step of one env was added.
 
@@ -175,8 +175,7 @@ class ShardWriter:
             first = 0
             while count := min(rows - first, self._chunk_size - self._rows):
                 piece = tuple([None if c is None else c[first : first + count] for c in columns])
-                with core.lock:
-                    ids = core.store.add(piece, count, env)
+                ids = core.add_unwatched(piece, count, env)
                 self._note(staging, ids, np.full(count, env), priority is not None, run=True)
                 first += count
             core.aliased = aliased
@@ -196,7 +195,7 @@ class ShardWriter:
         if self._rows >= self._chunk_size:
             self._send(staging)
 
-    def end_episode(self, env_ids: Any = None) -> None:
+    def end_episode(self, env_ids: object = None) -> None:
         """Make the next step of these of the writer's envs (by default, all) start a new episode."""
         with self._lock:
             self._opened().end_episode(env_ids)

@@ -6,16 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf._read.protocol import Judge
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._storage.layout import FIRST_GOAL
-from fastbuf._storage.protocol import Columns, Relabeling
+from fastbuf._storage.derived import FIRST_GOAL
+from fastbuf._storage.layout import Layout
+from fastbuf._storage.protocol import Columns
+from fastbuf._storage.structs import State
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape
-from fastbuf.backends.cpu import helpers, reader
+from fastbuf.backends.cpu import helpers
 from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.paged import expanding
 from fastbuf.backends.cpu.paged.pages import FramePages
+from fastbuf.backends.cpu.plans import CpuPlan, Destination
+from fastbuf.backends.cpu.reader import CpuReader
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.batch import Batch
 
@@ -23,7 +28,7 @@ _Job = ctypes.c_int64 * JOB_WORDS
 
 
 class Expander:
-    def __init__(self, pages: FramePages, owners: Any) -> None:
+    def __init__(self, pages: FramePages, owners: object) -> None:
         self.pages, self._owners, self._helpers = pages, owners, helpers.helper_count()
         self._expand = compiled(expanding.expand)
         self._scratch = [expanding.scratch_bytes(leaf) for leaf in pages.leaves]
@@ -45,7 +50,7 @@ class Expander:
 class Expanding:
     """Gives the kernels room for references, and expands them before the batch goes out."""
 
-    def __init__(self, inner: Any, batch: BatchLayout, expander: Expander) -> None:
+    def __init__(self, inner: Destination, batch: BatchLayout, expander: Expander) -> None:
         self._inner, self._expander = inner, expander
         self._time_major = bool(batch.window and batch.window.time_major)
         # For each leaf that is wanted: its number, and its columns, each with the bytes of a draw's
@@ -75,26 +80,28 @@ class Expanding:
         return self._inner.deliver(memory[1], shape, out)
 
 
-class PagedReader(reader.CpuReader):
-    def __init__(self, pages: FramePages, layout: Any, s: Any, intake: int, owners: Any, *more: Any) -> None:
+class PagedReader(CpuReader):
+    def __init__(
+        self, pages: FramePages, layout: Layout, s: State, intake: int, owners: object, *more: Any
+    ) -> None:
         self._expander = Expander(pages, owners)
         super().__init__(layout, s, intake, owners, *more)
 
-    def kind(self, batch: BatchLayout, raw: bool = False) -> reader.CpuRead:
-        kind = super().kind(batch, raw)
-        kind.destination = Expanding(kind.destination, batch, self._expander)
-        kind.shared_draws = max(kind.shared_draws, LONG_CALL_BYTES // (self._s.row_size * batch.width))
-        return kind
+    def prepare(self, batch: BatchLayout) -> CpuPlan:
+        plan = super().prepare(batch)
+        plan.destination = Expanding(plan.destination, batch, self._expander)
+        plan.shared_draws = max(plan.shared_draws, LONG_CALL_BYTES // (self.s.row_size * batch.width))
+        return plan
 
-    def _judged(self, how: Relabeling, ids: Array, group: int, n_step: int) -> Columns:
-        if (number := self._expander.pages.numbers.get(how.achieved)) is None:
-            return super()._judged(how, ids, group, n_step)
-        steps, field = ids.size * n_step, self._layout.outputs[self._layout.obs[how.achieved].column]
+    def with_values(self, leaf: int, steps: int, judge: Judge) -> Judge:
+        if (number := self._expander.pages.numbers.get(leaf)) is None:
+            return judge
+        field = self.layout.outputs[self.layout.obs[leaf].column]
         check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
 
-        def judge(achieved: Array, desired: Array) -> tuple[Any, Any]:
+        def expand_and_judge(achieved: Array, desired: Array) -> tuple[object, object]:
             goals = [np.empty((steps, *field.shape), field.dtype) for _ in range(2)]
             self._expander.expand(number, (achieved, goals[0], desired, goals[1]), steps, 1)
-            return how.judge(*goals)
+            return judge(*goals)
 
-        return super()._judged(how._replace(judge=judge), ids, group, n_step)
+        return expand_and_judge

@@ -1,0 +1,91 @@
+"""What the CPU prepares for reads of one spec: the kernel that gathers, and what it gathers into."""
+
+import ctypes
+from typing import Any, Protocol
+
+import numpy as np
+
+from fastbuf._delivery.upload import HostHandoff
+from fastbuf._storage.batches import BatchLayout
+from fastbuf._storage.derived import COPIED, DERIVED, FIRST_GOAL, RETURN_TO_GO
+from fastbuf._storage.layout import IDS, REWARD, Layout
+from fastbuf.arrays import Shape
+from fastbuf.backends.cpu import gather, uneven
+from fastbuf.backends.cpu.allocation import HostMemory
+from fastbuf.backends.cpu.lowering.jit import compiled
+from fastbuf.backends.cpu.outputs import new_outputs
+from fastbuf.backends.cpu.rewards import summing
+from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
+from fastbuf.batch import Batch
+
+# Padding in steps of more bytes is not worth copying before it gets its zeros.
+_LARGE_STEP_BYTES = 1024
+# From this many steps on, copying a window in runs is quicker.
+_LONG_WINDOW = 16
+
+
+class Destination(Protocol):
+    """What kernels gather a batch for. Their arrays are the first item of what `take` gives."""
+
+    def take(self, shape: Shape, out: Batch | None) -> Any: ...
+
+    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Batch: ...
+
+
+class CpuPlan:
+    """See `ReadPlan`.
+
+    Attributes:
+        outputs: The address of its `Outputs`.
+        destination: What kernels gather for: the `handoff`, or a step on the way to it.
+        shared_draws: From this many on, threads share the copying.
+        blanks: Whether padding still needs its zeros after `fill`.
+        copied: The column with the id that each entry is copied from.
+    """
+
+    def __init__(self, layout: Layout, batch: BatchLayout, handoff: HostHandoff, threads: bool) -> None:
+        self.batch, self.handoff = batch, handoff
+        self._memory = HostMemory()
+        self._struct = new_outputs(batch, self._memory)
+        self.outputs = ctypes.addressof(self._struct)
+        self.shared_draws = max(2, LONG_CALL_BYTES // batch.draw_size) if threads else 2**63
+        zeros = batch.may_pad and not self._struct.grid.edge
+        by_entry = batch.uneven or (zeros and batch.draw_size > _LARGE_STEP_BYTES * batch.width)
+        by_entry |= batch.width >= _LONG_WINDOW and not self._struct.grid.across
+        fill = compiled(uneven.fill if by_entry else gather.fill)
+        self.fill = summing(fill) if layout.vector_reward and batch.positions[REWARD] else fill
+        self.blanks = zeros and not by_entry
+        wide = [
+            c for c, field in enumerate(batch.fields) if field.bfloat16 and field.nbytes and not batch.narrow
+        ]
+        self.destination: Destination = Widening(handoff, wide) if wide else handoff
+        filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
+        self.derives = any(filled[each.column] for each in DERIVED.values() if each.column != RETURN_TO_GO)
+        self.sums = bool(filled[RETURN_TO_GO])
+        self.copied = batch.extra + COPIED if filled[COPIED] else IDS
+
+    def fits_into(self, other: BatchLayout) -> bool:
+        """Whether `fill` alone makes these draws, and so can gather them into the slots of such a batch."""
+        alike = (self.batch.names, self.batch.fields) == (other.names, other.fields)
+        plain = not (self.batch.window or self.batch.has_goals or self.derives or self.sums)
+        return alike and plain and self.fill is compiled(gather.fill) and self.destination is self.handoff
+
+
+class Widening:
+    """Gives the kernels room for the bits of bfloat16 columns, and makes them float32 on the way out."""
+
+    def __init__(self, inner: Destination, columns: list[int]) -> None:
+        self._inner, self._columns = inner, columns
+
+    def take(self, shape: Shape, out: Batch | None) -> Any:
+        memory = self._inner.take(shape, out)
+        arrays = list(memory[0])
+        for column in self._columns:  # kernels count its bytes in float32s
+            arrays[column] = np.empty(-(-arrays[column].size // 2), np.float32)
+        return tuple(arrays), memory
+
+    def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Any:
+        for column in self._columns:
+            wide = memory[1][0][column].reshape(-1).view(np.uint32)
+            np.left_shift(memory[0][column].view(np.uint16)[: len(wide)], 16, out=wide, dtype=np.uint32)
+        return self._inner.deliver(memory[1], shape, out)
