@@ -28,6 +28,7 @@ def add_watched(core: Core[Schema], values: Columns, rows: int | None) -> Any:
         aliased = _checked(core, values, shape, env)
         ids = core.store.add_one(values) if rows is None else core.store.add(values, rows, env)
         core.aliased = aliased
+        core.changed()
     if core.layout.has_next:
         core.watches, core.probe = max(core.watches - 1, 0), aliasing.probe(core.layout, values)
     core.review(1 if rows is None else rows)
@@ -38,6 +39,7 @@ def extend(core: Core[Schema], values: Columns, rows: int, env: int) -> Any:
     with core.lock:
         aliased = _checked(core, values, (rows,), env)
         ids, core.aliased = core.store.add(values, rows, env), aliased
+        core.changed()
     core.count(rows, 1)
     return ids
 
@@ -52,6 +54,7 @@ def extend_block(core: Core[Schema], values: Columns) -> Any:
         for t, call in enumerate(calls):
             core.store.put(ids, t * envs, core.store.add(call, envs, EACH_ENV))
         core.aliased = aliased
+        core.changed()
     core.count(count * envs, envs)
     return ids.reshape(count, envs)
 

@@ -29,6 +29,8 @@ class Core(Source[S]):
     Attributes:
         store: The backend. Outside this package, only checkpoints use it.
         max_assigned: Whether `max_priority` may be below 1, or below a priority that is held.
+        watchers: The DataLoader workers whose copies of this buffer are up to date.
+        copy_flag: In such a worker, what tells that the original has changed.
         episodes: The table of `fastbuf._core.episodes`, once it is needed.
     """
 
@@ -57,6 +59,8 @@ class Core(Source[S]):
         self.watches, self.probe = 0 if self.adviser.silent else aliasing.WATCHED_CALLS, aliasing.NO_PROBE
         # `add` counts by itself, so that rows from elsewhere cannot put off a look at its first calls.
         self.until_review = self._until_bulk_review = _NEVER if self.adviser.silent else 0
+        self.watchers: workers.Watchers | None = None
+        self.copy_flag: workers.Flag | None = None
         workers.register(self)
 
     # Writing
@@ -68,7 +72,10 @@ class Core(Source[S]):
         if self.until_review <= 0:
             return adding.add_watched(self, values, rows)
         with self.lock:
-            return self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
+            ids = self.store.add_one(values) if rows is None else self.store.add(values, rows, EACH_ENV)
+            if self.watchers:
+                self.changed()
+        return ids
 
     def extend(self, values: Columns, env_id: object = 0) -> Any:
         """Add consecutive rows of one env, or for None a block of all envs, and return their ids."""
@@ -81,11 +88,16 @@ class Core(Source[S]):
     def add_unwatched(self, values: Columns, rows: int, env: int) -> Any:
         """`Store.add`, for a caller that looks for overwritten arrays itself, and will `count` the rows."""
         with self.lock:
-            return self.store.add(values, rows, env)
+            ids = self.store.add(values, rows, env)
+            self.changed()
+        return ids
 
     def add_one_unwatched(self, values: Columns) -> int:
         """Needs the lock. Likewise for one record."""
-        return self.store.add_one(values)
+        id_ = self.store.add_one(values)
+        if self.watchers:
+            self.changed()
+        return id_
 
     def end_episodes(self, env_ids: object, where: object = None) -> None:
         with self.lock:
@@ -110,30 +122,38 @@ class Core(Source[S]):
         values = self.schema.changes(fields)
         with self.lock:
             self.store.update(ids, values)
+            self.changed()
 
     def update_priorities(self, ids: object, priorities: object) -> None:
         with self.lock:
             self.store.update_priorities(ids, priorities)
+            if self.watchers:
+                self.changed()
 
     def clear(self) -> None:
         with self.lock:
             self.store.clear()
             self.aliased = None
+            self.changed()
 
     # Reading
 
     def sample_plain(self, rows: int, beta: object, out: Batch | None) -> Batch:
-        if self.seeding.due or (self.for_jax and "jax" in modules):
+        if self.seeding.due or self.copy_flag or (self.for_jax and "jax" in modules):
             self.refuse_tracing()
+            self.refuse_stale()
             self.settle_seed()
         with self.lock:
             used = OWN_BETA if beta is None else self.read_beta(beta)
             return self.store.reader.sample(rows, self.n_step, self.gamma, used, out)
 
     def gather(self, plan: ReadPlan, request: Request, out: Batch | None = None) -> Any:
+        if self.copy_flag:
+            self.refuse_stale()
         return self.store.reader.read(plan, request, out)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
+        self.refuse_stale()
         return self.store.reader.pick(window, shape, how)
 
     def check_fits(self, plan: ReadPlan, shape: Shape) -> None:
@@ -143,6 +163,7 @@ class Core(Source[S]):
         return columns.read_column(self, name)
 
     def starts(self, window: Window | None) -> Any:
+        self.refuse_stale()
         with self.lock:
             return self.store.reader.starts(window) if window and window.whole else self.store.ids()
 
@@ -237,8 +258,15 @@ class Core(Source[S]):
     def refuse_capture(self, what: str) -> None:
         self.store.refuse_capture(what)
 
+    def refuse_stale(self) -> None:
+        if self.copy_flag:
+            workers.refuse_stale(self.copy_flag)
+
     def changed(self) -> None:
-        workers.changed(self)
+        with self.lock:
+            if self.watchers:
+                self.watchers.tell()
+                self.watchers = None
 
     # Priorities
 
@@ -251,6 +279,7 @@ class Core(Source[S]):
     def beta(self, beta: float) -> None:
         with self.lock:
             self.store.beta = beta
+            self.changed()
 
     @property
     def max_priority(self) -> float:
@@ -271,6 +300,7 @@ class Core(Source[S]):
             except BaseException:  # Ctrl-C may have come before or after
                 self.layout.priority = new if self.store.state().alpha == new.alpha else old
                 raise
+            self.changed()
 
     def largest_priority(self) -> float:
         held = arrays.as_array("priorities", self.store.priorities(self.store.ids()))

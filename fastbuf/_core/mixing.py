@@ -159,6 +159,7 @@ class Mixer:
             if share.part in plan.direct:
                 core, prepared = plan.direct[share.part]
                 pick = picks.pick_of(sampler, core.layout, (*shape[:-1], share.rows)) if sampler else None
+                core.refuse_stale()
                 core.store.reader.check_part(prepared, share, pick)
 
     def _shuffled(self, plan: MixPlan, shape: Shape, shares: list[Share]) -> Array:
@@ -243,4 +244,5 @@ class Mixer:
             return False
         for number, core in zip(parts, cores, strict=True):
             core.store.update_priorities(ids, priorities, number, len(self.parts))
+            core.changed()
         return True

@@ -249,7 +249,7 @@ class Source(ABC, Generic[S]):
         """Raise if a CUDA graph is being captured, which `what` cannot be part of."""
 
     def changed(self) -> None:
-        """After an option was assigned."""
+        """After a change that would put a DataLoader worker's copy out of date."""
 
     # What a subclass provides. Those that `ReadableBuffer` does not describe need the lock.
 

@@ -1,8 +1,9 @@
 """A DataLoader's worker has a copy of each buffer, and refuses to read it once the original has changed.
 
-From the start of a worker until the first change, a stand-in takes the place of the original's store, and
-raises a flag in shared memory. So no other call pays for this.
+The first change raises a flag in shared memory, which the worker looks at before each read.
 """
+
+from __future__ import annotations
 
 import contextlib
 import mmap
@@ -10,13 +11,18 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-_CHANGES = frozenset(("add", "add_one", "update", "update_priorities", "clear", "set_alpha"))
+from fastbuf._storage.schema import Schema
 
-_cores: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+if TYPE_CHECKING:
+    from fastbuf._core.core import Core
+
+Flag: TypeAlias = "mmap.mmap | _NamedFlag | bytes"
+
+_cores: weakref.WeakValueDictionary[int, Core[Schema]] = weakref.WeakValueDictionary()
 _forking = threading.local()
 _parent_rank = 0
 
@@ -35,98 +41,44 @@ def rank() -> int:
     )
 
 
-def register(core: Any) -> None:
+def register(core: Core[Schema]) -> None:
     """Make a new core known, since a fork copies all."""
     _cores[id(core)] = core
 
 
-def changed(core: Any) -> None:
-    """Tell the workers of a change that does not pass through the store."""
-    with core.lock:
-        if isinstance(watched := core.store, _Watched):
-            for flag in (watched.inherited, watched.named):
-                if flag is not None:
-                    flag[0] = 1
-            core.store = watched.real
+@dataclass
+class Watchers:
+    """The flags of the workers that have copied a buffer since it last changed."""
+
+    inherited: mmap.mmap | None = None  # that of forked workers
+    named: _NamedFlag | None = None  # that of spawned ones
+
+    def tell(self) -> None:
+        for flag in (self.inherited, self.named):
+            if flag is not None:
+                flag[0] = 1
 
 
-def is_copy(core: Any) -> bool:
-    """Whether this is a worker's copy of a buffer."""
-    return isinstance(core.store, _Copied)
+def refuse_stale(flag: Flag) -> None:
+    """Before a worker reads its copy."""
+    if flag[0] and info():
+        raise RuntimeError(
+            "The buffer has changed since this DataLoader worker copied it, so its batches would be out of "
+            "date. Use DataLoader(dataset, batch_size=None, num_workers=0), or "
+            "fastbuf.parallel.prefetch(buffer, batch_size). Or change it only between epochs, with "
+            "persistent_workers=False."
+        )
 
 
-class _StandIn:
-    def __init__(self, real: Any) -> None:
-        self.real = real
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
-
-    @property
-    def beta(self) -> Any:
-        return self.real.beta
-
-    @beta.setter
-    def beta(self, beta: float) -> None:
-        self._change(setattr, self.real, "beta", beta)
-
-    def _change(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
-
-
-class _Watched(_StandIn):
-    """The store of a buffer that has not changed since workers copied it."""
-
-    def __init__(self, core: Any) -> None:
-        super().__init__(core.store)
-        self._core = weakref.ref(core)
-        self.inherited: mmap.mmap | None = None  # the flag of forked workers
-        self.named: _NamedFlag | None = None  # that of spawned ones
-
-    @property
-    def reader(self) -> Any:
-        return self.real.reader  # quicker than by `__getattr__`
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self.real, name)
-        return partial(self._change, value) if name in _CHANGES else value
-
-    def _change(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        result = function(*arguments)  # first, since a refused call changes nothing
-        if (core := self._core()) is not None:
-            changed(core)
-        return result
-
-
-class _Copied(_StandIn):
-    """The store of a worker's copy."""
-
-    def __init__(self, real: Any, flag: Any) -> None:
-        super().__init__(real)
-        self._flag = flag
-
-    @property
-    def reader(self) -> Any:
-        if self._flag[0] and info():
-            raise RuntimeError(
-                "The buffer has changed since this DataLoader worker copied it, so its batches would be out "
-                "of date. Use DataLoader(dataset, batch_size=None, num_workers=0), or "
-                "fastbuf.parallel.prefetch(buffer, batch_size). Or change it only between epochs, with "
-                "persistent_workers=False."
-            )
-        return self.real.reader
-
-
-def _watched(core: Any) -> _Watched:
+def _watchers_of(core: Core[Schema]) -> Watchers:
     """Needs the lock."""
-    if not isinstance(core.store, _Watched):
-        core.store = _Watched(core)
-    return core.store
+    core.watchers = core.watchers or Watchers()
+    return core.watchers
 
 
 def _starts_worker() -> bool:
     """Whether a DataLoader is starting a process in this thread. torch has no hook for that."""
-    frame: Any = sys._getframe()
+    frame: FrameType = sys._getframe()
     while frame.f_back:
         # Only the innermost such frame counts: a forked worker runs below the one that started it.
         if frame.f_globals.get("__name__") == "multiprocessing.process":
@@ -166,25 +118,24 @@ class Parent(NamedTuple):
     rank: int
 
 
-def parent_for(core: Any) -> Parent | None:
+def parent_for(core: Core[Schema]) -> Parent | None:
     """Needs the lock. None unless the buffer is being pickled for a worker."""
     if not _starts_worker():
         return None
-    watched = _watched(core)
-    if watched.named is None:
-        watched.named = _NamedFlag()
-    return Parent(watched.named.name, rank())
+    watchers = _watchers_of(core)
+    if watchers.named is None:
+        watchers.named = _NamedFlag()
+    return Parent(watchers.named.name, rank())
 
 
-def follow(core: Any, parent: Parent) -> None:
+def follow(core: Core[Schema], parent: Parent) -> None:
     """In a spawned worker, for a buffer that has just been unpickled."""
     global _parent_rank
     _parent_rank = parent.rank
     try:
-        flag: Any = _NamedFlag(parent.flag)
+        core.copy_flag = _NamedFlag(parent.flag)
     except FileNotFoundError:  # it has changed already
-        flag = b"\1"
-    core.store = _Copied(core.store, flag)
+        core.copy_flag = b"\1"
 
 
 def _before_fork() -> None:
@@ -192,9 +143,9 @@ def _before_fork() -> None:
     for ref in _cores.valuerefs() if _starts_worker() else ():
         if core := ref():
             with core.lock:
-                watched = _watched(core)
-                watched.inherited = watched.inherited or mmap.mmap(-1, 1)
-                _forking.flags.append((core, watched.inherited))
+                watchers = _watchers_of(core)
+                watchers.inherited = watchers.inherited or mmap.mmap(-1, 1)
+                _forking.flags.append((core, watchers.inherited))
 
 
 def _in_parent() -> None:
@@ -203,10 +154,9 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     for core in _cores.values():  # a child's changes are its own
-        if isinstance(core.store, _Watched):
-            core.store = core.store.real
+        core.watchers = None
     for core, flag in _forking.flags:
-        core.store = _Copied(core.store, flag)
+        core.copy_flag = flag
     _forking.flags = []
 
 

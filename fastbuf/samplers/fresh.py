@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf._core import core_of, workers
+from fastbuf._core import core_of
 from fastbuf._read import undo
 from fastbuf._read.picks import Uniform, check_priorities
 from fastbuf.arrays import Array, as_array
@@ -43,7 +43,7 @@ class Fresh(Uniform):
                 "or mix it with uniform draws: Mix([(buffer, 0.5, Recent(n)), (buffer, 0.5)])."
             )
         check_priorities(self, buffer.priority)
-        if workers.is_copy(core_of(buffer)):
+        if core_of(buffer).copy_flag:
             raise RuntimeError(
                 "Each DataLoader worker has its own copy of this Fresh, so all would draw the same new "
                 "sequences. Use DataLoader(dataset, batch_size=None, num_workers=0)."

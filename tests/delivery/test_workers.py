@@ -205,6 +205,7 @@ def add_row(buffer):
 
 CHANGES = {
     "add": add_row,
+    "extend": lambda buffer: buffer.extend([1], [0], [0], [2], [False]),
     "update": lambda buffer: buffer.update([100], reward=[1]),
     "priorities": lambda buffer: buffer.update_priorities([100], 5),
     "clear": lambda buffer: buffer.clear(),
@@ -218,7 +219,7 @@ CHANGES = {
 @pytest.mark.parametrize(("change", "method"), [*((name, "fork") for name in CHANGES), ("add", "spawn")])
 def test_a_worker_refuses_once_its_copy_is_stale(torch, change, method):
     buffer = played("numba", output="torch", priority=fastbuf.Prioritized())
-    store, batches = buffer._core.store, iter(loader_of(torch, buffer, method=method))
+    batches = iter(loader_of(torch, buffer, method=method))
     draws(buffer), buffer.stats(), copy.deepcopy(buffer), in_a_child(lambda: add_row(buffer))
     with pytest.raises(ValueError, match="finite"):
         buffer.update_priorities([100], float("nan"))
@@ -226,7 +227,7 @@ def test_a_worker_refuses_once_its_copy_is_stale(torch, change, method):
     CHANGES[change](buffer)
     with pytest.raises(RuntimeError, match="num_workers=0"):
         list(islice(batches, 4))  # some were drawn ahead
-    assert buffer._core.store is store  # so later calls cost what they did
+    assert buffer._core.watchers is None  # so later calls cost what they did
 
 
 def test_a_change_of_shares_makes_a_worker_stale(torch):
