@@ -22,6 +22,10 @@ else:
 MOVED = {
     "fastbuf._storage.protocol:GoalRule": "fastbuf._read.plan:GoalRule",
     "fastbuf.backends.to_jax:_unpickle": "fastbuf.batch:Batch",
+    # Recorders no longer read what these three held.
+    "fastbuf.integrations.gymnasium.finals:_KeepFinal": "types:SimpleNamespace",
+    "fastbuf.integrations.gymnasium.finals:_WrapperWatch": "types:SimpleNamespace",
+    "fastbuf.integrations.gymnasium.simulators:_Held": "types:SimpleNamespace",
     "fastbuf.offline.report:DatasetReport": "fastbuf.report:DatasetReport",
     "fastbuf.offline.report:DatasetWarning": "fastbuf.report:DatasetWarning",
 }

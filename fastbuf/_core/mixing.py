@@ -193,7 +193,7 @@ class Mixer:
         return self._plans.get(plan.batch) or self._plans.keep(plan.batch, self._new_plan(plan))
 
     def _new_plan(self, lead: ReadPlan) -> MixPlan:
-        batch, place = lead.batch, self._lead.place
+        batch = lead.batch
         time_last = batch.window and batch.window._replace(time_major=False)
         direct, copied = {}, {}
         for number, (_, source, _, _) in enumerate(self.parts):
@@ -215,9 +215,9 @@ class Mixer:
                 break
             if (prepared := source.store.reader.prepare_part(copied[number][0], batch)) is not None:
                 direct[number] = source, prepared
-        handoff = host_handoff(
-            batch, self._kept, place.output, "cpu" if is_host(lead.handoff.device) else place.device
-        )
+        handoff = lead.handoff
+        if not isinstance(handoff, HostHandoff):  # the lead's rows are on a GPU, and its batches on the host
+            handoff = host_handoff(batch, self._kept, self._lead.place.output, "cpu")
         if len(direct) == len(self.parts):
             return MixPlan(batch, handoff, HostMix(handoff), direct, {}, may_refuse=False)
         return MixPlan(batch, handoff, HostMix(handoff), {}, copied, may_refuse=True)

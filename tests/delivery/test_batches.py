@@ -196,7 +196,7 @@ def test_out_must_fit(backend):
 
 def test_a_host_buffer_delivers_to_another_device_in_one_copy(torch, monkeypatch):
     """Without a second device, a second block on the host stands in for it."""
-    monkeypatch.setattr("fastbuf.backends.cpu.reader.is_host", lambda device: False)
+    monkeypatch.setattr("fastbuf._delivery.upload.is_host", lambda device: False)
     copies, copy_ = [], torch.Tensor.copy_
     monkeypatch.setattr(
         torch.Tensor, "copy_", lambda *args, **options: copies.append(1) or copy_(*args, **options)

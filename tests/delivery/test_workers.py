@@ -205,7 +205,7 @@ def add_row(buffer):
 
 CHANGES = {
     "add": add_row,
-    "extend": lambda buffer: buffer.extend([1], [0], [0], [2], [False]),
+    "extend": lambda buffer: buffer.extend([[1] * 3], [0], [0], [[2] * 3], [False]),
     "update": lambda buffer: buffer.update([100], reward=[1]),
     "priorities": lambda buffer: buffer.update_priorities([100], 5),
     "clear": lambda buffer: buffer.clear(),

@@ -16,7 +16,6 @@ from fastbuf.integrations.gymnasium.values import Mask, StepResult, copy_of, lay
 from fastbuf.integrations.gymnasium.watch import UNCHANGED_FINAL, watch_for
 
 _INSTALLER = "fastbuf_copy_finals"  # the attribute under which a worker's env briefly holds `_install`
-_WrapperWatch = _KeepFinal = SimpleNamespace  # named by older pickles, and replaced in `__setstate__`
 
 
 class FinalObservations:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +30,6 @@ _WAS_ASSUMED = resets.NO_MODE.format(
     "This env was pickled by fastbuf 0.2, which only assumed its autoreset mode", "env.env, env.buffer"
 )
 _PARTIAL_RESET = "reset(options={'reset_mask': terminated | truncated}), or with ManiSkill's 'env_idx',"
-_Held = SimpleNamespace  # named by pickles of 0.2.0 whose mode was assumed, and never read
 
 
 class _Outcome(NamedTuple):
