@@ -38,19 +38,22 @@ def release_buffers():
     gc.collect()
 
 
-def in_turns(work, names, setup, rounds):
-    """Give each name a `Result`, or the `Unavailable` that keeps it out."""
+def job_of(work, name, setup):
     if any(buffer.setup != setup for buffer in _buffers.values()):
         release_buffers()
+    if name in work.references:
+        return work.references[name](setup)
+    if name not in _buffers:
+        _buffers[name] = full_buffer(name, setup)
+    return work.job(_buffers[name])
+
+
+def in_turns(work, names, setup, rounds):
+    """Give each name a `Result`, or the `Unavailable` that keeps it out."""
     jobs, results = {}, {}
     for name in names:
         try:
-            if name in work.references:
-                jobs[name] = work.references[name](setup)
-                continue
-            if name not in _buffers:
-                _buffers[name] = full_buffer(name, setup)
-            jobs[name] = work.job(_buffers[name])
+            jobs[name] = job_of(work, name, setup)
         except Unavailable as reason:
             results[name] = Unavailable(str(reason))  # without the traceback, which holds the buffers
     for name, seconds in time_in_turns(jobs, rounds).items():

@@ -57,19 +57,28 @@ def time_in_turns(jobs, rounds):
 
 def take_turns(jobs, rounds):
     """Return the seconds a call of each job took in each round."""
-    # Freeing a large block makes glibc keep smaller ones for reuse, as in any long-running program.
-    # Without this, whether a peer's batches page-fault would depend on what ran before.
-    np.empty(30 << 20, np.uint8)
-
-    calls = {name: _calls_per_turn(job) for name, job in jobs.items()}
+    turns = {name: turns_of(job) for name, job in jobs.items()}
     seconds = {name: [] for name in jobs}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(jobs), len(jobs)):
-            # The previous contender has evicted this one's caches, and its threads may still spin.
-            _seconds_per_call(jobs[name], calls[name] // 2)
-            seconds[name].append(_seconds_per_call(jobs[name], calls[name]))
+            seconds[name].append(turns[name]())
     return seconds
+
+
+def turns_of(job):
+    """A function that gives the job one turn, and returns the seconds that a call took."""
+    # Freeing a large block makes glibc keep smaller ones for reuse, as in any long-running program.
+    # Without this, whether a peer's batches page-fault would depend on what ran before.
+    np.empty(30 << 20, np.uint8)
+    calls = _calls_per_turn(job)
+
+    def turn():
+        # The previous contender has evicted this one's caches, and its threads may still spin.
+        _seconds_per_call(job, calls // 2)
+        return _seconds_per_call(job, calls)
+
+    return turn
 
 
 def _seconds_of_others():
