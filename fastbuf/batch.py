@@ -142,7 +142,8 @@ class Batch(_Attributes):
         | `steps`, `weight`, `ids` | `"steps_to_next_obs"`, `"priority_weight"`, `"index"` |
         | `is_first`, `valid` | `"is_init"`, `("collector", "mask")` |
 
-        `terminated` is also set for a step with a placeholder, since those losses discount by themselves.
+        Those losses discount by themselves, so `terminated` is also set for a placeholder: where `has_next`
+        is False or, without that field, where `discount` is 0.
         Other fields keep their names. Rewards, flags, `steps` and `is_first` get a last axis of length 1.
         """
         return to_tensordict(self, self._time_major)

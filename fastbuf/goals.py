@@ -83,7 +83,7 @@ class Goals(HasOptions):
         """Draw as `buffer.sample` does. The three fields of the goal always come."""
         core, shape = core_of(self._buffer), requests.read_shape(batch_size)
         plan = core.plan(fields, adds=_ADDS)
-        return core.sample(self._buffer, plan, shape, beta, sampler, n_step, out, self._rule)  # type: ignore[no-any-return]
+        return core.sample(self._buffer, plan, shape, beta, sampler, n_step, self._rule, out)  # type: ignore[no-any-return]
 
     def update_priorities(self, ids: object, priorities: object) -> None:
         """The buffer's `update_priorities`."""

@@ -143,7 +143,7 @@ class Hindsight(HasOptions):
         core.refuse_capture("Hindsight")
         plan = core.plan(fields, adds=("relabeled",))
         with core.lock:
-            return core.sample(self._buffer, plan, shape, beta, sampler, n_step, out, relabeling(self))  # type: ignore[no-any-return]
+            return core.sample(self._buffer, plan, shape, beta, sampler, n_step, relabeling(self), out)  # type: ignore[no-any-return]
 
     def _judge(self, achieved: Any, desired: Any) -> tuple[object, object]:
         core = core_of(self._buffer)
@@ -158,7 +158,7 @@ class Hindsight(HasOptions):
             verdicts = [rewards, self._terminated_fn(achieved, desired)]
         if core.changes() != before:  # the rows that were drawn may be gone
             raise RuntimeError("reward_fn or terminated_fn changed the buffer. Add or clear outside of them.")
-        if any(verdict is None for verdict in verdicts):
+        if verdicts[0] is None or verdicts[-1] is None:
             raise ValueError("reward_fn or terminated_fn returned None. Return a value for each row.")
         return verdicts[0], verdicts[1] if len(verdicts) > 1 else None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastbuf._core import core_of, source_of
 from fastbuf._core.source import Source
-from fastbuf._read import picks, requests, undo
+from fastbuf._read import picks, requests
 from fastbuf._read.protocol import Share
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
@@ -143,7 +143,7 @@ class Mix(HasOptions):
             EmptyBufferError: A part with a share has nothing to draw.
         """
         shape = requests.read_shape(batch_size)
-        return self._locked(shape, None, fields, beta, n_step, out)
+        return holding(self._locks, self._sample, shape, None, fields, beta, n_step, out)
 
     def sample_sequences(
         self,
@@ -166,11 +166,7 @@ class Mix(HasOptions):
         windows = [
             source.read_window(length, boundary, before, last_obs, time_major) for source in self._sources
         ]
-        return self._locked(shape, windows[0], fields, beta, n_step, out)
-
-    def _locked(self, *read: object) -> Batch:
-        batch: Batch = holding(self._locks, undo.all_or_nothing, self._sample, *read)
-        return batch
+        return holding(self._locks, self._sample, shape, windows[0], fields, beta, n_step, out)
 
     def _sample(
         self,

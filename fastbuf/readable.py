@@ -144,7 +144,7 @@ class ReadableBuffer(HasOptions):
         if usual and type(batch_size) is int and 0 < batch_size <= options.MAX_CAPACITY:
             return core.sample_plain(batch_size, beta, out)
         shape = requests.read_shape(batch_size)
-        return core.sample(self, core.plan(fields), shape, beta, sampler, n_step, out)  # type: ignore[no-any-return]
+        return core.sample(self, core.plan(fields), shape, beta, sampler, n_step, None, out)  # type: ignore[no-any-return]
 
     def get(
         self,
@@ -211,7 +211,7 @@ class ReadableBuffer(HasOptions):
         """
         core, shape = self._core, requests.read_shape(batch_size)
         plan = core.plan(fields, core.read_window(length, boundary, before, last_obs, time_major))
-        request = (self, plan, shape, beta, sampler, 1 if n_step is None else n_step, out)
+        request = (self, plan, shape, beta, sampler, 1 if n_step is None else n_step, None, out)
         if sampler is None:
             return core.sample(*request)  # type: ignore[no-any-return]
         with core.lock:

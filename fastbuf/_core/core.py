@@ -192,7 +192,8 @@ class Core(Source[S]):
         self.seeding.chosen(key)
 
     def generator(self) -> Generator:
-        self.settle_seed()
+        if self.seeding.due:
+            self.settle_seed()
         return self.store.generator()
 
     def stored_key(self) -> int:

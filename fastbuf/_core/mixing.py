@@ -17,7 +17,7 @@ from fastbuf._core.source import Source
 from fastbuf._delivery.handoff import Handoff, is_host
 from fastbuf._delivery.leases import KeptMemory
 from fastbuf._delivery.upload import HostHandoff, host_handoff
-from fastbuf._read import picks, requests
+from fastbuf._read import picks, requests, undo
 from fastbuf._read.protocol import GoalStep, MixTarget, ReadPlan, Share, Slots
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import BatchLayout, Window
@@ -74,7 +74,7 @@ class HostMix:
 
 
 class Mixer:
-    """`sample` needs the locks of all parts, and `undo.all_or_nothing` around it."""
+    """`sample` needs the locks of all parts."""
 
     def __init__(self, parts: list[Part]) -> None:
         self.parts = parts
@@ -90,6 +90,8 @@ class Mixer:
         # By default a batch has `has_next` only if every part's has.
         self._has_next_differs = len({"has_next" in part.source.batch.names for part in parts}) > 1
         self._needs_host = next(filter(None, map(self._why_on_host, range(len(parts)))), None)
+        self._has_cupy = any(part.source.place.backend == "cupy" for part in parts)
+        self._stays_on_host = is_host(self._lead.device)
         self._plans: BoundedCache[MixPlan] = BoundedCache()
         self._kept = KeptMemory()
 
@@ -103,42 +105,51 @@ class Mixer:
         n_step: object,
         out: Batch | None,
     ) -> Batch:
-        if self._needs_host:
+        if self._needs_host and self._has_cupy:
             for part in self.parts:
                 part.source.refuse_capture(f"A mix with {self._needs_host}")
         plan = self._plan(window, fields)
-        self._check(plan, shape, shares, n_step, out)
-        order = self._shuffled(plan, shape, shares) if self._needs_host else None
+        if plan.may_refuse:
+            return undo.all_or_nothing(self._fill, plan, shape, shares, beta, n_step, out)
+        return self._fill(plan, shape, shares, beta, n_step, out)
 
-        copies = []
+    def _fill(
+        self,
+        plan: MixPlan,
+        shape: Shape,
+        shares: list[Share],
+        beta: float | None,
+        n_step: object,
+        out: Batch | None,
+    ) -> Batch:
+        self._check(plan, shape, shares, n_step, out)
+        order = self._shuffled(plan, shape, shares[0]) if self._needs_host else None
+        copies, direct = [], []
         for share in shares:
-            if share.part in plan.copied:
-                buffer, source, sampler, relabeling = self.parts[share.part]
-                own_shape, own_beta = (*shape[:-1], share.rows), self._beta_of(share, beta)
-                step = relabeling() if relabeling else None
-                rows = source.sample(
-                    buffer, plan.copied[share.part][0], own_shape, own_beta, sampler, n_step, None, step
-                )
-                copies.append((share, rows))
+            buffer, source, sampler, relabeling = self.parts[share.part]
+            own_beta = beta if source.layout.priority and not sampler else None
+            draw = (
+                (*shape[:-1], share.rows),
+                own_beta,
+                sampler,
+                n_step,
+                relabeling() if relabeling else None,
+            )
+            if share.part in plan.direct:
+                direct.append((share, buffer, draw))
+            else:
+                copies.append((share, source.sample(buffer, plan.copied[share.part][0], *draw)))
         slots = plan.target.open(shape, shares[0], order, out)
         if copies and order is not None:
             with plan.target.on_host(slots) as arrays:
                 for share, rows in copies:
                     self._copy(plan, share, rows, arrays, shape, order)
-        for share in shares:
-            if share.part in plan.direct:
-                buffer, source, sampler, relabeling = self.parts[share.part]
-                own_shape, own_beta = (*shape[:-1], share.rows), self._beta_of(share, beta)
-                step = relabeling() if relabeling else None
-                request = source.request(buffer, window, own_shape, own_beta, sampler, n_step, step)
-                core, prepared = plan.direct[share.part]
-                core.store.reader.fill_part(prepared, request, share, slots)
+        for share, buffer, draw in direct:
+            core, prepared = plan.direct[share.part]
+            core.store.reader.fill_part(
+                prepared, core.request(buffer, plan.batch.window, *draw), share, slots
+            )
         return plan.target.finish(slots, out)
-
-    def _beta_of(self, share: Share, beta: float | None) -> float | None:
-        """Only a part that draws by priority takes one."""
-        part = self.parts[share.part]
-        return beta if part.source.layout.priority and not part.sampler else None
 
     def _check(
         self, plan: MixPlan, shape: Shape, shares: list[Share], n_step: object, out: Batch | None
@@ -159,16 +170,17 @@ class Mixer:
             if share.part in plan.direct:
                 core, prepared = plan.direct[share.part]
                 pick = picks.pick_of(sampler, core.layout, (*shape[:-1], share.rows)) if sampler else None
-                core.refuse_stale()
+                if core.copy_flag:
+                    core.refuse_stale()
                 core.store.reader.check_part(prepared, share, pick)
 
-    def _shuffled(self, plan: MixPlan, shape: Shape, shares: list[Share]) -> Array:
+    def _shuffled(self, plan: MixPlan, shape: Shape, first: Share) -> Array:
         """It follows from the generator of the first part that draws, so a mix has no state."""
         rows = math.prod(shape)
-        row_bytes = _SHUFFLE_BYTES + 2 * plan.batch.draw_size * is_host(plan.handoff.device)
-        check_fits("A mix of so many rows", rows * row_bytes, "Ask for fewer at a time.")
-        key, draws, _ = self.parts[shares[0].part].source.generator()
-        return shuffled(key, draws, shares[0].rows * plan.batch.numbers, rows, shape[-1])
+        nbytes = rows * (_SHUFFLE_BYTES + 2 * plan.batch.draw_size * self._stays_on_host)
+        check_fits("A mix of so many rows", nbytes, "Ask for fewer at a time.")
+        key, draws, _ = self.parts[first.part].source.generator()
+        return shuffled(key, draws, first.rows * plan.batch.numbers, rows, shape[-1])
 
     def _copy(
         self, plan: MixPlan, share: Share, rows: Columns, arrays: Columns, shape: Shape, order: Array

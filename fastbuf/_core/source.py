@@ -114,8 +114,8 @@ class Source(ABC, Generic[S]):
         beta: object = None,
         sampler: object = None,
         n_step: object = None,
-        out: Batch | None = None,
         step: GoalStep | None = None,
+        out: Batch | None = None,
     ) -> Any:
         """Choose, and gather. `buffer` is what a sampler is given."""
         with self.lock:
@@ -142,7 +142,16 @@ class Source(ABC, Generic[S]):
         if self.seeding.due:
             self.settle_seed()
         if sampler is None:
-            return Request(shape, steps, self.gamma, self.read_beta(beta), None, None, None, step)
+            return Request(
+                shape,
+                steps,
+                self.gamma,
+                OWN_BETA if beta is None else self.read_beta(beta),
+                None,
+                None,
+                None,
+                step,
+            )
         if not callable(sampler) or isinstance(sampler, type):
             raise TypeError(
                 f"sampler must be a function of (buffer, shape, random), but got {options.brief(sampler)}. "
@@ -213,9 +222,6 @@ class Source(ABC, Generic[S]):
         return min(steps, self.layout.capacity)
 
     def read_beta(self, beta: object) -> float:
-        """None stands for the buffer's own."""
-        if beta is None:
-            return OWN_BETA
         self.priority_options("beta")
         return options.real("beta", beta, 0.0, 1.0)
 

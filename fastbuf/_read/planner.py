@@ -52,7 +52,7 @@ class Planner:
         self, fields: object, window: Window | None, adds: tuple[str, ...], pad: bool, target: Target
     ) -> ReadPlan:
         # Checking names takes as long as a small gather, so a plan is also kept under the fields as given.
-        given = self._as_key(fields)
+        given = None if fields is None else self._as_key(fields)
         key = (given, window, adds, pad, target) if fields is None or given else None
         if (plan := self._plans.get(key)) is not None:
             return plan

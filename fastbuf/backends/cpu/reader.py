@@ -42,7 +42,7 @@ _Job = ctypes.c_int64 * JOB_WORDS
 
 
 class CpuRead:
-    """See `fastbuf._read.protocol.Read`. Plain rows are placed as they are chosen, or drawn by the gather."""
+    """See `fastbuf._read.protocol.Read`. Plain rows that the caller names are placed as they are checked."""
 
     __slots__ = (
         "_ids",
@@ -52,7 +52,6 @@ class CpuRead:
         "_reader",
         "_request",
         "_shape",
-        "_task",
         "_weights",
         "_work",
         "draws",
@@ -61,7 +60,7 @@ class CpuRead:
     def __init__(self, reader: "CpuReader", plan: CpuPlan, request: Request, out: Batch | None) -> None:
         self._reader, self._plan, self._request, self._out = reader, plan, request, out
         self._ids: Any = None  # those that are chosen and not yet placed
-        self._weights, self._task = request.weights, gather.PLACED
+        self._weights = request.weights
 
     def _take(self, shape: Shape) -> None:
         self._memory = self._plan.destination.take(shape, self._out)
@@ -99,9 +98,7 @@ class CpuRead:
         reader, batch, shape = self._reader, self._plan.batch, self._request.shape
         assert shape
         self._take(shape)
-        if not (window := batch.window) and not batch.has_goals:
-            self._task = gather.DRAW
-            return
+        window = batch.window
         self._ids, self._weights = np.empty(self.draws, np.int64), np.empty(self.draws, np.float32)
         starts = (
             reader.index((window.kind, window.length, reader.s.prioritized)) if window and window.whole else 0
@@ -120,11 +117,12 @@ class CpuRead:
         reader, steps = self._reader, self.draws * self._request.n_step
         field, judge = reader.layout.gathered(achieved), reader.with_values(achieved, steps, judge)
         check_fits(f"Relabeling {steps:,} steps", 2 * steps * field.nbytes, "Lower n_step or batch_size.")
-        pairs = [np.empty((steps, *field.shape), field.dtype) for _ in range(2)]
+        shape = (steps, *field.shape)
+        reached, wanted = np.empty(shape, field.dtype), np.empty(shape, field.dtype)
         chosen = (self._ids, np.empty(self.draws, bool), np.empty(self.draws, np.int64))
-        work, tracks = (*chosen, *[side.view(np.uint8) for side in pairs]), reader.index(OF_TRACKS)
+        work, tracks = (*chosen, reached.view(np.uint8), wanted.view(np.uint8)), reader.index(OF_TRACKS)
         compiled(hindsight.choose_goals)(reader.state, work, tracks, self._shape[-1], achieved, ratio, final)
-        rewards, endings = judge(*pairs)
+        rewards, endings = judge(reached, wanted)
         rewards = inputs.convert_one(inputs.NEW_REWARDS, rewards, (steps,))
         endings = (
             np.empty(0, bool)
@@ -150,7 +148,7 @@ class CpuRead:
             self._plan,
             self._memory[0],
             self.draws,
-            self._task,
+            gather.PLACED,
             group,
             request.n_step,
             request.gamma,
@@ -218,7 +216,12 @@ class CpuReader:
         return judge
 
     def read(self, plan: CpuPlan, request: Request, out: Batch | None) -> Any:
-        return run(CpuRead(self, plan, request, out), request)
+        shape, n_step, gamma, beta, ids, _, pick, _ = request
+        if plan.batch.extra or not shape or ids is not None or pick:
+            return run(CpuRead(self, plan, request, out), request)
+        memory = plan.destination.take(shape, out)  # for stored fields alone, one kernel does every step
+        self.fill(plan, memory[0], math.prod(shape), gather.DRAW, shape[-1], n_step, gamma, beta)
+        return plan.destination.deliver(memory, shape, out)
 
     def sample(self, rows: int, n_step: int, gamma: float, beta: float, out: Batch | None) -> Batch:
         shape, plan = (rows,), self.plain

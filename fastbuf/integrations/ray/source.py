@@ -73,13 +73,13 @@ class ShardedSource(Source[Steps]):
         beta: object = None,
         sampler: object = None,
         n_step: object = None,
-        out: Batch | None = None,
         step: GoalStep | None = None,
+        out: Batch | None = None,
     ) -> Any:
         with self.lock:
             self.links.check_open()
             with nullcontext() if sampler is None else self.links.holding():
-                return super().sample(buffer, plan, shape, beta, sampler, n_step, out)
+                return super().sample(buffer, plan, shape, beta, sampler, n_step, step, out)
 
     def gather(self, plan: ReadPlan, request: Request, out: Batch | None = None) -> Batch:
         assert isinstance(plan, ShardedPlan)
