@@ -16,7 +16,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import Autoreset, TimeLimit
 from gymnasium.wrappers.vector import DictInfoToList, FlattenObservation, TransformObservation
-from support import held, host, listed
+from support import assert_same, held, host, listed
 
 import fastbuf
 from fastbuf import Field
@@ -778,3 +778,25 @@ def test_gymnasium_is_needed_only_once_record_is_called():
     last_line = result.stderr.splitlines()[-1]
     assert last_line.startswith("ImportError: fastbuf.record needs gymnasium")
     assert "fastbuf[gymnasium]" in last_line
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+@pytest.mark.parametrize("vectorization", ["sync", "async"])
+def test_a_reset_whose_flag_a_vector_wrapper_hides_is_not_stored_as_a_step(vectorization, mode):
+    class NoTimeLimit(gym.vector.VectorWrapper):
+        def step(self, actions):
+            obs, reward, terminated, truncated, info = self.env.step(actions)
+            return obs, reward, terminated, truncated & False, info
+
+    stored = []
+    for wrap in (NoTimeLimit, lambda envs: envs):
+        options = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 3}
+        envs = wrap(gym.make_vec("CartPole-v1", 2, vectorization_mode=vectorization, **options))
+        buffer = fastbuf.ReplayBuffer.from_env(envs, 32, output="numpy")
+        envs = fastbuf.record(envs, buffer)
+        envs.reset(seed=0)
+        for _ in range(8):
+            envs.step(np.array([0, 1]))
+        envs.close()
+        stored.append(buffer.get(buffer.ids(), fields=["obs", "next_obs", "timestep"]))
+    assert_same(*stored)

@@ -28,7 +28,7 @@ class FinalObservations:
                 raise ValueError(UNCHANGED_FINAL.format(type(wrapper).__name__))
         self._env, self._base = env, base
         # Whether any other wrapper forgets final_obs shows only when it runs.
-        self._watch = watch_for(env, _is_trusted)
+        self._watch = watch_for(env, is_trusted)
         self._is_sync = isinstance(base, SyncVectorEnv)
         self._sub_envs: list[Env] = []
         self._guards: list[_CopyFinal] = []
@@ -38,7 +38,7 @@ class FinalObservations:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _sub_envs=[])  # so that the next step makes new guards
         if isinstance(self._watch, SimpleNamespace):
-            self._watch = watch_for(self._env, _is_trusted)
+            self._watch = watch_for(self._env, is_trusted)
 
     def step(self, actions: object) -> StepResult:
         stepper = self._watch or self._env
@@ -68,7 +68,7 @@ class FinalObservations:
         return merged
 
 
-def _is_trusted(wrapper: object) -> bool:
+def is_trusted(wrapper: object) -> bool:
     known = type(wrapper).__module__.partition(".")[0] in ("gymnasium", "fastbuf")
     return known and not isinstance(wrapper, VectorObservationWrapper)
 

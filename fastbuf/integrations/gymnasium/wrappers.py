@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Generic, SupportsFloat
 
 import numpy as np
@@ -12,7 +13,7 @@ from gymnasium.wrappers import Autoreset
 
 from fastbuf.envs import comes_from, read_env
 from fastbuf.integrations.gymnasium import resets, values
-from fastbuf.integrations.gymnasium.finals import FinalObservations
+from fastbuf.integrations.gymnasium.finals import FinalObservations, is_trusted
 from fastbuf.integrations.gymnasium.masks import changed_rows, differ
 from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, end_episodes, lose_step
 from fastbuf.integrations.gymnasium.resets import OLD_KEY
@@ -136,6 +137,8 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
 class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     """Adds every real step of a vector env to `buffer`. Made by `fastbuf.record`."""
 
+    _may_hide = False  # whether a wrapper may hide a flag on which the env resets. Older pickles lack it.
+
     def __init__(
         self, env: VectorEnv[ObsT, ActT, ArrayT], buffer: Writer, autoreset_mode: AutoresetMode | str | None
     ) -> None:
@@ -148,6 +151,11 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         self._atari = resets.AtariResets(base) if resets.is_atari(base) else None
         self._final = FinalObservations(env) if self._mode is AutoresetMode.SAME_STEP else None
         self._obeys_mask = self._atari is not None or isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        resets_itself = (
+            isinstance(base, SyncVectorEnv | AsyncVectorEnv) and self._mode is not AutoresetMode.DISABLED
+        )
+        *wrappers, _ = values.layers_of(env)
+        self._may_hide = resets_itself and not all(map(is_trusted, wrappers))
         # Without shared memory, AsyncVectorEnv's workers still take their dummy step after a reset().
         self._reset_keeps_dummy = (
             self._mode is AutoresetMode.NEXT_STEP
@@ -188,7 +196,10 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         taken = copy_of(actions)
 
         self._obs = None
-        result = self.env.step(actions) if self._final is None else self._final.step(actions)
+        stepper = self._final or self.env
+        result, unflagged = (
+            self._watched(stepper.step, actions) if self._may_hide else (stepper.step(actions), None)
+        )
         returned, reward, terminated, truncated, info = values.checked_step(result)
         next_obs = current = copy_of(returned)
         ended = values.endings(terminated, truncated)
@@ -196,6 +207,8 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             # ALE's life_loss_info sets terminated without a reset, so its flags do not tell.
             was_reset = values.unless_empty(self._atari.since_last(info))
             dummy, ended = (was_reset, ended) if self._final is None else (None, was_reset)
+        if unflagged is not None:
+            ended = unflagged if ended is None else ended | unflagged
         if ended is not None:
             finals = values.info_column(info, "final_obs")
             if self._final is not None:
@@ -213,7 +226,25 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         except BaseException as error:
             lose_step(self.buffer, error)
             raise
+        if unflagged is not None:
+            end_episodes(self.buffer, unflagged)
         return result
+
+    def _watched(self, step: Callable[[ActT], StepResult], actions: ActT) -> tuple[StepResult, Mask | None]:
+        """The result of a step, and the envs that Gymnasium resets although a wrapper hides their flags."""
+        base, inner_step, hidden = self.env.unwrapped, self.env.unwrapped.step, None
+
+        def note_flags(actions: ActT) -> StepResult:
+            nonlocal hidden
+            result = inner_step(actions)
+            hidden = values.endings(result[2], result[3])
+            return result
+
+        with values.replaced(base, "step", note_flags):
+            result = values.checked_step(step(actions))
+        if hidden is not None and (shown := values.endings(result[2], result[3])) is not None:
+            return result, values.unless_empty(hidden & ~shown)
+        return result, hidden
 
     def _reset_mask(self, options: dict[str, object] | None) -> Mask | None:
         """Return which envs a reset with these options applies to, or None for all of them."""
