@@ -4,6 +4,7 @@ A backend gathers straight into the slots where it can. Any other part is read a
 copied to their slots on the host.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -31,7 +32,7 @@ from fastbuf.arrays import Array, Shape, is_on_gpu
 from fastbuf.backends.cpu.mixing import scatter as scatter
 from fastbuf.backends.cpu.mixing import shuffled
 from fastbuf.batch import Batch
-from fastbuf.nesting import paired_leaves
+from fastbuf.nesting import map_leaves, paired_leaves
 
 _SHUFFLE_BYTES = 48  # for each row: its slot, its source and so on
 
@@ -206,6 +207,11 @@ class Mixer:
 
     def _new_plan(self, lead: ReadPlan) -> MixPlan:
         batch = lead.batch
+        if self._lead is not self.parts[0].source:  # whose order of keys a batch has, whichever part leads
+            first = self.parts[0].source.plan(batch.wanted, batch.window, self._adds).batch
+            batch = copy.copy(batch)
+            batch.names = map_leaves(dict(paired_leaves(first.names, batch.names)).__getitem__, first.names)
+            lead = next(iter(self._on_gpu.values())).store.reader.prepare(batch)
         time_last = batch.window and batch.window._replace(time_major=False)
         direct, copied = {}, {}
         for number, (_, source, _, _) in enumerate(self.parts):

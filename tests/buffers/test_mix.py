@@ -368,3 +368,13 @@ def test_a_late_refusal_leaves_out_and_every_part_as_they_were(backend, output, 
         mix.sample(8, out=out)
     assert_same(host(out), before)
     assert first.stats() == stats
+
+
+@pytest.mark.parametrize("backends", [("numba", "cupy"), ("cupy", "numba")])
+def test_keys_come_in_the_order_of_the_first_part(cupy, backends):
+    parts = []
+    for backend, keys in zip(backends, ("ab", "ba"), strict=True):
+        parts.append(make_replay(backend, obs={key: Field() for key in keys}, output="cupy"))
+        parts[-1].add({"a": 1, "b": 2}, 0, 0, {"a": 3, "b": 4}, False)
+    batch = Mix([(buffer, 1) for buffer in parts]).sample(4)
+    assert [(key, listed(value)) for key, value in batch.obs.items()] == [("a", [1] * 4), ("b", [2] * 4)]

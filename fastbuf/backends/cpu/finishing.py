@@ -37,7 +37,7 @@ def _put(out: Outputs, column: int, values: Span[Any], entry: int, value: float)
     if len(values):
         at = entry_in(out, out.grid.extra + column, entry)
         if at >= 0:
-            values[at] = value * (not is_blank(out, entry))
+            values[at] = 0 if is_blank(out, entry) else value
 
 
 def sum_returns(
