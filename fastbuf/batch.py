@@ -237,10 +237,20 @@ _pytrees.register()
 _unregistered = _pytrees.waiting
 
 
+def batch_of(values: dict[str, Any], time_major: bool) -> Batch:
+    batch = Batch(**values)
+    object.__setattr__(batch, "_time_major", time_major)
+    return batch
+
+
+def unconverted(batch: Batch, column: int) -> object:
+    """A column of a buffer's batch for JAX, as the NumPy or CuPy array that it would be made from."""
+    maker, data, shape, _ = batch._source
+    return maker.unconverted(data, shape, column)
+
+
 def _mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
-    mapped = Batch(**{name: map_leaves(function, value) for name, value in batch.items()})
-    object.__setattr__(mapped, "_time_major", batch._time_major)
-    return mapped
+    return batch_of({name: map_leaves(function, value) for name, value in batch.items()}, batch._time_major)
 
 
 def _rows(batch: Batch, index: int | slice) -> Batch:
@@ -287,6 +297,7 @@ class BatchMaker:
         form: Batches of equal form can stand in for each other as `out`. None if they cannot be refilled.
         early: Whether to wrap fields in advance. Not if `wrap` may refuse one.
         time_major: Whether steps come before draws.
+        unconverted: For JAX, makes the array that `wrap` converts.
     """
 
     def __init__(
@@ -296,7 +307,9 @@ class BatchMaker:
         form: object = None,
         early: bool = True,
         time_major: bool = False,
+        unconverted: Wrap | None = None,
     ) -> None:
+        self.unconverted = unconverted
         self.columns, self._names = names, tuple(names)
         self._wrap, self._form, self._early, self._time_major = wrap, form, early, time_major
         self._hiding = [name for name in names if hasattr(Batch, name)]  # `__getattr__` never gets these

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Never
 
+from fastbuf import _traced
 from fastbuf._core.core import Core
 from fastbuf._core.source import Place
 from fastbuf._storage.schema import Records
-from fastbuf._util.untraced import eager
+from fastbuf._util.untraced import eager, traceable
 from fastbuf.base import BaseBuffer
 from fastbuf.priority import Prioritized
 
@@ -49,6 +50,7 @@ class Buffer(BaseBuffer):
         place = Place(backend, output, device, storage_dir)
         self._core = Core(Records(fields, num_envs is not None), capacity, num_envs, priority, place, seed)
 
+    @traceable
     def add(self, *by_position: Never, priority: object = None, **fields: Any) -> Any:
         """Copy in one record, evicting the oldest if the buffer is full, and return its id.
 
@@ -57,6 +59,8 @@ class Buffer(BaseBuffer):
         if by_position:
             raise self._not_by_name("add")
         core = self._core
+        if core.tracing():
+            return _traced.write(Buffer.add, self, core.handle, {"priority": priority, **fields})
         if core.num_envs is None:
             return core.add(core.schema.values(fields, priority))
         env_ids, where = fields.pop("env_ids", None), fields.pop("where", None)

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastbuf._core import core_of, source_of
+from fastbuf import _traced
+from fastbuf._core import Core, core_of, source_of, tracing
 from fastbuf._core.source import Source
 from fastbuf._read import picks, requests
 from fastbuf._read.protocol import Share
@@ -20,7 +21,7 @@ from fastbuf._util import options
 from fastbuf._util.assigning import HasOptions
 from fastbuf._util.host_memory import check_fits
 from fastbuf._util.locks import holding, in_order
-from fastbuf._util.untraced import eager
+from fastbuf._util.untraced import eager, traceable
 from fastbuf.arrays import Shape
 from fastbuf.batch import Batch, describe
 from fastbuf.choices import Sampler
@@ -79,6 +80,7 @@ class Mix(HasOptions):
         self._given, self._mixer = given, Mixer(parts)
         self._sources = [part.source for part in parts]
         self._locks = in_order(source.lock for source in self._sources)
+        self._tracing, self._handle = self._sources[0].tracing, tracing.handle_of_mix(self, self._mixer)
         self.shares = shares
         for number, source in enumerate(self._sources):
             _check_match(self._sources[0], source, number)
@@ -128,6 +130,7 @@ class Mix(HasOptions):
             source.changed()
         self._shares = tuple([int(share * scale) for share in exact])
 
+    @traceable
     def sample(
         self,
         batch_size: Size,
@@ -142,9 +145,13 @@ class Mix(HasOptions):
         Raises:
             EmptyBufferError: A part with a share has nothing to draw.
         """
+        if self._tracing():
+            values = {"beta": beta, "n_step": n_step, "out": out}
+            return _traced.read(Mix.sample, self, self._handle, values, batch_size=batch_size, fields=fields)
         shape = requests.read_shape(batch_size)
         return holding(self._locks, self._sample, shape, None, fields, beta, n_step, out)
 
+    @traceable
     def sample_sequences(
         self,
         batch_size: Size,
@@ -160,12 +167,16 @@ class Mix(HasOptions):
         out: Batch | None = None,
     ) -> Batch:
         """Draw as `buffer.sample_sequences` does, with exact shares. Padding keeps the id -1."""
+        window = (length, boundary, before, last_obs, time_major)
+        if self._tracing():
+            values = {"beta": beta, "n_step": n_step, "out": out}
+            return _traced.read(
+                Mix.sample_sequences, self, self._handle, values, window, batch_size=batch_size, fields=fields
+            )
         if any(isinstance(part, Hindsight) for part in self._given):
             raise ValueError("Hindsight relabels transitions, not sequences. Mix its buffer instead.")
         shape, n_step = requests.read_shape(batch_size), 1 if n_step is None else n_step
-        windows = [
-            source.read_window(length, boundary, before, last_obs, time_major) for source in self._sources
-        ]
+        windows = [source.read_window(*window) for source in self._sources]
         return holding(self._locks, self._sample, shape, windows[0], fields, beta, n_step, out)
 
     def _sample(
@@ -182,9 +193,13 @@ class Mix(HasOptions):
             beta = options.real("beta", beta, 0.0, 1.0)
         return self._mixer.sample(shape, _divided(self._shares, shape[-1]), window, fields, beta, n_step, out)
 
+    @traceable
     def update_priorities(self, ids: object, priorities: object) -> None:
         """Pass each priority to the part that its id came from. Uniform parts are skipped."""
-        holding(self._locks, self._update, ids, priorities)
+        if self._tracing():
+            _traced.write(Mix.update_priorities, self, self._handle, {"ids": ids, "priorities": priorities})
+        else:
+            holding(self._locks, self._update, ids, priorities)
 
     def _update(self, ids: object, priorities: object) -> None:
         # The part that accepts the least goes first, so that only the first can refuse a priority.
@@ -196,6 +211,9 @@ class Mix(HasOptions):
         prioritized, count = sorted(limits, key=limits.__getitem__), len(self._sources)
         if priorities is None:
             raise inputs.no_priorities()
+        cores = [source for source in self._sources if isinstance(source, Core) and source.with_jax]
+        if len(cores) == count:
+            ids = tracing.full_ids(ids, cores)
         if self._mixer.update_priorities_on_gpu(prioritized, ids, priorities):
             return
         for source in self._sources:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from fastbuf import nesting
+from fastbuf import _traced, nesting
 from fastbuf._core.source import Source
 from fastbuf._read import requests, undo
 from fastbuf._storage import inputs
 from fastbuf._storage.schema import Schema
 from fastbuf._util import options
 from fastbuf._util.assigning import OF_PRIORITY, HasOptions
-from fastbuf._util.untraced import eager
+from fastbuf._util.untraced import eager, traceable
 from fastbuf.batch import Batch
 from fastbuf.choices import Choices, Sampler
 from fastbuf.priority import Prioritized
@@ -115,6 +115,7 @@ class ReadableBuffer(HasOptions):
         """Restart the generator as that of a new buffer with `seed=n`."""
         self._core.seed(options.seed(n))
 
+    @traceable
     def sample(
         self,
         batch_size: Size,
@@ -140,12 +141,18 @@ class ReadableBuffer(HasOptions):
             EmptyBufferError: No row is held, or all have mass 0.
         """
         core = self._core
+        if core.tracing():
+            values = {"beta": beta, "n_step": n_step, "sampler": sampler, "out": out}
+            return _traced.read(
+                ReadableBuffer.sample, self, core.handle, values, batch_size=batch_size, fields=fields
+            )
         usual = fields is None and n_step is None and sampler is None
         if usual and type(batch_size) is int and 0 < batch_size <= options.MAX_CAPACITY:
             return core.sample_plain(batch_size, beta, out)
         shape = requests.read_shape(batch_size)
         return core.sample(self, core.plan(fields), shape, beta, sampler, n_step, None, out)  # type: ignore[no-any-return]
 
+    @traceable
     def get(
         self,
         ids: object,
@@ -164,6 +171,9 @@ class ReadableBuffer(HasOptions):
             IndexError: An id is not held.
         """
         core = self._core
+        if core.tracing():
+            values = {"ids": ids, "n_step": n_step, "out": out}
+            return _traced.read(ReadableBuffer.get, self, core.handle, values, fields=fields, pad=pad)
         return core.get(core.plan(fields, pad=options.flag("pad", pad)), ids, n_step, out)  # type: ignore[no-any-return]
 
     def column(self, name: str) -> Any:
@@ -174,6 +184,7 @@ class ReadableBuffer(HasOptions):
         """For samplers: uniform draws among the rows, or the starts, that the current read may choose."""
         return Choices(self._core)
 
+    @traceable
     def sample_sequences(
         self,
         batch_size: Size,
@@ -209,14 +220,26 @@ class ReadableBuffer(HasOptions):
         Raises:
             EmptyBufferError: No start counts.
         """
-        core, shape = self._core, requests.read_shape(batch_size)
-        plan = core.plan(fields, core.read_window(length, boundary, before, last_obs, time_major))
+        core, window = self._core, (length, boundary, before, last_obs, time_major)
+        if core.tracing():
+            values = {"beta": beta, "n_step": n_step, "sampler": sampler, "out": out}
+            return _traced.read(
+                ReadableBuffer.sample_sequences,
+                self,
+                core.handle,
+                values,
+                window,
+                batch_size=batch_size,
+                fields=fields,
+            )
+        shape, plan = requests.read_shape(batch_size), core.plan(fields, core.read_window(*window))
         request = (self, plan, shape, beta, sampler, 1 if n_step is None else n_step, None, out)
         if sampler is None:
             return core.sample(*request)  # type: ignore[no-any-return]
         with core.lock:
             return undo.all_or_nothing(core.sample, *request)  # type: ignore[no-any-return]
 
+    @traceable
     def get_sequences(
         self,
         ids: object,
@@ -236,8 +259,13 @@ class ReadableBuffer(HasOptions):
             IndexError: An id is not held.
             ValueError: An id is not a start that counts.
         """
-        core = self._core
-        plan = core.plan(fields, core.read_window(length, boundary, before, last_obs, time_major))
+        core, window = self._core, (length, boundary, before, last_obs, time_major)
+        if core.tracing():
+            values = {"ids": ids, "n_step": n_step, "out": out}
+            return _traced.read(
+                ReadableBuffer.get_sequences, self, core.handle, values, window, fields=fields
+            )
+        plan = core.plan(fields, core.read_window(*window))
         return core.get(plan, ids, 1 if n_step is None else n_step, out)  # type: ignore[no-any-return]
 
     def starts(self, length: int, *, boundary: Boundary = "inside") -> Any:
@@ -247,6 +275,7 @@ class ReadableBuffer(HasOptions):
         core.refuse_tracing()
         return core.starts(window)
 
+    @traceable
     def update(self, ids: object, **fields: object) -> None:
         """Overwrite fields of the rows with these ids. Fields and nested leaves that are left out are kept.
 
@@ -257,8 +286,13 @@ class ReadableBuffer(HasOptions):
         Raises:
             IndexError: An id was never issued.
         """
-        self._core.update(ids, fields)
+        core = self._core
+        if core.tracing():
+            _traced.write(ReadableBuffer.update, self, core.handle, {"ids": ids, **fields})
+        else:
+            core.update(ids, fields)
 
+    @traceable
     def update_priorities(self, ids: object, priorities: object) -> None:
         """Set the priorities of these ids to `abs(priorities)`. Ids are treated as in `update`.
 
@@ -267,6 +301,10 @@ class ReadableBuffer(HasOptions):
             ValueError: A priority is NaN or infinite.
         """
         core = self._core
+        if core.tracing():
+            values = {"ids": ids, "priorities": priorities}
+            _traced.write(ReadableBuffer.update_priorities, self, core.handle, values)
+            return
         if core.layout.priority is None:
             raise inputs.not_prioritized("update_priorities")
         if priorities is None:
@@ -306,8 +344,9 @@ class HasReturns(ReadableBuffer):
 
     @n_step.setter
     def n_step(self, n_step: int) -> None:
-        self._core.n_step = options.whole("n_step", n_step, 1)
-        self._core.changed()
+        with self._core.lock:
+            self._core.n_step = options.whole("n_step", n_step, 1)
+            self._core.changed()
 
     @property
     def gamma(self) -> float:
@@ -316,5 +355,6 @@ class HasReturns(ReadableBuffer):
 
     @gamma.setter
     def gamma(self, gamma: float) -> None:
-        self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
-        self._core.changed()
+        with self._core.lock:
+            self._core.gamma = options.real("gamma", gamma, 0.0, 1.0)
+            self._core.changed()

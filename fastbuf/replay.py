@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Self
 
+from fastbuf import _traced
 from fastbuf._core import attach, episodes, export, subsets
 from fastbuf._core.core import Core
 from fastbuf._core.episodes import Episodes
@@ -15,7 +16,7 @@ from fastbuf._storage.schema import MAX_ENVS as MAX_ENVS
 from fastbuf._storage.schema import RESERVED_EXTRAS as RESERVED_EXTRAS
 from fastbuf._storage.schema import Steps
 from fastbuf._util import options
-from fastbuf._util.untraced import eager
+from fastbuf._util.untraced import eager, traceable
 from fastbuf.base import BaseBuffer
 from fastbuf.batch import Batch, describe
 from fastbuf.envs import read_env
@@ -102,6 +103,7 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         observation_space, action_space, num_envs = read_env(env)
         return cls(capacity, observation_space, action_space, **{"num_envs": num_envs, **options})
 
+    @traceable
     def add(
         self,
         obs: object,
@@ -129,6 +131,11 @@ class ReplayBuffer(BaseBuffer, HasReturns):
                 ends its episode and has discount 0, and its `next_obs` is never a goal.
         """
         core = self._core
+        if core.tracing():
+            step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **extras}
+            step |= {"terminated": terminated, "truncated": truncated, "has_next": has_next}
+            step |= {"env_ids": env_ids, "where": where, "priority": priority}
+            return _traced.write(ReplayBuffer.add, self, core.handle, step)
         if obs is next_obs and type(obs) is not int:
             core.until_review = 0
         try:

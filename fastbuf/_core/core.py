@@ -5,7 +5,7 @@ from sys import modules
 from typing import Any
 
 from fastbuf import arrays, backends
-from fastbuf._core import adding, aliasing, columns, seeds, workers
+from fastbuf._core import adding, aliasing, columns, seeds, tracing, workers
 from fastbuf._core.advice import Adviser
 from fastbuf._core.source import Place, S, Source
 from fastbuf._read.protocol import ReadPlan, Request
@@ -28,6 +28,7 @@ class Core(Source[S]):
 
     Attributes:
         store: The backend. Outside this package, only checkpoints use it.
+        with_jax: Whether batches are JAX's, and so ids may come back as 32 bits.
         max_assigned: Whether `max_priority` may be below 1, or below a priority that is held.
         watchers: The DataLoader workers whose copies of this buffer are up to date.
         copy_flag: In such a worker, what tells that the original has changed.
@@ -49,8 +50,12 @@ class Core(Source[S]):
         store_class = backends.store_class(place.backend, bool(self.layout.paged))
         self.store = store_class(self.layout, key, self.batch, place.output, place.device, place.storage_dir)
         tell_torch()
-        self.lock = new_lock()
+        self.with_jax = place.output == "jax"
+        self.lock = new_lock(tracing.JaxLock) if self.with_jax else new_lock()
+        self.for_jax &= not self.with_jax  # whose lock refuses by itself
         self._start_planning(self.store.reader.prepare, self.store.reader.plain)
+        description = (type(schema), schema.fields, envs, place.backend, place.output, self.device)
+        self.handle = tracing.Handle(self, place.output, description)
         self.max_assigned = False
         self.episodes: Any = None
         self.aliased: aliasing.Aliased | None = None
@@ -121,12 +126,12 @@ class Core(Source[S]):
     def update(self, ids: object, fields: Mapping[str, object]) -> None:
         values = self.schema.changes(fields)
         with self.lock:
-            self.store.update(ids, values)
+            self.store.update(self._full(ids), values)
             self.changed()
 
     def update_priorities(self, ids: object, priorities: object) -> None:
         with self.lock:
-            self.store.update_priorities(ids, priorities)
+            self.store.update_priorities(self._full(ids) if self.with_jax else ids, priorities)
             if self.watchers:
                 self.changed()
 
@@ -150,6 +155,8 @@ class Core(Source[S]):
     def gather(self, plan: ReadPlan, request: Request, out: Batch | None = None) -> Any:
         if self.copy_flag:
             self.refuse_stale()
+        if self.with_jax and request.ids is not None:
+            request = request._replace(ids=self._full(request.ids))
         return self.store.reader.read(plan, request, out)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
@@ -169,7 +176,10 @@ class Core(Source[S]):
 
     def priorities(self, ids: object) -> Any:
         with self.lock:
-            return self.store.priorities(ids)
+            return self.store.priorities(self._full(ids))
+
+    def _full(self, ids: object) -> object:
+        return tracing.full_ids(ids, [self]) if self.with_jax else ids
 
     # The generator
 

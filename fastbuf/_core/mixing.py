@@ -109,7 +109,7 @@ class Mixer:
         if self._needs_host and self._has_cupy:
             for part in self.parts:
                 part.source.refuse_capture(f"A mix with {self._needs_host}")
-        plan = self._plan(window, fields)
+        plan = self.plan(fields, window)
         if plan.may_refuse:
             return undo.all_or_nothing(self._fill, plan, shape, shares, beta, n_step, out)
         return self._fill(plan, shape, shares, beta, n_step, out)
@@ -195,7 +195,7 @@ class Mixer:
         slots = order[: math.prod(shape)].reshape(-1, shape[-1])[:, share.first : share.first + share.rows]
         scatter(plan.batch, shape, arrays, slots.ravel(), {c: rows[theirs] for c, theirs in columns.items()})
 
-    def _plan(self, window: Window | None, fields: object) -> MixPlan:
+    def plan(self, fields: object, window: Window | None) -> MixPlan:
         lead = self._lead
         if fields is None and self._has_next_differs:
             left_out = ("has_next", "next_obs") if window and window.last_obs else ("has_next",)

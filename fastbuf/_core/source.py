@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastbuf import backends
-from fastbuf._core import seeds
+from fastbuf._core import seeds, tracing
 from fastbuf._delivery import to_jax
 from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._read import picks, requests, undo
@@ -50,11 +50,14 @@ class Source(ABC, Generic[S]):
         batch: What `sample` gives by default.
         plain: The plan for that.
         window: While a sampler is being called, the options of the sequences that it draws for, or None.
+        tracing: Tells whether the current call is being traced.
+        handle: What traced calls go by, if they can be made.
         consecutive: Whether ids count rows in the order they were added.
     """
 
     lock: "threading.RLock"
     plain: ReadPlan
+    handle: tracing.Handle | None = None
     consecutive = True
 
     def __init__(
@@ -66,7 +69,7 @@ class Source(ABC, Generic[S]):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         on_host = options.choice("backend", place.backend, backends.BACKENDS) == "numba"
         self.schema, self.num_envs, self.place = schema, num_envs, place
-        self.for_jax = place.output != "torch"  # whether a batch may go into JAX
+        self.for_jax = place.output != "torch"  # whether a read must look if JAX is tracing
         envs = (num_envs or 1) if schema.framings else 0
         self.layout = Layout(capacity, schema.columns, priority, schema.framings, envs, on_host)
         self.batch = BatchLayout(self.layout, schema.names, narrow=place.output in ("torch", "jax"))
@@ -78,12 +81,13 @@ class Source(ABC, Generic[S]):
         """`prepare` must not refer to this source, or only the garbage collector could free its memory."""
         self._planner = Planner(self.layout, self.schema, self.batch.narrow, prepare, self.lock)
         self.plain, self.device = plain, plain.handoff.device
+        self.tracing = tracing.detector(self.place.output)
 
     # Reading
 
     def refuse_tracing(self) -> None:
         """Before a read, whose result `jax.jit` would keep as a constant."""
-        if self.for_jax:
+        if self.place.output != "torch":
             to_jax.refuse_tracing()
 
     def plan(
@@ -202,10 +206,10 @@ class Source(ABC, Generic[S]):
 
     # Options
 
-    def read_window(self, *given: object) -> Window:
-        """From a length, a boundary, and the other options of `Window`."""
+    def read_window(self, *given: object, most: int | None = None) -> Window:
+        """From the options of a `Window`. `most` is by default the capacity."""
         read = _known_window if _PLAIN.issuperset(map(type, given)) else requests.read_window
-        window = read(self.layout.capacity, *given)
+        window = read(most or self.layout.capacity, *given)
         if not self.layout.envs:
             raise ValueError("Sequences need to know each row's env. Make the Buffer with num_envs=...")
         if window.last_obs and isinstance(self.schema, Records):

@@ -24,13 +24,14 @@ class Handoff:
         self._torch: Any = import_output("torch") if output == "torch" else None
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
-        wrap = _jax_wrapper(self._wrapper(), device) if output == "jax" else self._wrapper()
+        own = self._wrapper()
+        wrap = _jax_wrapper(own, device) if output == "jax" else own
         self._halves = {c for c, field in enumerate(layout.fields) if field.bfloat16 and layout.narrow}
         if self._halves and output in ("torch", "jax"):
             wrap = _bfloat16_wrapper(wrap, self._halves, output)
         time_major = layout.window and layout.window.time_major
         form = (type(self), output, self.device, names, layout.fields, time_major)
-        self._maker = BatchMaker(names, wrap, form, output != "jax", bool(time_major))
+        self._maker = BatchMaker(names, wrap, form, output != "jax", bool(time_major), own)
         self.batch: Callable[[Any, Shape], Any] = self._maker.make
 
     def _wrapper(self) -> Wrap:

@@ -22,17 +22,21 @@ def empty_aligned(shape: Shape, dtype: np.dtype) -> Array:
     return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
 
 
-def refuse_tracing() -> None:
-    """Raise if JAX is recording a computation, which would keep what is read now as a constant."""
+def is_tracing() -> bool:
+    """Whether JAX is recording a computation, which would keep what is read now as a constant."""
     if (jax := sys.modules.get("jax")) is None:
-        return
+        return False
     state, eager = _trace_states()
     # Under `grad` or `vmap` alone, Python runs at every call, and arithmetic on constants gives values.
-    if not state() == eager and isinstance(jax.lax.add(0, 0), jax.core.Tracer):
+    return state() is not eager and isinstance(jax.lax.add(0, 0), jax.core.Tracer)
+
+
+def refuse_tracing() -> None:
+    if is_tracing():
         raise RuntimeError(
-            "A buffer cannot be read inside jax.jit, scan or another traced function, which would keep one "
-            "batch for ever. Read it outside, and pass the batch in: update(params, buffer.sample(256)). For "
-            "a loop of 20 steps: jax.lax.scan(update, params, buffer.sample((20, 256)))."
+            "This call cannot be made inside jax.jit, scan or another traced function, which would keep its "
+            "result for ever. Make it outside, and pass the result in. With output='jax', a buffer's add, "
+            "sample, get, their sequences and its updates can be traced, and so can a Mix."
         )
 
 
@@ -41,7 +45,7 @@ def _trace_states() -> tuple[Callable[[], object], object]:
     """What tells this thread's state of tracing, and its answer outside all transformations."""
     try:
         old, new = import_module("jax.core"), import_module("jax.extend.core")  # it moved in JAX 0.10
-        state = getattr(new, "get_opaque_trace_state", None) or old.get_opaque_trace_state
+        state = functools.partial(getattr(new, "find_top_trace", None) or old.find_top_trace, ())
         with old.eval_context():
             return state, state()
     except (ImportError, AttributeError, TypeError):
@@ -83,7 +87,7 @@ def converter(device: Any) -> Callable[[Any], Any]:
             if array.dtype.kind == "f":  # which JAX would round
                 with jax.enable_x64(True):
                     return slowly(array)
-            narrow = _narrowed(as_array("a field", array))
+            narrow = narrowed(as_array("a field", array))
             array = narrow if type(array) is np.ndarray else array  # on a GPU, JAX narrows it there
         if quickly and type(array) is np.ndarray:
             return quickly(array)
@@ -110,7 +114,7 @@ def _quick_importer(device: Any) -> Callable[[Array], object] | None:
         return None
 
 
-def _narrowed(array: Array) -> Array:
+def narrowed(array: Array) -> Array:
     """JAX would do the same, but let large values wrap around."""
     narrow = array.astype(_NARROW[array.dtype])
     if (narrow != array).any():

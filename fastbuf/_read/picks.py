@@ -16,6 +16,7 @@ from fastbuf.priority import Prioritized
 class Uniform:
     """A built-in sampler. None of them looks at priorities."""
 
+    _options: tuple[str, ...] = ()  # its other attributes that can be assigned, as its constructor takes them
     _ignore_priorities = False  # also of a pickle from before the option
 
     def __init__(self, *, ignore_priorities: bool = False) -> None:
@@ -30,16 +31,19 @@ class Uniform:
     def ignore_priorities(self, ignore: bool) -> None:
         self._ignore_priorities = options.flag("ignore_priorities", ignore)
 
-    def _arguments(self) -> list[str]:
-        return []
-
     def __repr__(self) -> str:
         return _written(self, self._ignore_priorities)
 
 
 def _written(sampler: Uniform, ignore_priorities: bool) -> str:
-    arguments = sampler._arguments() + ["ignore_priorities=True"] * ignore_priorities
+    arguments = [str(getattr(sampler, name)) for name in sampler._options] + [
+        "ignore_priorities=True"
+    ] * ignore_priorities
     return f"{type(sampler).__name__}({', '.join(arguments)})"
+
+
+def options_of(sampler: Uniform) -> dict[str, object]:
+    return {name: getattr(sampler, name) for name in (*sampler._options, "ignore_priorities")}
 
 
 def check_priorities(sampler: Uniform, priority: Prioritized | None) -> None:

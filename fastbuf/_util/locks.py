@@ -15,9 +15,9 @@ _forking = threading.local()
 _acquire, _release = methodcaller("acquire"), methodcaller("release")
 
 
-def new_lock() -> "threading.RLock":
+def new_lock(make: "Callable[[], threading.RLock]" = threading.RLock) -> "threading.RLock":
     """Reentrant, so that a signal handler may use the buffer that the interrupted code was using."""
-    lock = threading.RLock()
+    lock = make()
     _locks.add(lock)
     return lock
 

@@ -36,6 +36,12 @@ class _Disabled:
         return True
 
 
+def traceable(function: F) -> F:
+    """Let the compiler into a method of an `eager` class. If that fails, the call is a graph break."""
+    vars(function)["is_traceable"] = True
+    return function
+
+
 def eager(cls: C) -> C:
     """Make each call on a class a graph break that runs eagerly, with all below it, at no cost to others.
 
@@ -44,7 +50,8 @@ def eager(cls: C) -> C:
     for member in vars(cls).values():
         for function in (member, *(getattr(member, name, None) for name in ("fget", "fset"))):
             if isinstance(function, FunctionType):
-                vars(function)["_torchdynamo_disable"] = _Disabled()  # so that it is not inlined
+                if not hasattr(function, "is_traceable"):
+                    vars(function)["_torchdynamo_disable"] = _Disabled()  # so that it is not inlined
                 _waiting.append(function.__code__)
     tell_torch()
     return cls

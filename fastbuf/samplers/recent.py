@@ -11,6 +11,8 @@ class Recent(Described):
     Sequences start at those of these rows that count.
     """
 
+    _options = ("newest",)
+
     def __init__(self, newest: int, *, ignore_priorities: bool = False) -> None:
         super().__init__(ignore_priorities=ignore_priorities)
         self.newest = newest
@@ -27,6 +29,3 @@ class Recent(Described):
     @property
     def _pick(self) -> Pick:
         return Pick(newest=self._newest)
-
-    def _arguments(self) -> list[str]:
-        return [str(self._newest)]

@@ -303,7 +303,7 @@ CALLED = {
 
 @pytest.mark.filterwarnings("error::UserWarning", "ignore::fastbuf.BufferWarning")
 @pytest.mark.parametrize("name", CALLED)
-def test_a_call_inside_a_compiled_function_is_a_graph_break(torch, name):
+def test_any_call_works_inside_a_compiled_function_that_may_break(torch, name):
     torch.compiler.reset()
     (make, call), graphs = CALLED[name], []
 

@@ -161,17 +161,21 @@ READS = WAYS | {
 }
 
 
-@pytest.mark.parametrize("read", READS)
-@pytest.mark.parametrize("output", ["jax", "numpy"])
+NEVER_TRACED = ["hindsight", "episodes", "goals", "column", "ids", "starts"]
+
+
+@pytest.mark.parametrize(
+    ("read", "output"), [*((read, "numpy") for read in READS), *((read, "jax") for read in NEVER_TRACED)]
+)
 def test_a_read_under_jit_is_refused_and_changes_nothing(backend, jax, read, output):
     buffer, twin = walked(backend, output), walked(backend, output)
-    with pytest.raises(RuntimeError, match="pass the batch in"):
+    with pytest.raises(RuntimeError, match="pass the result in"):
         jax.jit(lambda: READS[read](buffer) is None)()
     assert_same(buffer.sample(8), twin.sample(8))
 
 
-def test_every_way_of_tracing_is_refused(jax):
-    buffer, memory = walked("numba", priority=fastbuf.Prioritized()), JaxReplayMemory(1, 1)
+def test_every_way_of_tracing_is_refused_for_numpy_batches(jax):
+    buffer, memory = walked("numba", "numpy", priority=fastbuf.Prioritized()), JaxReplayMemory(1, 1)
     memory.add_transition([0], [0], [0], 0, 0)
     key, epoch = jax.random.key(0), buffer.epoch(2)
 
@@ -190,7 +194,7 @@ def test_every_way_of_tracing_is_refused(jax):
             jax.jit(lambda: next(epoch)),
             jax.jit(lambda: next(ahead)),
         ):
-            with pytest.raises(RuntimeError, match="pass the batch in"):
+            with pytest.raises(RuntimeError, match="pass the result in"):
                 trace()
 
 
@@ -213,5 +217,5 @@ def test_numpy_batches_are_read_and_refused_beside_a_jax_too_old_for_the_extra(j
     monkeypatch.setitem(sys.modules, "jax.extend.core", None)
     monkeypatch.setattr(to_jax, "_trace_states", to_jax._trace_states.__wrapped__)  # without its cache
     assert len(buffer.sample(2)) == 2
-    with pytest.raises(RuntimeError, match="pass the batch in"):
+    with pytest.raises(RuntimeError, match="pass the result in"):
         jax.jit(lambda: tracing.append(True) or buffer.sample(2))()

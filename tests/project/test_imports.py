@@ -24,7 +24,7 @@ LAYERS = [
     ("_read",),
     ("backends",),
     ("_core",),
-    ("checkpoint.",),
+    ("_traced", "checkpoint."),
     ("base", "buffer", "choices", "goals", "hindsight", "mix", "readable", "replay"),
     ("checkpoint", "checkpoint.files", "checkpoint.info", "classic", "offline", "parallel", "samplers"),
     ("integrations", "selfcheck"),

@@ -141,7 +141,7 @@ class ShardedSource(Source[Steps]):
         with self.links.holding():
             return picks.pick(self.links, self.recipe, window, shape, how)
 
-    def read_window(self, *given: object) -> Window:
+    def read_window(self, *given: object, most: int | None = None) -> Window:
         smallest = min(map(self.recipe.capacity_of, range(self.recipe.shards)))
         window = super().read_window(*given)
         if (steps := max(window.length, window.before)) > smallest:
