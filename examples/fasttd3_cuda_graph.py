@@ -120,9 +120,8 @@ def train(steps, num_envs, device, seed):
     )
     torch.manual_seed(seed)
     envs, agent = Arms(num_envs, device), Agent(device)
-    noise_scales = torch.linspace(0.05, 0.8, num_envs, device=device)[
-        :, None
-    ]  # each env explores in its own way
+    # Each env explores in its own way.
+    noise_scales = torch.linspace(0.05, 0.8, num_envs, device=device)[:, None]
 
     def update():
         for _ in range(CRITIC_STEPS):  # each replay draws anew, from all that has been added by then

@@ -50,6 +50,17 @@ def test_sac_masters_the_pendulum(score_of):
     assert score_of("sac_pendulum.py", "") > -300
 
 
+def test_ddpg_learns_with_its_draws_inside_one_graph(score_of):
+    torch.compiler.reset()
+    assert score_of("ddpg_fullgraph.py", "--steps 0") < -1_000
+    assert score_of("ddpg_fullgraph.py", "--steps 8000") > -500
+
+
+def test_dqn_learns_inside_one_scan(score_of, jax):
+    assert score_of("dqn_jax_scan.py", "--steps 10") < 100
+    assert score_of("dqn_jax_scan.py", "--steps 6000") > 150
+
+
 def test_atari_fits_its_targets_on_frames_that_are_stored_once(monkeypatch, capsys):
     pytest.importorskip("ale_py")
     monkeypatch.setattr("gymnasium.vector.VectorEnv.metadata", {})  # ALE writes its mode into it
