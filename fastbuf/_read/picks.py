@@ -32,26 +32,26 @@ class Uniform:
         self._ignore_priorities = options.flag("ignore_priorities", ignore)
 
     def __repr__(self) -> str:
-        return _written(self, self._ignore_priorities)
+        return self._written(self._ignore_priorities)
 
+    def _values(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self._options}
 
-def _written(sampler: Uniform, ignore_priorities: bool) -> str:
-    arguments = [str(getattr(sampler, name)) for name in sampler._options] + [
-        "ignore_priorities=True"
-    ] * ignore_priorities
-    return f"{type(sampler).__name__}({', '.join(arguments)})"
+    def _written(self, ignore_priorities: bool) -> str:
+        arguments = [*map(str, self._values().values()), *["ignore_priorities=True"] * ignore_priorities]
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
 
 def options_of(sampler: Uniform) -> dict[str, object]:
-    return {name: getattr(sampler, name) for name in (*sampler._options, "ignore_priorities")}
+    return sampler._values() | {"ignore_priorities": sampler.ignore_priorities}
 
 
 def check_priorities(sampler: Uniform, priority: Prioritized | None) -> None:
     """Refuse to pass over a buffer's priorities unasked."""
     if priority is not None and not sampler.ignore_priorities:
         raise ValueError(
-            f"{_written(sampler, False)} would ignore the priorities of this buffer, and give weights of 1. "
-            f"If that is meant, pass {_written(sampler, True)}. To draw by priority, leave the sampler out."
+            f"{sampler._written(False)} would ignore the priorities of this buffer, and give weights of 1. "
+            f"If that is meant, pass {sampler._written(True)}. To draw by priority, leave the sampler out."
         )
 
 

@@ -44,6 +44,9 @@ class Window(NamedTuple):
         return self.length > 1 and self.boundary in ("inside", "cross")
 
 
+WINDOW_OPTIONS = Window._fields
+
+
 class ReadSpec(NamedTuple):
     """All that the columns of a batch follow from, whatever its size."""
 

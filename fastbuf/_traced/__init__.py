@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from fastbuf._core.tracing import Handle, is_compiling
-from fastbuf._storage.batches import Window
+from fastbuf._storage.batches import WINDOW_OPTIONS
 from fastbuf.batch import Batch
 
 
@@ -23,7 +23,7 @@ def read(
 ) -> Batch:
     """Record a read. `values` may differ each time that it runs. The rest decide its batch's shapes."""
     if window:
-        options = options | dict(zip(Window._fields, window, strict=True))
+        options = options | dict(zip(WINDOW_OPTIONS, window, strict=True))
     batch: Batch = _library().call(method, owner, handle, values, options)
     return batch
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fastbuf._core.core import Core
 from fastbuf._core.tracing import Handle
 from fastbuf._read import requests
-from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.batches import WINDOW_OPTIONS, BatchLayout
 from fastbuf._storage.layout import IDS
 from fastbuf._storage.schema import Schema
 from fastbuf._util.options import MAX_CAPACITY, flag
@@ -59,7 +59,7 @@ def describe(handle: Handle, method: str, options: Mapping[str, Any], has_env_id
         return Results()
     window = None
     if "length" in options:  # whose limit may differ among the buffers that share the compiled code
-        window = core.read_window(*[options[name] for name in Window._fields], most=MAX_CAPACITY)
+        window = core.read_window(*[options[name] for name in WINDOW_OPTIONS], most=MAX_CAPACITY)
     if handle.mixer:
         batch = handle.mixer.plan(options["fields"], window).batch
     else:
