@@ -44,7 +44,7 @@ class Window(NamedTuple):
         return self.length > 1 and self.boundary in ("inside", "cross")
 
 
-WINDOW_OPTIONS = Window._fields
+WINDOW_OPTIONS = tuple(Window.__annotations__)
 
 
 class ReadSpec(NamedTuple):
