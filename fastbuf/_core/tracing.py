@@ -30,7 +30,7 @@ handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary(
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing this call."""
-    return "torch" in modules and bool(modules["torch"].compiler.is_dynamo_compiling())
+    return (torch := modules.get("torch")) is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
 def _is_traced_by_either() -> bool:
