@@ -17,6 +17,7 @@ from fastbuf.mix import Mix
 from fastbuf.priority import Prioritized
 from fastbuf.replay import ReplayBuffer
 from fastbuf.report import DatasetWarning
+from fastbuf.terms import Terms
 
 __version__ = "0.3.0"
 
@@ -35,6 +36,7 @@ __all__ = [
     "Mix",
     "Prioritized",
     "ReplayBuffer",
+    "Terms",
     "load",
     "load_dataset",
     "record",

@@ -37,6 +37,9 @@ _NUMBERS = {bool, int, float}
 _UNMASKED = {*_NUMBERS, *np.sctypeDict.values(), np.ndarray, range, str, bytes}
 _LISTS = {list, tuple}
 
+# For each dtype of two bytes: its largest value, and the least float32 that rounds to infinity.
+HALF_LIMITS = {"float16": (65504.0, 65520.0), "bfloat16": (bfloat16.LARGEST, bfloat16.OVERFLOW)}
+
 
 def is_on_gpu(value: object) -> bool:
     return bool(value.is_cuda) if is_tensor(value) else hasattr(value, "__cuda_array_interface__")
@@ -320,12 +323,13 @@ def cast(name: str, array: Array, dtype: np.dtype, rows: Array | None = None) ->
     return result
 
 
-def cast_for_bfloat16(name: str, array: Array, rows: Array | None = None) -> Array:
-    """As `cast` to float32, for values that must stay finite when a kernel rounds them on to bfloat16."""
+def cast_for_half(name: str, array: Array, half: str, rows: Array | None = None) -> Array:
+    """As `cast` to float32, for values that must stay finite when a kernel rounds them on to `half`."""
+    largest, overflow = HALF_LIMITS[half]
     result = np.asarray(array, order="C") if array.dtype is _FLOAT32 else _converted(name, array, _FLOAT32)[0]
-    if not surely_below(result, bfloat16.OVERFLOW):
+    if not surely_below(result, overflow):
         result = only_rows(result, rows)  # the kernel rounds skipped rows too
-        _check_infinite(name, array[np.abs(result) >= bfloat16.OVERFLOW], "bfloat16", bfloat16.LARGEST)
+        _check_infinite(name, array[np.abs(result) >= overflow], half, largest)
     return result
 
 

@@ -56,6 +56,8 @@ class Field:
     bfloat16: bool = False
     # Whether it stands for a float64 space. That only limits what may be added, so equality ignores it.
     from_float64: bool = False
+    # The dtype of two bytes that a buffer rounds this float32 field to. Only a buffer's columns have one.
+    store_as: str | None = None
 
     def __init__(self, shape: object = (), dtype: object = "float32", default: object = None) -> None:
         object.__setattr__(self, "shape", _read_shape(shape))
@@ -104,7 +106,7 @@ def dtype_name(field: Field) -> str:
 
 
 def like(field: Field, shape: Shape, dtype: str | None = None) -> Field:
-    """A field that is stored as this one, with no default and with a shape that is not checked."""
+    """A field of the same dtype, with no default and with a shape that is not checked."""
     other = Field((), dtype or field.dtype)
     vars(other).update(shape=shape, bfloat16=field.bfloat16, from_float64=field.from_float64)
     return other
@@ -122,8 +124,8 @@ def cast_for(field: Field, name: str, array: Array, rows: Array | None = None) -
     """As `arrays.cast` to the field's `dtype`, and refusing all else that the field would not keep."""
     if field.from_float64 and not np.can_cast(array.dtype, field.dtype):
         return _cast_for_space(field, name, array, rows)
-    if field.bfloat16:
-        return arrays.cast_for_bfloat16(name, array, rows)
+    if is_halved(field):
+        return arrays.cast_for_half(name, array, held_name(field), rows)
     return arrays.cast(name, array, field.dtype, rows)
 
 
@@ -154,9 +156,35 @@ def repeated(field: Field, count: int) -> Field:
     return like(field, (count, *field.shape))
 
 
+def stored_as(field: Field, dtype: str) -> Field:
+    """A float32 field that is to be rounded to this dtype."""
+    other = Field(field.shape, default=field.default)
+    vars(other).update(store_as=dtype)
+    return other
+
+
+def is_halved(field: Field) -> bool:
+    """Whether its values are float32 in NumPy, and two bytes in a buffer."""
+    return field.bfloat16 or field.store_as is not None
+
+
+def held_name(field: Field) -> str:
+    return field.store_as or dtype_name(field)
+
+
 def as_held(field: Field) -> Field:
     """The field as a buffer holds it: bfloat16 as the bits of an int16, and any other as it is."""
-    return like(field, field.shape, "int16") if field.bfloat16 else field
+    if not is_halved(field):
+        return field
+    return like(field, field.shape, "float16" if field.store_as == "float16" else "int16")
+
+
+def held_values(field: Field, values: Array) -> Array:
+    """Values of the field's `dtype`, as a buffer holds them."""
+    if field.store_as == "float16":
+        with np.errstate(all="ignore"):  # every NaN is held as the usual one of its sign
+            return np.where(np.isnan(values), np.copysign(np.nan, values), values).astype(np.float16)
+    return bfloat16.narrowed(values) if is_halved(field) else values
 
 
 def _is_bfloat16(dtype: object) -> bool:

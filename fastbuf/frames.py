@@ -1,12 +1,15 @@
-"""Read the options for an observation's frames: `frame_stack`, `frame_axis` and `compress`."""
+"""Read the options for an observation's frames: `frame_stack`, `frame_axis`, `compress` and `store_as`."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from fastbuf._util import options
-from fastbuf.arrays import Array, Shape
-from fastbuf.fields import Field, Spec, as_held, parts
+from fastbuf.arrays import Array, Shape, squeezed
+from fastbuf.fields import Field, Spec, as_held, cast_for, dtype_name, parts, stored_as
+from fastbuf.terms import Terms, sizes_of
 
 # Smaller frames gain little, and finding one takes 16 bytes.
 LEAST_COMPRESSED_BYTES = 1024
@@ -18,8 +21,16 @@ class Framing(NamedTuple):
     frames: int = 1
     last: bool = False  # whether they are stacked on the last of several axes
     compressed: bool = False
+    terms: Terms | None = None  # a frame is then a reading of each term, and `frames` the longest history
+    store_as: str | None = None
+
+    def column(self, field: Field) -> Field:
+        """The leaf's field as a buffer's column."""
+        return stored_as(field, self.store_as) if self.store_as else field
 
     def frame_shape(self, shape: Shape) -> Shape:
+        if self.terms:
+            return (sum(self.terms.widths),)
         if self.last:
             return (*shape[:-1], shape[-1] // self.frames)
         return (shape[0] // self.frames, *shape[1:]) if shape else ()
@@ -27,7 +38,7 @@ class Framing(NamedTuple):
     def run(self, field: Field) -> int:
         """The bytes that a frame has side by side, if it is woven in with the others. Otherwise 0."""
         woven = self.last and math.prod(field.shape[:-1]) > 1
-        return field.shape[-1] // self.frames * as_held(field).dtype.itemsize if woven else 0
+        return field.shape[-1] // self.frames * as_held(self.column(field)).dtype.itemsize if woven else 0
 
     def unwoven(self, obs: Array) -> Array:
         """A view of one value, in which one frame comes after the other."""
@@ -37,25 +48,90 @@ class Framing(NamedTuple):
 
 
 def read_framings(
-    obs: Spec, frame_stack: object, frame_axis: object = None, compress: object = False
+    obs: Spec,
+    frame_stack: object,
+    frame_axis: object = None,
+    compress: object = False,
+    store_as: object = None,
 ) -> list[Framing]:
     """One for each leaf of an observation."""
-    return [
-        read_framing(field, path, frames, axis, compressed)
-        for (field, path, frames), (_, _, axis), (_, _, compressed) in zip(
+    given = list(
+        zip(
             _by_leaf(obs, "frame_stack", frame_stack),
             _by_leaf(obs, "frame_axis", frame_axis),
             _by_leaf(obs, "compress", compress),
+            _by_leaf(obs, "store_as", store_as),
             strict=True,
         )
-    ]
+    )
+    framings = [read_framing(*first, *(value for _, _, value in more)) for first, *more in given]
+    named = [(field, path) for *_, (field, path, dtype) in given if _read_half(path, dtype)]
+    if named and not any(framing.store_as for framing in framings):
+        raise ValueError(
+            f"store_as rounds float32 leaves, but {named[0][1]} is {dtype_name(named[0][0])}. Leave it out, "
+            "or declare that leaf as float32."
+        )
+    return framings
 
 
-def read_framing(field: Field, path: str, frames: object, axis: object, compress: object = None) -> Framing:
+def read_framing(
+    field: Field, path: str, frames: object, axis: object, compress: object = None, store_as: object = None
+) -> Framing:
+    half = _read_half(path, store_as)
+    framing = (
+        _read_terms(field, path, frames)
+        if isinstance(frames, Terms)
+        else _read_stack(field, path, frames, axis)
+    )
+    framing = framing._replace(store_as=half if dtype_name(field) == "float32" else None)
+    column = framing.column(field)
+    if framing.store_as and field.default is not None:
+        cast_for(column, f"the default of {path}", field.default)
+    frame = math.prod(framing.frame_shape(field.shape)) * as_held(column).dtype.itemsize
+    if (
+        compress is None
+        or not options.flag(f"compress for {path}", compress)
+        or frame < LEAST_COMPRESSED_BYTES
+    ):
+        return framing
+    if framing.terms:
+        raise ValueError(
+            f"{path} has Terms, whose readings are too short to compress. Name the leaves to compress, as in "
+            "compress={'pixels': True}."
+        )
+    return framing._replace(compressed=True)
+
+
+def _read_half(path: str, dtype: object) -> str | None:
+    """None for float32."""
+    if dtype is None:
+        return None
+    name = dtype.__name__ if isinstance(dtype, type) else dtype
+    if isinstance(dtype, np.dtype) or type(dtype).__module__ == "torch":
+        name = str(dtype).removeprefix("torch.")
+    name = options.choice(f"store_as for {path}", name, ("float16", "bfloat16", "float32"))
+    return None if name == "float32" else name
+
+
+def _read_terms(field: Field, path: str, terms: Terms) -> Framing:
+    size, items = sum(sizes_of(terms)), math.prod(field.shape)
+    if len(squeezed(field.shape)) > 1 or size != items:
+        fix = "List every term, and check widths and steps against the env's configuration"
+        if len(squeezed(field.shape)) > 1:
+            fix = "Flatten it"
+        elif sum(terms.widths) == items:
+            fix = "These widths include the history, so divide each by its steps"
+        raise ValueError(
+            f"{options.brief(terms)} describes {size:,} values in a row, but {path} has shape {field.shape}. "
+            f"{fix}, or name the leaves that have terms, as in frame_stack={{'policy': Terms(...)}}."
+        )
+    return Framing(max(terms.steps), terms=terms) if max(terms.steps) > 1 else Framing()
+
+
+def _read_stack(field: Field, path: str, frames: object, axis: object) -> Framing:
     frames = 1 if frames is None else options.whole(f"frame_stack for {path}", frames, 1)
     axis = default_axis(field.shape, frames) if axis is None else axis
     axis = options.whole(f"frame_axis (0 for first, -1 for last) of {path}", axis, -1, 0)
-    compress = compress is not None and options.flag(f"compress for {path}", compress)
     if frames > 1 and (not field.shape or field.shape[axis] % frames):
         other_fits = field.shape and field.shape[-1 - axis] % frames == 0
         fix = (
@@ -66,8 +142,7 @@ def read_framing(field: Field, path: str, frames: object, axis: object, compress
             f"multiple of that, but {path} has shape {field.shape}. {fix}, or name the stacked leaves, as in "
             f"frame_stack={{'pixels': {frames}}}."
         )
-    last = axis == -1 and frames > 1 and len(field.shape) > 1
-    return Framing(frames, last, compress and as_held(field).nbytes // frames >= LEAST_COMPRESSED_BYTES)
+    return Framing(frames, axis == -1 and frames > 1 and len(field.shape) > 1)
 
 
 def default_axis(shape: Shape, frames: int) -> int:

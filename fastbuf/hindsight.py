@@ -88,6 +88,11 @@ class Hindsight(HasOptions):
                 "Hindsight gives a step one reward for its new goal, but this buffer has a reward_space. "
                 "Leave that out, and keep the vector as an extra."
             )
+        if any(layout.framings[k].store_as for k in self._leaves):
+            raise ValueError(
+                "reward_fn would judge rounded goals. Leave them out of store_as, as in "
+                "store_as={'observation': 'float16'}."
+            )
         framings = {
             layout.framings[k] if k in layout.paged or layout.obs[k].run else None for k in self._leaves
         }

@@ -23,7 +23,7 @@ FIXED = (
     *("capacity", "fields", "num_envs", "priority", "backend", "output", "device", "seed", "storage_dir"),
     *OF_PRIORITY,
 )
-FIXED_FOR_STEPS = (*FIXED, "extras", "frame_stack", "frame_axis", "compress", "reward_space")
+FIXED_FOR_STEPS = (*FIXED, "extras", "frame_stack", "frame_axis", "compress", "store_as", "reward_space")
 
 
 @eager

@@ -30,7 +30,8 @@ class ReplayBuffer(BaseBuffer, HasReturns):
     """Holds the newest `capacity` transitions of one or many envs, storing each observation once.
 
     A step *continues* its env's previous step if that one was neither terminated nor truncated,
-    `end_episode` and `clear` were not called in between, and `obs` equals its `next_obs` byte for byte.
+    `end_episode` and `clear` were not called in between, and `obs` equals its `next_obs` byte for byte, as
+    stored.
 
     From a drawn step t, a batch takes the k <= `n_step` stored steps that continue each other. It has
     `reward = sum(gamma**i * r[t + i])`, the last step's `next_obs`, `terminated` and `truncated`,
@@ -44,11 +45,13 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         extras: A dict of specs for further values of each step, which `add` takes by name.
         num_envs: The length of the env axis of `add`'s arguments, or None if they have no such axis.
         frame_stack: How many frames an observation holds, oldest first, so that each is stored once. For some
-            leaves of a dict: `{"pixels": 4}`.
+            leaves of a dict: `{"pixels": 4}`. For a flat observation with a history for each term: `Terms`.
         frame_axis: The axis that they are stacked on: 0, or -1 for `(H, W, k)` and `(H, W, k * C)`. By
             default an axis of exactly k, the first before the last, and otherwise 0.
         compress: Hold frames of 1 KiB or more losslessly compressed, with `fastbuf[compress]` on the CPU. For
             some leaves of a dict: `{"pixels": True}`.
+        store_as: `"float16"` or `"bfloat16"`, to round the observation's float32 leaves to nearest even and
+            hold them in two bytes. Batches stay float32. For some leaves of a dict: `{"critic": "float16"}`.
         n_step: The most steps in a return.
         gamma: The discount factor.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
@@ -79,6 +82,7 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         frame_stack: object = None,
         frame_axis: object = None,
         compress: object = False,
+        store_as: object = None,
         n_step: int = 1,
         gamma: float = 0.99,
         priority: Prioritized | None = None,
@@ -89,7 +93,7 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
         schema = Steps(
-            observation_space, action_space, extras, frame_stack, frame_axis, compress, reward_space
+            observation_space, action_space, extras, frame_stack, frame_axis, compress, reward_space, store_as
         )
         n_step, gamma = options.whole("n_step", n_step, 1), options.real("gamma", gamma, 0.0, 1.0)
         self._core = Core(
@@ -261,11 +265,7 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         ]
         if core.num_envs is not None:
             parts.append(f"num_envs={core.num_envs}")
-        if schema.frame_stack is not None:
-            parts.append(f"frame_stack={schema.frame_stack}")
-        parts += [
-            f"{name}={value}" for name in ("frame_axis", "compress") if (value := getattr(schema, name))
-        ]
+        parts += [f"{name}={value!r}" for name, value in schema.frame_options.items() if value]
         return [*parts, f"n_step={core.n_step}", f"gamma={core.gamma}"]
 
 

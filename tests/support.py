@@ -119,3 +119,22 @@ def played(backend, capacity=120, rounds=60, pace=(1, 0.7, 0.4), **options):
         obs, count = np.where(where[:, None], next_obs, obs), count + where.sum()
         obs[over], ends[over] = obs[over] * [1, 1, 0] + [0, 1, 0], rng.integers(1, 10, over.sum())
     return buffer
+
+
+def term_steps(terms, envs, resets=0.1, seed=0):
+    """Endless arguments of `add`, as a simulator gives them: a reset fills each history with one reading."""
+    rng = np.random.default_rng(seed)
+    shapes = list(zip(terms.steps, terms.widths, strict=True))
+
+    def readings():
+        return [rng.standard_normal((envs, 1, width), np.float32) for _, width in shapes]
+
+    def flat(histories):
+        return np.concatenate([history.reshape(envs, -1) for history in histories], axis=1)
+
+    old = [reading.repeat(steps, 1) for reading, (steps, _) in zip(readings(), shapes, strict=True)]
+    while True:
+        new = [np.concatenate([history[:, 1:], now], 1) for history, now in zip(old, readings(), strict=True)]
+        ended = rng.random(envs) < resets
+        yield [flat(old), rng.integers(9, size=envs), rng.random(envs, np.float32), flat(new), ended]
+        old = [np.where(ended[:, None, None], *pair) for pair in zip(readings(), new, strict=True)]

@@ -120,7 +120,7 @@ class Core(Source[S]):
         """Let the adviser see the counters after a call that has succeeded."""
         wait = _NEVER
         if not self.adviser.silent:
-            wait = self.adviser.review(self.counters(wait=self.adviser.early), self.n_step, envs)
+            wait = self.adviser.review(self, envs)
         self.until_review, self._until_bulk_review = 0 if self.aliased or self.watches else wait, wait
 
     def update(self, ids: object, fields: Mapping[str, object]) -> None:

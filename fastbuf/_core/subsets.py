@@ -16,8 +16,9 @@ from fastbuf._storage.layout import FIRST_FIELD, IDS
 from fastbuf._storage.protocol import Columns, pages_of
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
-from fastbuf._util import bfloat16, options
+from fastbuf._util import options
 from fastbuf.arrays import Array
+from fastbuf.fields import held_values
 
 _CHUNK_BYTES = 1 << 22
 _CHUNK_ROWS = 1 << 14
@@ -69,7 +70,7 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
         for episode, run in runs:
             env = int(envs[episode])
             if timesteps[episode] and ids[run.start] == firsts[episode]:
-                _resume(new, env, int(timesteps[episode]), batch, run.start)
+                resume(new, env, int(timesteps[episode]), batch, run.start)
             columns = [batch[column][run] for column in range(FIRST_FIELD, len(core.layout.inputs))]
             values = (None, None, None, None if priorities is None else priorities[run], *columns)
             new.store.add(values, run.stop - run.start, env)
@@ -107,13 +108,13 @@ def _chunks(
         episode += count or 1
 
 
-def _resume(new: Core[Steps], env: int, timestep: int, batch: Columns, row: int) -> None:
+def resume(new: Core[Steps], env: int, timestep: int, batch: Columns, row: int) -> None:
     """Make an env's first step continue an episode whose beginning is gone, as it does in the source."""
     s, head = new.store.state(), Head(newest=timestep - 1, steps=timestep, started=True, open=True)
     new.store.write(s.heads.address + env * ctypes.sizeof(Head), np.frombuffer(bytes(head), np.uint8))
     for k, (leaf, framing) in enumerate(zip(new.layout.obs, new.layout.framings, strict=True)):
         obs = np.ascontiguousarray(framing.unwoven(arrays.as_array("obs", batch[leaf.column][row : row + 1])))
-        obs = bfloat16.narrowed(obs) if leaf.bfloat16 else obs
+        obs = held_values(new.layout.inputs[leaf.column].field, obs)
         if k in new.layout.paged:
             obs = pages_of(new.store).put_heads(k, env, obs.reshape(-1).view(np.uint8))
         new.store.write(s.head_obs.address + env * s.obs_size + leaf.obs_offset, obs)

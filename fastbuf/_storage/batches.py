@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastbuf._storage.derived import ALL_DERIVED, LENGTHS, PART, RETURN_TO_GO
+from fastbuf._storage.derived import ALL_DERIVED, FIRST_GOAL, LENGTHS, PART, RETURN_TO_GO
 from fastbuf._storage.layout import ACROSS, FIRST_OBS, IDS, INSIDE, REWARD, WEIGHT, Layout
+from fastbuf._storage.structs import Leaf
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import Field, as_held, like, repeated
@@ -135,6 +136,12 @@ class BatchLayout:
 
     def has_positions(self, column: int) -> bool:
         return bool(self.window and self.positions[column] and column not in self._for_each_draw)
+
+    def columns_of(self, leaf: Leaf) -> list[int]:
+        """Those that are wanted of a leaf of the observation: in obs, next_obs and goal."""
+        goal = [self.extra + FIRST_GOAL + leaf.column - FIRST_OBS] if self.extra else []
+        columns = [leaf.column, leaf.next_column, *goal]
+        return [column for column in columns if column < len(self.fields) and self.positions[column]]
 
     def shape_of(self, shape: Shape, column: int) -> Shape:
         """That of a column's array, for draws of this shape."""

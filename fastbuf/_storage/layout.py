@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fastbuf._storage.structs import FrameRef, Head, Header, Leaf, offset_of
-from fastbuf.fields import Field, as_held, like
+from fastbuf._storage.structs import FrameRef, Head, Header, Leaf, Term, offset_of
+from fastbuf.fields import Field, as_held, is_halved, like
 from fastbuf.frames import Framing
 from fastbuf.priority import Prioritized
+from fastbuf.terms import Terms
 
 # A call passes its inputs, and receives its outputs, as one tuple with a column for each array.
 IDS, ENV_IDS, WHERE, PRIORITY = range(4)  # the first inputs
@@ -18,6 +19,9 @@ REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(FIRST_FIELD, FIRST_FIELD + 4)  
 
 # The bits of `Header.marks`. A placeholder is a next_obs that is not known. It ends its episode.
 IS_TRUNCATED, IS_PLACEHOLDER = 1, 2
+
+AS_BFLOAT16, AS_FLOAT16 = 1, 2
+_HALVES = {None: 0, "bfloat16": AS_BFLOAT16, "float16": AS_FLOAT16}
 
 # What an index holds: the starts of windows inside episodes or across them, or each env's steps by number.
 INSIDE, ACROSS, TRACKS = range(3)
@@ -106,7 +110,14 @@ class Layout:
         # The header has room for one reward. A vector of them is one more field, which reads then sum up.
         self.vector_reward = bool(stacks and self.inputs[REWARD].field.shape)
         plain += [REWARD] * self.vector_reward
-        frames = {c: sizes[c] // k for c, k in zip(obs, stacks, strict=True)}
+        self.terms = [
+            _terms(framing.terms, as_held(self.inputs[c].field).dtype.itemsize) if framing.terms else []
+            for c, framing in zip(obs, framings, strict=True)
+        ]
+        frames = {
+            c: sum(term.width for term in terms) or sizes[c] // k
+            for c, k, terms in zip(obs, stacks, self.terms, strict=True)
+        }
         # Observations follow the header, so that reading a successor touches the fewest cache lines.
         offsets, end = _pack(frames, ctypes.sizeof(Header) if stacks else 0)
         plain_offsets, end = _pack({c: sizes[c] for c in plain}, end)
@@ -119,13 +130,16 @@ class Layout:
         self.ring_size = capacity * self.row_size
         self.obs_size = _round_up(obs_end, max([1, *(_alignment(sizes[c]) for c in obs)]))
         self.obs = [
-            Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c], run)
-            for c, run in zip(obs, runs, strict=True)
+            Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c], run, frames=k)
+            for c, run, k in zip(obs, runs, stacks, strict=True)
         ]
-        self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c]) for c in plain]
+        self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c], frames=1) for c in plain]
         for leaf in self.obs + self.plain:
-            leaf.bfloat16 = self.inputs[leaf.column].field.bfloat16
-        self.has_bfloat16 = any(column.field.bfloat16 for column in columns)
+            field = self.inputs[leaf.column].field
+            leaf.item_size = as_held(field).dtype.itemsize
+            leaf.bfloat16, leaf.store_as = field.bfloat16, _HALVES[field.store_as]
+        # The size of each input that is rounded on its way in.
+        self.halved = [as_held(column.field).nbytes for column in columns if is_halved(column.field)]
         self.rewards = self.plain[-1] if self.vector_reward else Leaf(REWARD, 4, offset_of(Header, "reward"))
         # Small buffers get small pages, so that their pool is no larger than their ring.
         self.page_entries = max(1, min(_PAGE_BYTES // max(self.obs_size, 1), capacity // 8))
@@ -150,6 +164,14 @@ class Layout:
         """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
         tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes if self.priority else 0
         return self.ring_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
+
+
+def _terms(terms: Terms, item_size: int) -> list[Term]:
+    placed, start, offset = [], 0, 0
+    for items, steps in zip(terms.widths, terms.steps, strict=True):
+        placed.append(Term(start, offset, width := items * item_size, steps))
+        start, offset = start + width * steps, offset + width
+    return placed
 
 
 def _round_up(value: int, multiple: int) -> int:

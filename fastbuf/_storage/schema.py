@@ -79,14 +79,20 @@ class Steps:
         frame_axis: Any = None,
         compress: Any = False,
         reward: Any = None,
+        store_as: Any = None,
     ) -> None:
         obs, action = read_spec(obs, "obs"), read_spec(action, "action")
         self.extras = read_named_specs("extras", {} if extras is None else extras, RESERVED_EXTRAS)
         if "has_next" in self.extras:
             self.extras["has_next"] = _read_has_next(self.extras.pop("has_next"))  # which comes last
         stored = {name: spec for name, spec in self.extras.items() if name != "has_next"}
-        self.frame_stack, self.frame_axis, self.compress = frame_stack, frame_axis, compress
-        self.framings = read_framings(obs, frame_stack, frame_axis, compress)
+        self.frame_options = {
+            "frame_stack": frame_stack,
+            "frame_axis": frame_axis,
+            "compress": compress,
+            "store_as": store_as,
+        }
+        self.framings = read_framings(obs, **self.frame_options)
         self.fields: dict[str, Spec] = {
             "reward": Field() if reward is None else read_reward(reward),
             "terminated": Field((), "bool"),
@@ -99,6 +105,8 @@ class Steps:
         flags = ("terminated", "truncated")
         self.columns = [replace(c, broadcast=c.name in flags) for c in _columns(self.fields)]
         self.columns[len(self.columns) - ("has_next" in self.extras) :] = [HAS_NEXT]
+        for k, framing in enumerate(self.framings * 2, FIRST_OBS - FIRST_FIELD):  # obs, and then next_obs
+            self.columns[k] = replace(self.columns[k], field=framing.column(self.columns[k].field))
         numbers = _numbered(self.fields, FIRST_FIELD)
         self.names = {name: numbers[name] for name in STEP_FIELDS} | {"discount": DISCOUNT, "steps": STEPS}
         self.names |= numbers | {"ids": IDS, "weight": WEIGHT}
@@ -109,14 +117,10 @@ class Steps:
         self._of_extras, self._has_extras = nesting.flattener(stored, ""), bool(stored)
 
     @classmethod
-    def of(
-        cls, fields: dict[str, Any], frame_stack: Any = None, frame_axis: Any = None, compress: Any = False
-    ) -> "Steps":
+    def of(cls, fields: dict[str, Any], **frame_options: Any) -> "Steps":
         """From the `fields` of a buffer."""
         extras = {name: spec for name, spec in fields.items() if name not in STEP_FIELDS}
-        return cls(
-            fields["obs"], fields["action"], extras, frame_stack, frame_axis, compress, fields.get("reward")
-        )
+        return cls(fields["obs"], fields["action"], extras, reward=fields.get("reward"), **frame_options)
 
     def values(
         self,

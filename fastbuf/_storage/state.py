@@ -29,6 +29,9 @@ def new_state(layout: Layout, key: int, memory: Memory, rows: int) -> State:
     s = State(capacity=layout.capacity, row_size=layout.row_size, key=key)
     s.rows = Span(rows, layout.ring_size)
     s.plain = table(memory, layout.plain)
+    for leaf, terms in zip(layout.obs, layout.terms, strict=True):
+        if terms:
+            leaf.terms, s.history = table(memory, terms), max(s.history, leaf.frames)
     s.obs = table(memory, layout.obs)
     s.obs_size = layout.obs_size
     s.rewards = layout.rewards

@@ -84,6 +84,16 @@ class Head(Struct):
 
 
 @struct
+class Term(Struct):
+    """One part of a flat observation, in bytes. See `fastbuf.Terms`."""
+
+    start: Int  # of its history, within the leaf's value
+    offset: Int  # of its reading, within a frame
+    width: Int
+    steps: Int
+
+
+@struct
 class Leaf(Struct):
     """Where one field lies."""
 
@@ -94,7 +104,11 @@ class Leaf(Struct):
     next_column: Int  # observations only: the column of next_obs
     obs_offset: Int  # observations only: within a whole observation, in a head or in the pool
     run: Int  # observations only: see `Framing.run`. Heads and the pool hold one frame after the other.
+    terms: Span[Term]  # observations only. Heads and the pool hold such a value as it was given.
+    frames: Int32
+    item_size: Byte
     bfloat16: Flag
+    store_as: Byte  # AS_BFLOAT16 or AS_FLOAT16 if it is held so, and always read as float32
 
 
 @struct
@@ -198,6 +212,7 @@ class State(Struct):
     obs_size: Int
     rewards: Leaf  # in the header, unless they are a vector
     stacked: Flag
+    history: Int32  # the longest of any term, or 0
     has_next: Int  # that column of a call, or 0 if it has none
     flags_go_on: Flag  # whether an episode goes on after a flag, while a source's own episodes are copied in
     heads: Span[Head]

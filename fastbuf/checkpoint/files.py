@@ -26,7 +26,9 @@ def load(
     output: str | None = None,
     device: object = None,
     capacity: float | None = None,
+    frame_stack: object = None,
     compress: object = None,
+    store_as: object = None,
     storage_dir: str | PathLike[str] | None = None,
     progress: bool = False,
 ) -> Any:
@@ -38,7 +40,10 @@ def load(
         output: What batches hold. By default as saved, but `"numpy"` for `"cupy"` where there is no GPU.
         device: Where batches arrive. By default, where the data lives.
         capacity: By default as saved. A smaller one keeps the newest rows.
-        compress: The option of a `ReplayBuffer`, to convert its frames either way. By default as saved.
+        frame_stack: The option of a `ReplayBuffer`, to convert its observations, or 1 for no stacks. By
+            default as saved. A new one needs room for the saved rows too, in host memory or `storage_dir`.
+        compress: Likewise, but it needs no more room.
+        store_as: As `frame_stack`, with `"float32"` to round no further steps.
         storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.
         progress: Show a progress bar.
 
@@ -53,8 +58,8 @@ def load(
             output = "numpy" if m.output == "cupy" and (is_host(device) or not _has_gpu()) else m.output
         place = Place(backend, output, device, storage_dir)
         with with_progress(reader, "Loading", progress) as source:
-            core = restore.new_core(m, m.capacity if capacity is None else capacity, place, compress)
-            restore.fill(core, source)
+            given = {"frame_stack": frame_stack, "compress": compress, "store_as": store_as}
+            core = restore.converted(source, m.capacity if capacity is None else capacity, place, given)
     return attach(object.__new__(ReplayBuffer if m.has_steps else Buffer), core)
 
 

@@ -53,11 +53,12 @@ def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
             (name, HEADER_ARRAYS[f"rows/{name}"], Framing()) for name in ("reward", "terminated", "truncated")
         ]
     yield "field", "dtype", "shape", "size"
-    for name, field, (frames, last, compressed) in fields:
+    for name, field, (frames, last, compressed, terms, store_as) in fields:
         size = sum(sizes.pop(f"{table}/{name}", 0) for table in _TABLES)
         shape = f"{field.shape} in {frames} frames" if frames > 1 else str(field.shape)
         shape += " on the last axis" * last + ", LZ4" * compressed
-        yield name, dtype_name(field), shape, size_text(size)
+        shape += f" of {len(terms.widths)} terms" if terms else ""
+        yield name, dtype_name(field) + f" as {store_as}" * bool(store_as), shape, size_text(size)
     if sizes:
         yield "(bookkeeping)", "", "", size_text(sum(sizes.values()))
 

@@ -1,11 +1,12 @@
 """Make a buffer from a checkpoint. No kernel runs on it before everything that kernels trust is checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from fastbuf import nesting
+from fastbuf._core import restacking
 from fastbuf._core.core import Core
 from fastbuf._core.source import Place
 from fastbuf._storage.schema import Records, Steps
@@ -19,20 +20,31 @@ from fastbuf.fields import parts
 from fastbuf.frames import default_axis
 
 
-def new_core(m: Manifest, capacity: float, place: Place, compress: object = None) -> Core[Any]:
-    """An empty one with the manifest's fields and options, unless `compress` is given."""
+def converted(source: CheckpointSource, capacity: float, place: Place, given: dict[str, object]) -> Core[Any]:
+    """A checkpoint's buffer, with these options for its frames. None stands for the saved one."""
+    m = source.manifest
+    given = {name: value for name, value in given.items() if value is not None}
+    if not m.has_steps and (names := [name for name, value in given.items() if value is not False]):
+        raise ValueError(
+            f"{names[0]} is for the observations of a ReplayBuffer, and this is a Buffer. Leave it out."
+        )
+    core = new_core(m, capacity, place, **given)
+    # Only compression leaves the arrays of a file as they are.
+    pairs = zip(core.layout.framings, m.obs, strict=True)
+    if all(new._replace(compressed=old.framing.compressed) == old.framing for new, old in pairs):
+        fill(core, source)
+    else:
+        fill(saved := new_core(m, capacity, Place(output="numpy", storage_dir=place.storage_dir)), source)
+        restacking.copy_rows(saved, core)
+    return core
+
+
+def new_core(m: Manifest, capacity: float, place: Place, **changes: object) -> Core[Any]:
+    """An empty one with the manifest's fields and options, but for `changes` to those for frames."""
     fields, t = nesting.map_leaves(lambda leaf: leaf.field, m.fields), m.transitions
     schema: Any
     if m.has_steps:
-        obs = m.fields["obs"]
-        frame_stack = _option(obs, lambda leaf: leaf.frames if leaf.frames > 1 else None)
-        frame_axis = _option(obs, _axis)
-        compress = _option(obs, lambda leaf: leaf.framing.compressed) if compress is None else compress
-        schema = Steps.of(fields, frame_stack, frame_axis, compress)
-    elif compress is not None and compress is not False:
-        raise ValueError(
-            "compress is for the observations of a ReplayBuffer, and this is a Buffer. Leave it out."
-        )
+        schema = Steps.of(fields, **_frame_options(m) | changes)
     else:
         schema = Records(fields["action"], linked=True) if t else Records(fields)
     priority = m.priorities.options if m.priorities else None
@@ -42,6 +54,19 @@ def new_core(m: Manifest, capacity: float, place: Place, compress: object = None
     return core
 
 
+def _frame_options(m: Manifest) -> dict[str, object]:
+    """Those that the `ReplayBuffer` had."""
+    obs = m.fields["obs"]
+    return {
+        "frame_stack": _option(
+            obs, lambda leaf: (leaf.framing.terms or leaf.frames) if leaf.frames > 1 else None
+        ),
+        "frame_axis": _option(obs, _axis),
+        "compress": _option(obs, lambda leaf: leaf.framing.compressed),
+        "store_as": _option(obs, lambda leaf: leaf.framing.store_as),
+    }
+
+
 def _axis(leaf: StoredField) -> int | None:
     """The first axis is named only where it is not the default."""
     if leaf.framing.last:
@@ -49,7 +74,7 @@ def _axis(leaf: StoredField) -> int | None:
     return 0 if leaf.frames > 1 and default_axis(leaf.field.shape, leaf.frames) else None
 
 
-def _option(obs: StoredSpec, value_of: Callable[[StoredField], int | None]) -> object:
+def _option(obs: StoredSpec, value_of: Callable[[StoredField], Hashable]) -> object:
     """The shortest option that gives each leaf its value. None and False are the default."""
     values = set(map(value_of, nesting.leaves_of(obs)))
     if isinstance(obs, StoredField) or len(values) == 1:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from fastbuf._util import lz4, options
 from fastbuf.fields import MAX_DEPTH, Field, Spec, as_held, dtype_name, for_space, like, parts, repeated
 from fastbuf.frames import Framing, read_framing
+from fastbuf.terms import Terms
 
 _NAME = re.compile(r"[A-Za-z0-9-][\w/~-]*", re.ASCII)  # names that start with "_" are the format's own
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16")
@@ -34,14 +35,18 @@ class StoredField:
         return self.framing.frames
 
     @property
+    def held(self) -> Field:
+        return as_held(self.framing.column(self.field))
+
+    @property
     def whole(self) -> Field:
-        """What the pool and the heads hold: one frame after the other."""
-        return repeated(self.frame, self.frames) if self.framing.last else as_held(self.field)
+        """What the pool and the heads hold: one frame after the other, or terms as they were given."""
+        return repeated(self.frame, self.frames) if self.framing.last else self.held
 
     @property
     def frame(self) -> Field:
         """What a row holds: the whole value, or the oldest frame of a stack."""
-        return like(as_held(self.field), self.framing.frame_shape(self.field.shape))
+        return like(self.held, self.framing.frame_shape(self.field.shape))
 
 
 StoredSpec: TypeAlias = StoredField | dict[Hashable, "StoredSpec"] | tuple["StoredSpec", ...]
@@ -87,7 +92,8 @@ def to_json(nested: StoredSpec | dict[str, StoredSpec], objects: list[Hashable] 
         "shape": nested.field.shape,
         "dtype": dtype_name(nested.field),
         "default": nested.default,
-        "frames": nested.frames,
+        "frames": asdict(nested.framing.terms) if nested.framing.terms else nested.frames,
+        **({"store_as": nested.framing.store_as} if nested.framing.store_as else {}),
         **({"from_float64": True} if nested.field.from_float64 else {}),
         **({"frame_axis": -1} if nested.framing.last else {}),
         **({"lz4_bytes": nested.lz4_bytes} if nested.framing.compressed else {}),
@@ -136,16 +142,18 @@ def from_json(node: Any, objects: list[Hashable], depth: int = 0) -> Any:
         raise ValueError(f"the shape {field.shape} is too large")
     if node["default"] is not None:
         options.choice("default", node["default"], ("scalar", "array"))
-    framing = read_framing(field, node["name"], node["frames"], node.get("frame_axis") or 0)
+    frames = Terms(**node["frames"]) if isinstance(node["frames"], dict) else node["frames"]
+    framing = read_framing(
+        field, node["name"], frames, node.get("frame_axis") or 0, None, node.get("store_as")
+    )
+    if framing.store_as != node.get("store_as") or (framing.terms and "lz4_bytes" in node):
+        raise ValueError("a field cannot be stored as it says")
+    stored = StoredField(node["name"], field, node["default"], framing)
     if "lz4_bytes" not in node:
-        return StoredField(node["name"], field, node["default"], framing)
-    options.whole(
-        "the bytes of a compressed frame", as_held(field).nbytes // framing.frames, 1, lz4.MAX_BYTES
-    )
+        return stored
+    options.whole("the bytes of a compressed frame", stored.frame.nbytes, 1, lz4.MAX_BYTES)
     in_rows, in_pool = (options.whole("lz4_bytes", size, 0, 2**62) for size in node["lz4_bytes"])
-    return StoredField(
-        node["name"], field, node["default"], framing._replace(compressed=True), (in_rows, in_pool)
-    )
+    return replace(stored, framing=framing._replace(compressed=True), lz4_bytes=(in_rows, in_pool))
 
 
 def _key_from_json(key: object, objects: list[Hashable]) -> Hashable:

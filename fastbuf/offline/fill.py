@@ -9,17 +9,17 @@ import numpy as np
 
 from fastbuf import arrays
 from fastbuf._core import core_of
-from fastbuf._util import bfloat16
 from fastbuf.arrays import Array
 from fastbuf.errors import BufferWarning
-from fastbuf.fields import Field, Spec
+from fastbuf.fields import Field, Spec, held_values
 from fastbuf.nesting import flatten, leaves_of, map_leaves
 from fastbuf.offline.steps import StepChunk
 from fastbuf.replay import ReplayBuffer
 
 
 def fill(buffer: ReplayBuffer, chunks: Iterator[StepChunk]) -> None:
-    obs, core = buffer.fields["obs"], core_of(buffer)
+    core = core_of(buffer)
+    obs = map_leaves(lambda column: core.layout.inputs[column].field, core.schema.names["obs"])
     for chunk in chunks:
         if not (rows := len(chunk.starts)):
             continue
@@ -61,4 +61,4 @@ def _hidden_starts(chunk: StepChunk, spec: Spec) -> Array:
 def _as_stored(rows: Array, field: Field) -> Array:
     """The bytes that a buffer compares."""
     values = arrays.cast("obs", rows, field.dtype).reshape(len(rows), -1)
-    return (bfloat16.narrowed(values) if field.bfloat16 else values).view(np.uint8)
+    return held_values(field, values).view(np.uint8)

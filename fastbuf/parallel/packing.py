@@ -10,8 +10,8 @@ from fastbuf import nesting
 from fastbuf._storage import inputs
 from fastbuf._storage.layout import FIRST_FIELD, PRIORITY, WHERE, ColumnSpec, Layout
 from fastbuf._storage.protocol import Columns
-from fastbuf.arrays import EXACT_INTEGERS, SHORT_DOT, Array, Shape, surely_below
-from fastbuf.fields import ALWAYS_TOLERATED
+from fastbuf.arrays import EXACT_INTEGERS, HALF_LIMITS, SHORT_DOT, Array, Shape, surely_below
+from fastbuf.fields import ALWAYS_TOLERATED, is_halved
 from fastbuf.parallel.ring import HAS_PRIORITY, PRESENT, Ring
 
 _FLOATS = frozenset({float, np.float64, np.float32})
@@ -46,10 +46,12 @@ class Packer:
         for index, array in enumerate(ring.columns, FIRST_FIELD):
             shapes = (array.shape[1:],) if ring.lanes > 1 else (array.shape[2:], array.shape[1:])
             column = layout.inputs[index]
-            # The ring holds bfloat16 as float32, but a value too large for it must be refused here.
-            same = None if column.field.bfloat16 else array.dtype
-            # No float32, float64 or bfloat16 column refuses a value below this size.
+            # The ring holds float32 that is yet to be rounded, but a value too large must be refused here.
+            same = None if is_halved(column.field) else array.dtype
+            # No column that is float32 or float64 in the ring refuses a value below this size.
             small = ALWAYS_TOLERATED if column.field.from_float64 else float(EXACT_INTEGERS)
+            if column.field.store_as == "float16":
+                small = HALF_LIMITS["float16"][0]
             self._routes.append((array, same, shapes, *_scalar_route(column, array), small, index))
         self._marks: Any = ring.marks if ring.lanes > 1 else ring.marks.reshape(-1).data
         self._limit = layout.priority.limit if layout.priority else -1.0

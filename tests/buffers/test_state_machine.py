@@ -27,7 +27,7 @@ from model import Model, ReplayModel, map_leaves
 from read_rules import RowRules, StepRules
 from support import assert_same, held, host, listed, make_buffer, make_replay
 
-from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized, load
+from fastbuf import EmptyBufferError, Field, Hindsight, Mix, Prioritized, Terms, load
 from fastbuf.backends.cuda.graphs import CupyGraphs
 from fastbuf.fields import like
 
@@ -78,6 +78,16 @@ FRAMES = [
     (
         {"left": Field((2, 9, 6), "uint8"), "state": (Field(), Field((), "bool")), "depth": Field((3, 5, 3))},
         {"left": 2, "depth": 3},
+    ),
+]
+HISTORIES = [
+    (Field((12,)), Terms([1, 2, 1], 3)),
+    (Field((1, 16), "uint8"), Terms([3, 1, 2, 1], [2, 5, 1, 3])),
+    (Field((9,), "bfloat16"), Terms([1, 3], [3, 2])),
+    (Field((40,), "float64"), Terms([2], 20)),
+    (
+        {"policy": Field((7,), "float16"), "pixels": Field((2, 5, 2), "uint8"), "critic": Field((8,))},
+        {"policy": Terms([1, 1], [1, 6]), "pixels": 2, "critic": Terms([1, 3], 2)},
     ),
 ]
 FEWER = settings(max_examples=settings().max_examples // 3)
@@ -566,6 +576,14 @@ class ReplayMachine(StepRules, CommonRules):
     def shifted(self, stack, fresh, depth):
         if depth == 1 or self.rarely():
             return fresh
+        if isinstance(depth, Terms):
+            newer, start = fresh.copy().reshape(-1), 0
+            for width, steps in zip(depth.widths, depth.steps, strict=True):
+                newer[start:][: width * (steps - 1)] = stack.reshape(-1)[
+                    start + width : start + width * steps
+                ]
+                start += width * steps
+            return newer.reshape(stack.shape)
         axis = self.frame_axis
         return np.concatenate([*np.split(stack, depth, axis)[1:], np.split(fresh, depth, axis)[0]], axis)
 
@@ -829,6 +847,29 @@ class FramesMachine(ReplayMachine):
 
 class CompressedMachine(FramesMachine):
     compressions = (True, True, True, False)
+
+
+class TermsMachine(FramesMachine):
+    @initialize(
+        capacity=capacities,
+        observation=st.sampled_from(HISTORIES),
+        num_envs=st.sampled_from([None, 1, 2, 14]),
+        n_step=n_steps,
+        priority=prioritized | st.none(),
+        upset=st.sampled_from([0.1, 0.02, 0.3]),
+        seed=seeds,
+    )
+    def build(self, capacity, observation, num_envs, n_step, priority, upset, seed):
+        super().build(capacity, observation, num_envs, n_step, priority, upset, seed)
+
+
+def test_random_programs_with_terms_match_the_model(backend):
+    run_state_machine_as_test(lambda: TermsMachine(backend), settings=FEWER)
+
+
+@pytest.mark.capture
+def test_random_programs_with_terms_and_graphs_match_the_model(cupy):
+    run_state_machine_as_test(lambda: TermsMachine("cupy", CupyGraphs()), settings=FEWER)
 
 
 def test_random_programs_with_channels_last_match_the_model(backend):

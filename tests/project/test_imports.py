@@ -16,7 +16,7 @@ TREES = {
 # Each may import from its own layer and from those before it. The longest name that fits a module counts.
 LAYERS = [
     ("errors", "_old_paths", "_util"),
-    ("arrays", "envs", "fields", "frames", "nesting", "priority", "report"),
+    ("arrays", "envs", "fields", "frames", "nesting", "priority", "report", "terms"),
     ("_delivery.derived", "_delivery.moves", "_delivery.to_jax", "_delivery.to_tensordict"),
     ("batch",),
     ("_storage",),

@@ -1,4 +1,4 @@
-"""What a gathered batch may still need: its derived fields, and zeros for its padding."""
+"""What a gathered batch may still need: its derived fields, zeros for its padding, and float32."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from fastbuf._storage.derived import ENV_ID, RETURN_TO_GO, TIMESTEP, VALID
 from fastbuf._storage.layout import WEIGHT
 from fastbuf._storage.structs import Span
 from fastbuf.backends.cpu.intake import array_bytes
+from fastbuf.backends.cpu.lowering.halves import widen
 from fastbuf.backends.cpu.lowering.intrinsics import as_flags, as_float32s, as_floats, as_ints, part, zero
 from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.outputs import Outputs, copied_ids, entry_in, extra, outputs_at, point_columns
@@ -81,4 +82,9 @@ def blank_padding(outputs: int, arrays: Object) -> bool:
             size = len(out.columns[column]) // len(valid)
             zero(part(out.columns[column], first * size, (stop - first) * size))
         stop += 1
+    return True
+
+
+def widen_column(singles: Object, halves: Object, is_bfloat16: bool) -> bool:
+    widen(array_bytes(singles, 4), array_bytes(halves, 4), is_bfloat16)
     return True

@@ -239,9 +239,29 @@ def copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None
         if header.unshifted:
             whole = pool_entry(s, header.pool + header.broke)
             break
-        copy(part(target, done, leaf.frame), part(row_bytes(s, row), leaf.offset, leaf.frame))
-        done += leaf.frame
-        if done == leaf.size:
+        frame = part(row_bytes(s, row), leaf.offset, leaf.frame)
+        if len(leaf.terms):
+            _copy_readings(leaf, target, done, frame, False)
+        else:
+            copy(part(target, done * leaf.frame, leaf.frame), frame)
+        done += 1
+        if done == leaf.frames:
             return
         after = True
-    copy(part(target, done, leaf.size - done), part(whole, leaf.obs_offset, leaf.size - done))
+    if len(leaf.terms):
+        _copy_readings(leaf, target, done, part(whole, leaf.obs_offset, leaf.size), True)
+    else:
+        rest = leaf.size - done * leaf.frame
+        copy(part(target, leaf.size - rest, rest), part(whole, leaf.obs_offset, rest))
+
+
+@kernel
+def _copy_readings(leaf: Leaf, target: Bytes, done: int, source: Bytes, is_whole: bool) -> None:
+    """After `done` readings of each term, its next one from a frame, or all the rest from a whole value."""
+    for k in range(len(leaf.terms)):
+        term = leaf.terms[k]
+        if done < term.steps:
+            start, size = (
+                (term.start, (term.steps - done) * term.width) if is_whole else (term.offset, term.width)
+            )
+            copy(part(target, term.start + done * term.width, size), part(source, start, size))

@@ -7,16 +7,16 @@ come back converted. `objects.py` says where the values lie in those objects.
 
 import ctypes
 import math
-import sys
 
 import numpy as np
 
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, IDS, Layout
 from fastbuf._storage.state import Memory, table
 from fastbuf._storage.structs import Bytes, Flag, Float, Int, Span, Struct, struct
-from fastbuf._util import bfloat16
 from fastbuf.arrays import EXACT_INTEGERS, squeezed
+from fastbuf.backends.cpu.lowering.halves import narrow
 from fastbuf.backends.cpu.lowering.intrinsics import (
+    address_of,
     as_flags,
     as_float32s,
     as_floats,
@@ -31,15 +31,13 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_ITEMS, ArrayBody, DtypeBody
-from fastbuf.fields import SPACE_TOLERANCE, as_held
+from fastbuf.fields import SPACE_TOLERANCE, as_held, held_name, held_values, is_halved
 
 # The types that are cast here. NumPy casts the others.
 _CAST_TYPES = (np.float32, np.float64, np.int64, np.int32, np.uint8, np.bool_)
 FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL = range(len(_CAST_TYPES))
-OTHER, BFLOAT16 = -1, len(_CAST_TYPES)  # no input is read as bfloat16
+OTHER, BFLOAT16, FLOAT16 = -1, len(_CAST_TYPES), len(_CAST_TYPES) + 1  # these two are rounded from float32
 _ITEM_SIZES = tuple(np.dtype(scalar_type).itemsize for scalar_type in _CAST_TYPES)
-_NAN, _LOW = bfloat16.NAN, int(sys.byteorder == "big")
-_INFINITY = 0x7F80  # of bfloat16
 
 # Larger casts are left to NumPy, whose overhead no longer counts by then.
 _SCRATCH_BYTES = 1 << 20
@@ -63,7 +61,7 @@ class Expected(Struct):
     """What one input column takes."""
 
     scalar_type: Int
-    type_code: Int  # its place in `_CAST_TYPES`, or OTHER or BFLOAT16
+    type_code: Int  # its place in `_CAST_TYPES`, or OTHER, BFLOAT16 or FLOAT16
     shape: Span[Int]  # without axes of length 1
     items: Int
     size: Int
@@ -102,11 +100,12 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
         field = column.field
         default = field.default_bytes()
         type_code = _CAST_TYPES.index(field.dtype.type) if field.dtype.type in _CAST_TYPES else OTHER
-        if field.bfloat16:
-            default, type_code = bfloat16.narrowed(np.frombuffer(default, np.float32)).tobytes(), BFLOAT16
+        if is_halved(field):
+            default = held_values(field, np.frombuffer(default, np.float32)).tobytes()
+            type_code = BFLOAT16 if held_name(field) == "bfloat16" else FLOAT16
         expected.append(
             Expected(
-                scalar_type=0 if field.bfloat16 else id(field.dtype.type),
+                scalar_type=0 if is_halved(field) else id(field.dtype.type),
                 type_code=type_code,
                 shape=ints(squeezed(field.shape)),
                 items=math.prod(field.shape),
@@ -117,10 +116,11 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
                 broadcast=column.broadcast,
             )
         )
+    scratch = _SCRATCH_BYTES + layout.envs * sum(layout.halved)  # so that no add of all envs needs more
     return Intake(
         expected=table(memory, expected),
         sources=table(memory, [HostInput()] * len(expected)),
-        scratch=Span(memory.empty(_SCRATCH_BYTES), _SCRATCH_BYTES),
+        scratch=Span(memory.empty(scratch), scratch),
         nodes=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
         numbers=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
         cast_types=ints(tuple(map(id, _CAST_TYPES))),
@@ -266,6 +266,8 @@ def _cast(target: Bytes, expected: Expected, source: Bytes, type_code: int, item
             as_float32s(target)[i] = number
             lost |= _error(number) >= tolerance
         return not lost
+    if type_code == FLOAT32 and expected.type_code >= BFLOAT16:
+        return _narrowed(target, source, expected)
     for i in range(items):
         if type_code == FLOAT32:
             number = as_float32s(source)[i]
@@ -287,6 +289,12 @@ def _cast(target: Bytes, expected: Expected, source: Bytes, type_code: int, item
 
 
 @kernel
+def _narrowed(target: Bytes, singles: Bytes, expected: Expected) -> bool:
+    """Kept apart, so that its loops are compiled once."""
+    return narrow(target, singles, expected.type_code == BFLOAT16)
+
+
+@kernel
 def _error(number: float) -> float:
     """How far float32 moves a number. For an infinity or NaN that is NaN, which reaches no tolerance."""
     return abs(number - float(np.float32(number)))
@@ -301,13 +309,10 @@ def _put(target: Bytes, expected: Expected, i: int, number: float) -> bool:
     if type_code == FLOAT64:
         as_floats(target)[i] = number
         return True
-    if type_code == BFLOAT16:  # as `bfloat16.narrowed`
-        word = block_of_ints()
-        as_float32s(word)[0] = number
-        bits = as_int32s(word)[0]
-        bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if number == number else bits >> 16 & 0x8000 | _NAN
-        target[2 * i + _LOW], target[2 * i + 1 - _LOW] = bits, bits >> 8
-        return bool(bits & 0x7FFF != _INFINITY or abs(number) == math.inf)
+    if type_code >= BFLOAT16:
+        single = bytes_at(address_of(block_of_ints()), 4)
+        as_float32s(single)[0] = number
+        return _narrowed(part(target, 2 * i, 2), single, expected) and _error(number) != math.inf
     if not abs(number) < EXACT_INTEGERS:
         return False
     whole = int(number)

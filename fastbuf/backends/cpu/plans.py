@@ -3,14 +3,12 @@
 import ctypes
 from typing import Any, Protocol
 
-import numpy as np
-
 from fastbuf._delivery.upload import HostHandoff
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.derived import COPIED, DERIVED, FIRST_GOAL, RETURN_TO_GO
-from fastbuf._storage.layout import IDS, REWARD, Layout
+from fastbuf._storage.layout import AS_BFLOAT16, IDS, REWARD, Layout
 from fastbuf.arrays import Shape
-from fastbuf.backends.cpu import gather, uneven
+from fastbuf.backends.cpu import finishing, gather, uneven
 from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
@@ -55,9 +53,11 @@ class CpuPlan:
         fill = compiled(uneven.fill if by_entry else gather.fill)
         self.fill = summing(fill) if layout.vector_reward and batch.positions[REWARD] else fill
         self.blanks = zeros and not by_entry
-        wide = [
-            c for c, field in enumerate(batch.fields) if field.bfloat16 and field.nbytes and not batch.narrow
-        ]
+        wide = {c: True for c, f in enumerate(batch.fields) if f.bfloat16 and f.nbytes and not batch.narrow}
+        for leaf in layout.obs:
+            wide |= dict.fromkeys(
+                batch.columns_of(leaf) if leaf.store_as else (), leaf.store_as == AS_BFLOAT16
+            )
         self.destination: Destination = Widening(handoff, wide) if wide else handoff
         filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
         self.derives = any(filled[each.column] for each in DERIVED.values() if each.column != RETURN_TO_GO)
@@ -72,20 +72,22 @@ class CpuPlan:
 
 
 class Widening:
-    """Gives the kernels room for the bits of bfloat16 columns, and makes them float32 on the way out."""
+    """Has the kernels gather values of two bytes into the later half of their column, and widens them there.
 
-    def __init__(self, inner: Destination, columns: list[int]) -> None:
-        self._inner, self._columns = inner, columns
+    `columns` tells for each whether they are bfloat16.
+    """
+
+    def __init__(self, inner: Destination, columns: dict[int, bool]) -> None:
+        self._inner, self._columns, self._widen = inner, columns, compiled(finishing.widen_column)
 
     def take(self, shape: Shape, out: Batch | None) -> Any:
         memory = self._inner.take(shape, out)
         arrays = list(memory[0])
         for column in self._columns:  # kernels count its bytes in float32s
-            arrays[column] = np.empty(-(-arrays[column].size // 2), np.float32)
+            arrays[column] = arrays[column].reshape(-1)[arrays[column].size // 2 :]
         return tuple(arrays), memory
 
     def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Any:
-        for column in self._columns:
-            wide = memory[1][0][column].reshape(-1).view(np.uint32)
-            np.left_shift(memory[0][column].view(np.uint16)[: len(wide)], 16, out=wide, dtype=np.uint32)
+        for column, is_bfloat16 in self._columns.items():
+            self._widen(memory[1][0][column], memory[0][column], is_bfloat16)
         return self._inner.deliver(memory[1], shape, out)

@@ -166,6 +166,22 @@ def _from(data: Bytes, offset: int) -> Bytes:
 
 
 @kernel
+def not_shifted(leaf: Leaf, obs: HostInput, after: HostInput, i: int, count: int) -> int:
+    """A bit for each of `count` input rows from i on, set unless its next_obs is its obs a frame later."""
+    found = 0
+    for k in range(max(len(leaf.terms), 1)):
+        start, width, steps = 0, leaf.frame, leaf.frames
+        if len(leaf.terms):
+            start, width, steps = leaf.terms[k].start, leaf.terms[k].width, leaf.terms[k].steps
+        newer, older = (
+            _from(obs.data, i * obs.stride + start + width),
+            _from(after.data, i * after.stride + start),
+        )
+        found |= differing(newer, obs.stride, older, after.stride, (steps - 1) * width, count)
+    return found
+
+
+@kernel
 def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int, one_env: bool) -> bool:
     """Decide what goes to the pool, given the `oldest` id after this call. False if it needs more pages."""
     id_, end, heads, i = s.count, s.pool.end, s.heads, 0
@@ -188,8 +204,7 @@ def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int,
             )
             differ |= differing(own, obs.stride, before, stride, leaf.size, count)
             if leaf.frame < leaf.size:
-                newer, older = _from(own, leaf.frame), _from(after.data, i * after.stride)
-                unshifted |= differing(newer, obs.stride, older, after.stride, leaf.size - leaf.frame, count)
+                unshifted |= not_shifted(leaf, obs, after, i, count)
         for j in range(count if differ | unshifted else 0):
             plan, head = plans[i + j], heads[env if one_env else env + j]
             started = chained or head.started
@@ -255,9 +270,11 @@ def write_rows(
             for k in range(len(s.obs) + len(s.plain)):
                 leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
                 source, target = sources[leaf.column], _from(s.rows, row * size + leaf.offset)
-                copy_rows(
-                    target, size, _from(source.data, i * source.stride), source.stride, leaf.frame, count
-                )
+                values = _from(source.data, i * source.stride)
+                if len(leaf.terms):
+                    _copy_oldest_readings(leaf, target, size, values, source.stride, count)
+                else:
+                    copy_rows(target, size, values, source.stride, leaf.frame, count)
         if not one_env or i + count == len(plans):  # of one env's steps, only the last is left in its head
             first = i + count - 1 if one_env else i
             for k in range(len(s.obs)):
@@ -271,6 +288,13 @@ def write_rows(
         id_ += count
         i += count
     s.count = id_
+
+
+@kernel
+def _copy_oldest_readings(leaf: Leaf, rows: Bytes, size: int, values: Bytes, stride: int, count: int) -> None:
+    for k in range(len(leaf.terms)):
+        term = leaf.terms[k]
+        copy_rows(_from(rows, term.offset), size, _from(values, term.start), stride, term.width, count)
 
 
 @inlined

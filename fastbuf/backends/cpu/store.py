@@ -118,10 +118,10 @@ class CpuStore:
         return result
 
     def _rounding(self, rows: int, run: Callable[..., int], args: tuple[Any, ...]) -> int:
-        """Call a kernel on converted inputs. Only it can round them to bfloat16, so it gets room for all."""
-        if not self._layout.has_bfloat16:
+        """Call a kernel on converted inputs. Only it can round them to two bytes, so it gets room for all."""
+        if not self._layout.halved:
             return run(*args)
-        size = sum(rows * c.field.nbytes // 2 + 8 for c in self._layout.inputs if c.field.bfloat16)
+        size = sum(rows * nbytes + 8 for nbytes in self._layout.halved)
         room, usual = np.empty(size, np.uint8), Span[int].from_buffer_copy(self._intake_struct.scratch)
         try:
             self._intake_struct.scratch = Span(room.ctypes.data, size)

@@ -66,6 +66,7 @@ class Kind(IntEnum):
     BFLOAT16 = 11
     FLOAT32 = 12
     FLOAT64 = 13
+    ROUNDED_FLOAT16 = 14  # only a target: float16 by way of float32
 
 
 class Origin(IntEnum):

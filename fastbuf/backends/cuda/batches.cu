@@ -5,10 +5,11 @@ struct Place {
     i64 outer, within;
 };
 
-// Where a leaf's value goes, if anywhere. It is `wide` if it takes bfloat16 as float32.
+// Where a leaf's value goes, if anywhere. If it takes two bytes as float32, `half` is AS_BFLOAT16 or
+// AS_FLOAT16.
 struct Target {
     u8* data;
-    bool wide;
+    u8 half;
 };
 
 struct Outputs : BatchMemory {
@@ -39,11 +40,10 @@ struct Outputs : BatchMemory {
                      (place.outer * column.positions + place.within) * size);
     }
     __device__ Target target(const Copy& copy, Place place) const {
-        bool wide = copy.leaf.bfloat16 && grid.widens;
-        if (copy.last && place.within < (grid.width - 1) * inner) return {nullptr, wide};
-        return {
-            target(copy.column, {place.outer, place.within + copy.last * inner}, copy.leaf.size << wide), wide
-        };
+        u8 half = copy.leaf.bfloat16 && grid.widens ? AS_BFLOAT16 : copy.leaf.store_as;
+        if (copy.last && place.within < (grid.width - 1) * inner) return {nullptr, half};
+        i64 size = copy.leaf.size << (half > 0);
+        return {target(copy.column, {place.outer, place.within + copy.last * inner}, size), half};
     }
     template <class T> __device__ void put(i64 index, Place place, T value) const {
         if (u8* at = target(columns[index], place, sizeof(T))) *(T*)at = value;

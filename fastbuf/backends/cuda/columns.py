@@ -85,7 +85,7 @@ def _copies(layout: Layout, batch: BatchLayout, columns: list[BatchColumn]) -> l
 
     def want(leaf: Leaf, column: int, origin: Origin, last: bool = False) -> None:
         if leaf.size and column < len(columns) and columns[column].positions:
-            copies.append(Copy(leaf, columns[column], origin, leaf.size // leaf.frame, last))
+            copies.append(Copy(leaf, columns[column], origin, leaf.frames, last))
 
     for number, leaf in enumerate(layout.obs):
         want(leaf, leaf.column, Origin.OBS)

@@ -8,7 +8,7 @@ from fastbuf._storage.structs import State
 from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.arguments import Fault
 from fastbuf.errors import EmptyBufferError
-from fastbuf.fields import dtype_name, space_advice
+from fastbuf.fields import held_name, space_advice
 
 _FOUND_NOTHING = "found nothing, and gave ids of -1."
 _LATE = "An earlier call was given device"
@@ -83,7 +83,7 @@ class Faults:
         elif field.from_float64:
             fault_text, fix = "that float32 cannot hold to within 0.5", space_advice(field)
         elif field.dtype.kind == "f":
-            fault_text = f"that {dtype_name(field)} cannot hold, as they would become infinite"
+            fault_text = f"that {held_name(field)} cannot hold, as they would become infinite"
             fix = "Scale or clip them, or declare a dtype that holds them."
         else:
             fault_text = f"that {field.dtype} cannot hold"

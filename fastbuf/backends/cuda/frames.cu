@@ -11,11 +11,6 @@ constexpr int IN_ROW = -1;
 struct Frame {
     const u8* data;
     int index;
-
-    __device__ const u8* of(const Leaf& leaf) const {
-        if (!data) return nullptr;
-        return data + (index == IN_ROW ? leaf.offset : leaf.obs_offset + index * leaf.frame);
-    }
 };
 
 // What a row itself holds. Row -1 gives zeros.
@@ -42,16 +37,38 @@ __device__ Frame next_frame(const State& s, Frame frame) {
 
 __device__ Frame first_next_frame(const State& s, i64 row) { return next_frame(s, in_row(s, row)); }
 
+// The term that has byte `at` of a leaf's frame, or `in_value` of its whole value.
+__device__ const Term& term_at(const Leaf& leaf, u32 at, bool in_value) {
+    u32 low = 0;
+    for (u32 high = leaf.terms.count; high - low > 1;) {
+        u32 middle = (low + high) >> 1;
+        if ((in_value ? leaf.terms[middle].start : leaf.terms[middle].offset) > at) high = middle;
+        else low = middle;
+    }
+    return leaf.terms[low];
+}
+
 // Write frame `number` of a leaf's value.
-__device__ void put_frame(Target target, const Leaf& leaf, u32 number, const u8* source, Lane lane) {
+__device__ void put_frame(Target target, const Leaf& leaf, u32 number, Frame frame, Lane lane) {
     u32 size = leaf.frame;
-    if (!leaf.run && !target.wide) return copy(target.data + number * size, source, size, lane);
+    bool in_row = frame.index == IN_ROW, wide = target.half;
+    i64 start = in_row ? leaf.offset : leaf.obs_offset + (leaf.terms.count ? 0 : frame.index * size);
+    const u8* source = frame.data ? frame.data + start : nullptr;
+    if (!leaf.run && !wide && !leaf.terms.count) return copy(target.data + number * size, source, size, lane);
     // In a channels-last stack, the other frames lie between its runs.
-    u32 run = leaf.run ? leaf.run : size, gap = u32(leaf.size) / size * run - run;
-    u32 width = target.wide ? 2 : min(run & -run, 8u);
+    u32 run = leaf.run ? leaf.run : size, gap = leaf.frames * run - run;
+    u32 width = wide ? 2 : leaf.terms.count ? leaf.item_size : min(run & -run, 8u);
     each_word(size, width, lane, [&](u32 at) {
+        u32 to = number * run + at + at / run * gap;
+        if (leaf.terms.count) {
+            const Term& term = term_at(leaf, at, false);
+            if (number >= term.steps) return;
+            u32 oldest = at + u32(term.start - term.offset);
+            to = oldest + number * u32(term.width);
+            if (!in_row) at = oldest + frame.index * u32(term.width);
+        }
         u64 bits = source ? load_bits(source + at, width) : 0;
-        u8* place = target.data + ((number * run + at + at / run * gap) << target.wide);
-        store_bits(place, width << target.wide, target.wide ? bits << 16 : bits);
+        if (wide) bits = target.half == AS_BFLOAT16 ? bits << 16 : half_to_single(u32(bits));
+        store_bits(target.data + (i64(to) << wide), width << wide, bits);
     });
 }

@@ -129,8 +129,8 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCK, RESIDENT_BLOCKS) gather
             team.each_piece(count * frames, copy.leaf.frame, [&](u32 piece, Lane lane) {
                 u32 step = frames == 1 ? piece : piece / frames, number = piece - step * frames;
                 const Target target = out.target(copy, steps.places[step]);
-                const u8* source = steps.get(copy.origin, step * out.depth + number).of(copy.leaf);
-                if (target.data) put_frame(target, copy.leaf, first + number, source, lane);
+                const Frame frame = steps.get(copy.origin, step * out.depth + number);
+                if (target.data) put_frame(target, copy.leaf, first + number, frame, lane);
             });
         }
     }

@@ -4,8 +4,8 @@
 __device__ void copy_next_obs(const State& s, const Leaf& leaf, i64 row, Target target, Lane lane) {
     Frame frame = in_row(s, row);
 #pragma unroll 1
-    for (u32 number = 0; target.data && number * leaf.frame < leaf.size; number++)
-        put_frame(target, leaf, number, (frame = next_frame(s, frame)).of(leaf), lane);
+    for (u32 number = 0; target.data && number < leaf.frames; number++)
+        put_frame(target, leaf, number, frame = next_frame(s, frame), lane);
 }
 
 // For ids that were chosen: copy out what the caller's functions need. `goals` gets each one's row, or -1 if

@@ -3,7 +3,8 @@
 // The size of an element, as a power of two.
 __device__ int size_bits(int kind) {
     if (kind == BOOL || kind == UINT8 || kind == INT8) return 0;
-    if (kind == UINT16 || kind == INT16 || kind == FLOAT16 || kind == BFLOAT16) return 1;
+    if (kind == UINT16 || kind == INT16 || kind == FLOAT16 || kind == BFLOAT16 || kind == ROUNDED_FLOAT16)
+        return 1;
     return kind == UINT32 || kind == INT32 || kind == FLOAT32 ? 2 : 3;
 }
 
@@ -59,6 +60,20 @@ __device__ u64 double_to_half(double value) {
     return sign | ((u64(exponent + 14) << 10) + u64(rint(ldexp(fabs(value), 10 - exponent))));
 }
 
+// As `narrow` and `widen` on the CPU, without the doubles that many GPUs are slow at.
+__device__ u32 single_to_half(u32 bits) {
+    u32 size = bits & 0x7FFFFFFF, sign = bits >> 16 & 0x8000;
+    if (size >= 0x477FF000) return sign | (size > 0x7F800000 ? 0x7E00 : 0x7C00);
+    if (size < 0x38800000) return sign | (__float_as_uint(__uint_as_float(size) + 0.5f) - 0x3F000000);
+    return sign | (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
+}
+
+__device__ u32 half_to_single(u32 bits) {
+    u32 size = bits & 0x7FFF, sign = bits >> 15 << 31;
+    if (size < 0x400) return sign | __float_as_uint(__uint_as_float(0x3F000000 + size) - 0.5f);
+    return sign | ((size << 13) + (size < 0x7C00 ? 0x38000000 : 0x70000000));
+}
+
 // An element in the bits of its target kind, and whether the cast kept its value: exactly for an integer or
 // bool, and for a float at least finite.
 struct Cast {
@@ -66,7 +81,18 @@ struct Cast {
     bool kept;
 };
 
+// To FLOAT32, BFLOAT16 or ROUNDED_FLOAT16.
+__device__ Cast from_single(u32 bits, int target) {
+    if (target == FLOAT32) return {bits, true};
+    u32 size = bits & 0x7FFFFFFF;
+    if (target == ROUNDED_FLOAT16) return {single_to_half(bits), size < 0x477FF000 || size >= 0x7F800000};
+    u32 half = size > 0x7F800000 ? (bits >> 16 & 0x8000) | 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return {half, size < 0x7F7F8000 || size >= 0x7F800000};
+}
+
 __device__ Cast cast(u64 bits, int kind, int target) {
+    if (kind == FLOAT32 && (target == BFLOAT16 || target == ROUNDED_FLOAT16))
+        return from_single(u32(bits), target);
     bool is_float = kind >= FLOAT16, is_signed = kind >= INT8 && kind <= INT64;
     if (kind == BOOL) bits = bits != 0;
     if (is_signed) bits = u64(i64(bits << (64 - 8 * size_of(kind))) >> (64 - 8 * size_of(kind)));
@@ -79,12 +105,11 @@ __device__ Cast cast(u64 bits, int kind, int target) {
     if (target == FLOAT64) return {u64(__double_as_longlong(real)), true};
     bool finite = fabs(real) <= 0x1.fffffffffffffp1023;
     if (target == FLOAT16) return {double_to_half(real), !finite || fabs(real) < 65520.0};
-    if (target == FLOAT32 || target == BFLOAT16) {
+    if (target == FLOAT32 || target == BFLOAT16 || target == ROUNDED_FLOAT16) {
         // Not through `real`, which would round a large integer twice.
         u32 single = __float_as_uint(is_float ? narrowed(real) : is_signed ? float(i64(bits)) : float(bits));
-        u32 half = real != real ? (single >> 16 & 0x8000) | 0x7FC0 : (single + 0x7FFF + (single >> 16 & 1)) >> 16;
-        if (target == BFLOAT16) return {half, !finite || (half & 0x7FFF) != 0x7F80};
-        return {single, !finite || single << 1 != 0xFF000000u};
+        Cast result = from_single(single, target);
+        return {result.bits, result.kept && (!finite || single << 1 != 0xFF000000u)};
     }
 
     bool negative = real < 0.0;

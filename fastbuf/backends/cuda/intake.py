@@ -23,7 +23,7 @@ from fastbuf.backends.cuda.device import Device
 from fastbuf.backends.cuda.launches import Kernels, Step
 from fastbuf.backends.cuda.scratch import Scratch
 from fastbuf.backends.cuda.staging import Staging
-from fastbuf.fields import dtype_name
+from fastbuf.fields import held_name
 
 _INPUT_WORDS = ctypes.sizeof(Input) // 8
 _DLPACK_CUDA = 2
@@ -73,8 +73,8 @@ def _may_lose(kind: Kind, target: Kind) -> bool:
         return False
     if target in (Kind.FLOAT32, Kind.BFLOAT16):
         return kind in (Kind.FLOAT32, Kind.FLOAT64)
-    if target == Kind.FLOAT16:
-        return kind not in (Kind.BOOL, Kind.UINT8, Kind.INT8, Kind.INT16)
+    if target in (Kind.FLOAT16, Kind.ROUNDED_FLOAT16):
+        return kind not in (Kind.BOOL, Kind.UINT8, Kind.INT8, Kind.INT16, Kind.FLOAT16)
     return kind >= Kind.FLOAT16 or not np.can_cast(kind.name.lower(), target.name.lower())
 
 
@@ -92,7 +92,10 @@ class DeviceIntake:
         self._layout, self._device, self._kernels, self._scratch = layout, device, kernels, scratch
         self._staging = Staging(device, scratch)
         self._on_host = [_kind_of(column.field.dtype) for column in layout.inputs]
-        self._targets = [_kind_of(dtype_name(column.field)) for column in layout.inputs]
+        self._targets = [
+            Kind.ROUNDED_FLOAT16 if column.field.store_as == "float16" else _kind_of(held_name(column.field))
+            for column in layout.inputs
+        ]
         self._items = [math.prod(column.field.shape) for column in layout.inputs]
         self._flag_columns = [c for c in range(FIRST_FIELD, len(layout.inputs)) if layout.inputs[c].broadcast]
         self.flags = memory.copy_of(bytes([False, True]))

@@ -56,6 +56,7 @@ class ShardedReplayBuffer(HasReturns):
         frame_stack: object = None,
         frame_axis: object = None,
         compress: object = False,
+        store_as: object = None,
         n_step: int = 1,
         gamma: float = 0.99,
         priority: Prioritized | None = None,
@@ -68,7 +69,7 @@ class ShardedReplayBuffer(HasReturns):
         timeout: float = 300.0,
     ) -> None:
         schema = Steps(
-            observation_space, action_space, extras, frame_stack, frame_axis, compress, reward_space
+            observation_space, action_space, extras, frame_stack, frame_axis, compress, reward_space, store_as
         )
         recipe = Recipe.of(schema, priority, capacity, num_envs, shards, seed)
         self._core = ShardedSource(recipe, Place(backend, output, device))

@@ -1,19 +1,22 @@
 """Steps on their way from a writer to a shard. As in a buffer, each frame is there only once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastbuf import terms
 from fastbuf.arrays import Array
 from fastbuf.batch import Batch
+from fastbuf.fields import Field
 from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of, map_leaves
 
 
 class Tape(NamedTuple):
-    """One leaf of `obs` and `next_obs`: frames as bytes, and where among them each stack starts."""
+    """One leaf or term of `obs` and `next_obs`: frames as bytes, and where among them each stack starts."""
 
     frames: Array
     starts: Array  # a row for obs, and one for next_obs
@@ -39,7 +42,11 @@ def pack(
     others = {name: steps[name] for name in fields if name not in ("obs", "next_obs")}
     if not steps.has_next.all():
         others["has_next"] = steps.has_next
-    return [_record(*leaf) for leaf in leaves], others
+    return [
+        _record(*sides)
+        for obs, next_obs, framing in leaves
+        for sides in zip(_stacks(obs, framing), _stacks(next_obs, framing), strict=True)
+    ], others
 
 
 def unpack(
@@ -48,28 +55,43 @@ def unpack(
     """Some of a chunk's steps, as the arguments of `extend`."""
     steps: dict[str, Any] = map_leaves(lambda column: column[rows], chunk.others)
     for side, name in enumerate(("obs", "next_obs")):
-        played = (
-            (tape.frames.take(tape.starts[side, rows, None] + np.arange(framing.frames), axis=0), framing)
-            for tape, framing in zip(chunk.tapes, framings, strict=True)
-        )
-        steps[name] = map_leaves(lambda field, played=played: _typed(field, *next(played)), fields[name])  # type: ignore[misc]
+        play = partial(_played, iter(chunk.tapes), iter(framings), side, rows)
+        steps[name] = map_leaves(play, fields[name])
     return steps
 
 
-def _typed(field: Any, stacks: Array, framing: Framing) -> Array:
+def _stacks(obs: Array, framing: Framing) -> list[Array]:
+    """A leaf's stack, or one for each of its terms, by row and frame."""
+    if framing.terms:
+        return [np.ascontiguousarray(term) for term in terms.split(framing.terms, obs)]
     if framing.last:
-        frames = np.ndarray(
-            (len(stacks), framing.frames, *framing.frame_shape(field.shape)), field.dtype, stacks
+        return [np.stack(np.split(obs, framing.frames, -1), 1)]
+    return [obs.reshape(len(obs), framing.frames, obs[:1].size // framing.frames)]
+
+
+def _played(
+    tapes: Iterator[Tape], framings: Iterator[Framing], side: int, rows: slice, field: Field
+) -> Array:
+    """The next leaf, from its tapes."""
+    framing = next(framings)
+    stacks = [
+        tape.frames.take(tape.starts[side, rows, None] + np.arange(depth), axis=0)
+        for depth, tape in zip(
+            framing.terms.steps if framing.terms else [framing.frames], tapes, strict=False
         )
-        return np.concatenate(list(frames.swapaxes(0, 1)), -1)
-    return np.ndarray((len(stacks), *field.shape), field.dtype, stacks)
-
-
-def _record(obs: Array, next_obs: Array, framing: Framing) -> Tape:
-    """A step puts on the tape its obs, unless that is already at the end, and the new frames of next_obs."""
-    depth = framing.frames
+    ]
+    count = len(data := stacks[0])
     if framing.last:
-        obs, next_obs = (np.stack(np.split(side, depth, -1), 1) for side in (obs, next_obs))
+        frames = np.ndarray((count, framing.frames, *framing.frame_shape(field.shape)), field.dtype, data)
+        return np.concatenate(list(frames.swapaxes(0, 1)), -1)
+    if framing.terms:
+        data = np.concatenate([s.view(np.uint8).reshape(count, s[:1].nbytes) for s in stacks], axis=1)
+    return np.ndarray((count, *field.shape), field.dtype, data)
+
+
+def _record(obs: Array, next_obs: Array) -> Tape:
+    """A step puts on the tape its obs, unless that is already at the end, and the new frames of next_obs."""
+    depth = obs.shape[1]
     rows, frame = len(obs), obs[:1].nbytes // depth
     word = math.gcd(frame, 8)  # bytes are compared, not numbers: -0.0 is not 0.0, and NaN equals itself
     obs, next_obs = (np.ndarray((rows, depth, frame // word), f"u{word}", side) for side in (obs, next_obs))

@@ -45,8 +45,9 @@ class Recipe:
         capacity = options.whole("capacity", capacity, num_envs, most)
         if (seed := options.seed(seed)) is None:
             seed = secrets.randbits(128)
-        frame_options = {name: getattr(schema, name) for name in ("frame_stack", "frame_axis", "compress")}
-        return cls(capacity, num_envs, shards, seed, schema.fields, frame_options, schema.framings, priority)
+        return cls(
+            capacity, num_envs, shards, seed, schema.fields, schema.frame_options, schema.framings, priority
+        )
 
     def buffer(self, capacity: int, **more: Any) -> ReplayBuffer:
         """An empty buffer with these fields and NumPy output."""

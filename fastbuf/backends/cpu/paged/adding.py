@@ -27,6 +27,7 @@ from fastbuf.backends.cpu.ring import (
     RowPlan,
     as_plans,
     check_rows,
+    not_shifted,
     write_priorities,
     write_rows,
 )
@@ -125,21 +126,22 @@ def _plan(
         matches, shifts, number = started, True, 0
         for k in range(len(s.obs)):
             column, after = sources[s.obs[k].column], sources[s.obs[k].next_column]
-            size, frame = s.obs[k].size, s.obs[k].frame
+            size = s.obs[k].size
             if p.others[k].size == size:
-                obs, next_obs = value_of(column, i, size), value_of(after, i, size)
+                obs = value_of(column, i, size)
                 before = part(head_obs(s, env), s.obs[k].obs_offset, size)
+                shifts = shifts and not not_shifted(s.obs[k], column, after, i, 1)
             else:
                 leaf, number = p.leaves[number], number + 1
                 size, frame = leaf.frames * leaf.frame, leaf.frame
                 obs = _frames_of(p, leaf, column, i, p.first)
                 next_obs = _frames_of(p, leaf, after, i, p.second)
                 before = _head(leaf, env)
+                shifts = shifts and same(next_obs, part(obs, frame, size - frame))
             if chained:
                 matches = matches and same(value_of(column, i, size), value_of(after, i - 1, size))
             else:
                 matches = matches and same(obs, before)
-            shifts = shifts and same(next_obs, part(obs, frame, size - frame))
         broke = started and not matches and (id_ - 1 if chained else s.heads[env].newest) >= oldest
         plan.matches, plan.broke, plan.unshifted = matches, broke, not shifts
         end += broke + (not shifts and id_ >= oldest)

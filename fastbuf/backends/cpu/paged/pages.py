@@ -119,7 +119,7 @@ class FramePages:
 
 
 def _new_leaf(layout: Layout, k: int, memory: HostMemory) -> PagedLeaf:
-    place, frame, (frames, _, compressed) = layout.obs[k], layout.paged[k], layout.framings[k]
+    place, frame, (frames, _, compressed, *_) = layout.obs[k], layout.paged[k], layout.framings[k]
     if compressed and frame > lz4.MAX_BYTES:
         raise ValueError(f"compress takes frames of up to {size_text(lz4.MAX_BYTES)}. Split the observation.")
     size = layout.envs * frames * frame

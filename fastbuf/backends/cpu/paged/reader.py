@@ -8,7 +8,6 @@ import numpy as np
 
 from fastbuf._read.protocol import Judge
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._storage.derived import FIRST_GOAL
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Columns
 from fastbuf._storage.structs import State
@@ -56,11 +55,8 @@ class Expanding:
         # For each leaf that is wanted: its number, and its columns, each with the bytes of a draw's
         # references.
         self._leaves = []
-        for k, number in expander.pages.numbers.items():
-            place = expander.pages.leaves[number].place
-            goal = batch.extra + FIRST_GOAL + k if batch.extra else len(batch.fields)
-            columns = [c for c in (place.column, place.next_column, goal) if c < len(batch.fields)]
-            if sizes := [(c, batch.positions[c] * place.size) for c in columns if batch.positions[c]]:
+        for number, leaf in enumerate(expander.pages.leaves):
+            if sizes := [(c, batch.positions[c] * leaf.place.size) for c in batch.columns_of(leaf.place)]:
                 self._leaves.append((number, sizes))
 
     def take(self, shape: Shape, out: Batch | None) -> Any:
