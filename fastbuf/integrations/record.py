@@ -31,7 +31,8 @@ def record(env: object, buffer: Writer, *, autoreset_mode: AutoresetMode | str |
 
     Each step is stored with its true final observation in all three autoreset modes, and each `reset` ends
     the open episodes that it interrupts. Apply this wrapper last: it stores what it sees, and only the
-    outermost wrapper can take extras, as in `env.step(action, log_prob=...)`.
+    outermost wrapper can take extras, as in `env.step(action, log_prob=...)`. To evaluate on the same env,
+    use `with env.paused():`, which ends the open episodes and stores nothing inside the block.
 
     A simulator that resets inside `step` and gives no final observation loses its truncated steps, with one
     `BufferWarning`, and its terminated steps get `has_next=False`. With CUDA tensors and `backend="cupy"`,

@@ -119,13 +119,14 @@ class Recorder:
             raise ResetNeeded(resets.RESET_NEEDED)
         return chosen
 
-    def step(self, buffer: Writer, actions: object, extras: dict[str, object]) -> StepResult:
+    def step(self, buffer: Writer | None, actions: object, extras: dict[str, object]) -> StepResult:
+        """Step the env and store the step. With no buffer, only keep track of the env."""
         if self._assumed:
             raise ValueError(_WAS_ASSUMED)
         obs, after, findings = self._obs, self._ended, self._findings
         if obs is None:
             raise ResetNeeded(resets.RESET_NEEDED)
-        extras = self._extras.snapshot(extras)
+        extras = {} if buffer is None else self._extras.snapshot(extras)
         if after is not None and self._mode is DISABLED:
             findings.refuse(after, resets.ENDED.format(_name_one(after), _PARTIAL_RESET), ResetNeeded)
         taken = copy_of(actions)
@@ -150,6 +151,8 @@ class Recorder:
         if self._gpu is not None:
             findings.poll()
         self._obs, self._ended = current, unless_known_empty(ended)
+        if buffer is None:
+            return result
 
         if outcome.placeholders is not None:
             extras["has_next"] = ~outcome.placeholders

@@ -16,6 +16,7 @@ from fastbuf.integrations.gymnasium import resets, values
 from fastbuf.integrations.gymnasium.finals import FinalObservations, is_trusted
 from fastbuf.integrations.gymnasium.masks import changed_rows, differ
 from fastbuf.integrations.gymnasium.matching import Extras, check_buffer, end_episodes, lose_step
+from fastbuf.integrations.gymnasium.pausing import Pausable
 from fastbuf.integrations.gymnasium.resets import OLD_KEY
 from fastbuf.integrations.gymnasium.simulators import Recorder
 from fastbuf.integrations.gymnasium.values import Mask, ResetResult, SomeEnv, StepResult, copy_of
@@ -62,7 +63,7 @@ def _batch_size(env: Env, buffer: Writer) -> int | None:
     return None if count > 1 and observations is env.observation_space else count
 
 
-class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
+class RecordEnv(Pausable, Wrapper[ObsT, ActT, ObsT, ActT]):
     """Adds every real step of one env to `buffer`. Made by `fastbuf.record`."""
 
     def __init__(
@@ -100,7 +101,7 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
         )
         if dummy and not autoresets:
             raise ResetNeeded(resets.ENDED.format("an env", "reset()"))
-        extras = self._extras.snapshot(extras)
+        extras = {} if self._pauses else self._extras.snapshot(extras)
         taken = copy_of(action)
 
         self._obs = None
@@ -125,7 +126,7 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
                 raise ValueError(resets.UNEXPECTED_FINAL.format(self._mode, key))
         self._obs, self._ended = current, ended
 
-        if not dummy:
+        if not (dummy or self._pauses):
             try:
                 self.buffer.add(obs, taken, reward, next_obs, terminated, truncated, **extras)
             except BaseException as error:
@@ -134,7 +135,7 @@ class RecordEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
         return result
 
 
-class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
+class RecordVectorEnv(Pausable, VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     """Adds every real step of a vector env to `buffer`. Made by `fastbuf.record`."""
 
     _may_hide = False  # whether a wrapper may hide a flag on which the env resets. Older pickles lack it.
@@ -192,7 +193,7 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         if dummy is not None and self._mode is AutoresetMode.DISABLED:
             fix = "reset(options={'reset_mask': terminated | truncated})"
             raise ResetNeeded(resets.ENDED.format(f"env {np.argmax(dummy)}", fix))
-        extras = self._extras.snapshot(extras)
+        extras = {} if self._pauses else self._extras.snapshot(extras)
         taken = copy_of(actions)
 
         self._obs = None
@@ -218,6 +219,8 @@ class RecordVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             elif (finals := values.info_column(info, OLD_KEY)) is not None:
                 _check_sub_envs(finals, returned, ended)
         self._obs, self._ended = current, ended
+        if self._pauses:
+            return result
 
         if dummy is not None:
             extras["where"] = ~dummy
@@ -269,7 +272,7 @@ def _check_sub_envs(finals: object, returned: object, ended: Mask) -> None:
             )
 
 
-class RecordOtherVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
+class RecordOtherVectorEnv(Pausable, VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     """Adds every real step of another library's vector env to `buffer`. Made by `fastbuf.record`."""
 
     def __init__(
@@ -285,10 +288,10 @@ class RecordOtherVectorEnv(VectorWrapper, Generic[ObsT, ActT, ArrayT]):
 
     def step(self, actions: ActT, **extras: object) -> StepResult:
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
-        return self._recorder.step(self.buffer, actions, extras)
+        return self._recorder.step(None if self._pauses else self.buffer, actions, extras)
 
 
-class RecordBatchedEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
+class RecordBatchedEnv(Pausable, Wrapper[ObsT, ActT, ObsT, ActT]):
     """Adds every real step of a `gymnasium.Env` with `num_envs` to `buffer`. Made by `fastbuf.record`."""
 
     def __init__(
@@ -310,4 +313,4 @@ class RecordBatchedEnv(Wrapper[ObsT, ActT, ObsT, ActT]):
 
     def step(self, action: ActT, **extras: object) -> StepResult:
         """Step the envs and store the steps, with `extras` (and `priority`) as `buffer.add` takes them."""
-        return self._recorder.step(self.buffer, action, extras)
+        return self._recorder.step(None if self._pauses else self.buffer, action, extras)
