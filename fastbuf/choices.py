@@ -43,6 +43,7 @@ class Choices:
         newest: int | None = None,
         env_ids: object = None,
         distinct: bool = False,
+        half_life: float | None = None,
     ) -> Any:
         """Ids drawn uniformly, as an array of the backend. It scans nothing, and does not wait for a GPU.
 
@@ -52,16 +53,20 @@ class Choices:
             newest: Draw among so many of the newest rows.
             env_ids: The env to draw from, for each entry. An array on the host is broadcast to `shape`.
             distinct: Draw no id twice along the last axis.
+            half_life: Draw newer rows more often, as `samplers.Decay` does.
 
         Raises:
             EmptyBufferError: There is nothing to draw, or not enough.
         """
         shape, source = requests.read_shape(shape, "shape"), self._source
-        if (newest is not None) + (env_ids is not None) + options.flag("distinct", distinct) > 1:
-            raise ValueError("draw takes only one of newest, env_ids and distinct. Leave the others out.")
+        if sum(x is not None for x in (newest, env_ids, half_life)) + options.flag("distinct", distinct) > 1:
+            raise ValueError(
+                "draw takes only one of newest, env_ids, distinct and half_life. Leave the others out."
+            )
         if not isinstance(random, np.random.Generator):
             raise TypeError(f"random must be the sampler's NumPy Generator, but got {options.brief(random)}")
         newest = 0 if newest is None else options.whole("newest", newest, 1, 2**63)
+        half_life = 0.0 if half_life is None else picks.read_half_life(half_life)
         picks.check(Pick(newest=newest, env_ids=env_ids), source.layout, shape)
         if env_ids is not None and (got := arrays.shape_of("env_ids", env_ids)) != shape:
             if len(got) > len(shape) or any(
@@ -70,6 +75,6 @@ class Choices:
                 raise ValueError(f"env_ids has shape {got}, which cannot be broadcast to {shape}")
             env_ids = np.broadcast_to(arrays.as_array("env_ids", env_ids), shape)
         seed = random.bit_generator.random_raw() >> 1
-        how = Pick(seed, min(newest, source.layout.capacity), env_ids, bool(distinct))
+        how = Pick(seed, min(newest, source.layout.capacity), env_ids, bool(distinct), half_life=half_life)
         with source.lock:
             return source.pick(self._window, shape, how)

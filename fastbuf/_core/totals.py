@@ -1,6 +1,6 @@
 """Read sums and extremes off the trees that a buffer draws from.
 
-Every function needs the lock. They wait for a GPU, but scan nothing.
+Every function needs the lock. They wait for a GPU, but scan nothing unless they say so.
 """
 
 import math
@@ -14,6 +14,7 @@ from fastbuf._storage.layout import FAN_BITS, FAN_OUT, Layout
 from fastbuf._storage.protocol import Store
 from fastbuf._storage.schema import Schema
 from fastbuf._storage.structs import Tree
+from fastbuf.arrays import as_array
 
 
 class Totals(NamedTuple):
@@ -53,6 +54,18 @@ def count_choices(core: Core[Schema], window: Window | None, newest: int) -> int
     first, stop = ids.start % layout.capacity, ids.stop % layout.capacity
     wrapped = _of_tree(store, tree).mass if ids and stop <= first else 0.0
     return int(wrapped + _mass_before(store, layout, tree, stop) - _mass_before(store, layout, tree, first))
+
+
+def log_decayed_mass(core: Core[Schema], window: Window | None, half_life: float) -> float:
+    """The logarithm of the sum of `0.5 ** (age / half_life)` over all choices. It scans a window's starts."""
+    held, rate = core.held(), math.log(2) / half_life
+    if not (window and window.whole):
+        return math.log(math.expm1(-rate * len(held)) / math.expm1(-rate)) if held else -math.inf
+    ages = held.stop - 1 - as_array("starts", core.starts(window))
+    if not len(ages):
+        return -math.inf
+    with np.errstate(under="ignore"):
+        return math.log(np.exp(-rate * (ages - ages.min())).sum()) - rate * int(ages.min())
 
 
 def _mass_before(store: Store, layout: Layout, tree: Tree, node: int) -> float:

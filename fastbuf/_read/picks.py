@@ -67,7 +67,12 @@ class Described(Uniform):
         pick = self._pick
         envs = envs_in_blocks(shape, buffer.num_envs or 1) if pick.per_env else None
         return buffer.choices().draw(
-            shape, random, newest=pick.newest or None, env_ids=envs, distinct=pick.distinct
+            shape,
+            random,
+            newest=pick.newest or None,
+            env_ids=envs,
+            distinct=pick.distinct,
+            half_life=pick.half_life or None,
         )
 
 
@@ -92,6 +97,10 @@ def check(pick: Pick, layout: Layout, shape: Shape) -> None:
         raise ValueError("This Buffer has no envs to draw from. Make it with num_envs=...")
     if pick.per_env:
         _block_length(shape, layout.envs)
+
+
+def read_half_life(half_life: object) -> float:
+    return options.real("half_life", half_life, 1e-9, 1e18)
 
 
 def envs_in_blocks(shape: Shape, envs: int) -> Array:

@@ -22,6 +22,10 @@ EACH_ENV = -1
 OWN_BETA = -1
 # As the `seed` of a `Pick`: the store's next random number.
 OWN_SEED = -1
+# So many rows that start no window are drawn again, before a start is looked up by its rank.
+PICK_ATTEMPTS = 8
+# After so many half-lives, even 2**31 rows weigh less than float64 can add to the newest.
+DECAY_BANDS = 84
 
 
 class Counters(NamedTuple):
@@ -42,13 +46,14 @@ class Counters(NamedTuple):
 
 
 class Pick(NamedTuple):
-    """A uniform choice of ids, with at most one restriction. Built-in samplers are such descriptions."""
+    """A choice of ids that is uniform but for one option. Built-in samplers are such descriptions."""
 
     seed: int = OWN_SEED
     newest: int = 0
     env_ids: Any = None  # one for each draw
     distinct: bool = False
     per_env: bool = False  # whether each call is equal blocks, one for each env
+    half_life: float = 0.0
 
 
 class Generator(NamedTuple):

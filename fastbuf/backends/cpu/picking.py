@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastbuf._storage.layout import FAN_BITS, FAN_OUT
-from fastbuf._storage.protocol import OWN_SEED
+from fastbuf._storage.protocol import OWN_SEED, PICK_ATTEMPTS
 from fastbuf._storage.structs import Index, Span, State, Tree
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
@@ -19,8 +19,6 @@ from fastbuf.backends.cpu.tree import descend
 # In place of the draw that found nothing.
 PICKED = -1
 _LEAD = 32
-# As in picking.cu, so that both backends draw the same ids.
-_ATTEMPTS = 8
 
 
 def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newest: int, seed: int) -> int:
@@ -30,7 +28,7 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
     looked up by its rank, which is slower than a hit but takes no longer where starts are rare.
     """
     s, ids = state_at(state), as_ints(array_bytes(array, 8))
-    seed = _seed(s, seed)
+    seed = seed_of(s, seed)
     env, first = -1, max(s.oldest, s.count - newest)
     count = s.count - first
     if count and not envs and not starts:
@@ -45,7 +43,7 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
             env = as_ints(array_bytes(envs, 8))[i]
             first, count = index.gone[env] + 1, index.seen[env] - index.gone[env]
         bits, row = split_mix(seed, i), -1
-        for attempt in range(_ATTEMPTS if count else 0):
+        for attempt in range(PICK_ATTEMPTS if count else 0):
             row = _row(
                 s, index, env, first + multiply_high(split_mix(bits, attempt) if attempt else bits, count)
             )
@@ -53,7 +51,7 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
                 break
             row = -1
         if row < 0 and count:
-            bits = split_mix(bits, _ATTEMPTS)
+            bits = split_mix(bits, PICK_ATTEMPTS)
             if env >= 0 and len(index.seen) > 1:
                 row = _start_of_env(s, index_at(starts), index, env, bits)
             else:
@@ -67,12 +65,23 @@ def pick(state: int, array: Object, starts: int, tracks: int, envs: Object, newe
 @kernel
 def _start_among_newest(s: State, starts: Index, count: int, bits: Any) -> int:
     """The row of a uniform start among so many of the newest rows, or -1 if they have none."""
-    tree, first, last = starts.tree, row_of(s, s.count - count), row_of(s, s.count - 1)
-    total, before = int(tree.sums[0]), _starts_before(tree, first)
-    found = _starts_before(tree, last) + starts.valid[last] - before + total * (last < first)
-    if found == 0:
-        return -1
-    rank, node = (before + multiply_high(bits, found)) % total, 0
+    before, found = starts_between(s, starts, s.count - count, s.count)
+    return start_at_rank(starts, before + multiply_high(bits, found)) if found else -1
+
+
+@kernel
+def starts_between(s: State, starts: Index, first: int, stop: int) -> tuple[int, int]:
+    """Of the starts in a range of held ids: the rank that the first has among all rows, and their number."""
+    tree, first, last = starts.tree, row_of(s, first), row_of(s, stop - 1)
+    before, wrapped = _starts_before(tree, first), int(tree.sums[0]) * (last < first)
+    return before, _starts_before(tree, last) + starts.valid[last] - before + wrapped
+
+
+@kernel
+def start_at_rank(starts: Index, rank: int) -> int:
+    """Its row. Ranks go round the ring."""
+    tree, node = starts.tree, 0
+    rank %= int(tree.sums[0])
     for level in range(1, len(tree.starts)):
         node *= FAN_OUT
         while rank >= tree.sums[tree.starts[level] + node]:
@@ -113,7 +122,7 @@ def _start_of_env(s: State, starts: Index, tracks: Index, env: int, bits: Any) -
 
 
 @kernel
-def _seed(s: State, seed: int) -> int:
+def seed_of(s: State, seed: int) -> int:
     return int(np.int64(random_bits(s, 0))) if seed == OWN_SEED else seed
 
 
@@ -148,7 +157,7 @@ def pick_ranks(
 ) -> int:
     """Fill an array with held ids, or those of `starts`. With a `table`, none comes twice in a `group`."""
     s, ids = state_at(state), as_ints(array_bytes(array, 8))
-    seed = _seed(s, seed)
+    seed = seed_of(s, seed)
     count = int(index_at(starts).tree.sums[0]) if starts else s.count - s.oldest
     if count < (group if table else 1):
         return 0

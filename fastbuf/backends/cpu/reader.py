@@ -21,6 +21,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf._util.options import MAX_CAPACITY
 from fastbuf.arrays import Array, Shape
 from fastbuf.backends.cpu import (
+    decay,
     finishing,
     gather,
     goals,
@@ -285,7 +286,7 @@ class CpuReader:
         self.fill(part, slots.memory, draws, gather.PLACED, 0, request.n_step, request.gamma, request.beta)
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
-        seed, newest, envs, distinct, per_env = how
+        seed, newest, envs, distinct, per_env, half_life = how
         ids, tracks = np.empty(shape, np.int64), 0
         if per_env:
             envs = envs_in_blocks(shape, self.layout.envs)
@@ -294,7 +295,9 @@ class CpuReader:
             envs = inputs.read_integers("env_ids", envs)
             inputs.check_envs(envs, self.layout.envs, distinct=False)
             tracks = self.index(OF_TRACKS)
-        if distinct or (starts and not newest and not tracks):
+        if half_life:
+            failed = compiled(decay.pick_decayed)(self.state, ids, starts, half_life, seed)
+        elif distinct or (starts and not newest and not tracks):
             table = np.empty(4 << (shape[-1] - 1).bit_length(), np.int64) if distinct else None
             failed = compiled(picking.pick_ranks)(
                 self.state, self.intake, ids, starts, shape[-1], table, seed

@@ -34,7 +34,12 @@ def random_bits(s: State, i: int) -> Any:
 
 @kernel
 def random_fraction(s: State, i: int) -> float:
-    return multiply_high(random_bits(s, i), _FLOAT_STEPS) / _FLOAT_STEPS
+    return fraction_of(random_bits(s, i))
+
+
+@kernel
+def fraction_of(bits: Any) -> float:
+    return multiply_high(bits, _FLOAT_STEPS) / _FLOAT_STEPS
 
 
 @kernel

@@ -10,9 +10,6 @@ __device__ void put_picked(Shared& shared, const Outputs& out, i64 i, i64 row) {
     if (row < 0) report(shared, NOTHING_TO_PICK), add_to(out.padded ? shared.refused : shared.unpicked, 1);
 }
 
-// As in picking.py, so that both backends draw the same ids.
-constexpr i64 PICK_ATTEMPTS = 8;
-
 // How many rows below this one start a window.
 __device__ i64 starts_before(const Tree& tree, i64 node) {
     double count = 0.0;
@@ -22,12 +19,26 @@ __device__ i64 starts_before(const Tree& tree, i64 node) {
     return i64(count);
 }
 
+// Of the starts in a range of held ids: the rank that the first has among all rows, and their number.
+struct Ranks {
+    i64 before, found;
+};
+
+__device__ Ranks starts_between(const State& s, const Index& starts, i64 first_id, i64 stop) {
+    i64 first = row_of(s, first_id), last = row_of(s, stop - 1);
+    i64 before = starts_before(starts.tree, first), wrapped = i64(starts.tree.sums[0]) * (last < first);
+    return {before, starts_before(starts.tree, last) + starts.valid[last] - before + wrapped};
+}
+
+// Its row. Ranks go round the ring.
+__device__ i64 start_at_rank(const Index& starts, i64 rank) {
+    return descend(starts.tree, double(rank % i64(starts.tree.sums[0])));
+}
+
 // The row of a uniform start among so many of the newest rows, or -1 if they have none.
 __device__ i64 start_among_newest(const State& s, const Index& starts, i64 count, u64 bits) {
-    i64 first = row_of(s, s.count - count), last = row_of(s, s.count - 1);
-    i64 total = i64(starts.tree.sums[0]), before = starts_before(starts.tree, first);
-    i64 found = starts_before(starts.tree, last) + starts.valid[last] - before + total * (last < first);
-    return found ? descend(starts.tree, double((before + below(bits, found)) % total)) : -1;
+    const Ranks ranks = starts_between(s, starts, s.count - count, s.count);
+    return ranks.found ? start_at_rank(starts, ranks.before + below(bits, ranks.found)) : -1;
 }
 
 // The row of a uniform start of one of several envs, or -1. It searches for the step that ends it.

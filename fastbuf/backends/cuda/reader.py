@@ -37,7 +37,7 @@ from fastbuf.batch import Batch
 # A thread follows all new rows of an env. This many at a time keep a launch short enough for any watchdog.
 _PIECE_ROWS = 1 << 16
 _WARM_UP = "Make the same call once before the capture."
-_BUILT_IN = "Pass Recent, Distinct or PerEnv as the sampler, or call it before or after the capture."
+_BUILT_IN = "Pass Recent, Decay, Distinct or PerEnv as the sampler, or call it before or after the capture."
 _INT64 = np.dtype(np.int64)
 _NO_INPUTS = Inputs()
 
@@ -152,6 +152,8 @@ class CudaReader:
         session = self.session
         draws, args = math.prod(shape), (out, starts, how.seed)
         session.mirror.faults.pick = window, shape, how
+        if how.half_life:
+            return session.spread("pick_decayed", draws, *args, how.half_life)
         if how.distinct:
             block, table = session.scratch.block(8 * draws)
             keep.append(block)

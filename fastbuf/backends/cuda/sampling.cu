@@ -11,7 +11,8 @@ __device__ u64 split_mix(u64 key, i64 number) {
 
 __device__ i64 below(u64 bits, i64 count) { return i64(__umul64hi(bits, u64(count))); }
 __device__ u64 random_bits(const State& s, i64 i) { return split_mix(u64(s.key), s.draws + i); }
-__device__ double random_fraction(const State& s, i64 i) { return double(random_bits(s, i) >> 11) * 0x1p-53; }
+__device__ double fraction_of(u64 bits) { return double(bits >> 11) * 0x1p-53; }
+__device__ double random_fraction(const State& s, i64 i) { return fraction_of(random_bits(s, i)); }
 
 // A held id from random number i, or -1 if there is none.
 __device__ i64 uniform_id(const State& s, i64 i) {

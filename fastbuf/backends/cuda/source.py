@@ -32,6 +32,7 @@ _FILES = (
     "indexes",
     "sampling",
     "picking",
+    "decay",
     "placing",
     "gather",
     "goals",

@@ -1,4 +1,4 @@
-"""Uniform choices over all shards: the learner deals the draws out, and each shard picks its own."""
+"""The choices of samplers over all shards: the learner deals the draws out, and each shard picks its own."""
 
 import math
 
@@ -16,7 +16,15 @@ def pick(links: ShardLinks, recipe: Recipe, window: Window | None, shape: Shape,
     """As `Reader.pick`. The shards must be holding their rows."""
     random = np.random.default_rng(how.seed)
     envs = None if how.env_ids is None else inputs.read_integers("env_ids", how.env_ids).reshape(-1)
-    if envs is None:
+    # A shard gets its envs' share of all new rows, so its own age so much more slowly.
+    half_lives = [how.half_life * len(recipe.envs_of(s)) / recipe.num_envs for s in range(recipe.shards)]
+    if how.half_life:
+        logs = np.array(links.ask("log_mass", {s: (window, each) for s, each in enumerate(half_lives)}))
+        if logs.max() == -math.inf:
+            raise inputs.nothing_to_pick(range(sum(links.sizes())), window, shape, how, None)
+        masses = np.exp(logs - logs.max())
+        reach, homes = [0] * recipe.shards, random.choice(recipe.shards, shape, p=masses / masses.sum())
+    elif envs is None:
         reach, homes = _deal(links, recipe, window, shape, how, random)
     else:
         inputs.check_envs(envs, recipe.num_envs, distinct=False)
@@ -29,7 +37,7 @@ def pick(links: ShardLinks, recipe: Recipe, window: Window | None, shape: Shape,
         used[shard] = np.arange(counts.max()) < counts
         own_envs = None if envs is None else envs[None][homes == shard][None]
         own = Pick(int(random.integers(2**63)), reach[shard] if how.newest else 0, own_envs, how.distinct)
-        calls[shard] = (window, used[shard].shape, own)
+        calls[shard] = (window, used[shard].shape, own._replace(half_life=half_lives[shard]))
     ids = np.empty(homes.shape, np.int64)
     for shard, picked in zip(calls, links.ask("pick", calls), strict=True):
         ids[homes == shard] = picked[used[shard]]

@@ -276,6 +276,9 @@ class Shard:
     def count(self, window: Window | None, newest: int) -> int:
         return totals.count_choices(self._core, window, newest)
 
+    def log_mass(self, window: Window | None, half_life: float) -> float:
+        return totals.log_decayed_mass(self._core, window, half_life)
+
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
         """`how` has the envs of the whole buffer."""
         if how.env_ids is None:

@@ -92,6 +92,10 @@ EMULATOR_INTEGER_MIN_MAX(long long)
     inline T max(T a, T b) { return __builtin_fmax##suffix(a, b); }              \
     inline T pow(T x, T y) { return __builtin_pow##suffix(x, y); }               \
     inline T ldexp(T x, int power) { return __builtin_ldexp##suffix(x, power); } \
+    inline T ceil(T x) { return __builtin_ceil##suffix(x); }                     \
+    inline T exp(T x) { return __builtin_exp##suffix(x); }                       \
+    inline T expm1(T x) { return __builtin_expm1##suffix(x); }                   \
+    inline T log1p(T x) { return __builtin_log1p##suffix(x); }                   \
     inline T log(T x) { return __builtin_log##suffix(x); }                       \
     inline T fabs(T x) { return __builtin_fabs##suffix(x); }                     \
     inline T trunc(T x) { return __builtin_trunc##suffix(x); }                   \
