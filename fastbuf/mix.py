@@ -23,11 +23,10 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf._util.locks import holding, in_order
 from fastbuf._util.untraced import eager, traceable
 from fastbuf.arrays import Shape
-from fastbuf.batch import Batch, describe
+from fastbuf.batch import Batch
 from fastbuf.choices import Sampler
 from fastbuf.goals import Goals
 from fastbuf.hindsight import Hindsight, relabeling
-from fastbuf.nesting import map_leaves
 from fastbuf.readable import Boundary, Fields, Size
 
 MAX_PARTS = 1024
@@ -42,11 +41,13 @@ class Mixable(Protocol):
 
 @eager
 class Mix(HasOptions):
-    """Samples several buffers with the same fields and `gamma` in exact shares: online and offline data, say.
+    """Samples several buffers with the same `gamma` in exact shares: online and offline data, say.
 
     Args:
         parts: Pairs of a buffer (sharded or not) or a `Hindsight`, and its share, with a sampler as an
             optional third item. Shares are normalised, and rounded to whole rows by largest remainder.
+
+    Parts must agree on the fields that a call reads, which by default are all of them.
 
     Rows are shuffled, and `batch.source` gives each row's part. Weights are those within a part. The id of
     a row is `id * len(parts) + source`.
@@ -83,7 +84,7 @@ class Mix(HasOptions):
         self._tracing, self._handle = self._sources[0].tracing, tracing.handle_of_mix(self, self._mixer)
         self.shares = shares
         for number, source in enumerate(self._sources):
-            _check_match(self._sources[0], source, number)
+            _check_place(self._sources[0], source, number)
             if (most := 2**63 // source.id_bound()) < len(self._sources):
                 raise ValueError(
                     f"The ids of part {number} are so large that those of a mix would overflow with more "
@@ -273,18 +274,7 @@ def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return [part[0] for part in given], [part[1] for part in given], [(*part, None)[2] for part in given]
 
 
-def _check_match(first: Source[Schema], other: Source[Schema], number: int) -> None:
-    ours, theirs = (
-        map_leaves(source.batch.fields.__getitem__, source.batch.names) for source in (first, other)
-    )
-    for name in ours | theirs:
-        is_derived = name == "has_next" and first.layout.has_next and other.layout.has_next
-        if ours.get(name) != theirs.get(name) and not is_derived:
-            has = [describe(fields[name]) if name in fields else "missing" for fields in (ours, theirs)]
-            raise ValueError(
-                f"{name} is {has[0]} in part 0 of the mix, but {has[1]} in part {number}. Declare the same "
-                "fields, shapes and dtypes in every part."
-            )
+def _check_place(first: Source[Schema], other: Source[Schema], number: int) -> None:
     ours, theirs = (f"{source.place.output} arrays on {source.device}" for source in (first, other))
     if ours != theirs:
         raise ValueError(

@@ -1,12 +1,14 @@
 """Take nested values apart into one value per field, and put them together again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem, itemgetter
 from typing import Any
 
 from fastbuf.fields import Field, Spec, leaves, parts
 
 Flatten = Callable[[Any], Sequence[Any]]
+Path = tuple[Hashable, ...]
 
 
 def flattener(spec: Spec, path: str) -> Flatten:
@@ -90,6 +92,42 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     if isinstance(nested, tuple):
         return tuple([map_leaves(function, part) for part in nested])
     return function(nested)
+
+
+def find(nested: Any, name: str) -> Path | None:
+    """The keys that lead to a name such as "obs/state". A key that holds a slash is matched whole first."""
+    if not isinstance(nested, dict | tuple):
+        return None
+    if isinstance(nested, dict) and name in nested:
+        return (name,)
+    for key, part in sorted(parts(nested), key=lambda item: -len(str(item[0]))):
+        if name == str(key):
+            return (key,)
+        if name.startswith(f"{key}/") and (rest := find(part, name.removeprefix(f"{key}/"))):
+            return (key, *rest)
+    return None
+
+
+def part_at(nested: Any, path: Path) -> Any:
+    return reduce(getitem, path, nested)
+
+
+def pruned(nested: Any, paths: Iterable[Path]) -> Any:
+    """Only what lies at these paths. A tuple that loses items becomes a dict by index."""
+    below: dict[Hashable, list[Path]] = {}
+    for path in paths:
+        if not path:
+            return nested
+        below.setdefault(path[0], []).append(path[1:])
+    kept = {key: pruned(part, below[key]) for key, part in parts(nested) if key in below}
+    return tuple(kept.values()) if isinstance(nested, tuple) and len(kept) == len(nested) else kept
+
+
+def leaf_names(nested: Any) -> list[str]:
+    """As `find` takes them. A leaf's own is empty."""
+    if not isinstance(nested, dict | tuple):
+        return [""]
+    return [f"{key}/{name}" if name else str(key) for key, part in parts(nested) for name in leaf_names(part)]
 
 
 def paired_leaves(first: Any, second: Any) -> Iterator[tuple[Any, Any]]:

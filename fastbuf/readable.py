@@ -17,7 +17,7 @@ from fastbuf.priority import Prioritized
 
 Size: TypeAlias = int | tuple[int, ...]
 Boundary: TypeAlias = Literal["inside", "pad", "edge", "cross"]
-Fields: TypeAlias = Iterable[str] | Mapping[str, int | None] | None
+Fields: TypeAlias = Iterable[str] | Mapping[str, int | Iterable[int] | None] | None
 
 FIXED = (
     *("capacity", "fields", "num_envs", "priority", "backend", "output", "device", "seed", "storage_dir"),
@@ -133,7 +133,8 @@ class ReadableBuffer(HasOptions):
                 `(20, 256)` gives what 20 calls would, and `batch[i]` is one of them.
             beta: Replaces `buffer.beta` for this call.
             out: An earlier batch of this kind and size, to overwrite and return.
-            fields: The top-level names to copy, derived ones too. `ids` and `weight` always come.
+            fields: The names to copy, derived ones too, and leaves or groups such as `"obs/state"`. `ids` and
+                `weight` always come.
             n_step: Replaces a `ReplayBuffer`'s `n_step` for this call.
             sampler: Chooses the ids in place of the buffer's own rule. See `fastbuf.samplers`.
 
@@ -177,7 +178,7 @@ class ReadableBuffer(HasOptions):
         return core.get(core.plan(fields, pad=options.flag("pad", pad)), ids, n_step, out)  # type: ignore[no-any-return]
 
     def column(self, name: str) -> Any:
-        """One stored or derived field of single steps, in the order of `ids()`, as the backend's arrays."""
+        """A field or leaf of single steps, stored or derived, in the order of `ids()`, as backend arrays."""
         return self._core.column(name)
 
     def choices(self) -> Choices:
@@ -215,6 +216,7 @@ class ReadableBuffer(HasOptions):
                 its `next_obs`.
             time_major: Give contiguous `(T, B, ...)`.
             fields: Names, or a dict such as `{"obs": 2, "action": 16}` for only the first positions of each.
+                A list or range, such as `range(-9, 1)`, names positions relative to the drawn step.
             n_step: Give each position its own n-step return. The buffer's `n_step` does not apply.
 
         Raises:

@@ -219,16 +219,18 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         core.refuse_tracing()
         n_step = 1 if n_step is None else core.read_n_step(n_step)
 
+        least = requests.reach(fields, most)
+
         def plan_for(length: int) -> ReadPlan:
             return core.plan(requests.cut_to(fields, length), Window(length, *window[1:]), ("lengths",))
 
         def check_length(longest: int) -> None:
             if out is None:
-                core.check_fits(plan_for(min(longest, most)), shape)
+                core.check_fits(plan_for(min(max(longest, least), most)), shape)
 
         with core.lock:
             ids, longest = episodes.table_of(core).draw(core, shape, replace, check_length)
-            length = min(longest, most)
+            length = min(max(longest, least), most)
             if isinstance(out, Batch) and len(had := out.ids.shape) > len(shape):
                 if length > (width := had[-2 if window.time_major else -1]) or width > most:
                     raise ValueError(

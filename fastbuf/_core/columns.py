@@ -13,7 +13,7 @@ from fastbuf._storage.derived import DERIVED
 from fastbuf._storage.protocol import Columns
 from fastbuf._storage.schema import Schema
 from fastbuf.arrays import Array
-from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.nesting import find, leaves_of, map_leaves, part_at
 
 if TYPE_CHECKING:
     from fastbuf._core.core import Core
@@ -59,7 +59,8 @@ def _collected(core: Core[Schema], plan: ReadPlan, ids: range | Array, columns: 
 def read_column(core: Core[Schema], name: str) -> Any:
     """One field of all rows, as the backend's arrays."""
     plan, store, held = core.plan([name], target="backend"), core.store, core.held()
-    fields = {column: plan.batch.fields[column] for column in leaves_of(plan.batch.names[name])}
+    nested = part_at(plan.batch.names, find(plan.batch.names, name) or ())
+    fields = {column: plan.batch.fields[column] for column in leaves_of(nested)}
     results = {
         column: store.empty((len(held), *field.shape), field.dtype) for column, field in fields.items()
     }
@@ -70,7 +71,7 @@ def read_column(core: Core[Schema], name: str) -> Any:
     for place, batch in chunks(core, plan, held):
         for column, result in results.items():
             store.put(result, place.start, batch[column])
-    return map_leaves(results.__getitem__, plan.batch.names[name])
+    return map_leaves(results.__getitem__, nested)
 
 
 def by_episode(core: Core[Schema], held: range) -> tuple[Array, Array]:

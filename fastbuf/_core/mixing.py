@@ -31,7 +31,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape, is_on_gpu
 from fastbuf.backends.cpu.mixing import scatter as scatter
 from fastbuf.backends.cpu.mixing import shuffled
-from fastbuf.batch import Batch
+from fastbuf.batch import Batch, describe
 from fastbuf.nesting import map_leaves, paired_leaves
 
 _SHUFFLE_BYTES = 48  # for each row: its slot, its source and so on
@@ -90,6 +90,9 @@ class Mixer:
         self._adds = ("source", "relabeled") if any(part.relabeling for part in parts) else ("source",)
         # By default a batch has `has_next` only if every part's has.
         self._has_next_differs = len({"has_next" in part.source.batch.names for part in parts}) > 1
+        self._mismatch = _mismatch(
+            [part.source.batch for part in parts], all(part.source.layout.has_next for part in parts)
+        )
         self._needs_host = next(filter(None, map(self._why_on_host, range(len(parts)))), None)
         self._has_cupy = any(part.source.place.backend == "cupy" for part in parts)
         self._stays_on_host = is_host(self._lead.device)
@@ -197,6 +200,8 @@ class Mixer:
 
     def plan(self, fields: object, window: Window | None) -> MixPlan:
         lead = self._lead
+        if fields is None and self._mismatch:
+            raise ValueError(self._mismatch)
         if fields is None and self._has_next_differs:
             left_out = ("has_next", "next_obs") if window and window.last_obs else ("has_next",)
             fields = [name for name in lead.batch.names if name not in left_out]
@@ -207,6 +212,8 @@ class Mixer:
 
     def _new_plan(self, lead: ReadPlan) -> MixPlan:
         batch = lead.batch
+        if self._mismatch:
+            self._check_agreement(batch)
         if self._lead is not self.parts[0].source:  # whose order of keys a batch has, whichever part leads
             first = self.parts[0].source.plan(batch.wanted, batch.window, self._adds).batch
             batch = copy.copy(batch)
@@ -240,6 +247,16 @@ class Mixer:
             return MixPlan(batch, handoff, HostMix(handoff), direct, {}, may_refuse=False)
         return MixPlan(batch, handoff, HostMix(handoff), {}, copied, may_refuse=True)
 
+    def _check_agreement(self, batch: BatchLayout) -> None:
+        batches = []
+        for number, part in enumerate(self.parts):
+            try:
+                batches.append(part.source.plan(batch.wanted, batch.window, self._adds).batch)
+            except ValueError as error:
+                raise ValueError(f"In part {number} of the mix, {error}") from None
+        if mismatch := _mismatch(batches, False):
+            raise ValueError(mismatch)
+
     def _why_on_host(self, number: int) -> str | None:
         """Why the GPU cannot draw for this part by itself, if it cannot."""
         part = self.parts[number]
@@ -264,3 +281,17 @@ class Mixer:
             core.store.update_priorities(ids, priorities, number, len(self.parts))
             core.changed()
         return True
+
+
+def _mismatch(batches: list[BatchLayout], has_next_apart: bool) -> str | None:
+    """How the first of the parts' batches that differs from part 0's does so."""
+    ours, *others = (map_leaves(batch.fields.__getitem__, batch.names) for batch in batches)
+    for number, theirs in enumerate(others, 1):
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name) and not (has_next_apart and name == "has_next"):
+                has = [describe(fields[name]) if name in fields else "missing" for fields in (ours, theirs)]
+                return (
+                    f"{name} is {has[0]} in part 0 of the mix, but {has[1]} in part {number}. Declare the "
+                    "same shapes and dtypes in every part, or name those that they share with fields=[...]."
+                )
+    return None

@@ -24,6 +24,7 @@ from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch
 from fastbuf.errors import EmptyBufferError
+from fastbuf.nesting import find
 from fastbuf.priority import Prioritized, check_priority
 
 S = TypeVar("S", bound=Schema, covariant=True)
@@ -189,8 +190,10 @@ class Source(ABC, Generic[S]):
     def column(self, name: object) -> Any:
         if not isinstance(name, str):
             raise TypeError(f"column takes the name of a field, but got {options.brief(name)}")
-        if name not in (known := self._planner.known):
-            raise ValueError(f"This buffer has no field {options.brief(name)}. Name one of {known}.")
+        if not find(known := self._planner.known, name):
+            raise ValueError(
+                f"This buffer has no field {options.brief(name)}, only {requests.listing(known, name)}."
+            )
         with self.lock:
             return self._column(name)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Hashable
+from typing import Any
 
 from fastbuf._read import requests
 from fastbuf._read.protocol import ReadPlan
@@ -10,6 +11,13 @@ from fastbuf._storage.derived import DERIVED
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.schema import Schema
 from fastbuf._util.caches import BoundedCache
+
+_HASHABLE = {int, range, type(None)}  # and equal to no value that would be refused, as True is to 1
+_SHORT_LIST = 1024
+
+
+def _is_short_list(value: Any) -> bool:
+    return type(value) in (list, tuple) and len(value) <= _SHORT_LIST and set(map(type, value)) == {int}
 
 
 def check_added(names: Collection[str], adds: tuple[str, ...]) -> None:
@@ -28,7 +36,7 @@ class Planner:
     """The plans of one source. It takes the source's lock only to make a new one.
 
     Attributes:
-        known: All that `fields=` may name.
+        known: All that `fields=` may name, with the nesting below each name.
     """
 
     def __init__(
@@ -45,7 +53,7 @@ class Planner:
             name for name in DERIVED if layout.has_next or (layout.envs and not DERIVED[name].needs_steps)
         ]
         names = dict.fromkeys([*schema.names, *derived, *["has_next"] * bool(layout.has_next)])
-        self.known = [name for name in names if name not in ("ids", "weight")]
+        self.known = {name: schema.names.get(name) for name in names if name not in ("ids", "weight")}
         self._plans: BoundedCache[ReadPlan] = BoundedCache()
 
     def get(
@@ -61,12 +69,20 @@ class Planner:
             plan = self._plans.get(spec) or self._plans.keep(spec, self._new_plan(spec))
             return self._plans.keep(key, plan) if key else plan
 
-    def _as_key(self, fields: object) -> Hashable:
+    def _as_key(self, fields: Any) -> Hashable:
         """A plain list or dict of names as a tuple, and None for anything else."""
-        if type(fields) is list and len(fields) <= len(self.known) and set(map(type, fields)) == {str}:
+        if (
+            type(fields) not in (list, dict)
+            or len(fields) > requests.MAX_NAMES
+            or set(map(type, fields)) != {str}
+        ):
+            return None
+        if type(fields) is list:
             return tuple(fields)
-        if type(fields) is dict and len(fields) <= len(self.known) and set(map(type, fields)) == {str}:
-            return tuple(fields.items()) if set(map(type, fields.values())) == {int} else None
+        if set(map(type, fields.values())) <= _HASHABLE:
+            return tuple(fields.items())
+        if all(type(v) in _HASHABLE or _is_short_list(v) for v in fields.values()):
+            return tuple([(name, tuple(v) if type(v) is list else v) for name, v in fields.items()])
         return None
 
     def _read_fields(self, fields: object, window: Window | None, adds: tuple[str, ...]) -> Wanted | None:

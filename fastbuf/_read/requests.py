@@ -1,7 +1,7 @@
 """Check the options of a read."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from fastbuf import arrays
-from fastbuf._storage.batches import Wanted, Window
+from fastbuf._storage.batches import Positions, Wanted, Window
 from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import MAX_LEAVES, read_spec
+from fastbuf.nesting import find, leaf_names
 
 BOUNDARIES = ("inside", "pad", "cross", "edge")
-_MAX_NAMES = 2 * MAX_LEAVES  # more than any batch has
+MAX_NAMES = 4 * MAX_LEAVES  # more than any batch has
+_LISTED_LEAVES = 64
 
 
 def read_shape(batch_size: Any, name: str = "batch_size") -> Shape:
@@ -57,33 +59,63 @@ def read_window(
 
 
 def read_fields(
-    fields: Any, known: Collection[str], always: Collection[str], window: Window | None
+    fields: Any, known: Mapping[str, Any], always: Collection[str], window: Window | None
 ) -> Wanted:
-    """`always` are the names that come unasked."""
+    """`known` has the nesting below each name. `always` are the names that come unasked."""
     usage = "fields must be a list of names, such as ['obs', 'action']"
     if isinstance(fields, str) or not options.is_iterable(fields):
         raise TypeError(f"{usage}, but got {options.brief(fields)}")
-    names = list(islice(fields, _MAX_NAMES + 1))
-    if len(names) > _MAX_NAMES:
-        raise ValueError(f"{usage}, but got more than {_MAX_NAMES:,} items")
+    names = list(islice(fields, MAX_NAMES + 1))
+    if len(names) > MAX_NAMES:
+        raise ValueError(f"{usage}, but got more than {MAX_NAMES:,} items")
+    tops = {}
     for name in names:
-        if not isinstance(name, str) or (name not in known and name not in always):
+        if path := isinstance(name, str) and find(known, name):
+            tops[name] = path[0]
+        elif not isinstance(name, str) or name not in always:
             raise ValueError(
-                f"fields names {options.brief(name)}, but a batch has only {list(known)}. Name top-level "
-                f"fields."
+                f"fields names {options.brief(name)}, but a batch has only {listing(known, name)}."
             )
-    if window and window.last_obs and "next_obs" in names:
+    if window and window.last_obs and "next_obs" in tops.values():
         raise ValueError("last_obs=True puts next_obs into obs. Leave 'next_obs' out of fields.")
-    lengths: dict[str, Any]
-    lengths = {n: v for n, v in fields.items() if _is_length(v)} if isinstance(fields, Mapping) else {}
-    if lengths and not window:
+    given = {n: v for n, v in fields.items() if _is_length(v)} if isinstance(fields, Mapping) else {}
+    if given and not window:
         raise ValueError(f"Only sequences have a length for each field. Here {usage}.")
-    width = window.before + window.length if window else 1
-    lengths = {n: options.whole(f"fields[{n!r}]", length, 1, width) for n, length in lengths.items()}
-    return tuple([(name, lengths.get(name)) for name in known if name in names])
+    positions = {n: _read_positions(n, v, window, tops.get(n) == "obs") for n, v in given.items() if window}
+    order = {name: place for place, name in enumerate(known)}
+    return tuple([(name, positions.get(name)) for name in sorted(tops, key=lambda n: (order[tops[n]], n))])
 
 
-def lacks_has_next(lengths: Mapping[str, int | None]) -> bool:
+def listing(known: Mapping[str, Any], name: object) -> str:
+    """What could have been named in its place."""
+    top = name.partition("/")[0] if isinstance(name, str) else None
+    if top in known and isinstance(known[top], dict | tuple):
+        return f"{leaf_names({top: known[top]})[:_LISTED_LEAVES]} in {top}. Name one of those, or a group"
+    return f"{list(known)}. Name one of those, or a leaf with a slash, as in 'obs/state'"
+
+
+def _read_positions(name: str, given: Any, window: Window, is_obs: bool) -> Positions:
+    if isinstance(given, str | bytes | Set | Mapping) or not options.is_iterable(given):
+        return options.whole(f"fields[{name!r}]", given, 1, window.before + window.length)
+    first, last = -window.before, window.length - 1 + (window.last_obs and is_obs)
+    label = f"each position in fields[{name!r}]"
+    positions = [options.whole(label, p, -(2**63), 2**63) for p in islice(given, last - first + 2)]
+    for position in positions:
+        if not first <= position <= last:
+            fix = f"before={-position}" if position < 0 else f"a length of at least {position + 1}"
+            raise ValueError(
+                f"fields[{name!r}] names position {position}, but the window has {first} to {last}. "
+                f"Positions count from the drawn step. Pass {fix}."
+            )
+    if not 0 < len(positions) == len(set(positions)):
+        raise ValueError(
+            f"fields[{name!r}] must list some positions, each once, but got {options.brief(given)}. To "
+            "repeat one, index the batch."
+        )
+    return tuple(positions)
+
+
+def lacks_has_next(lengths: Mapping[str, Positions]) -> bool:
     """Whether a loss would go by `terminated` alone, and so bootstrap from placeholders."""
     if "terminated" not in lengths or "has_next" in lengths:
         return False
@@ -103,7 +135,18 @@ def _is_length(value: Any) -> bool:
 
 def rereadable(fields: Any) -> Any:
     """`fields` in a form that can be checked more than once, which an iterator cannot."""
-    return list(islice(fields, _MAX_NAMES + 1)) if isinstance(fields, Iterator) else fields
+    return list(islice(fields, MAX_NAMES + 1)) if isinstance(fields, Iterator) else fields
+
+
+def reach(fields: Any, most: int) -> int:
+    """The length that windows need for the positions that `fields` lists, but at `most` so many."""
+    lists = (
+        [v for v in fields.values() if isinstance(v, list | tuple | range | np.ndarray)]
+        if isinstance(fields, Mapping)
+        else []
+    )
+    listed = [p for v in lists if options.is_iterable(v) for p in islice(v, most) if isinstance(p, Integral)]
+    return min(max(map(int, listed), default=0) + 1, most)
 
 
 def cut_to(fields: Any, length: int) -> Any:

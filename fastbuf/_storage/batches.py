@@ -1,6 +1,7 @@
 """The description of a read, the columns of its batch, and how those lie in one block of memory."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate, count
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -12,15 +13,17 @@ from fastbuf._storage.structs import Leaf
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import Field, as_held, like, repeated
-from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.nesting import find, leaves_of, map_leaves, part_at, pruned
 
 # Room for a multiple of this many rows keeps every column of a block aligned for the widest moves.
 _ALIGNED_ROWS = 16
 # A draw with a goal uses three random numbers: for its row, for the kind of goal, and for the goal.
 _NUMBERS_WITH_GOAL = 3
 
-# Names, each with the number of its first positions that are wanted, or None for all.
-Wanted: TypeAlias = tuple[tuple[str, int | None], ...]
+# Of a window: so many of its first, these relative to the drawn step, or for None all.
+Positions: TypeAlias = int | tuple[int, ...] | None
+# Names such as "action" or "obs/state", each with the positions that are wanted.
+Wanted: TypeAlias = tuple[tuple[str, Positions], ...]
 # Whom a read is for. The "caller" gets a `Batch`, and the package itself a tuple of columns: the arrays of
 # the "backend", NumPy's on the "host", or NumPy's for a "mix", which have bfloat16 as the caller gets it.
 Target: TypeAlias = Literal["caller", "backend", "host", "mix"]
@@ -72,6 +75,7 @@ class BatchLayout:
         names: The column, or nested columns, behind each name that the caller sees.
         fields: Each column's value for one draw. Kernels skip a column of size 0.
         positions: How many steps of a draw each column has.
+        listed: For each column whose positions were listed, their places in the window.
         extra: Where the columns of `fastbuf._storage.derived` start, or 0 if there are none.
         uneven: Whether some columns have other positions than `ids`, or `obs` has the last observation.
         numbers: The random numbers that a draw uses up.
@@ -90,20 +94,30 @@ class BatchLayout:
         wanted = dict.fromkeys(names) if self.wanted is None else self.wanted
         if layout.has_next and "has_next" in wanted:
             names = names | {"has_next": layout.has_next}
-        self.names = {name: names[name] for name in names if name in wanted or name in ("ids", "weight")}
+        paths = {name: find(names, name) or (name,) for name in wanted}
+        self.names: dict[str, Any] = pruned(names, [("ids",), ("weight",), *paths.values()])
         if window and window.last_obs:
             self.names.pop("next_obs", None)
-        more = [*(name for name in wanted if name not in names), *(("valid", "is_first") if window else ())]
+        more = [
+            *(name for name in wanted if paths[name][0] not in names),
+            *(("valid", "is_first") if window else ()),
+        ]
         steps, needed = [as_held(field) if narrow else field for field in layout.outputs], {IDS}
         self.extra = len(steps) if more or adds or pad else 0
         if self.extra:
             needed |= self._add_extras(steps, names, [*more, *adds], hidden=bool(window or pad))
 
         positions = dict.fromkeys(needed, self.width)
-        for name, columns in self.names.items():
-            length = (wanted.get(name) or self.width) + bool(window and window.last_obs and name == "obs")
-            positions |= dict.fromkeys(leaves_of(columns), length)
-        self.uneven = len(set(positions.values())) > 1 or bool(window and window.last_obs)
+        self.listed: dict[int, tuple[int, ...]] = {}
+        chosen = [((name,), None) for name in self.names] + [(paths[name], n) for name, n in wanted.items()]
+        for path, some in sorted(chosen, key=lambda each: len(each[0])):  # so a leaf's win over its group's
+            last_obs = bool(window and window.last_obs and path[0] == "obs")
+            for column in leaves_of(part_at(self.names, path)) if path[0] in self.names else ():
+                self.listed.pop(column, None)
+                if window and isinstance(some, tuple):
+                    self.listed[column] = tuple([window.before + position for position in some])
+                positions[column] = len(some) if isinstance(some, tuple) else (some or self.width) + last_obs
+        self.uneven = len(set(positions.values())) > 1 or bool(self.listed or (window and window.last_obs))
         if layout.obs and not self.uneven:  # they are small, and the quickest gather always fills them
             positions |= dict.fromkeys(range(FIRST_OBS), self.width)
         self._for_each_draw = {WEIGHT, self.extra + LENGTHS, self.extra + PART} if self.extra else {WEIGHT}
@@ -136,6 +150,10 @@ class BatchLayout:
 
     def has_positions(self, column: int) -> bool:
         return bool(self.window and self.positions[column] and column not in self._for_each_draw)
+
+    def places(self, column: int) -> Sequence[int]:
+        """Those in the window of a column's positions."""
+        return self.listed.get(column) or range(self.positions[column])
 
     def columns_of(self, leaf: Leaf) -> list[int]:
         """Those that are wanted of a leaf of the observation: in obs, next_obs and goal."""

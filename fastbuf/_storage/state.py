@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from fastbuf._storage.batches import BatchLayout, Window
 from fastbuf._storage.layout import ACROSS, Layout
 from fastbuf._storage.protocol import Counters
@@ -63,7 +65,7 @@ def new_tree(layout: Layout, memory: Memory) -> Tree:
 
 def new_grid(batch: BatchLayout, memory: Memory) -> Grid:
     window = batch.window or Window(1, "inside")
-    return Grid(
+    grid = Grid(
         positions=table(memory, [ctypes.c_int64(positions) for positions in batch.positions]),
         width=batch.width,
         before=window.before,
@@ -79,6 +81,22 @@ def new_grid(batch: BatchLayout, memory: Memory) -> Grid:
         uneven=batch.uneven,
         widens=not batch.narrow,
     )
+    if batch.listed:
+        starts, lists = list_starts(batch)
+        slots = np.full(1 + len(lists) * (batch.width + 1), -1, np.int32)
+        for places, start in lists.items():
+            slots[start:][list(places)] = range(len(places))
+        grid.lists = table(memory, list(map(ctypes.c_int64, starts)))
+        grid.slots = Span(memory.copy_of(slots.tobytes()), len(slots))
+    return grid
+
+
+def list_starts(batch: BatchLayout) -> tuple[list[int], dict[tuple[int, ...], int]]:
+    """`Grid.lists`, and the start for each list of places. Columns with equal lists share their slots."""
+    lists = {
+        places: 1 + k * (batch.width + 1) for k, places in enumerate(dict.fromkeys(batch.listed.values()))
+    }
+    return [lists.get(batch.listed.get(column, ()), 0) for column in range(len(batch.fields))], lists
 
 
 def zeros(memory: Memory, count: int, item: Any) -> Span[Any]:

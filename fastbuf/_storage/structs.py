@@ -181,6 +181,9 @@ class Grid(Struct):
     """How the draws of one kind of batch spread over its columns. See `BatchLayout`."""
 
     positions: Span[Int]
+    # These two are empty unless some positions were listed.
+    lists: Span[Int]  # for each column, where its `width + 1` slots start, or 0
+    slots: Span[Int32]  # the position that a column has for each place in the window, or -1
     width: Int  # the positions of `ids`
     before: Int
     extra: Int

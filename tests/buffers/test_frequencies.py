@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
-from support import host, listed, make_buffer, make_replay, proportional
+from support import host, listed, make_buffer, make_replay, played, proportional
+
+from fastbuf import EmptyBufferError
+from fastbuf.samplers import Decay
 
 DRAWS = 40_000
 
@@ -117,3 +120,50 @@ def test_a_shuffled_epoch_mixes_old_and_new_records(backend):
     buffer.extend(x=np.zeros(4000))
     order = np.concatenate([host(batch.ids) for batch in buffer.epoch(500)])
     assert fits(4 * (np.arange(4000) // 1000) + order // 1000, np.ones(16))
+
+
+@pytest.mark.parametrize(("added", "half_life"), [(9, 2), (50, 7.5), (50, 1e18), (3, 0.4)])
+def test_decay_halves_the_probability_with_each_half_life(backend, added, half_life):
+    buffer, sampler = make_buffer(backend, 20), Decay(1e-9)
+    buffer.extend(x=np.zeros(added))
+    assert set(listed(buffer.sample(99, sampler=sampler).ids)) == {added - 1}
+    sampler.half_life = half_life
+    ages = added - 1 - host(buffer.sample(DRAWS, sampler=sampler).ids)
+    assert fits(ages, 0.5 ** (np.arange(len(buffer)) / half_life))
+
+
+# Few rows start 8 steps, so most of those draws are made by bands.
+@pytest.mark.parametrize(("length", "half_life"), [(2, 20), (8, 17.3), (8, 1000), (7, 31)])
+def test_decay_draws_sequences_by_the_age_of_their_start(backend, length, half_life):
+    buffer, twin = played(backend, rounds=100), played("numba", rounds=100)
+    starts = host(buffer.starts(length))
+    drawn, same = (
+        host(each.sample_sequences(DRAWS // 4, length, fields=[], sampler=Decay(half_life)).ids)[:, 0]
+        for each in (buffer, twin)
+    )
+    assert set(drawn) == set(starts)
+    assert fits(starts.searchsorted(drawn), 0.5 ** (-starts / half_life))
+    assert (drawn == same).all()
+
+
+def test_decay_finds_starts_that_are_thousands_of_half_lives_old(backend):
+    buffer = make_replay(backend, 5000)
+    buffer.extend(*[np.zeros(5000)] * 4, np.arange(5000) >= 4)
+    drawn = host(buffer.sample_sequences(4000, 3, sampler=Decay(1)).ids)[:, 0]
+    assert fits(drawn, [1, 2, 4])
+    with pytest.raises(EmptyBufferError, match="no start of 9 steps"):
+        [buffer.sample_sequences(4, 9, sampler=Decay(1)), buffer.check()]
+
+
+def test_decay_is_checked_as_other_samplers_are(backend):
+    buffer = make_buffer(backend, priority=proportional())
+    with pytest.raises(ValueError, match=r"pass Decay\(3.0, ignore_priorities=True\)"):
+        buffer.sample(1, sampler=Decay(3))
+    with pytest.raises(EmptyBufferError):
+        buffer.sample(1, sampler=Decay(3, ignore_priorities=True))
+    buffer.extend(x=np.zeros(8))
+    ids = Decay(3, ignore_priorities=True)(buffer, (DRAWS,), np.random.default_rng(0))
+    assert fits(host(ids), 2 ** (np.arange(8) / 3))
+    for bad in (0, -1, np.inf, np.nan):
+        with pytest.raises(ValueError, match="half_life must be a finite number"):
+            Decay(bad)

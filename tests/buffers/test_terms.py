@@ -11,6 +11,7 @@ from support import assert_same, assert_same_state, held, host, make_replay, ter
 
 import fastbuf
 from fastbuf import BufferWarning, Field, Goals, Mix, Prioritized, Terms
+from fastbuf.parallel import Inbox
 
 TERMS = Terms([3, 1, 4, 2], [4, 4, 1, 2])
 FLAT = Field((24,))
@@ -165,6 +166,19 @@ def test_load_dataset_takes_both_options(backend):
     loaded = fastbuf.load_dataset(pair(backend)[1].to_dict(), **options)
     assert_same(loaded.to_dict(), whole.to_dict())
     assert loaded.nbytes < 1.2 * buffer.nbytes
+
+
+def test_an_inbox_passes_terms_on_and_its_writer_refuses_what_cannot_be_rounded(backend):
+    buffer, whole = pair(backend, steps=0, store_as="float16")
+    with Inbox(buffer) as inbox, inbox.writer(range(3)) as writer:
+        for step in islice(term_steps(TERMS, 3), 20):
+            for each in (writer, whole):
+                each.add(*step)
+        for dtype in ("float32", "float64"):
+            with pytest.raises(ValueError, match="obs is stored as float16, which cannot hold"):
+                writer.add(np.full((3, 24), 65520, dtype), *step[1:])
+        inbox.drain()
+    assert_same(buffer.to_dict(), whole.to_dict())
 
 
 def test_terms_take_arrays_and_are_values():

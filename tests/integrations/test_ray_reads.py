@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from itertools import islice
 from operator import itemgetter
 
 import numpy as np
@@ -23,14 +24,14 @@ from ray_support import (
     numbered_buffer,
     walk,
 )
-from support import assert_same, host, proportional
+from support import assert_same, host, proportional, term_steps
 
 import fastbuf
-from fastbuf import EmptyBufferError, Field, Mix, Prioritized
+from fastbuf import EmptyBufferError, Field, Mix, Prioritized, Terms
 from fastbuf.integrations.ray import ShardLostWarning, numbering, shard
 from fastbuf.nesting import map_leaves
 from fastbuf.parallel import prefetch
-from fastbuf.samplers import Distinct, Fresh, PerEnv, Recent
+from fastbuf.samplers import Decay, Distinct, Fresh, PerEnv, Recent
 
 DERIVED = ["env_id", "timestep", "return_to_go"]
 
@@ -529,3 +530,34 @@ def test_extend_that_times_out_adds_nothing():
     buffer.process(0).stalled = False
     writer.close()
     assert buffer.column("action").tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("length", [1, 8])
+def test_decay_ages_a_shards_rows_in_proportion_to_its_envs(length):
+    batch = uneven().sample_sequences(20_000, length, sampler=Decay(12))
+    first, second = np.arange(11 - length), np.arange(100, 131 - length)
+    ages = 2 * np.concatenate([9 - first, 129 - second])
+    assert fits(np.concatenate([first, second]).searchsorted(host(batch.action)[:, 0]), 0.5 ** (ages / 12))
+
+
+@pytest.mark.parametrize("store_as", [None, "float16"])
+def test_shards_take_terms_and_give_leaves_and_positions(backend, store_as, tmp_path):
+    terms, flat = Terms([3, 1, 2], [3, 1, 2]), Field((14,))
+    spaces = (200, {"policy": flat, "time": Field()}, Field((), "int64"))
+    options = {"num_envs": 4, "frame_stack": {"policy": terms}, "store_as": store_as, "output": "numpy"}
+    buffer = LocalBuffer(*spaces, shards=2, backend=backend, checkpoint_dir=tmp_path, **options)
+    big, writer = fastbuf.ReplayBuffer(*spaces, **options), buffer.writer(range(4))
+    for t, (obs, _, reward, next_obs, ended) in enumerate(islice(term_steps(terms, 4), 30)):
+        obs, next_obs = ({"policy": x, "time": np.full(4, t + k)} for k, x in enumerate([obs, next_obs]))
+        for each in (writer, big):
+            each.add(obs, 4 * t + np.arange(4), reward, next_obs, ended)
+    writer.flush()
+    buffer.save()
+    fields = {"obs/policy": [1, -1], "next_obs": [0], "env_id": [2, -1], "action": None}
+    read = {"before": 1, "boundary": "pad", "fields": fields}
+    for each in (buffer, LocalBuffer.load(tmp_path, backend=backend)):
+        batch = host(each.sample_sequences(40, 3, **read))
+        expected = host(big.get_sequences(batch["action"][:, 1], 3, **read))
+        assert_same(batch, expected | {"ids": batch["ids"]})
+        assert each.stats()["pooled"] == big.stats()["pooled"]
+        assert_same(each.column("obs/time")[each.column("action").argsort()], big.column("obs/time"))

@@ -71,9 +71,18 @@ def first_entry(out: Outputs, window: int, positions: int) -> int:
 
 @kernel
 def entry_in(out: Outputs, column: int, entry: int) -> int:
-    """Where an entry of `ids` lies in a column that may have other positions, or -1 if beyond them."""
+    """Where an entry of `ids` lies in a column that may have other positions, or -1 if it has not that."""
     positions = out.grid.positions[column]
-    if positions == out.grid.width:
+    if positions == out.grid.width and not len(out.grid.lists):
         return entry
     outer, rest = entry // (out.grid.width * out.inner), entry % (out.grid.width * out.inner)
-    return outer * positions * out.inner + rest if rest < positions * out.inner else -1
+    t = slot_of(out, column, rest // out.inner)
+    return (outer * positions + t) * out.inner + rest % out.inner if t >= 0 else -1
+
+
+@kernel
+def slot_of(out: Outputs, column: int, t: int) -> int:
+    """The position that a column has for place t of a window, or -1."""
+    if len(out.grid.lists) and out.grid.lists[column]:
+        return out.grid.slots[out.grid.lists[column] + t]
+    return t if t < out.grid.positions[column] else -1

@@ -1,6 +1,7 @@
 """Gather a window at a time: for long ones, uneven columns, and large rows with padding.
 
-A window's rows are mostly evenly spaced, so each column is copied in runs.
+A window's rows are mostly evenly spaced, so each column is copied in runs. If positions were listed,
+a run is one step.
 """
 
 from typing import Any
@@ -23,7 +24,15 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     zero,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
-from fastbuf.backends.cpu.outputs import Outputs, copied_ids, extra, first_entry, outputs_at, point_columns
+from fastbuf.backends.cpu.outputs import (
+    Outputs,
+    copied_ids,
+    extra,
+    first_entry,
+    outputs_at,
+    point_columns,
+    slot_of,
+)
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import has_next, header_of, is_truncated, prefetch_row, row_of, state_at
 from fastbuf.backends.cpu.sampling import count_draws
@@ -73,12 +82,18 @@ def fill(
 
 @kernel
 def _slots(out: Outputs, column: int, window: int, size: int, t: int, count: int) -> tuple[Bytes, int]:
-    """A column's bytes from a window's position t on, and how many of `count` positions it has there."""
-    positions, data = out.grid.positions[column], out.columns[column]
-    if t >= positions:
+    """A column's bytes from a window's place t on, and how many of `count` positions it has there."""
+    positions, data, t = out.grid.positions[column], out.columns[column], slot_of(out, column, t)
+    if t < 0:
         return part(data, 0, 0), 0
     at = (first_entry(out, window, positions) + t * out.inner) * size
     return part(data, at, len(data) - at), min(count, positions - t)
+
+
+@kernel
+def _reach(out: Outputs, column: int, t: int) -> int:
+    """Where the places end that a column wants of a run from t on."""
+    return (t + 1) * (slot_of(out, column, t) >= 0) if len(out.grid.lists) else out.grid.positions[column]
 
 
 @kernel
@@ -97,7 +112,7 @@ def _copy_window(s: State, out: Outputs, window: int, n_step: int, gamma: float)
         at, count = entry + t * inner, 1
         row, distance = row_of(s, ids[at]), ids[at + inner] - ids[at] if t + 1 < end else 0
         most = min(end - t, (s.capacity - 1 - row) // distance + 1) if distance else end - t
-        while count < most and ids[at + count * inner] == ids[at] + count * distance:
+        while count < most and not len(grid.lists) and ids[at + count * inner] == ids[at] + count * distance:
             count += 1
         for k in range(len(s.plain)):
             _copy_run(
@@ -108,9 +123,10 @@ def _copy_window(s: State, out: Outputs, window: int, n_step: int, gamma: float)
         t += count
     for k in range(len(s.obs) if grid.last_obs else 0):
         leaf, last = s.obs[k], row_of(s, ids[entry + (stop - 1) * inner])
-        target, count = _slots(out, leaf.column, window, leaf.size, stop, grid.width + 1 if grid.edge else 1)
-        for j in range(count):
-            copy_obs(s, leaf, last, True, part(target, j * inner * leaf.size, leaf.size))
+        for t in range(stop, grid.width + 1 if grid.edge else stop + 1):
+            target, some = _slots(out, leaf.column, window, leaf.size, t, 1)
+            if some:
+                copy_obs(s, leaf, last, True, part(target, 0, leaf.size))
 
 
 @kernel
@@ -120,10 +136,12 @@ def _blank(out: Outputs, window: int, first: int, stop: int) -> None:
     for column in range(WEIGHT + 1, out.grid.extra):
         positions = out.grid.positions[column]
         size = len(out.columns[column]) // max(windows * positions, 1)
-        for t, most in ((0, first), (stop, positions)):
-            target, count = _slots(out, column, window, size, t, most)
-            for j in range(count if out.inner > 1 else min(count, 1)):
-                zero(part(target, j * out.inner * size, size if out.inner > 1 else count * size))
+        for t, end in ((0, first), (stop, out.grid.width + 1)):
+            while t < end:
+                most = 1 if out.inner > 1 or len(out.grid.lists) else end - t
+                target, count = _slots(out, column, window, size, t, most)
+                zero(part(target, 0, count * size))
+                t += most if positions else end
 
 
 @kernel
@@ -160,18 +178,17 @@ def _copy_steps(
     gamma: float,
 ) -> None:
     """What transitions have beyond records."""
-    positions, inner = out.grid.positions, out.inner
-    wanted = max(positions[DISCOUNT], positions[STEPS])
+    inner, wanted = out.inner, max(_reach(out, DISCOUNT, t), _reach(out, STEPS, t))
     for k in range(len(s.obs)):
         leaf = s.obs[k]
-        wanted = max(wanted, positions[leaf.next_column])
+        wanted = max(wanted, _reach(out, leaf.next_column, t))
         if not s.stacked:  # or any leaf of an unshifted row may be only in the pool
             _copy_run(s, out, leaf.column, leaf.offset, leaf.size, window, t, count, row, distance)
         else:
             target, some = _slots(out, leaf.column, window, leaf.size, t, count)
             for j in range(some):
                 copy_obs(s, leaf, row + j * distance, False, part(target, j * inner * leaf.size, leaf.size))
-    nexts = positions[s.has_next] if s.has_next else 0
+    nexts = _reach(out, s.has_next, t) if s.has_next else 0
     wanted, done = max(wanted, nexts), 0
     if n_step == 1:
         for column, offset, size in (
@@ -184,7 +201,7 @@ def _copy_steps(
         for j in range(some if s.placeholders else 0):
             target[j * inner] &= IS_TRUNCATED
     else:
-        wanted = max(wanted, positions[REWARD], positions[TERMINATED], positions[TRUNCATED])
+        wanted = max(wanted, _reach(out, REWARD, t), _reach(out, TERMINATED, t), _reach(out, TRUNCATED, t))
     # Each step goes on in the next row.
     if n_step == 1 and distance and not (s.stacked or out.grid.across or nexts):
         done = count - 1

@@ -192,6 +192,7 @@ class AddCall(Struct):
 class BatchColumn(Struct):
     offset: Int  # the bytes that one draw takes in all earlier columns
     positions: Int  # 0 if it is left out
+    list: Int  # its entry of `Grid.lists`
 
 
 @struct

@@ -33,9 +33,13 @@ struct Outputs : BatchMemory {
     // In a column that has all positions.
     __device__ i64 index(Place place) const { return place.outer * grid.width + place.within; }
 
-    // Null if the column does not reach that position.
-    __device__ u8* target(BatchColumn column, Place place, i64 size) const {
-        if (place.within >= column.positions * inner) return nullptr;
+    // Null if the column does not have that position.
+    __device__ u8* target(const BatchColumn& column, Place place, i64 size) const {
+        if (column.list) {
+            i64 t = place.within / inner;
+            place.within += (grid.slots[column.list + t] - t) * inner;
+        }
+        if (place.within < 0 || place.within >= column.positions * inner) return nullptr;
         return (u8*)(address + padded * column.offset +
                      (place.outer * column.positions + place.within) * size);
     }

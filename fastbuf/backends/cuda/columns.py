@@ -5,7 +5,7 @@ import math
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.derived import FIRST_GOAL
 from fastbuf._storage.layout import FIRST_OBS, IDS, WEIGHT, Layout
-from fastbuf._storage.state import new_grid, table
+from fastbuf._storage.state import list_starts, new_grid, table
 from fastbuf._storage.structs import Leaf
 from fastbuf.arrays import Shape
 from fastbuf.backends.cuda.allocation import DeviceMemory
@@ -68,14 +68,17 @@ class Geometry:
 
 
 def _placed(batch: BatchLayout, within: BatchLayout | None) -> list[BatchColumn]:
+    lists = list_starts(batch)[0]
     if within is None:
-        return list(map(BatchColumn, batch.offsets, batch.positions))
+        return list(map(BatchColumn, batch.offsets, batch.positions, lists))
     # Parts may have their fields in different orders, so columns are matched by name.
     theirs = {IDS: IDS, WEIGHT: WEIGHT} | {batch.extra + k: within.extra + k for k in range(FIRST_GOAL)}
     for name, own in batch.names.items():
         theirs |= dict(paired_leaves(own, within.names[name]))
     return [
-        BatchColumn(within.offsets[theirs[c]], within.positions[theirs[c]]) if c in theirs else BatchColumn()
+        BatchColumn(within.offsets[theirs[c]], within.positions[theirs[c]], lists[c])
+        if c in theirs
+        else BatchColumn()
         for c in range(len(batch.fields))
     ]
 
@@ -89,7 +92,7 @@ def _copies(layout: Layout, batch: BatchLayout, columns: list[BatchColumn]) -> l
 
     for number, leaf in enumerate(layout.obs):
         want(leaf, leaf.column, Origin.OBS)
-        if columns[leaf.column].positions > batch.width:  # with `last_obs`
+        if batch.width in batch.places(leaf.column):  # with `last_obs`
             want(leaf, leaf.column, Origin.NEXT_OBS, last=True)
         want(leaf, leaf.next_column, Origin.NEXT_OBS)
         if batch.extra:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastbuf._core.totals import Totals
-from fastbuf._storage.batches import Window
+from fastbuf._storage.batches import Positions, Window
 from fastbuf.arrays import Array
 
 # Standard deviations of spare arrivals. With 2, at most one batch in fifty needs a second round.
@@ -27,7 +27,7 @@ _SPARE = 2.0
 class ReadRequest(NamedTuple):
     """What the learner wants of each row or window that it reads."""
 
-    fields: dict[str, int | None] | None
+    fields: dict[str, Positions] | None
     window: Window | None
     n_step: int
     gamma: float

@@ -226,7 +226,7 @@ class Shard:
         if (column := names.get("env_id")) is not None:
             copied: Any = True
             if window and window.boundary != "edge":  # padding stays 0
-                copied = columns[IDS][:, : columns[column].shape[1]] >= 0
+                copied = columns[IDS][:, plan.batch.places(column)] >= 0
             columns[column] = columns[column] + copied * self._first_env
         return columns | {IDS: self._ids(columns[IDS])}
 
