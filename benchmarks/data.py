@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastbuf import Terms
+
 GAMMA = 0.99
 ALPHA = 0.6
 BETA = 0.4
+HUMANOID_TERMS = {"actor": Terms([3, 3, 3, 29, 29, 29], 5), "critic": Terms([3, 3, 3, 3, 29, 29, 29], 5)}
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Setup:
     capacity: int
     num_envs: int = 1
     episode_length: int = 1000
-    frame_stack: int | None = None
+    frame_stack: Any = None  # a count, or for the GPU's works a dict of Terms
+    store_as: str | None = None
     n_step: int = 1
     prioritized: bool = False
     save_memory: bool = False  # turns on each peer's own option for sharing observations
@@ -89,7 +93,10 @@ def trajectory(setup):
     step = (np.arange(shape[0])[:, None] + env * shape[0] // shape[1]) % shape[0]
     ends = step == shape[0] - 1
 
-    states = map_leaves(lambda space: _states(rng, space, setup), setup.obs_space)
+    if isinstance(setup.frame_stack, dict):
+        states = {name: _term_states(rng, terms, setup) for name, terms in setup.frame_stack.items()}
+    else:
+        states = map_leaves(lambda space: _states(rng, space, setup), setup.obs_space)
     if hasattr(setup.action_space, "n"):
         action = rng.integers(setup.action_space.n, size=shape)
     else:
@@ -115,6 +122,19 @@ def _states(rng, space, setup):
     # The first frame pads the first stacks, as in Gymnasium's FrameStackObservation.
     window = np.maximum(np.arange(shape[0])[:, None] + np.arange(1 - setup.frame_stack, 1), 0)
     return frames[window[:, None], np.arange(setup.num_envs)[:, None]].reshape(shape + space.shape)
+
+
+def _term_states(rng, terms, setup):
+    """Their values survive float16, so that every contender's batches can be checked alike."""
+    readings = rng.random((setup.episode_length + 1, setup.num_envs, sum(terms.widths)), np.float32)
+    window = np.maximum(np.arange(len(readings))[:, None] + np.arange(1 - terms.steps[0], 1), 0)
+    return histories(terms, readings.astype(np.float16).astype(np.float32), window)
+
+
+def histories(terms, readings, window):
+    """Flat observations as (time, env, ...). `window` has the times of each one's readings."""
+    by_term = np.split(readings[window].swapaxes(1, 2), np.cumsum(terms.widths)[:-1], axis=-1)
+    return np.concatenate([term.reshape(*term.shape[:2], -1) for term in by_term], axis=-1)
 
 
 def single_steps(setup):

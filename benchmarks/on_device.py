@@ -25,6 +25,7 @@ class Fastbuf:
             setup.action_space,
             num_envs=setup.num_envs,
             frame_stack=setup.frame_stack,
+            store_as=setup.store_as,
             n_step=setup.n_step,
             gamma=GAMMA,
             priority=fastbuf.Prioritized(ALPHA, BETA) if setup.prioritized else None,

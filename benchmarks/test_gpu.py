@@ -23,7 +23,7 @@ from fastbuf import Field
 
 from .check import check_batch
 from .contenders import Unavailable
-from .data import ALPHA, BETA, Setup, leaves, map_leaves, single_steps
+from .data import ALPHA, BETA, HUMANOID_TERMS, Setup, leaves, map_leaves, single_steps
 from .on_device import CONTENDERS, NAMES, Fastbuf, Torch, TorchRL, captured
 from .timing import CLOCK, Job, take_turns
 
@@ -75,6 +75,10 @@ ROBOT = SMALL.but(obs_space={"actor": Field((103,)), "critic": Field((216,))}, a
 # The peers hold eight frames a step.
 ATARI = Setup(Field((4, 84, 84), "uint8"), Field((6,)), 2**16, 64, episode_length=128, frame_stack=4)
 CAMERA = Setup(Field((128, 128, 3), "uint8"), Field((6,)), 2**15, 64, episode_length=64)
+HUMANOID = Setup(
+    {"actor": Field((480,)), "critic": Field((495,))}, Field((29,)), 2**18, 4096, 32, HUMANOID_TERMS
+)
+HALVED = HUMANOID.but(store_as="float16")
 
 WORKS = {
     "add": Work("add, 4,096 envs", SMALL, add, goals=(1, 1.5)),
@@ -94,6 +98,10 @@ WORKS = {
         512,
         copies=1.3,
     ),
+    "terms_add": Work("add, 4,096 envs, 480 + 495 floats in terms", HUMANOID, add, goals=(1, 1)),
+    "terms": Work("sample 32,768 of those", HUMANOID, sample, 32_768, goals=(1.5, 1.5)),
+    "halved_add": Work("add, 4,096 envs, those terms as float16", HALVED, add, goals=(1, 1)),
+    "halved": Work("sample 32,768 of those as float16", HALVED, sample, 32_768, goals=(1.5, 1.5)),
     "from_host": Work("add, 4,096 envs, from NumPy", SMALL, partial(add, from_host=True)),
 }
 

@@ -71,7 +71,7 @@ def read_fields(
     tops = {}
     for name in names:
         if path := isinstance(name, str) and find(known, name):
-            tops[name] = path[0]
+            tops[name] = str(path[0])
         elif not isinstance(name, str) or name not in always:
             raise ValueError(
                 f"fields names {options.brief(name)}, but a batch has only {listing(known, name)}."
@@ -88,7 +88,7 @@ def read_fields(
 
 def listing(known: Mapping[str, Any], name: object) -> str:
     """What could have been named in its place."""
-    top = name.partition("/")[0] if isinstance(name, str) else None
+    top = name.partition("/")[0] if isinstance(name, str) else ""
     if top in known and isinstance(known[top], dict | tuple):
         return f"{leaf_names({top: known[top]})[:_LISTED_LEAVES]} in {top}. Name one of those, or a group"
     return f"{list(known)}. Name one of those, or a leaf with a slash, as in 'obs/state'"

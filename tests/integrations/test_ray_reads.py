@@ -534,7 +534,7 @@ def test_extend_that_times_out_adds_nothing():
 
 @pytest.mark.parametrize("length", [1, 8])
 def test_decay_ages_a_shards_rows_in_proportion_to_its_envs(length):
-    batch = uneven().sample_sequences(20_000, length, sampler=Decay(12))
+    batch = uneven().sample_sequences(20_000, length, sampler=Decay(12, ignore_priorities=True))
     first, second = np.arange(11 - length), np.arange(100, 131 - length)
     ages = 2 * np.concatenate([9 - first, 129 - second])
     assert fits(np.concatenate([first, second]).searchsorted(host(batch.action)[:, 0]), 0.5 ** (ages / 12))
