@@ -25,6 +25,7 @@ from fastbuf.backends.cpu.rows import (
     head_obs,
     header_at,
     header_of,
+    history_of,
     is_truncated,
     pool_entry,
     prefetch_bytes,
@@ -40,7 +41,7 @@ DRAW, PLACED, HELP = range(3)
 
 # Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
 _LARGE_ROW_BYTES = 4096
-_MAX_HOPS = 5
+_MAX_HOPS, _MAX_HISTORY_HOPS = 5, 12
 _LEAD = 24  # the draws that are copied while a row arrives
 
 
@@ -108,7 +109,9 @@ def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_ste
     entries, starts, next_starts, lasts = block_of_ints(), block_of_ints(), block_of_ints(), block_of_ints()
     own_end, obs_end = _wanted_ends(s, outputs)
     size, lead = (1, 1) if max(own_end, obs_end) > _LARGE_ROW_BYTES else (BLOCK, _LEAD)
-    hops = min(n_step, _MAX_HOPS) if linked else 0
+    hops, between = min(n_step, _MAX_HOPS) if linked else 0, HEADER_SIZE
+    if s.history and obs_end > HEADER_SIZE:  # each later row of a history has a part of it
+        size, lead, hops, between = 1, 1, min(n_step + s.history - 1, _MAX_HISTORY_HOPS), obs_end
     # A single env's steps lie side by side, so no link needs to be followed to find them.
     beside = hops if len(s.heads) == 1 else 0
     hops -= beside
@@ -122,7 +125,7 @@ def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_ste
                 row -= capacity * (row >= capacity)
                 prefetch_bytes(ring, row * row_size, own_end)
                 for hop in range(1, min(beside + 1, capacity - row)):
-                    prefetch_bytes(ring, (row + hop) * row_size, obs_end if hop == beside else HEADER_SIZE)
+                    prefetch_bytes(ring, (row + hop) * row_size, obs_end if hop == beside else between)
                 if hops:
                     steps[places[ahead] if len(places) else ahead] = row
             for hop in range(1, hops + 1):
@@ -131,7 +134,7 @@ def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_ste
                     at = places[ahead] if len(places) else ahead
                     row = steps[at] + header_at(ring, steps[at] * row_size).next
                     steps[at] = row = row - capacity * (row >= capacity)
-                    prefetch_bytes(ring, row * row_size, obs_end if hop == hops else HEADER_SIZE)
+                    prefetch_bytes(ring, row * row_size, obs_end if hop == hops else between)
             if i < first:
                 continue
             row = ids[i] - origin
@@ -225,8 +228,9 @@ def copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None
     A stack is the row's own frame followed by the first frames of its next_obs. So the walk takes a frame
     from each row until it has them all, or meets a whole observation in a head or in the pool.
     """
-    header, done = header_of(s, row), 0
-    while True:
+    header, done, starts = header_of(s, row), 0, block_of_ints()
+    whole = part(s.rows, 0, 0)
+    while done < leaf.frames:
         if after:
             if header.next == 0:
                 whole = head_obs(s, header.env)
@@ -239,29 +243,29 @@ def copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None
         if header.unshifted:
             whole = pool_entry(s, header.pool + header.broke)
             break
-        frame = part(row_bytes(s, row), leaf.offset, leaf.frame)
         if len(leaf.terms):
-            _copy_readings(leaf, target, done, frame, False)
+            starts[done % BLOCK] = row * s.row_size + leaf.offset
+            if done % BLOCK == BLOCK - 1:
+                _copy_readings(s, leaf, target, done + 1 - BLOCK, starts)
         else:
-            copy(part(target, done * leaf.frame, leaf.frame), frame)
-        done += 1
-        if done == leaf.frames:
-            return
-        after = True
+            copy(part(target, done * leaf.frame, leaf.frame), part(row_bytes(s, row), leaf.offset, leaf.frame))
+        done, after = done + 1, True
     if len(leaf.terms):
-        _copy_readings(leaf, target, done, part(whole, leaf.obs_offset, leaf.size), True)
-    else:
-        rest = leaf.size - done * leaf.frame
-        copy(part(target, leaf.size - rest, rest), part(whole, leaf.obs_offset, rest))
+        _copy_readings(s, leaf, target, done - done % BLOCK, part(starts, 0, done % BLOCK))
+    for k in range(max(len(leaf.terms), 1) if len(whole) else 0):
+        start, width, steps = history_of(leaf, k)
+        if done < steps:
+            rest = (steps - done) * width
+            copy(part(target, start + done * width, rest), part(whole, leaf.obs_offset + start, rest))
 
 
 @kernel
-def _copy_readings(leaf: Leaf, target: Bytes, done: int, source: Bytes, is_whole: bool) -> None:
-    """After `done` readings of each term, its next one from a frame, or all the rest from a whole value."""
+def _copy_readings(s: State, leaf: Leaf, target: Bytes, first: int, starts: Span[int]) -> None:
+    """Each term's readings from number `first` on, out of the frames that start at these bytes of the ring."""
+    entries = block_of_ints()
+    for j in range(len(starts)):
+        entries[j] = first + j
     for k in range(len(leaf.terms)):
         term = leaf.terms[k]
-        if done < term.steps:
-            start, size = (
-                (term.start, (term.steps - done) * term.width) if is_whole else (term.offset, term.width)
-            )
-            copy(part(target, term.start + done * term.width, size), part(source, start, size))
+        history, ring = part(target, term.start, term.steps * term.width), part(s.rows, term.offset, len(s.rows) - term.offset)
+        copy_each(history, entries, ring, part(starts, 0, max(min(len(starts), term.steps - first), 0)), term.width)

@@ -44,6 +44,7 @@ from fastbuf.backends.cpu.rows import (
     head_obs,
     header_at,
     header_of,
+    history_of,
     pool_entry,
     row_of,
     state_at,
@@ -170,9 +171,7 @@ def not_shifted(leaf: Leaf, obs: HostInput, after: HostInput, i: int, count: int
     """A bit for each of `count` input rows from i on, set unless its next_obs is its obs a frame later."""
     found = 0
     for k in range(max(len(leaf.terms), 1)):
-        start, width, steps = 0, leaf.frame, leaf.frames
-        if len(leaf.terms):
-            start, width, steps = leaf.terms[k].start, leaf.terms[k].width, leaf.terms[k].steps
+        start, width, steps = history_of(leaf, k)
         newer, older = (
             _from(obs.data, i * obs.stride + start + width),
             _from(after.data, i * after.stride + start),

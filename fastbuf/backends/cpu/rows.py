@@ -3,7 +3,7 @@
 import ctypes
 
 from fastbuf._storage.layout import CACHE_LINE, IS_PLACEHOLDER, IS_TRUNCATED
-from fastbuf._storage.structs import Bytes, Header, Span, State
+from fastbuf._storage.structs import Bytes, Header, Leaf, Span, State
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, part, prefetch
 from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at, viewer
@@ -102,6 +102,14 @@ def head_obs(s: State, env: int) -> Bytes:
 def pool_entry(s: State, position: int) -> Bytes:
     page = s.pool.pages[position // s.pool.page_entries % len(s.pool.pages)]
     return part(page, position % s.pool.page_entries * s.obs_size, s.obs_size)
+
+
+@kernel
+def history_of(leaf: Leaf, k: int) -> tuple[int, int, int]:
+    """The start, width and steps of a leaf's term k. A plain stack is one term."""
+    if len(leaf.terms):
+        return leaf.terms[k].start, leaf.terms[k].width, leaf.terms[k].steps
+    return 0, leaf.frame, leaf.frames
 
 
 @kernel
