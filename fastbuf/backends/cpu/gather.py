@@ -1,6 +1,6 @@
 """Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames."""
 
-from fastbuf._storage.layout import DISCOUNT, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf._storage.layout import CACHE_LINE, DISCOUNT, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
 from fastbuf._storage.structs import Bytes, Leaf, Span, State
 from fastbuf.backends.cpu.intake import intake_at
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
@@ -13,6 +13,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     copy_each,
     ints_at,
     part,
+    prefetch_to_write,
     release_gil,
     restore_gil,
 )
@@ -21,6 +22,7 @@ from fastbuf.backends.cpu.outputs import Outputs, copied_ids, outputs_at, point_
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
+    PREFETCHED_BYTES,
     has_next,
     head_obs,
     header_at,
@@ -109,6 +111,8 @@ def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_ste
     entries, starts, next_starts, lasts = block_of_ints(), block_of_ints(), block_of_ints(), block_of_ints()
     own_end, obs_end = _wanted_ends(s, outputs)
     size, lead = (1, 1) if max(own_end, obs_end) > _LARGE_ROW_BYTES else (BLOCK, _LEAD)
+    most = _LARGE_ROW_BYTES if s.history else PREFETCHED_BYTES  # the hardware does not foresee terms
+    own_end, obs_end = min(own_end, most), min(obs_end, most)
     hops, between = min(n_step, _MAX_HOPS) if linked else 0, HEADER_SIZE
     if s.history and obs_end > HEADER_SIZE:  # each later row of a history has a part of it
         size, lead, hops, between = 1, 1, min(n_step + s.history - 1, _MAX_HISTORY_HOPS), obs_end
@@ -192,7 +196,15 @@ def _copy_block(
             elif len(output):
                 for j in range(len(starts)):
                     row = lasts[j] if after else starts[j] // s.row_size
+                    if len(leaf.terms):
+                        _prefetch_entry(output, entries[j] + 1, leaf.size)
                     copy_obs(s, leaf, row, after, part(output, entries[j] * leaf.size, leaf.size))
+
+
+@kernel
+def _prefetch_entry(output: Bytes, entry: int, size: int) -> None:
+    for at in range(entry * size, min(entry * size + min(size, _LARGE_ROW_BYTES), len(output)), CACHE_LINE):
+        prefetch_to_write(output, at)
 
 
 @kernel
@@ -248,7 +260,9 @@ def copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None
             if done % BLOCK == BLOCK - 1:
                 _copy_readings(s, leaf, target, done + 1 - BLOCK, starts)
         else:
-            copy(part(target, done * leaf.frame, leaf.frame), part(row_bytes(s, row), leaf.offset, leaf.frame))
+            copy(
+                part(target, done * leaf.frame, leaf.frame), part(row_bytes(s, row), leaf.offset, leaf.frame)
+            )
         done, after = done + 1, True
     if len(leaf.terms):
         _copy_readings(s, leaf, target, done - done % BLOCK, part(starts, 0, done % BLOCK))
@@ -267,5 +281,10 @@ def _copy_readings(s: State, leaf: Leaf, target: Bytes, first: int, starts: Span
         entries[j] = first + j
     for k in range(len(leaf.terms)):
         term = leaf.terms[k]
-        history, ring = part(target, term.start, term.steps * term.width), part(s.rows, term.offset, len(s.rows) - term.offset)
-        copy_each(history, entries, ring, part(starts, 0, max(min(len(starts), term.steps - first), 0)), term.width)
+        history, ring = (
+            part(target, term.start, term.steps * term.width),
+            part(s.rows, term.offset, len(s.rows) - term.offset),
+        )
+        copy_each(
+            history, entries, ring, part(starts, 0, max(min(len(starts), term.steps - first), 0)), term.width
+        )

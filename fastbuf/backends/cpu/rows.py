@@ -9,7 +9,7 @@ from fastbuf.backends.cpu.lowering.jit import kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at, viewer
 
 HEADER_SIZE = ctypes.sizeof(Header)
-_MAX_PREFETCH_BYTES = 512
+PREFETCHED_BYTES = 512
 
 state_at = struct_at(State)
 _as_headers = viewer(Header)
@@ -81,12 +81,12 @@ def return_goes_on(header: Header, later: Header) -> bool:
 @kernel
 def prefetch_row(s: State, row: int, size: int) -> None:
     """Ask for the first bytes of a row. The hardware follows on by itself in a long one."""
-    prefetch_bytes(s.rows, row * s.row_size, size)
+    prefetch_bytes(s.rows, row * s.row_size, min(size, PREFETCHED_BYTES))
 
 
 @kernel
 def prefetch_bytes(ring: Bytes, start: int, size: int) -> None:
-    offset, stop = start & -CACHE_LINE, start + min(size, _MAX_PREFETCH_BYTES)
+    offset, stop = start & -CACHE_LINE, start + size
     while offset < stop:
         prefetch(ring, offset)
         offset += CACHE_LINE
