@@ -1,7 +1,10 @@
 """A call inside `jax.jit`, as an ordered `io_callback`. JAX's quicker callbacks do not keep their order."""
 
+import copy
+import functools
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +14,35 @@ from jax.experimental import io_callback
 
 from fastbuf._core import tracing
 from fastbuf._delivery import to_jax
+from fastbuf._read import requests
 from fastbuf._storage.layout import IDS
 from fastbuf._traced.results import Result, cores_of, describe
+from fastbuf._util.options import is_iterable
 from fastbuf.arrays import Array, as_array, shape_of
 from fastbuf.batch import Batch, batch_of, unconverted
 from fastbuf.fields import dtype_name
 from fastbuf.nesting import map_leaves
+
+
+@functools.cache
+def _keep_calls_in_their_loops() -> None:
+    """To differentiate a `scan`, JAX moves what does not depend on the step out of it, callbacks too.
+
+    They would run once, and out of order. Nothing public prevents or reveals that, so this turns that
+    optimisation off for loops with ordered callbacks, in the way that JAX's source describes.
+    """
+    loops: Any = sys.modules.get("jax._src.lax.control_flow.loops")
+    if (hoist := getattr(loops, "_scan_known_hoisting", None)) is None:
+        return
+    with jax.core.eval_context():
+        ordered = jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
+
+    def hoist_unless_ordered(body: Any, constants: Any, residuals: int) -> Any:
+        if ordered <= body.effects:
+            return body, constants, [False] * residuals, []
+        return hoist(body, constants, residuals)
+
+    loops._scan_known_hoisting = hoist_unless_ordered
 
 
 def call(
@@ -30,8 +56,12 @@ def call(
         raise RuntimeError(
             "The calls of a sharded buffer, or of a mix with one, cannot be traced. Make them outside."
         )
+    if not all(core.with_jax for core in cores_of(handle)):
+        to_jax.refuse_tracing()
     if options and values["out"] is not None:
         raise ValueError("JAX arrays cannot be refilled. Leave out `out`.")
+    _keep_calls_in_their_loops()
+    options = {name: _fixed(option) for name, option in options.items()}
     with jax.ensure_compile_time_eval():  # under which a buffer does not refuse to plan
         results = describe(handle, method.__name__, options, values.get("env_ids") is not None)
     each = results.each(_shape_of(values[results.rows_from]) if results.rows_from else ())
@@ -78,6 +108,15 @@ def _shape_of(ids: Any) -> tuple[int, ...]:
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ids)):
         return tuple(jnp.asarray(ids).shape)
     return shape_of("ids", ids)
+
+
+def _fixed(option: Any) -> object:
+    """A copy, since every run reads it again, and must get the shapes that were traced."""
+    if isinstance(option, Mapping):
+        return {name: copy.deepcopy(requests.rereadable(part)) for name, part in option.items()}
+    if is_iterable(option) and not isinstance(option, str | tuple):
+        return requests.rereadable(iter(option))
+    return copy.deepcopy(option)
 
 
 def _kept(value: object) -> object:
