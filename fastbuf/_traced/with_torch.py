@@ -28,6 +28,7 @@ class Recorded(NamedTuple):
 
     method: Callable[..., Any]
     template: Template
+    separate: tuple[int, ...]  # see `_separate`
     options: dict[str, Any]
     results: Results
     device: str  # of the results
@@ -54,7 +55,9 @@ def _graph_break(reason: str) -> Any:
 
 _NO_TOKENS = _graph_break("Only the calls of a buffer with output='torch' that is not sharded are traced.")
 _OUT = _graph_break("out= cannot be traced. Leave it out: compiled code manages its own memory.")
-_SAMPLER = _graph_break("Of the samplers, only Recent, Distinct and PerEnv are traced. Sample outside.")
+_SAMPLER = _graph_break(
+    "Of the samplers, only Recent, Decay, Distinct and PerEnv are traced. Sample outside."
+)
 
 
 def call(
@@ -76,9 +79,13 @@ def call(
     tensors: list[torch.Tensor] = []
     template = _take_apart(rows | {name: values[name] for name in values if name not in rows}, tensors)
     options = {name: _fixed(value) for name, value in options.items()}
-    problem, name, key, nesting = _record(handle.signature, method, template, options, "env_ids" in rows)
+    separate = _separate(tensors) if "next_obs" in values else ()
+    problem, name, key, nesting = _record(
+        handle.signature, method, template, separate, options, "env_ids" in rows
+    )
     if problem:
         raise ValueError(problem)
+    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
     results = getattr(torch.ops.fastbuf, name)(handle.tokens, tensors, key)
     if not options:
         return results
@@ -86,14 +93,36 @@ def call(
 
 
 def _as_tensor(value: object) -> torch.Tensor:
+    if isinstance(value, (tuple, list)) and not all(isinstance(part, int) for part in value):
+        parts = [_as_tensor(part) for part in value]
+        one_device = all(part.device == parts[0].device for part in parts)
+        return torch.stack(parts if one_device else [part.cpu() for part in parts])
     return value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device="cpu")
+
+
+def _separate(tensors: list[torch.Tensor]) -> tuple[int, ...]:
+    """The places of those that are not an earlier one, or a view of the same.
+
+    The compiler drops a `clone`, and `add` would then take obs and next_obs for one overwritten array.
+    """
+    bases = [tensor if tensor._base is None else tensor._base for tensor in tensors]
+    return tuple([n for n, base in enumerate(bases) if not any(base is other for other in bases[:n])])
+
+
+def _separated(tensors: list[torch.Tensor], separate: tuple[int, ...]) -> Iterator[torch.Tensor]:
+    """As they were before the compiler merged any."""
+    seen = set()
+    for place, tensor in enumerate(tensors):
+        memory = tensor.untyped_storage()
+        yield tensor.clone() if memory in seen and place in separate else tensor
+        seen.add(memory)
 
 
 def _fixed(option: object) -> object:
     """With no symbolic integers, which the compiler makes of those that have changed between calls."""
     if isinstance(option, dict):
         return {key: _fixed(part) for key, part in option.items()}
-    if isinstance(option, (tuple, list)):
+    if isinstance(option, (tuple, list, range)):
         return tuple([_fixed(part) for part in option])
     return operator.index(option) if type(option) is int else option
 
@@ -112,7 +141,7 @@ def _take_apart(value: Any, tensors: list[torch.Tensor]) -> Template:
         return "tuple", tuple([_take_apart(part, tensors) for part in value])
     if isinstance(value, picks.Described):
         return "sampler", type(value), _take_apart(picks.options_of(value), tensors)
-    tensors.append(_as_tensor(value).detach())
+    tensors.append(_as_tensor(value))
     # The compiler cannot tell NumPy's scalars from its arrays without axes.
     return ("tensor",) if isinstance(value, torch.Tensor) or tensors[-1].ndim else ("number",)
 
@@ -137,7 +166,12 @@ def _put_together(template: Template, tensors: Iterator[torch.Tensor]) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _record(
-    signature: str, method: Callable[..., Any], template: Template, options: dict[str, Any], has_env_ids: bool
+    signature: str,
+    method: Callable[..., Any],
+    template: Template,
+    separate: tuple[int, ...],
+    options: dict[str, Any],
+    has_env_ids: bool,
 ) -> tuple[str, str, str, Template]:
     """What is wrong with a call. Or else its operator, its key, and how its results are nested."""
     handle = next(
@@ -154,9 +188,9 @@ def _record(
     # Compiled code is cached on disk under a hash of this key, so it must follow from all that is recorded.
     shapes = [(result.shape, dtype_name(result.field)) for result in each]
     key = hashlib.blake2s(
-        repr((signature, method.__qualname__, template, options, shapes)).encode()
+        repr((signature, method.__qualname__, template, separate, options, shapes)).encode()
     ).hexdigest()
-    _recorded[key] = Recorded(method, template, options, results, device)
+    _recorded[key] = Recorded(method, template, separate, options, results, device)
     Batch()  # the first one registers the class as a pytree, which cannot be traced
     leaves = map_leaves(lambda _: torch.empty(0), results.batch.names) if results.batch else None
     return "", _operator(len(each)), key, _take_apart(leaves, [])
@@ -185,10 +219,17 @@ def _fake(tokens: list[torch.Tensor], values: list[torch.Tensor], key: str) -> o
 
 
 def _run(tokens: list[torch.Tensor], values: list[torch.Tensor], key: str) -> object:
-    method, template, options, results, device = _recorded[key]
+    if torch._C._current_graph_task_id() != -1:  # no tag keeps the partitioner from recomputing a call
+        raise RuntimeError(
+            "A buffer's compiled call cannot run in a backward pass, where recomputing it would draw or "
+            "add again. Move it out of the hook, of torch.utils.checkpoint, or of the function that is "
+            "compiled with activation_memory_budget, and pass the batch in."
+        )
+    method, template, separate, options, results, device = _recorded[key]
     handle = handles[tokens[0].item()]
     owner = handle.owner() if handle.mixer else SimpleNamespace(_core=handle.owner())
-    result = method(owner, **_put_together(template, iter(values)), **options)
+    given = _separated(values, separate) if separate else iter(values)
+    result = method(owner, **_put_together(template, given), **options)
     if result is None:
         return None
     if results.batch is None:
