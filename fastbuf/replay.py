@@ -135,7 +135,7 @@ class ReplayBuffer(BaseBuffer, HasReturns):
                 ends its episode and has discount 0, and its `next_obs` is never a goal.
         """
         core = self._core
-        if core.tracing():
+        if core.tracing_add():
             step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **extras}
             step |= {"terminated": terminated, "truncated": truncated, "has_next": has_next}
             step |= {"env_ids": env_ids, "where": where, "priority": priority}

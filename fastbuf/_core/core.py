@@ -1,7 +1,6 @@
 """`Core`: a buffer whose rows are in this process. It has the lock, and a store that is its own."""
 
 from collections.abc import Mapping
-from sys import modules
 from typing import Any
 
 from fastbuf import arrays, backends
@@ -52,7 +51,6 @@ class Core(Source[S]):
         tell_torch()
         self.with_jax = place.output == "jax"
         self.lock = new_lock(tracing.JaxLock) if self.with_jax else new_lock()
-        self.for_jax &= not self.with_jax  # whose lock refuses by itself
         self._start_planning(self.store.reader.prepare, self.store.reader.plain)
         description = (type(schema), schema.fields, envs, place.backend, place.output, self.device)
         self.handle = tracing.Handle(self, place.output, description)
@@ -84,6 +82,7 @@ class Core(Source[S]):
 
     def extend(self, values: Columns, env_id: object = 0) -> Any:
         """Add consecutive rows of one env, or for None a block of all envs, and return their ids."""
+        self.refuse_tracing()
         if env_id is None:
             return adding.extend_block(self, values)
         env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
@@ -105,6 +104,7 @@ class Core(Source[S]):
         return id_
 
     def end_episodes(self, env_ids: object, where: object = None) -> None:
+        self.refuse_tracing()
         with self.lock:
             self.store.end_episodes(env_ids, where)
             if self.aliased:
@@ -136,6 +136,7 @@ class Core(Source[S]):
                 self.changed()
 
     def clear(self) -> None:
+        self.refuse_tracing()
         with self.lock:
             self.store.clear()
             self.aliased = None
@@ -144,8 +145,7 @@ class Core(Source[S]):
     # Reading
 
     def sample_plain(self, rows: int, beta: object, out: Batch | None) -> Batch:
-        if self.seeding.due or self.copy_flag or (self.for_jax and "jax" in modules):
-            self.refuse_tracing()
+        if self.seeding.due or self.copy_flag:
             self.refuse_stale()
             self.settle_seed()
         with self.lock:
@@ -184,6 +184,7 @@ class Core(Source[S]):
     # The generator
 
     def seed(self, seed: int | None) -> None:
+        self.refuse_tracing()
         with self.lock:
             self._set_key(seeds.key_for(seed), draws=0)
             self.seeding.given = seed is not None

@@ -10,7 +10,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastbuf import backends
 from fastbuf._core import seeds, tracing
-from fastbuf._delivery import to_jax
 from fastbuf._delivery.handoff import OUTPUTS, is_host
 from fastbuf._read import picks, requests, undo
 from fastbuf._read.planner import Planner
@@ -51,7 +50,7 @@ class Source(ABC, Generic[S]):
         batch: What `sample` gives by default.
         plain: The plan for that.
         window: While a sampler is being called, the options of the sequences that it draws for, or None.
-        tracing: Tells whether the current call is being traced.
+        tracing: Tells whether the current call is being traced. `tracing_add` is quicker, for `add`.
         handle: What traced calls go by, if they can be made.
         consecutive: Whether ids count rows in the order they were added.
     """
@@ -70,7 +69,6 @@ class Source(ABC, Generic[S]):
             raise ValueError("CuPy arrays cannot arrive on device='cpu'. Pass output='numpy', or a GPU.")
         on_host = options.choice("backend", place.backend, backends.BACKENDS) == "numba"
         self.schema, self.num_envs, self.place = schema, num_envs, place
-        self.for_jax = place.output != "torch"  # whether a read must look if JAX is tracing
         envs = (num_envs or 1) if schema.framings else 0
         self.layout = Layout(capacity, schema.columns, priority, schema.framings, envs, on_host)
         self.batch = BatchLayout(self.layout, schema.names, narrow=place.output in ("torch", "jax"))
@@ -82,14 +80,14 @@ class Source(ABC, Generic[S]):
         """`prepare` must not refer to this source, or only the garbage collector could free its memory."""
         self._planner = Planner(self.layout, self.schema, self.batch.narrow, prepare, self.lock)
         self.plain, self.device = plain, plain.handoff.device
-        self.tracing = tracing.detector(self.place.output)
+        self.tracing, self.tracing_add = tracing.detector(), tracing.add_detector(self.place.output)
 
     # Reading
 
     def refuse_tracing(self) -> None:
-        """Before a read, whose result `jax.jit` would keep as a constant."""
-        if self.place.output != "torch":
-            to_jax.refuse_tracing()
+        """Before a call that a trace would make only once."""
+        if self.tracing():
+            tracing.refuse()
 
     def plan(
         self,
@@ -100,8 +98,8 @@ class Source(ABC, Generic[S]):
         target: Target = "caller",
     ) -> ReadPlan:
         """For reads of this `ReadSpec`, but with `fields` as the caller gave them."""
-        if self.for_jax:
-            to_jax.refuse_tracing()
+        if self.tracing():
+            tracing.refuse()
         if fields is None and target == "caller" and not (window or adds or pad):
             return self.plain
         return self._planner.get(fields, window, adds, pad, target)

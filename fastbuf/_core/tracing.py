@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import count
 from sys import modules
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,15 +35,61 @@ def is_compiling() -> bool:
     return (torch := modules.get("torch")) is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
-def _is_traced_by_either() -> bool:
-    return is_compiling() or to_jax.is_tracing()
+def _is_recorded() -> bool:
+    """Whether `torch.jit.trace` or a non-strict `torch.export` is running this thread's code."""
+    if (torch := modules.get("torch")) is None:
+        return False
+    # The flag is the whole process's, but only the thread that exports has fake tensors.
+    return torch._C._is_tracing() or (
+        getattr(torch.compiler, "_is_compiling_flag", True)
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
 
 
-def detector(output: str) -> Callable[[], bool]:
-    """What tells a buffer with this output that a call is being traced. Every add asks, so it is quick."""
+def refuse_recording() -> None:
+    if _is_recorded():
+        raise RuntimeError(
+            "A buffer cannot be used under torch.jit.trace or a non-strict torch.export, which would make "
+            "the call once and keep its result for ever. Make it outside, or use torch.compile."
+        )
+
+
+def refuse() -> None:
+    """Before a call that a trace would make only once."""
+    refuse_recording()
+    to_jax.refuse_tracing()
+
+
+def _is_traced() -> bool:
+    if "torch" in modules and (is_compiling() or _is_recorded()):
+        return True
+    return "jax" in modules and to_jax.is_tracing()
+
+
+@functools.cache
+def _quick_detector(torch: ModuleType) -> Callable[[], bool]:
+    """`_is_traced` with fewer calls. The public `torch.jit.is_tracing` alone would double its time."""
+    compiler, is_jit_tracing = torch.compiler, torch._C._is_tracing
+    is_dynamo_compiling = compiler.is_dynamo_compiling
+
+    def is_traced() -> bool:
+        if is_dynamo_compiling() or is_jit_tracing() or (compiler._is_compiling_flag and _is_recorded()):
+            return True
+        return "jax" in modules and to_jax.is_tracing()
+
+    return is_traced if hasattr(compiler, "_is_compiling_flag") else _is_traced
+
+
+def detector() -> Callable[[], bool]:
+    """What tells a buffer that a call is being traced, in any way."""
+    return _quick_detector(torch) if (torch := modules.get("torch")) else _is_traced
+
+
+def add_detector(output: str) -> Callable[[], bool]:
+    """Likewise for `add`, which looks for fewer tracers: all would cost it 10%, or 30% beside JAX."""
     if output == "torch":
         return modules["torch"].compiler.is_dynamo_compiling  # type: ignore[no-any-return]
-    return _is_traced_by_either if output == "jax" else is_compiling
+    return detector() if output == "jax" else is_compiling
 
 
 class Handle:
@@ -117,6 +165,8 @@ def id_stops(cores: Sequence[Core[Schema]]) -> list[int]:
 
 def full_ids(ids: object, cores: Sequence[Core[Schema]]) -> object:
     """Ids that have passed through JAX's 32 bits as the latest that they can stand for. Others stay."""
+    if isinstance(ids, list | tuple):
+        return ids if set(map(type, ids)) <= {int} else [full_ids(part, cores) for part in ids]
     dtype = getattr(ids, "dtype", None)
     if not (isinstance(dtype, np.dtype) and dtype == np.int32) or max(stops := id_stops(cores)) <= ID_PERIOD:
         return ids

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from fastbuf._core.tracing import Handle, is_compiling
+from fastbuf._core.tracing import Handle, is_compiling, refuse_recording
 from fastbuf._storage.batches import WINDOW_OPTIONS
 from fastbuf.batch import Batch
 
@@ -38,6 +38,7 @@ def _library() -> ModuleType:
         from fastbuf._traced import with_torch
 
         return with_torch
+    refuse_recording()
     from fastbuf._traced import with_jax
 
     return with_jax
