@@ -35,6 +35,7 @@ class BaseBuffer(ReadableBuffer):
         return self._core.batch_nbytes
 
     def __len__(self) -> int:
+        self._core.refuse_tracing()
         return len(self._core.held())
 
     def epoch(
@@ -115,6 +116,7 @@ class BaseBuffer(ReadableBuffer):
         started, `breaks` (resets without a flag), steps with `unshifted` stacks, and the observations that
         are now `pooled` outside the ring.
         """
+        self._core.refuse_tracing()
         with self._core.lock:
             counters = self._core.counters()
             stats: dict[str, Any] = {"size": counters.added - counters.oldest, "capacity": self.capacity}
@@ -132,7 +134,7 @@ class BaseBuffer(ReadableBuffer):
         return [f"{name}={describe(spec)}" for name, spec in self._core.schema.fields.items()]
 
     def __repr__(self) -> str:
-        parts = [f"{len(self):,} of {self.capacity:,}", *self._described()]
+        parts = [f"{len(self._core.held()):,} of {self.capacity:,}", *self._described()]
         if self.priority:
             parts.append(f"priority={self.priority}")
         parts += [f"backend={self.backend!r}", f"output={self.output!r}", options.size_text(self.nbytes)]

@@ -59,7 +59,7 @@ class Buffer(BaseBuffer):
         if by_position:
             raise self._not_by_name("add")
         core = self._core
-        if core.tracing():
+        if core.tracing_add():
             return _traced.write(Buffer.add, self, core.handle, {"priority": priority, **fields})
         if core.num_envs is None:
             return core.add(core.schema.values(fields, priority))

@@ -46,10 +46,12 @@ def _trace_states() -> tuple[Callable[[], object], object]:
     try:
         old, new = import_module("jax.core"), import_module("jax.extend.core")  # it moved in JAX 0.10
         state = functools.partial(getattr(new, "find_top_trace", None) or old.find_top_trace, ())
+        if hasattr(context := getattr(import_module("jax._src.core"), "trace_ctx", None), "trace"):
+            state = functools.partial(getattr, context, "trace")  # the same, in half the time
         with old.eval_context():
             return state, state()
     except (ImportError, AttributeError, TypeError):
-        # Reads of NumPy batches come here too, in programs whose JAX is too old for `output="jax"`.
+        # Buffers with other outputs come here too, in programs whose JAX is too old for `output="jax"`.
         return getattr(import_module("jax.core"), "trace_state_clean", lambda: True), True
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, Protocol, Self, TypeVar
 
-from fastbuf._delivery.to_jax import refuse_tracing
+from fastbuf._core import tracing
 from fastbuf._read import requests
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
@@ -124,7 +124,7 @@ class Prefetcher(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        refuse_tracing()
+        tracing.refuse()
         return self._worker.take()
 
     def close(self) -> None:
