@@ -1,10 +1,14 @@
 """Calls inside `torch.compile` and `jax.jit` give what eager ones give."""
 
 import copy
+import functools
 import gc
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,6 +110,7 @@ READS = {
     "get": lambda buffer, ids: buffer.get(ids, n_step=1),
     "one id": lambda buffer, ids: buffer.get(ids[0, 0]),
     "listed ids": lambda buffer, _: buffer.get([3, -1], pad=True),
+    "listed arrays": lambda buffer, ids: buffer.get([[ids[0, 0], 3], (ids[1, 1], ids[1, 0])]),
     "get sequences": lambda buffer, ids: buffer.get_sequences(ids, 3),
 }
 
@@ -271,6 +276,114 @@ def test_gradients_flow_through_a_function_that_draws_and_updates(in_torch, torc
     assert_alike(buffer, twin)
 
 
+@pytest.mark.parametrize("how", ["checkpoint", "budget"])
+def test_a_call_is_never_made_again_for_a_gradient(in_torch, torch, how):
+    def loss(buffer, scale):
+        return ((buffer.sample(3).reward * scale) ** 2).sum()
+
+    def checkpointed(buffer, scale):
+        return checkpoint(loss, buffer, scale, use_reentrant=False)
+
+    buffer, scale = walked(in_torch), torch.ones(3, requires_grad=True)
+    in_torch.backend, checkpoint = "inductor", import_module("torch.utils.checkpoint").checkpoint
+    with torch._functorch.config.patch(activation_memory_budget=0.0 if how == "budget" else 1.0):
+        result = in_torch.compile(loss if how == "budget" else checkpointed, buffer)(scale)
+    with pytest.raises(RuntimeError, match="cannot run in a backward pass"):
+        result.backward()
+    assert buffer.stats()["sampled"] == 3
+
+
+def test_a_copy_of_obs_stays_a_copy_under_inductor(in_torch, torch):
+    def step(buffer, x):
+        buffer.add(x, 0, 0, x.clone(), False, env_ids=[0])
+        buffer.add(x[:, :], 0, 0, x.flip(0).flip(0)[:, :].clone(), False, env_ids=[1])
+        buffer.add(x + 1, 0, 0, x + 1, False, env_ids=[2])
+
+    in_torch.backend, buffer = "inductor", make_replay("numba", 9, Field((3,)), num_envs=3, output="torch")
+    compiled = in_torch.compile(step, buffer)
+    for t in range(3):
+        compiled(torch.full((1, 3), 10.0 * t))
+    assert listed(buffer.column("next_obs")[:, 0]) == [0, 0, 1, 10, 10, 11, 20, 20, 21]
+
+
+@pytest.mark.parametrize("way", ["same", "views", "numpy", "from numpy"])
+def test_an_overwritten_obs_is_still_refused(in_torch, torch, way):
+    buffer, array = make_replay("numba", 9, Field((3,)), output="torch"), np.zeros(3, "f4")
+    tensor = torch.from_numpy(array)
+    pairs = {"same": (tensor, tensor), "views": (tensor[:], tensor[:]), "numpy": (array, array)}
+    pair = pairs.get(way, (tensor, torch.from_numpy(array)))
+    compiled = in_torch.compile(lambda b, obs, next_obs: b.add(obs, 0, 0, next_obs, False), buffer)
+    compiled(*pair)
+    array += 1
+    with pytest.raises(ValueError, match="same array"):
+        compiled(*pair)
+
+
+def test_an_add_may_be_made_in_inference_mode(in_torch, torch):
+    def step(buffer, x):
+        with torch.inference_mode():
+            buffer.add(x=x)
+        return buffer.sample(1, sampler=Recent(1)).x
+
+    compiled = in_torch.compile(step, plain(in_torch))
+    assert [listed(compiled(torch.tensor(x))) for x in (1.0, 2.0)] == [[1], [2]]
+
+
+def module_of(torch, function):
+    return type("Module", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+
+
+RECORDERS = {
+    "export": lambda torch, f: torch.export.export(module_of(torch, f), (torch.zeros(2),), strict=False),
+    "jit.trace": lambda torch, f: torch.jit.trace(f, (torch.zeros(2),)),
+}
+ONCE = {
+    "sample": lambda buffer: buffer.sample(2),
+    "get": lambda buffer: buffer.get(3),
+    "update": lambda buffer: buffer.update_priorities([3], 9),
+    "mix": lambda buffer: Mix([(buffer, 1)]).sample(2),
+    "column": lambda buffer: buffer.column("reward"),
+    "ids": lambda buffer: buffer.ids(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*is deprecated")
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_torchs_other_tracers_are_refused(torch, recorder, output):
+    buffer, twin = (walked(SimpleNamespace(output=output)) for _ in range(2))
+    for call in calls_of_any_output():
+        with pytest.raises(RuntimeError, match=r"or use torch\.compile"):
+            RECORDERS[recorder](torch, lambda x, call=call: (call(buffer), x + 1)[1])
+    assert_alike(buffer, twin)
+
+    def in_another_thread(x):
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(lambda: listed(buffer.get(3).ids)).result() == 3
+        return x + 1
+
+    RECORDERS[recorder](torch, in_another_thread)
+
+
+def test_an_export_cannot_add_its_input(in_torch, torch):
+    buffer = plain(in_torch)
+    with pytest.raises(ValueError, match="x cannot be read"):
+        RECORDERS["export"](torch, lambda x: (buffer.add(x=x.sum()), x + 1)[1])
+    assert len(buffer) == 1
+
+
+def test_a_strict_export_draws_at_every_run(in_torch, torch):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return self.buffer.sample(2).reward + x
+
+    module, twin = Module(), walked(in_torch)
+    module.buffer = walked(in_torch)
+    exported = torch.export.export(module, (torch.zeros(2),), strict=True).module()
+    for _ in range(3):
+        assert listed(exported(torch.zeros(2))) == listed(twin.sample(2).reward)
+
+
 def test_a_batch_that_comes_out_is_the_callers_own(in_torch, torch):
     with torch.inference_mode():
         buffer = walked(in_torch)
@@ -412,6 +525,57 @@ def test_a_gradient_may_be_taken_of_a_function_that_draws_and_updates(in_jax, ja
     assert_alike(buffer, twin)
 
 
+LOOPS = {
+    "scan": lambda jax, step, x: jax.lax.scan(lambda total, t: (total + step(t), None), x, np.arange(4.0))[0],
+    "fori_loop": lambda jax, step, x: jax.lax.fori_loop(0, 4, lambda t, total: total + step(t * 1.0), x),
+    "nested": lambda jax, step, x: LOOPS["scan"](jax, lambda t: LOOPS["fori_loop"](jax, step, t), x),
+    "jit inside": lambda jax, step, x: LOOPS["scan"](jax, jax.jit(step), x),
+    "cond inside": lambda jax, step, x: LOOPS["scan"](jax, lambda t: jax.lax.cond(x > 0, step, abs, t), x),
+    "in a cond": lambda jax, step, x: jax.lax.cond(x > 0, lambda: LOOPS["scan"](jax, step, x), lambda: x),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_gradient_through_a_loop_makes_every_call(in_jax, jax, loop):
+    def loss(buffer, scale):
+        def step(t):
+            buffer.add(x=100)
+            buffer.add(x=t + 1)
+            return scale**2 * buffer.sample(3).x.sum()
+
+        return LOOPS[loop](jax, step, scale)
+
+    for derive, slope in [
+        (jax.grad, lambda value: 2 * value - 1),
+        (lambda f: jax.jit(jax.grad(f)), lambda value: 2 * value - 1),
+        (lambda f: jax.grad(jax.grad(jax.jit(f))), lambda value: 2 * value - 2),
+    ]:
+        buffer, twin = plain(in_jax), plain(in_jax)
+        value = loss(twin, 1.0) - 6 * (loop == "nested")  # which adds up the outer steps
+        assert derive(functools.partial(loss, buffer))(1.0) == slope(value)
+        assert buffer.stats() == twin.stats()
+
+
+def test_a_gradient_may_be_taken_in_each_step_of_a_loop(in_jax, jax):
+    buffer, twin = walked(in_jax), walked(in_jax)
+    slope = jax.grad(lambda scale: scale * buffer.sample(1).reward[0])
+    slopes = jax.lax.scan(lambda *_: (None, slope(1.0)), None, length=5)[1]
+    assert listed(slopes) == [twin.sample(1).reward[0] for _ in range(5)]
+
+
+def test_options_that_decide_shapes_are_read_once(in_jax, jax):
+    def read(buffer, size, names, lengths):
+        return buffer.sample(size, fields=names), buffer.sample_sequences(2, 3, fields=lengths)
+
+    for kind in (lambda names: names, iter):
+        buffer, twin = walked(in_jax), walked(in_jax)
+        size, names, lengths = [2, 3], ["reward"], {"reward": 2}
+        compiled = jax.jit(functools.partial(read, buffer, size, kind(names), lengths))
+        for _ in range(2):
+            assert values_of(compiled()) == values_of(read(twin, (2, 3), ["reward"], {"reward": 2}))
+            size[0], names[0], lengths["reward"] = 4, "action", 1
+
+
 def test_large_values_and_a_sampler_of_ones_own_work_under_jit(in_jax, jax):
     buffer = make_buffer("numba", 64, fields={"x": Field((4, 84, 84))}, num_envs=32, output="jax")
 
@@ -451,6 +615,19 @@ def test_ids_beyond_32_bits_reach_their_rows(jax, start):
     assert listed(buffer.priorities(buffer.ids())) == [50] * 7 + [8]
     with jax.enable_x64(True):
         assert listed(jax.jit(lambda: buffer.add(x=9))()) == start + 9
+
+
+def test_so_do_lists_of_them(jax):
+    buffer = far_on(2**31 + 80)
+
+    def step():
+        ids = [buffer.add(x=0), buffer.add(x=0)]
+        buffer.update([ids], x=[[20, 30]])
+        buffer.update_priorities((*ids, 2**31 + 87), [2, 3, 4])
+        return ids
+
+    assert listed(buffer.get(jax.jit(step)()).x) == [20, 30]
+    assert listed(buffer.priorities(buffer.ids()[-3:])) == [4, 2, 3]
 
 
 def test_so_do_those_of_a_mix_or_it_refuses(jax):
@@ -507,3 +684,20 @@ def test_any_other_call_raises_while_it_is_traced(in_jax, jax, name):
         jax.jit(lambda: UNTRACEABLE[name](buffer) is None)()
     assert_alike(buffer, twin)
     assert values_of(buffer.sample(9)) == values_of(twin.sample(9))
+
+
+def calls_of_any_output():
+    """Those that every tracer but a buffer's own must refuse."""
+    others = [call for name, call in UNTRACEABLE.items() if name not in ("beta", "assigning", "copy")]
+    return [*ONCE.values(), *others]
+
+
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+def test_jit_is_refused_by_a_buffer_with_another_output(torch, jax, output):
+    buffer, twin = (walked(SimpleNamespace(output=output)) for _ in range(2))
+    for call in calls_of_any_output():
+        with pytest.raises(RuntimeError, match=r"cannot be made inside jax\.jit"):
+            jax.jit(lambda call=call: call(buffer) is None)()
+    with pytest.raises(ValueError, match="reward cannot be read"):
+        jax.jit(lambda reward: buffer.add(obs_at(0), [0, 0], reward, obs_at(1), [False] * 2))(np.ones(2))
+    assert_alike(buffer, twin)
