@@ -275,7 +275,7 @@ def copy_obs(s: State, leaf: Leaf, row: int, after: bool, target: Bytes) -> None
 
 @kernel
 def _copy_readings(s: State, leaf: Leaf, target: Bytes, first: int, starts: Span[int]) -> None:
-    """Each term's readings from number `first` on, out of the frames that start at these bytes of the ring."""
+    """Each term's readings from number `first` on, out of the frames at these bytes of the ring."""
     entries = block_of_ints()
     for j in range(len(starts)):
         entries[j] = first + j

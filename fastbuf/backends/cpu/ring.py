@@ -189,8 +189,8 @@ def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int,
         if env == _SKIPPED:
             i += 1
             continue
-        # Only the first of one env's steps is compared with its head. Terms are short, and so are best read in
-        # the order of memory.
+        # Only the first of one env's steps is compared with its head. Terms are short, and so are best
+        # read in the order of memory.
         count = _run_length(sources, plans, i, 1 if (one_env and i == 0) or s.history else _RUN_ROWS, one_env)
         differ = unshifted = 0
         for k in range(len(s.obs)):
