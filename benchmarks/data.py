@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbuf import Terms
+import fastbuf
 
 GAMMA = 0.99
 ALPHA = 0.6
 BETA = 0.4
-HUMANOID_TERMS = {"actor": Terms([3, 3, 3, 29, 29, 29], 5), "critic": Terms([3, 3, 3, 3, 29, 29, 29], 5)}
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,12 @@ class Setup:
         """This set-up at `scale` times the capacity, with equal room, an episode or more, for each env."""
         length = max(round(self.length * scale), self.episode_length)
         return self.but(capacity=length * self.num_envs)
+
+
+def humanoid_terms():
+    """A function, so that `compare` can import this module for a commit without `Terms`."""
+    widths = [3, 3, 3, 29, 29, 29]
+    return {"actor": fastbuf.Terms(widths, 5), "critic": fastbuf.Terms([3, *widths], 5)}
 
 
 def goal_reward(achieved_goal, desired_goal):

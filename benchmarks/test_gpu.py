@@ -23,7 +23,7 @@ from fastbuf import Field
 
 from .check import check_batch
 from .contenders import Unavailable
-from .data import ALPHA, BETA, HUMANOID_TERMS, Setup, leaves, map_leaves, single_steps
+from .data import ALPHA, BETA, Setup, humanoid_terms, leaves, map_leaves, single_steps
 from .on_device import CONTENDERS, NAMES, Fastbuf, Torch, TorchRL, captured
 from .timing import CLOCK, Job, take_turns
 
@@ -76,7 +76,7 @@ ROBOT = SMALL.but(obs_space={"actor": Field((103,)), "critic": Field((216,))}, a
 ATARI = Setup(Field((4, 84, 84), "uint8"), Field((6,)), 2**16, 64, episode_length=128, frame_stack=4)
 CAMERA = Setup(Field((128, 128, 3), "uint8"), Field((6,)), 2**15, 64, episode_length=64)
 HUMANOID = Setup(
-    {"actor": Field((480,)), "critic": Field((495,))}, Field((29,)), 2**18, 4096, 32, HUMANOID_TERMS
+    {"actor": Field((480,)), "critic": Field((495,))}, Field((29,)), 2**18, 4096, 32, humanoid_terms()
 )
 HALVED = HUMANOID.but(store_as="float16")
 

@@ -13,7 +13,7 @@ import torch
 
 import fastbuf
 
-from .data import HUMANOID_TERMS, histories
+from .data import histories, humanoid_terms
 from .timing import CLOCK, Job, time_in_turns
 
 ENVS, ACTIONS, EPISODE, PERIOD = 4096, 29, 500, 8
@@ -23,7 +23,7 @@ STORED = {"fastbuf": None, "float16": "float16", "bfloat16": "bfloat16"}
 def steps():
     """The arguments of `add` for a few steps, the first of which continues the last."""
     random, states = np.random.default_rng(0), {}
-    for name, terms in HUMANOID_TERMS.items():
+    for name, terms in humanoid_terms().items():
         readings = random.standard_normal((PERIOD, ENVS, sum(terms.widths)), np.float32)
         states[name] = histories(terms, readings, np.arange(PERIOD)[:, None] + np.arange(-5, 0))
     for t in range(PERIOD):
@@ -78,7 +78,7 @@ def full(request):
         observation_space=obs,
         action_space=fastbuf.Field((ACTIONS,)),
         num_envs=ENVS,
-        frame_stack=HUMANOID_TERMS,
+        frame_stack=humanoid_terms(),
     )
     make(ENVS).add(*period[0])  # which loads the kernels
     for name in [*STORED, "by hand"]:
