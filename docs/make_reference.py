@@ -32,6 +32,7 @@ GUIDES = {
     "fastbuf.Hindsight": "goals.md#hindsight",
     "fastbuf.Mix": "sampling.md#mixing-buffers",
     "fastbuf.Prioritized": "priorities.md",
+    "fastbuf.Terms": "histories.md",
     "fastbuf.ReplayBuffer.add": "buffers.md#adding-transitions",
     "fastbuf.ReplayBuffer.extend": "buffers.md#adding-transitions",
     "fastbuf.load": "checkpoints.md#loading",

@@ -16,7 +16,8 @@ from fastbuf.arrays import Array, as_array
 from fastbuf.backends.cuda.graphs import CupyGraphs, TorchGraphs
 from fastbuf.nesting import map_leaves
 from fastbuf.readable import Boundary
-from fastbuf.samplers import Distinct, PerEnv, Recent
+from fastbuf.samplers import Decay, Distinct, PerEnv, Recent
+from fastbuf.terms import Terms
 
 # Arrays or batches, each with its description.
 Results = Iterable[tuple[str, object]]
@@ -50,6 +51,13 @@ CASES: dict[str, dict[str, Any]] = {
         "frame_stack": 4,
         "n_step": 3,
         "priority": _BY_HELD,
+    },
+    "terms as float16": {
+        "capacity": 100,
+        "num_envs": 4,
+        "obs": Field((9,)),
+        "frame_stack": Terms([1, 1, 1], [5, 1, 3]),
+        "store_as": "float16",
     },
 }
 
@@ -197,6 +205,9 @@ def _capturable_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
         "history": buffer.get_sequences(rows.ids, 3, fields={"obs": 2, "action": None}, **options),
         "goals": Goals(buffer, current=0.2, future=0.5, random=0.3).sample(16, fields=[]),
         "Recent": buffer.sample(16, sampler=Recent(20, ignore_priorities=True), fields=["action"]),
+        "Decay": buffer.sample_sequences(
+            16, 2, before=1, sampler=Decay(30, ignore_priorities=True), fields={"obs": [1, -1]}
+        ),
         "Distinct": buffer.sample((2, 8), sampler=distinct, fields=["action"]),
         "distinct starts": buffer.sample_sequences(4, 2, sampler=distinct, fields=["action"]),
         "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=per_env, fields=["env_id"]),

@@ -192,3 +192,23 @@ class ManiSkillVector(Resetting):
     @property
     def unwrapped(self):
         return self.inner
+
+
+class WithHistory(Isaac):
+    """Each group is terms with histories, which a reset fills with one reading. It has no final observations."""
+
+    def __init__(self, send, terms):
+        self.terms = terms
+        sizes = {group: int(np.dot(each.widths, each.steps)) for group, each in terms.items()}
+        self.single_observation_space = spaces.Dict({g: spaces.Box(0, 1e4, (n,)) for g, n in sizes.items()})
+        super().__init__(send, finals=None, limits=(9, 12, 14), falls=(0, 7, 4))
+
+    def observe(self, reuse=True):
+        def history(width, steps):
+            ago = np.minimum(self.time[:, None], np.arange(steps)[::-1])
+            return ((self.state()[:, None] - ago)[..., None] + np.arange(width) / 7).reshape(
+                self.num_envs, -1
+            )
+
+        groups = {group: map(history, each.widths, each.steps) for group, each in self.terms.items()}
+        return {group: self.send(np.hstack(list(each), dtype="f4")) for group, each in groups.items()}

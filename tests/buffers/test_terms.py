@@ -4,6 +4,7 @@ import copy
 import pickle
 import re
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from support import assert_same, assert_same_state, held, host, make_replay, ter
 
 import fastbuf
 from fastbuf import BufferWarning, Field, Goals, Mix, Prioritized, Terms
+from fastbuf.checkpoint.info import describe
 from fastbuf.parallel import Inbox
 
 TERMS = Terms([3, 1, 4, 2], [4, 4, 1, 2])
@@ -158,6 +160,26 @@ def test_load_converts_episodes_that_were_added_whole_and_out_of_order(backend, 
         assert_same(held(buffer, **options), held(old, **options))
     with pytest.warns(BufferWarning, match="does not shift"):
         fastbuf.load(tmp_path / "buffer.npz", backend=backend, frame_stack=Terms([1, 5], 4))
+
+
+def stored():
+    """What tests/fixtures/checkpoint_v3_terms.npz was saved from."""
+    obs = dict.fromkeys(["exact", "float16", "bfloat16"], FLAT)
+    halves = {"float16": "float16", "bfloat16": "bfloat16"}
+    buffer = make_replay("numba", 12, obs, num_envs=2, frame_stack=TERMS, store_as=halves)
+    # Each value tells its place in its term and its time. The step from 5 to 7 does not shift.
+    age = np.concatenate([np.arange(n).repeat(w) for w, n in zip(TERMS.widths, TERMS.steps, strict=True)])
+    place = np.concatenate([np.tile(np.arange(w), n) for w, n in zip(TERMS.widths, TERMS.steps, strict=True)])
+    for t, later in [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (5, 7), (7, 8), (20, 21), (21, 22)]:
+        sides = [np.outer([1, -1], at + age + place / 7) for at in (t, later)]
+        buffer.add(dict.fromkeys(obs, sides[0]), [t, t], [0, 1], dict.fromkeys(obs, sides[1]), t == 7)
+    return buffer
+
+
+def test_the_stored_file_opens_whole(backend):
+    path = Path(__file__).parents[1] / "fixtures" / "checkpoint_v3_terms.npz"
+    assert_same_state(fastbuf.load(path, backend=backend), stored())
+    assert re.search(r"obs/float16 +float32 as float16 +\(24,\) in 4 frames of 4 terms", describe(path, True))
 
 
 def test_load_dataset_takes_both_options(backend):

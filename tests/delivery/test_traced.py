@@ -12,12 +12,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import assert_same, host, listed, make_buffer, make_replay, proportional
+from support import assert_same, host, listed, make_buffer, make_replay, proportional, term_steps
 
 import fastbuf
-from fastbuf import EmptyBufferError, Field, Mix
+from fastbuf import EmptyBufferError, Field, Mix, Terms
 from fastbuf._core import core_of
-from fastbuf.samplers import Distinct, PerEnv, Recent
+from fastbuf.samplers import Decay, Distinct, PerEnv, Recent
 
 OBS = {"a": Field((2,)), "b": (Field((), "uint8"), Field((3,), "bfloat16"))}
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
@@ -701,3 +701,26 @@ def test_jit_is_refused_by_a_buffer_with_another_output(torch, jax, output):
     with pytest.raises(ValueError, match="reward cannot be read"):
         jax.jit(lambda reward: buffer.add(obs_at(0), [0, 0], reward, obs_at(1), [False] * 2))(np.ones(2))
     assert_alike(buffer, twin)
+
+
+def test_terms_leaves_positions_and_decay_are_traced(library, backend):
+    terms, steps = Terms([2, 1], [3, 2]), term_steps(Terms([2, 1], [3, 2]), 2, resets=0)
+    options = {"num_envs": 2, "frame_stack": {"policy": terms}, "store_as": "float16", "device": "cpu"}
+    obs = {"policy": Field((8,)), "critic": Field((8,))}
+    buffer, twin = (make_replay(backend, 16, obs, output=library.output, **options) for _ in range(2))
+    sampler = Decay(4)
+
+    def step(buffer, obs, action, reward, next_obs, ended):
+        buffer.add(
+            {"policy": obs, "critic": obs}, action, reward, {"policy": next_obs, "critic": next_obs}, ended
+        )
+        fields = {"obs/policy": range(-1, 2), "next_obs/critic": [1, 0], "action": 1}
+        return buffer.sample_sequences(5, 2, before=1, boundary="pad", fields=fields, sampler=sampler)
+
+    compiled = library.compile(step, buffer)
+    for _ in range(12):
+        given = list(map(library.array, next(steps)))
+        batch, expected = compiled(*given), step(twin, *given)
+        for name in ("obs", "next_obs", "valid"):
+            assert_same(batch[name], host(expected[name]))
+    assert buffer.stats()["unshifted"] == 0

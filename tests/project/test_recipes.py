@@ -6,6 +6,7 @@ A rule is written from the envs' own log. It maps each draw that can happen to a
 import re
 from collections import Counter
 from functools import partial
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -243,6 +244,30 @@ def test_fasttd3(recipe):
         block = np.arange(len(batch["obs"])) // 256 % 3 == env
         rule = uniform([step for step in held if step.env == env], n_step=3)
         assert_follows(rule, {name: values[block] for name, values in batch.items()})
+
+
+@of("FlashSAC")
+@pytest.mark.filterwarnings("ignore:.*final observation:fastbuf.BufferWarning")
+def test_flashsac(recipe, torch):
+    terms = {"policy": fastbuf.Terms([2, 1], [3, 2]), "critic": fastbuf.Terms([1, 3], 4)}
+    env, log = import_module("simulators").WithHistory(torch.as_tensor, terms), []
+    run = recipe(envs=env, capacity=90, terms=terms)
+    obs, _ = run.envs.reset()
+    for call in range(40):
+        if call == 20:
+            obs = run("evaluation", evaluate=lambda envs: envs.step(torch.full((3, 1), -1.0))).obs
+        log.append(obs)
+        obs = run.envs.step(torch.full((3, 1), float(call)))[0]
+    batch = run().batch
+    rows = run.buffer.get(batch.ids, fields=["env_id"]).env_id.tolist()
+    calls = batch.action[:, 0].int().tolist()
+    assert min(calls) > 0
+    given = [
+        torch.cat([log[call][group][env] for group in terms]) for call, env in zip(calls, rows, strict=True)
+    ]
+    assert torch.equal(run.critic_obs, torch.stack(given).half().float())
+    assert torch.equal(run.actor_obs, run.critic_obs[:, :8])
+    assert run.buffer.stats()["pooled"] <= 2 * len(run.buffer.episodes().length) < 45
 
 
 @of("RLPD")
