@@ -195,7 +195,7 @@ class ManiSkillVector(Resetting):
 
 
 class WithHistory(Isaac):
-    """Each group is terms with histories, which a reset fills with one reading. It has no final observations."""
+    """Each group is terms whose histories a reset fills with one reading. It has no final observations."""
 
     def __init__(self, send, terms):
         self.terms = terms
