@@ -64,7 +64,8 @@ def _cause(terms: Terms, obs: Array, next_obs: Array, broken: list[int]) -> str:
         )
     return (
         f"the values of terms {broken} change from step to step, as when noise or a normalizer comes after "
-        "the history. Add the observations from before that, and apply it to batches."
+        "the history. Add the observations from before that, and apply it to batches. A term that has no "
+        "history needs steps=1."
     )
 
 

@@ -21,7 +21,7 @@ from fastbuf._delivery.upload import HostHandoff, host_handoff
 from fastbuf._read import picks, requests, undo
 from fastbuf._read.protocol import GoalStep, MixTarget, ReadPlan, Share, Slots
 from fastbuf._storage import inputs
-from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.batches import BatchLayout, Positions, Window
 from fastbuf._storage.derived import PART, RELABELED
 from fastbuf._storage.layout import IDS
 from fastbuf._storage.protocol import Columns
@@ -206,7 +206,10 @@ class Mixer:
             left_out = ("has_next", "next_obs") if window and window.last_obs else ("has_next",)
             fields = [name for name in lead.batch.names if name not in left_out]
         plan = lead.plan(fields, window, self._adds)
-        if self._has_next_differs and requests.lacks_has_next(wanted := plan.batch.wanted or {}):
+        wanted = plan.batch.wanted or {}
+        if self._mismatch:
+            self._check_unasked(wanted, window)
+        if self._has_next_differs and requests.lacks_has_next(wanted):
             plan = lead.plan(wanted | {"has_next": wanted["terminated"]}, window, self._adds)
         return self._plans.get(plan.batch) or self._plans.keep(plan.batch, self._new_plan(plan))
 
@@ -246,6 +249,24 @@ class Mixer:
         if len(direct) == len(self.parts):
             return MixPlan(batch, handoff, HostMix(handoff), direct, {}, may_refuse=False)
         return MixPlan(batch, handoff, HostMix(handoff), {}, copied, may_refuse=True)
+
+    def _check_unasked(self, wanted: dict[str, Positions], window: Window | None) -> None:
+        """Refuse a read with names that would come unasked, if some part cannot give them alike."""
+        sources = [part.source for part in self.parts]
+        for name in ("valid", "is_first") if window else ():
+            if len({name in source.batch.names for source in sources}) > 1:
+                raise ValueError(
+                    f"A part of the mix has its own {name!r}, which replaces that of a sequence, and another "
+                    "has not. Declare it in every part, or give it another name."
+                )
+        lacking = [not (source.layout.has_next or "has_next" in source.batch.names) for source in sources]
+        asked = {name: positions for name, positions in wanted.items() if name != "has_next"}
+        if self._has_next_differs and any(lacking) and requests.lacks_has_next(asked):
+            raise ValueError(
+                "terminated comes with has_next where a part marks placeholders, but part "
+                f"{lacking.index(True)} of the mix is a Buffer without it. Declare it there, as "
+                "Field((), 'bool', default=True)."
+            )
 
     def _check_agreement(self, batch: BatchLayout) -> None:
         batches = []

@@ -1,18 +1,16 @@
 """Copy every row of a buffer into one that stores observations otherwise, with the same ids and episodes."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from fastbuf._core.columns import chunks
 from fastbuf._core.core import Core
 from fastbuf._core.subsets import resume
+from fastbuf._storage.blocks import as_runs
 from fastbuf._storage.derived import ENV_ID, TIMESTEP
 from fastbuf._storage.layout import FIRST_FIELD, IDS
 from fastbuf._storage.protocol import EACH_ENV
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
-from fastbuf.arrays import Array
 
 _CARRIED = ("key", "draws", "sampled", "stale_updates", "episodes", "breaks", "beta", "max_priority")
 
@@ -25,7 +23,7 @@ def copy_rows(old: Core[Steps], new: Core[Steps]) -> None:
     seen = np.zeros(old.layout.envs, bool)
     for _, batch in chunks(old, plan, held):
         envs, timesteps = batch[plan.batch.extra + ENV_ID], batch[plan.batch.extra + TIMESTEP]
-        for run, env in _runs(envs, timesteps):
+        for run, env in as_runs(envs, timesteps == 0):
             firsts = np.arange(run.start, run.stop if env == EACH_ENV else run.start + 1)
             new.store.end_episodes(envs[firsts[timesteps[firsts] == 0]])
             for row in firsts[(timesteps[firsts] > 0) & ~seen[envs[firsts]]].tolist():
@@ -43,15 +41,3 @@ def copy_rows(old: Core[Steps], new: Core[Steps]) -> None:
     new.seeding.restored(old.seeding.given, s.key)
     # The counters take in evicted rows, whose observations are not known.
     new.adviser.review_stacks(new, len(held), new.counters().unshifted)
-
-
-def _runs(envs: Array, timesteps: Array) -> Iterator[tuple[slice, int]]:
-    """Rows that one add can take, with its env: steps of one episode, or of envs in rising order."""
-    goes_on = np.append((envs[1:] == envs[:-1]) & (timesteps[1:] > 0), False)
-    ends = np.flatnonzero(np.append(envs[1:] <= envs[:-1], True)), np.flatnonzero(~goes_on)
-    start = 0
-    while start < len(envs):
-        lasts = ends[int(goes_on[start])]
-        stop = int(lasts[lasts.searchsorted(start)]) + 1
-        yield slice(start, stop), int(envs[start]) if goes_on[start] else EACH_ENV
-        start = stop

@@ -95,7 +95,13 @@ def listing(known: Mapping[str, Any], name: object) -> str:
 
 
 def _read_positions(name: str, given: Any, window: Window, is_obs: bool) -> Positions:
-    if isinstance(given, str | bytes | Set | Mapping) or not options.is_iterable(given):
+    if isinstance(given, Iterator | Set | Mapping):  # an iterator would be used up by the first read
+        raise TypeError(
+            f"fields[{name!r}] must be a count, or a list or range of positions, but got "
+            f"{options.brief(given)}. For a leaf, write its name with a slash, as in 'obs/state'."
+        )
+    given = given.tolist() if arrays.is_tensor(given) else given
+    if isinstance(given, str | bytes) or not options.is_iterable(given):
         return options.whole(f"fields[{name!r}]", given, 1, window.before + window.length)
     first, last = -window.before, window.length - 1 + (window.last_obs and is_obs)
     label = f"each position in fields[{name!r}]"
@@ -105,7 +111,7 @@ def _read_positions(name: str, given: Any, window: Window, is_obs: bool) -> Posi
             fix = f"before={-position}" if position < 0 else f"a length of at least {position + 1}"
             raise ValueError(
                 f"fields[{name!r}] names position {position}, but the window has {first} to {last}. "
-                f"Positions count from the drawn step. Pass {fix}."
+                f"Positions count from the drawn step. Leave it out, or read sequences with {fix}."
             )
     if not 0 < len(positions) == len(set(positions)):
         raise ValueError(
@@ -140,11 +146,8 @@ def rereadable(fields: Any) -> Any:
 
 def reach(fields: Any, most: int) -> int:
     """The length that windows need for the positions that `fields` lists, but at `most` so many."""
-    lists = (
-        [v for v in fields.values() if isinstance(v, list | tuple | range | np.ndarray)]
-        if isinstance(fields, Mapping)
-        else []
-    )
+    values = fields.values() if isinstance(fields, Mapping) else ()
+    lists = [v.tolist() if arrays.is_tensor(v) else v for v in values if not isinstance(v, Iterator)]
     listed = [p for v in lists if options.is_iterable(v) for p in islice(v, most) if isinstance(p, Integral)]
     return min(max(map(int, listed), default=0) + 1, most)
 

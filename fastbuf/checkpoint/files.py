@@ -27,6 +27,7 @@ def load(
     device: object = None,
     capacity: float | None = None,
     frame_stack: object = None,
+    frame_axis: object = None,
     compress: object = None,
     store_as: object = None,
     storage_dir: str | PathLike[str] | None = None,
@@ -42,6 +43,7 @@ def load(
         capacity: By default as saved. A smaller one keeps the newest rows.
         frame_stack: The option of a `ReplayBuffer`, to convert its observations, or 1 for no stacks. By
             default as saved. A new one needs room for the saved rows too, in host memory or `storage_dir`.
+        frame_axis: Likewise.
         compress: Likewise, but it needs no more room.
         store_as: As `frame_stack`, with `"float32"` to round no further steps.
         storage_dir: A folder for scratch files that hold the rows, for a buffer larger than memory.
@@ -58,7 +60,8 @@ def load(
             output = "numpy" if m.output == "cupy" and (is_host(device) or not _has_gpu()) else m.output
         place = Place(backend, output, device, storage_dir)
         with with_progress(reader, "Loading", progress) as source:
-            given = {"frame_stack": frame_stack, "compress": compress, "store_as": store_as}
+            given = {"frame_stack": frame_stack, "frame_axis": frame_axis}
+            given |= {"compress": compress, "store_as": store_as}
             core = restore.converted(source, m.capacity if capacity is None else capacity, place, given)
     return attach(object.__new__(ReplayBuffer if m.has_steps else Buffer), core)
 

@@ -317,7 +317,10 @@ REFUSED = {
         "once before the capture",
     ),
     "a new mix": (lambda b, *_: fastbuf.Mix([(b, 1)]).sample(4), "once before the capture"),
-    "choices": (lambda b, *_: b.choices().draw((2,), np.random.default_rng(0)), "Recent, Distinct or PerEnv"),
+    "choices": (
+        lambda b, *_: b.choices().draw((2,), np.random.default_rng(0)),
+        "Recent, Decay, Distinct or PerEnv",
+    ),
     "Fresh": (
         lambda b, *_: b.sample_sequences(4, 2, sampler=Fresh(ignore_priorities=True)),
         "before or after",

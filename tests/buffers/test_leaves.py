@@ -164,13 +164,15 @@ def test_a_graph_reads_leaves_and_positions(cupy):
         (["obs/arm"], ValueError, r"names 'obs/arm'.*\['obs/camera', 'obs/body/arm', 'obs/body/hands/0'"),
         (["action/0"], ValueError, "names 'action/0'"),
         (["obs/"], ValueError, "names 'obs/'"),
-        ({"obs": [0, -2]}, ValueError, "position -2, but the window has -1 to 2.*Pass before=2"),
+        ({"obs": [0, -2]}, ValueError, "position -2, but the window has -1 to 2.*with before=2"),
         ({"obs": range(10**15)}, ValueError, "position 3, .*a length of at least 4"),
         ({"obs": [0, 0]}, ValueError, "each once"),
         ({"obs": []}, ValueError, "some positions"),
         ({"obs": [0.5]}, ValueError, "each position in"),
         ({"obs": [True]}, TypeError, "each position in"),
-        ({"obs": {0, 1}}, TypeError, "whole number"),
+        ({"obs": {0, 1}}, TypeError, "a list or range"),
+        ({"obs": iter([0, 1])}, TypeError, "a list or range"),
+        ({"obs": {"camera": [0]}}, TypeError, "with a slash"),
     ],
 )
 def test_bad_names_and_positions_are_refused_with_the_fix(fields, error, message):
@@ -216,3 +218,14 @@ def test_records_and_transitions_mix_on_their_shared_fields(backend):
     for parts in itertools.permutations([records, filled(backend)]):
         batch = host(Mix([(part, 1) for part in parts]).sample(8, fields=["action"]))
         assert ((batch["action"] == -5) == (batch["source"] == parts.index(records))).all()
+
+
+def test_a_mix_says_which_name_it_needs_beyond_those_that_were_asked_for(backend):
+    fields = {"action": Field((), "int64"), "terminated": Field((), "bool"), "valid": Field((), "bool")}
+    parts = [make_buffer(backend, 4, fields, num_envs=1), filled(backend, extras={})]
+    marked = make_replay(backend, extras={"has_next": Field((), "bool")})
+    for order in (1, -1):
+        with pytest.raises(ValueError, match="its own 'valid'"):
+            Mix([(part, 1) for part in parts[::order]]).sample_sequences(2, 2, fields=["action"])
+        with pytest.raises(ValueError, match="terminated comes with has_next"):
+            Mix([(part, 1) for part in [parts[0], marked][::order]]).sample(2, fields=["terminated"])

@@ -114,7 +114,7 @@ def test_parts_must_match(backend, cupy):
     }
     for message, other in others.items():
         with pytest.raises(ValueError, match=message):
-            Mix([(good, 1), (other, 1)])
+            Mix([(good, 1), (other, 1)]).sample(2)
     for parts in ([], [good], good, [(good, -1)], [(good, 0)], [(good, "1")], [("good", 1)]):
         with pytest.raises((TypeError, ValueError), match="share"):
             Mix(parts)

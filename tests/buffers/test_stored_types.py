@@ -104,7 +104,7 @@ def test_what_cannot_be_stored_is_refused():
     with pytest.raises(ValueError, match="Declare them as float32"):
         Hindsight(make_replay("numba", obs=dict.fromkeys(goals, HALF)), np.subtract)
     with pytest.raises(ValueError, match=r"bfloat16\[3\] in part 0"):
-        Mix([(make_buffer("numba", 2, {"x": spec}), 1) for spec in (HALF, Field((3,)))])
+        Mix([(make_buffer("numba", 2, {"x": spec}), 1) for spec in (HALF, Field((3,)))]).sample(2)
 
 
 OPTIONS = {"frame_stack": 2, "frame_axis": -1, "reward_space": Field((2,)), "n_step": 2, "gamma": 0.5}

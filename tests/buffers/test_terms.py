@@ -162,6 +162,15 @@ def test_load_converts_episodes_that_were_added_whole_and_out_of_order(backend, 
         fastbuf.load(tmp_path / "buffer.npz", backend=backend, frame_stack=Terms([1, 5], 4))
 
 
+def test_load_converts_to_channels_last(backend, tmp_path):
+    old, frames = make_replay("numba", 8, Field((2, 2, 6), "uint8")), np.arange(80).reshape(2, 2, 20)
+    for t in range(0, 12, 2):
+        old.add(frames[..., t : t + 6], 0, 0, frames[..., t + 2 : t + 8], False)
+    old.save(tmp_path / "buffer.npz")
+    buffer = fastbuf.load(tmp_path / "buffer.npz", backend=backend, frame_stack=3, frame_axis=-1)
+    assert_same_state(buffer, old)
+
+
 def stored():
     """What tests/fixtures/checkpoint_v3_terms.npz was saved from."""
     obs = dict.fromkeys(["exact", "float16", "bfloat16"], FLAT)

@@ -248,7 +248,7 @@ def test_the_error_of_a_chunk_that_was_put_off_reaches_the_learner(monkeypatch):
         walk(buffer.writer(0), [10])
         return ids
 
-    monkeypatch.setattr(buffer.process(0).host._shard._buffer, "extend", full)
+    monkeypatch.setattr(buffer.process(0).host._shard._core.store, "add", full)
     buffer.sample(1, sampler=sampler)
     with pytest.raises(MemoryError, match="no room"):
         len(buffer)
@@ -561,3 +561,13 @@ def test_shards_take_terms_and_give_leaves_and_positions(backend, store_as, tmp_
         assert_same(batch, expected | {"ids": batch["ids"]})
         assert each.stats()["pooled"] == big.stats()["pooled"]
         assert_same(each.column("obs/time")[each.column("action").argsort()], big.column("obs/time"))
+
+
+def test_a_shard_ages_rows_in_the_order_of_their_adds():
+    buffer = LocalBuffer(4000, Field(), Field((), "int64"), num_envs=8, shards=2, output="numpy", seed=0)
+    with buffer.writer(range(8)) as writer:
+        for t in range(256):
+            writer.add(np.full(8, t), 8 * t + np.arange(8), np.zeros(8), np.full(8, t + 1), False)
+    assert_uniform(buffer.sample(5000, sampler=Recent(96)).action, np.arange(2048 - 96, 2048))
+    ages = 255 - buffer.sample(20_000, sampler=Decay(16)).action // 8
+    assert fits(np.minimum(ages, 15), np.append(0.5 ** (np.arange(15) / 2), 0.5**7.5 / (1 - 0.5**0.5)))

@@ -31,9 +31,12 @@ class Pausable:
         for recorder in recorders:
             recorder.buffer.end_episode()
         for recorder in recorders:
-            recorder._pauses += 1
+            recorder._count_pause(1)
         try:
             yield
         finally:
             for recorder in recorders:
-                recorder._pauses -= 1
+                recorder._count_pause(-1)
+
+    def _count_pause(self, change: int) -> None:
+        self._pauses += change

@@ -28,7 +28,9 @@ class ShardChunk(NamedTuple):
     writer: int  # differs between any two writers, copies included
     number: int  # counts the writer's chunks to this shard
     envs: list[int]  # all that the writer has on this shard
-    runs: list[tuple[int, int, bool]]  # env, steps, and whether `end_episode` came before them
+    order: Array  # the rows, as they were added
+    env_ids: Array
+    ended: Array  # whether `end_episode` came before a row
     tapes: list[Tape]
     others: dict[str, Any]
     priorities: Array | None  # NaN where none was given
@@ -50,9 +52,9 @@ def pack(
 
 
 def unpack(
-    chunk: ShardChunk, fields: dict[str, Any], framings: Sequence[Framing], rows: slice
+    chunk: ShardChunk, fields: dict[str, Any], framings: Sequence[Framing], rows: Array
 ) -> dict[str, Any]:
-    """Some of a chunk's steps, as the arguments of `extend`."""
+    """Some of a chunk's steps, as the arguments of `add` or `extend`."""
     steps: dict[str, Any] = map_leaves(lambda column: column[rows], chunk.others)
     for side, name in enumerate(("obs", "next_obs")):
         play = partial(_played, iter(chunk.tapes), iter(framings), side, rows)
@@ -70,7 +72,7 @@ def _stacks(obs: Array, framing: Framing) -> list[Array]:
 
 
 def _played(
-    tapes: Iterator[Tape], framings: Iterator[Framing], side: int, rows: slice, field: Field
+    tapes: Iterator[Tape], framings: Iterator[Framing], side: int, rows: Array, field: Field
 ) -> Array:
     """The next leaf, from its tapes."""
     framing = next(framings)

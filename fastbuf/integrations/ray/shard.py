@@ -1,9 +1,8 @@
 """One shard: a `ReplayBuffer` that takes chunks from writers and requests from the learner."""
 
 import secrets
-import warnings
 from collections import deque
-from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +13,12 @@ from fastbuf._core import core_of, totals
 from fastbuf._read.protocol import ReadPlan
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
-from fastbuf._storage.layout import IDS, WEIGHT
-from fastbuf._storage.protocol import Columns, Pick
+from fastbuf._storage.blocks import as_runs
+from fastbuf._storage.layout import ENV_IDS, IDS, WEIGHT
+from fastbuf._storage.protocol import EACH_ENV, Columns, Pick
+from fastbuf._storage.schema import STEP_FIELDS
 from fastbuf.arrays import Array, Shape
-from fastbuf.errors import BufferWarning, EmptyBufferError
+from fastbuf.errors import EmptyBufferError
 from fastbuf.integrations.ray import chunks, draws, saves
 from fastbuf.integrations.ray.numbering import Numbering
 from fastbuf.integrations.ray.recipe import Recipe
@@ -29,6 +30,8 @@ from fastbuf.replay import ReplayBuffer
 # Numbers of rows, and either their priorities or a dict of fields.
 Update = tuple[Array, Any]
 
+# A chunk is unpacked so much at a time.
+_BLOCK_BYTES = 1 << 21
 # With more chunks than this put off, writers are told to wait.
 _MOST_DEFERRED = 64
 # Beyond one for each env, the writers that a shard remembers, in case Ray repeats a call of theirs.
@@ -146,20 +149,32 @@ class Shard:
         if priority and priorities is not None:
             refused = np.flatnonzero(priorities > priority.limit).tolist()
 
-        with warnings.catch_warnings(action="ignore", category=BufferWarning):  # the writer has given them
-            for env, rows, ended in _runs_without(chunk, refused):
-                if ended:
-                    self._buffer.end_episode([env])
-                if rows.start == rows.stop:
-                    continue
-                steps = chunks.unpack(chunk, self._recipe.fields, self._recipe.framings, rows)
-                self._buffer.extend(
-                    **steps, env_id=env, priority=None if priorities is None else priorities[rows]
-                )
+        # Rows are stored in the order of their adds, which is the age that `Recent` and `Decay` go by.
+        bad = set(np.flatnonzero(np.isin(chunk.order, refused)).tolist() if refused else ())
+        blocks = range(0, len(chunk.order), max(_BLOCK_BYTES // self._core.batch.draw_size, 1))
+        for first, stop in pairwise(sorted({*blocks, *bad, *(row + 1 for row in bad), len(chunk.order)})):
+            rows = chunk.order[first:stop]
+            if first in bad:
+                self._buffer.end_episode(chunk.env_ids[rows])
+            else:
+                self._add_rows(chunk, rows, None if priorities is None else priorities[rows])
         for env in chunk.envs:
             self._last_chunks[env] = (chunk.writer, chunk.number)
         if refused and priority and priorities is not None:
             raise left_out(priority, priorities[refused].tolist())
+
+    def _add_rows(self, chunk: chunks.ShardChunk, rows: Array, priorities: Array | None) -> None:
+        steps = chunks.unpack(chunk, self._recipe.fields, self._recipe.framings, rows)
+        envs, ended = chunk.env_ids[rows].astype(np.int64), chunk.ended[rows]
+        step = [steps.pop(name) for name in STEP_FIELDS]
+        has_next = steps.pop("has_next", None)
+        values, any_ended = self._core.schema.values(*step, steps, priorities, has_next=has_next), ended.any()
+        for run, env in as_runs(envs, ended):
+            if any_ended:
+                self._buffer.end_episode(envs[run][ended[run]])
+            some = [None if column is None else column[run] for column in values]
+            some[ENV_IDS] = envs[run] if env == EACH_ENV else None
+            self._core.add_unwatched(tuple(some), run.stop - run.start, env)
 
     def ask(self, learner: LearnerState, method: str, *arguments: Any) -> tuple[Status, Any]:
         """Apply the learner's updates, then call one of the methods below."""
@@ -325,15 +340,3 @@ class Shard:
         self._buffer.save(save / f"{self._index}.npz", compress=compress)
         notes = {"spans": self._numbering.spans, "chunks": self._last_chunks, "cleared": self._cleared}
         saves.write_notes(save / f"{self._index}.json", notes | {"stale_updates": self._stale_updates})
-
-
-def _runs_without(chunk: chunks.ShardChunk, refused: list[int]) -> Iterator[tuple[int, slice, bool]]:
-    """The env, the rows and the `ended` of each run. A refused row splits its run, and ends the episode."""
-    start, gaps = 0, deque(refused)
-    for env, count, ended in chunk.runs:
-        stop = start + count
-        while gaps and gaps[0] < stop:
-            yield env, slice(start, gaps[0]), ended
-            start, ended = gaps.popleft() + 1, True
-        yield env, slice(start, stop), ended
-        start = stop

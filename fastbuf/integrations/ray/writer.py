@@ -273,13 +273,13 @@ class ShardWriter:
     ) -> chunks.ShardChunk:
         recipe = self._recipe
         in_shard = self._envs - recipe.envs_of(shard).start
-        starts = np.flatnonzero(ended | (np.diff(envs, prepend=-1) != 0))
-        runs = (in_shard[envs[starts]], np.diff(starts, append=len(ids)), ended[starts])
         return chunks.ShardChunk(
             self._name,
             self._sent[shard],
             in_shard[self._shards == shard].tolist(),
-            list(zip(*(column.tolist() for column in runs), strict=True)),
+            ids.argsort().astype(np.int32),
+            in_shard[envs].astype(np.int32),
+            ended,
             *chunks.pack(
                 staging.get(ids, n_step=1, fields=[*recipe.fields, "has_next"]),
                 recipe.fields,
