@@ -50,6 +50,7 @@ def in_torch(torch):
     torch._dynamo.trace_rules.clear_lru_cache()  # it may list the emulator's stand-ins for torch's functions
     with torch._dynamo.config.patch(error_on_recompile=True):
         yield Torch(torch)
+    torch._dynamo.trace_rules.clear_lru_cache()  # likewise, for the tests that follow
 
 
 @pytest.fixture
