@@ -25,6 +25,7 @@ class Choices:
     Attributes:
         length: That of the sequences, or None.
         boundary: Likewise.
+        stride: Likewise.
         consecutive: Whether ids count rows in the order they were added. Those of a sharded buffer do not.
     """
 
@@ -34,6 +35,7 @@ class Choices:
         self.consecutive = source.consecutive
         self.length = self._window.length if self._window else None
         self.boundary = self._window.boundary if self._window else None
+        self.stride = self._window.stride if self._window else None
 
     def draw(
         self,

@@ -159,6 +159,7 @@ class Mix(HasOptions):
         length: int,
         *,
         boundary: Boundary = "inside",
+        stride: int = 1,
         before: int = 0,
         last_obs: bool = False,
         time_major: bool = False,
@@ -168,7 +169,7 @@ class Mix(HasOptions):
         out: Batch | None = None,
     ) -> Batch:
         """Draw as `buffer.sample_sequences` does, with exact shares. Padding keeps the id -1."""
-        window = (length, boundary, before, last_obs, time_major)
+        window = (length, boundary, before, last_obs, time_major, stride)
         if self._tracing():
             values = {"beta": beta, "n_step": n_step, "out": out}
             return _traced.read(

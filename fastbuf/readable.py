@@ -16,7 +16,7 @@ from fastbuf.choices import Choices, Sampler
 from fastbuf.priority import Prioritized
 
 Size: TypeAlias = int | tuple[int, ...]
-Boundary: TypeAlias = Literal["inside", "pad", "edge", "cross"]
+Boundary: TypeAlias = Literal["inside", "pad", "edge", "cross", "absorb"]
 Fields: TypeAlias = Iterable[str] | Mapping[str, int | Iterable[int] | None] | None
 
 FIXED = (
@@ -192,6 +192,7 @@ class ReadableBuffer(HasOptions):
         length: int,
         *,
         boundary: Boundary = "inside",
+        stride: int = 1,
         before: int = 0,
         last_obs: bool = False,
         time_major: bool = False,
@@ -211,6 +212,8 @@ class ReadableBuffer(HasOptions):
             boundary: Which starts count. `"inside"`: those whose window lies in one episode. `"pad"`: all,
                 and past the episode's end come zeros. `"edge"`: the same, but padding repeats the nearest
                 step. `"cross"`: those from which the env has `length` steps stored, across episodes.
+                `"absorb"`: as `"inside"`, and also those whose episode terminates sooner, padded with zeros.
+            stride: Of those starts, only the ones whose timestep is a multiple of this count.
             before: Put so many earlier steps in front, padded where they are missing.
             last_obs: Leave `next_obs` out, and give `obs` one more position: after the last valid step comes
                 its `next_obs`.
@@ -222,7 +225,7 @@ class ReadableBuffer(HasOptions):
         Raises:
             EmptyBufferError: No start counts.
         """
-        core, window = self._core, (length, boundary, before, last_obs, time_major)
+        core, window = self._core, (length, boundary, before, last_obs, time_major, stride)
         if core.tracing():
             values = {"beta": beta, "n_step": n_step, "sampler": sampler, "out": out}
             return _traced.read(
@@ -270,10 +273,10 @@ class ReadableBuffer(HasOptions):
         plan = core.plan(fields, core.read_window(*window))
         return core.get(plan, ids, 1 if n_step is None else n_step, out)  # type: ignore[no-any-return]
 
-    def starts(self, length: int, *, boundary: Boundary = "inside") -> Any:
+    def starts(self, length: int, *, boundary: Boundary = "inside", stride: int = 1) -> Any:
         """The ids that count as starts of such sequences, oldest first, as an int64 array of the backend."""
         core = self._core
-        window = core.read_window(length, boundary)
+        window = core.read_window(length, boundary, 0, False, False, stride)
         core.refuse_tracing()
         return core.starts(window)
 

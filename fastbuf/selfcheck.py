@@ -210,6 +210,7 @@ def _capturable_reads(buffer: ReplayBuffer, mix: Mix) -> dict[str, Batch]:
         ),
         "Distinct": buffer.sample((2, 8), sampler=distinct, fields=["action"]),
         "distinct starts": buffer.sample_sequences(4, 2, sampler=distinct, fields=["action"]),
+        "absorbed starts": buffer.sample_sequences(16, 3, boundary="absorb", stride=2, fields=["action"]),
         "PerEnv": buffer.sample(buffer.num_envs or 1, sampler=per_env, fields=["env_id"]),
         "mix": mix.sample((2, 6)),
     }

@@ -175,7 +175,8 @@ CALLS = {
     "get_sequences": lambda w, ids=IDS, before=1, last_obs=True, time_major=False, steps=2, n_step=1:
         w.replay.get_sequences(ids, 2, before=before, last_obs=last_obs, time_major=time_major,
         fields={"obs": steps}, n_step=n_step),
-    "starts": lambda w, length=2, boundary="cross": w.replay.starts(length, boundary=boundary),
+    "starts": lambda w, length=2, boundary="cross", stride=2:
+        w.replay.starts(length, boundary=boundary, stride=stride),
     "sample_episodes": lambda w, n=1, max_length=None, replace=True, fields=None, out=None:
         w.ended.sample_episodes(n, max_length=max_length, replace=replace, fields=fields, out=out),
     "subset": lambda w, first_ids=(), capacity=None: w.ended.subset(first_ids, capacity=capacity),

@@ -265,13 +265,15 @@ class ReplayModel(Model):
             steps.append(getattr(steps[-1], link))
         return [step.id for step in steps]
 
-    def starts(self, length, boundary):
+    def is_start(self, index, length, boundary, stride=1):
+        ids = self.sequence(index, length, boundary)
+        absorbed = boundary == "absorb" and self.records[ids[-1]].values["terminated"]
+        fits = boundary in ("pad", "edge") or len(ids) == length or absorbed
+        return fits and self.records[index].timestep % stride == 0
+
+    def starts(self, *rule):
         """Return the mass of every start that can be drawn, by id."""
-        return {
-            index: mass
-            for index, mass in self.masses().items()
-            if boundary in ("pad", "edge") or len(self.sequence(index, length, boundary)) == length
-        }
+        return {index: mass for index, mass in self.masses().items() if self.is_start(index, *rule)}
 
     def derived(self, ids, n_step=None):
         """Return the derived fields. The id -1 gives zeros."""

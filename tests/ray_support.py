@@ -163,13 +163,13 @@ def assert_same_batch(buffer, big, batch, expected):
     assert_same(batch | {"ids": in_big(buffer, big, batch["ids"])}, host(expected))
 
 
-def assert_windows_as(buffer, big, length, size=6000, **options):
+def assert_windows_as(buffer, big, length, size=6000, stride=1, **options):
     """Assert that the windows, their frequencies and their weights are those of `big`."""
     options.setdefault("boundary", "inside")
     before, priority = options.get("before", 0), big.priority
-    starts = big.starts(length, boundary=options["boundary"])
-    assert sorted(in_big(buffer, big, buffer.starts(length, boundary=options["boundary"]))) == list(starts)
-    batch = host(buffer.sample_sequences(size, length, beta=priority and 0.7, **options))
+    starts, own = (each.starts(length, boundary=options["boundary"], stride=stride) for each in (big, buffer))
+    assert sorted(in_big(buffer, big, own)) == list(starts)
+    batch = host(buffer.sample_sequences(size, length, stride=stride, beta=priority and 0.7, **options))
     drawn = in_big(buffer, big, batch["ids"][:, before])
     assert_same_batch(
         buffer,

@@ -186,27 +186,25 @@ class StepRules:
 
     @rule(
         length=st.sampled_from([3, 1, 2, 5, 17]),
-        boundary=st.sampled_from(["inside", "pad", "edge", "cross"]),
+        boundary=st.sampled_from(["inside", "pad", "edge", "cross", "absorb"]),
+        stride=st.sampled_from([1, 1, 2, 3]),
         kind=samplers | st.sampled_from([None, "given"]),
     )
-    def read_windows(self, length, boundary, kind):
+    def read_windows(self, length, boundary, stride, kind):
         length = min(length, self.model.capacity)
         options, shared = self.window_options(boundary, length)
-        padded = boundary in ("pad", "edge")
-        choices = [
-            i for i in self.model.ids() if padded or len(self.model.sequence(i, length, boundary)) == length
-        ]
-        assert listed(self.buffer.starts(length, boundary=boundary)) == choices
+        choices = [i for i in self.model.ids() if self.model.is_start(i, length, boundary, stride)]
+        assert listed(self.buffer.starts(length, boundary=boundary, stride=stride)) == choices
 
         def draw(shape, sampler):
-            batch = self.buffer.sample_sequences(shape, length, sampler=sampler, **options)
+            batch = self.buffer.sample_sequences(shape, length, stride=stride, sampler=sampler, **options)
             return batch, self.starts_of(batch, options)
 
         if kind == "given" and choices:
             starts = self.rng.choice(choices, 4)
             result = self.buffer.get_sequences(self.as_ids(starts), length, **options), np.ones(4)
             assert_same(self.starts_of(result[0], options), starts)
-        elif kind is None and (masses := self.model.starts(length, boundary)):
+        elif kind is None and (masses := self.model.starts(length, boundary, stride)):
             batch, starts = draw((2, 4), None)
             result = batch, [self.model.drawn(ids, masses=masses) for ids in starts.tolist()]
         else:

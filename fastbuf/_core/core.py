@@ -172,7 +172,7 @@ class Core(Source[S]):
     def starts(self, window: Window | None) -> Any:
         self.refuse_stale()
         with self.lock:
-            return self.store.reader.starts(window) if window and window.whole else self.store.ids()
+            return self.store.reader.starts(window.rule) if window and window.rule else self.store.ids()
 
     def priorities(self, ids: object) -> Any:
         with self.lock:

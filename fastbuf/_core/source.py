@@ -215,6 +215,8 @@ class Source(ABC, Generic[S]):
             raise ValueError("Sequences need to know each row's env. Make the Buffer with num_envs=...")
         if window.last_obs and isinstance(self.schema, Records):
             raise ValueError("last_obs needs the next_obs of a ReplayBuffer. Ask for one more step instead.")
+        if window.boundary == "absorb" and isinstance(self.schema, Records):
+            raise ValueError("boundary='absorb' needs the terminations of a ReplayBuffer. Pass 'inside'.")
         return window
 
     def read_n_step(self, n_step: object) -> int:

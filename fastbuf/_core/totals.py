@@ -27,8 +27,8 @@ class Totals(NamedTuple):
 def masses(core: Core[Schema], window: Window | None) -> Totals:
     """Of the rows, or of the starts of this window."""
     store, weighted = core.store, core.layout.priority is not None
-    if window and window.whole:
-        return _of_tree(store, store.reader.start_tree(window, weighted))
+    if window and window.rule:
+        return _of_tree(store, store.reader.start_tree(window.rule, weighted))
     return _of_tree(store, store.state().tree) if weighted else Totals(len(store.held()))
 
 
@@ -48,9 +48,9 @@ def count_choices(core: Core[Schema], window: Window | None, newest: int) -> int
     """How many of the `newest` rows a sampler may choose."""
     store, layout, held = core.store, core.layout, core.held()
     ids = held[max(len(held) - newest, 0) :]
-    if not (window and window.whole):
+    if not (window and window.rule):
         return len(ids)
-    tree = store.reader.start_tree(window, False)  # in which a start has mass 1
+    tree = store.reader.start_tree(window.rule, False)  # in which a start has mass 1
     first, stop = ids.start % layout.capacity, ids.stop % layout.capacity
     wrapped = _of_tree(store, tree).mass if ids and stop <= first else 0.0
     return int(wrapped + _mass_before(store, layout, tree, stop) - _mass_before(store, layout, tree, first))
@@ -59,7 +59,7 @@ def count_choices(core: Core[Schema], window: Window | None, newest: int) -> int
 def log_decayed_mass(core: Core[Schema], window: Window | None, half_life: float) -> float:
     """The logarithm of the sum of `0.5 ** (age / half_life)` over all choices. It scans a window's starts."""
     held, rate = core.held(), math.log(2) / half_life
-    if not (window and window.whole):
+    if not (window and window.rule):
         return math.log(math.expm1(-rate * len(held)) / math.expm1(-rate)) if held else -math.inf
     ages = held.stop - 1 - as_array("starts", core.starts(window))
     if not len(ages):

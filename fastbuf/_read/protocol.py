@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from fastbuf._delivery.handoff import Handoff
-from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.batches import BatchLayout, StartRule, Window
 from fastbuf._storage.protocol import OWN_BETA, Columns, Pick
 from fastbuf._storage.structs import Tree
 from fastbuf.arrays import Array, Shape
@@ -137,11 +137,11 @@ class Reader(Protocol):
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Any:
         """Ids of held rows, or of starts of this window. No draw is counted."""
 
-    def starts(self, window: Window) -> Any:
-        """The ids from which a `whole` window can be read, oldest first."""
+    def starts(self, rule: StartRule) -> Any:
+        """The ids that the rule lets start a window, oldest first."""
 
-    def start_tree(self, window: Window, weighted: bool) -> Tree:
-        """For `Store.read`: the masses of the starts of a `whole` window, which are 1 unless `weighted`."""
+    def start_tree(self, rule: StartRule, weighted: bool) -> Tree:
+        """For `Store.read`: the masses of the rule's starts, which are 1 unless `weighted`."""
 
     def prepare_part(self, plan: Any, within: BatchLayout) -> object:
         """What gathers a plan's rows straight into a mix's batch, or None if this backend cannot."""

@@ -15,7 +15,7 @@ from fastbuf.arrays import Array, Shape
 from fastbuf.fields import MAX_LEAVES, read_spec
 from fastbuf.nesting import find, leaf_names
 
-BOUNDARIES = ("inside", "pad", "cross", "edge")
+BOUNDARIES = ("inside", "pad", "cross", "edge", "absorb")
 MAX_NAMES = 4 * MAX_LEAVES  # more than any batch has
 _LISTED_LEAVES = 64
 
@@ -35,7 +35,13 @@ def read_shape(batch_size: Any, name: str = "batch_size") -> Shape:
 
 
 def read_window(
-    capacity: int, length: Any, boundary: Any, before: Any = 0, last_obs: Any = False, time_major: Any = False
+    capacity: int,
+    length: Any,
+    boundary: Any,
+    before: Any = 0,
+    last_obs: Any = False,
+    time_major: Any = False,
+    stride: Any = 1,
 ) -> Window:
     window = Window(
         options.whole("length", length, 1),
@@ -43,6 +49,7 @@ def read_window(
         options.whole("before", before, 0),
         options.flag("last_obs", last_obs),
         options.flag("time_major", time_major),
+        options.whole("stride", stride, 1),
     )
     for name, steps in (("length", window.length), ("before", window.before)):
         if steps > capacity:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from fastbuf._storage.derived import ALL_DERIVED, FIRST_GOAL, LENGTHS, PART, RETURN_TO_GO
-from fastbuf._storage.layout import ACROSS, FIRST_OBS, IDS, INSIDE, REWARD, WEIGHT, Layout
+from fastbuf._storage.layout import ABSORBED, ACROSS, FIRST_OBS, IDS, INSIDE, REWARD, WEIGHT, Layout
 from fastbuf._storage.structs import Leaf
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape
@@ -19,6 +19,7 @@ from fastbuf.nesting import find, leaves_of, map_leaves, part_at, pruned
 _ALIGNED_ROWS = 16
 # A draw with a goal uses three random numbers: for its row, for the kind of goal, and for the goal.
 _NUMBERS_WITH_GOAL = 3
+_KINDS = {"cross": ACROSS, "absorb": ABSORBED}
 
 # Of a window: so many of its first, these relative to the drawn step, or for None all.
 Positions: TypeAlias = int | tuple[int, ...] | None
@@ -29,6 +30,14 @@ Wanted: TypeAlias = tuple[tuple[str, Positions], ...]
 Target: TypeAlias = Literal["caller", "backend", "host", "mix"]
 
 
+class StartRule(NamedTuple):
+    """Which rows start a window."""
+
+    kind: int
+    steps: int  # how many must be stored from there on, unless `ABSORBED` and the episode terminates sooner
+    stride: int  # their timesteps are multiples of this
+
+
 class Window(NamedTuple):
     """The steps of one sequence."""
 
@@ -37,15 +46,15 @@ class Window(NamedTuple):
     before: int = 0
     last_obs: bool = False
     time_major: bool = False
+    stride: int = 1
 
     @property
-    def kind(self) -> int:
-        return ACROSS if self.boundary == "cross" else INSIDE
-
-    @property
-    def whole(self) -> bool:
-        """Whether only some starts count: those with `length` steps. Otherwise the rest is padding."""
-        return self.length > 1 and self.boundary in ("inside", "cross")
+    def rule(self) -> StartRule | None:
+        """None if every row is a start."""
+        steps = 1 if self.boundary in ("pad", "edge") else self.length
+        if steps == 1 == self.stride:
+            return None
+        return StartRule(_KINDS.get(self.boundary, INSIDE), steps, self.stride)
 
 
 WINDOW_OPTIONS = tuple(Window.__annotations__)
@@ -87,7 +96,7 @@ class BatchLayout:
         fields, window, adds, pad, self.target = spec
         self.narrow = narrow
         self.window, self.width = window, window.before + window.length if window else 1
-        self.may_pad = pad or bool(window and (window.before or window.boundary in ("pad", "edge")))
+        self.may_pad = pad or bool(window and (window.before or window.boundary not in ("inside", "cross")))
         self.has_goals = "relabeled" in adds or "goal" in adds
         self.numbers = _NUMBERS_WITH_GOAL if self.has_goals else 1
         self.wanted = None if fields is None else dict(fields)

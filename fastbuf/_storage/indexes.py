@@ -19,9 +19,9 @@ from fastbuf.arrays import Array
 # Beyond this many, the one that has gone unused for longest is dropped.
 MAX_INDEXES = 8
 
-# An index's kind, the length of its windows, and whether their starts are drawn by priority.
-Key = tuple[int, int, bool]
-OF_TRACKS: Key = (TRACKS, 0, False)
+# The members of a `StartRule`, and whether its starts are drawn by priority.
+Key = tuple[int, int, int, bool]
+OF_TRACKS: Key = (TRACKS, 0, 0, False)
 
 
 class CheckedMemory(Memory, Protocol):
@@ -67,11 +67,11 @@ class Indexes:
         self._kept[key] = kept
         return kept
 
-    def _new(self, kind: int, length: int, weighted: bool) -> Kept:
+    def _new(self, kind: int, length: int, stride: int, weighted: bool) -> Kept:
         if sum(kept.pinned for kept in self._kept.values()) == MAX_INDEXES:
             raise ValueError(
-                f"A buffer keeps {MAX_INDEXES} indexes, one for each length and boundary of sequences, and "
-                "CUDA graphs use them all. Capture fewer kinds, or pass boundary='pad', which needs none."
+                f"A buffer keeps {MAX_INDEXES} indexes, one for each length, boundary and stride, and CUDA "
+                "graphs use them all. Capture fewer kinds, or pass boundary='pad' and no stride."
             )
         layout, memory = self._layout, self._new_memory()
         # At most half full, unless slots could then not be numbered in 32 bits.
@@ -84,7 +84,7 @@ class Indexes:
         )
         nbytes = by_row + 8 * layout.envs * (length + 4)
         memory.check_fits("An index of this buffer's episodes", nbytes, "Lower the capacity, or the length.")
-        index = Index(kind=kind, width=length, weighted=weighted)
+        index = Index(kind=kind, width=length, stride=stride, weighted=weighted)
         index.seen, index.firsts, index.gone = (zeros(memory, layout.envs, ctypes.c_int64) for _ in range(3))
         if kind == TRACKS:
             index.env_bits = (layout.envs - 1).bit_length()

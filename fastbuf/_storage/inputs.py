@@ -7,7 +7,7 @@ import numpy as np
 
 from fastbuf import arrays, nesting
 from fastbuf._storage.batches import Window
-from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, INSIDE, PRIORITY, WHERE, ColumnSpec, Layout
+from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, PRIORITY, WHERE, ColumnSpec, Layout
 from fastbuf._storage.protocol import Columns, Pick
 from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits
@@ -245,19 +245,33 @@ def nothing_to_draw(held: range) -> EmptyBufferError:
 def no_window(held: range, window: Window) -> EmptyBufferError:
     if not held:
         return nothing_to_draw(held)
-    within, others = ("episode", "'pad' or 'cross'") if window.kind == INSIDE else ("env", "'pad'")
+    if window.rule and window.rule.steps == 1:
+        return EmptyBufferError(
+            f"No step{_on_stride(window)} can be drawn. Add more steps, or lower the stride."
+        )
+    within, others = ("env", "'pad'") if window.boundary == "cross" else ("episode", "'pad' or 'cross'")
+    ended = ", or a termination," * (window.boundary == "absorb")
     return EmptyBufferError(
-        f"No {within} has {window.length:,} steps stored from a start that can be drawn. Add more steps, "
-        f"lower the length, or pass boundary={others}."
+        f"No {within} has {window.length:,} steps{ended} stored from a start{_on_stride(window)} that can be "
+        f"drawn. Add more steps, lower the length, or pass boundary={others}."
     )
 
 
 def not_a_start(id_: object, window: Window) -> ValueError:
-    within = "episode" if window.kind == INSIDE else "env"
+    options = f"{window.length}, boundary={window.boundary!r}"
+    if window.stride > 1:
+        options += f", stride={window.stride}"
+        return ValueError(f"{id_} is not a start that counts. Choose among buffer.starts({options}).")
+    within = "env" if window.boundary == "cross" else "episode"
+    ended = ", or fewer that terminate it" * (window.boundary == "absorb")
     return ValueError(
-        f"{id_} does not start {window.length:,} stored steps of one {within}. Choose among buffer.starts("
-        f"{window.length}, boundary={window.boundary!r}), or pass boundary='pad'."
+        f"{id_} does not start {window.length:,} stored steps of one {within}{ended}. Choose among "
+        f"buffer.starts({options}), or pass boundary='pad'."
     )
+
+
+def _on_stride(window: Window) -> str:
+    return f" whose timestep is a multiple of {window.stride:,}" * (window.stride > 1)
 
 
 def no_priorities() -> TypeError:
@@ -274,7 +288,7 @@ def nothing_to_pick(
     """`env` is the one that had nothing, if `how` names envs and that is known."""
     if not held:
         return nothing_to_draw(held)
-    what = f"start of {window.length:,} steps" if window else "row"
+    what = f"start of {window.length:,} steps{_on_stride(window)}" if window else "row"
     if how.distinct:
         cause, fix = f"The buffer has fewer than {shape[-1]:,} choices of a {what}", "or draw fewer"
     elif how.per_env or how.env_ids is not None:

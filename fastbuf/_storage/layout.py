@@ -24,7 +24,7 @@ AS_BFLOAT16, AS_FLOAT16 = 1, 2
 _HALVES = {None: 0, "bfloat16": AS_BFLOAT16, "float16": AS_FLOAT16}
 
 # What an index holds: the starts of windows inside episodes or across them, or each env's steps by number.
-INSIDE, ACROSS, TRACKS = range(3)
+INSIDE, ACROSS, ABSORBED, TRACKS = range(4)
 
 CACHE_LINE = 64
 FAN_BITS = 3

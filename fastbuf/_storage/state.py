@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fastbuf._storage.batches import BatchLayout, Window
-from fastbuf._storage.layout import ACROSS, Layout
+from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Counters
 from fastbuf._storage.structs import Grid, Head, Span, State, Tree
 
@@ -71,9 +71,11 @@ def new_grid(batch: BatchLayout, memory: Memory) -> Grid:
         before=window.before,
         extra=batch.extra,
         numbers=batch.numbers,
+        steps=window.rule.steps if window.rule else 1,
+        stride=window.stride,
         windows=batch.window is not None,
-        whole=window.whole,
-        across=window.kind == ACROSS,
+        absorbs=window.boundary == "absorb",
+        across=window.boundary == "cross",
         edge=window.boundary == "edge",
         last_obs=window.last_obs,
         time_major=window.time_major,

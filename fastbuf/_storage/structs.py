@@ -160,12 +160,13 @@ class Index(Struct):
     seen: Span[Int]  # how many steps of each env were taken in
     firsts: Span[Int]  # on a GPU, where each env's new rows begin
 
-    width: Int  # the length of its windows
+    width: Int  # this and `stride` are those of its `StartRule`
+    stride: Int
     recent: Span[Int]  # for each env, `width` of its latest ids, plus 1 so that 0 is none
     valid: Span[Flag]  # whether a row starts a window
     weighted: Flag
     # These two are empty if `weighted`, or for a single env.
-    completed: Span[Int]  # how many windows each env has completed
+    completed: Span[Int]  # how many of each env's starts have `width` steps stored, in any episode
     tally: Span[Int32]  # for each row, that count just after its step, modulo 2**32
     tree: Tree  # its leaves are the masses of the rows that start a window, or 1 unless `weighted`
 
@@ -188,8 +189,10 @@ class Grid(Struct):
     before: Int
     extra: Int
     numbers: Int
+    steps: Int  # this and `stride` are those of the windows' `StartRule`, or 1
+    stride: Int
     windows: Flag
-    whole: Flag
+    absorbs: Flag
     across: Flag
     edge: Flag
     last_obs: Flag

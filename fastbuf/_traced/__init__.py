@@ -23,7 +23,7 @@ def read(
 ) -> Batch:
     """Record a read. `values` may differ each time that it runs. The rest decide its batch's shapes."""
     if window:
-        options = options | dict(zip(WINDOW_OPTIONS, window, strict=True))
+        options = options | dict(zip(WINDOW_OPTIONS, window, strict=False))  # only draws have a stride
     batch: Batch = _library().call(method, owner, handle, values, options)
     return batch
 

@@ -59,7 +59,8 @@ def describe(handle: Handle, method: str, options: Mapping[str, Any], has_env_id
         return Results()
     window = None
     if "length" in options:  # whose limit may differ among the buffers that share the compiled code
-        window = core.read_window(*[options[name] for name in WINDOW_OPTIONS], most=MAX_CAPACITY)
+        given = [options[name] for name in WINDOW_OPTIONS if name in options]
+        window = core.read_window(*given, most=MAX_CAPACITY)
     if handle.mixer:
         batch = handle.mixer.plan(options["fields"], window).batch
     else:

@@ -19,9 +19,9 @@ class Fresh(Uniform):
     """Draws each env's new, non-overlapping sequences first, oldest first and each once, then uniformly.
 
     This is DreamerV3's online queue (Hafner et al., 2023). Unless `boundary="cross"`, windows start afresh
-    with each episode: its remainder is a padded window, or with `"inside"` is left out. What is held at the
-    first call counts as new. The queue is in this object, so each buffer and length needs its own. Pickle
-    it beside a checkpoint. It reads new rows on the host, and so waits for a GPU.
+    with each episode: its remainder is a padded window if that start counts. What is held at the first call
+    counts as new. The queue is in this object, so each buffer and length needs its own. Pickle it beside a
+    checkpoint. It reads new rows on the host, and so waits for a GPU.
     """
 
     _buffer: "weakref.ref[Any] | None" = None
@@ -37,6 +37,8 @@ class Fresh(Uniform):
         choices = buffer.choices()
         if choices.length is None:
             raise ValueError("Fresh draws sequences. Call sample_sequences, or pass Recent for single rows.")
+        if choices.stride > 1:
+            raise ValueError("Fresh lays its sequences end to end, whatever the stride. Leave stride out.")
         if not choices.consecutive:
             raise ValueError(
                 "Fresh queues windows in the order of their arrival, which shards do not share. Pass Recent, "
@@ -102,10 +104,15 @@ def _completed(
     for id_, env, is_first in zip(ids.tolist(), envs, firsts, strict=True):
         start, count = growing.pop(env, (id_, 0))
         if count and is_first:
-            if boundary != "inside":
+            if boundary != "inside" and (boundary != "absorb" or _terminates(buffer, start, count)):
                 yield start
             start, count = id_, 0
         if count + 1 == length:
             yield start
         else:
             growing[env] = start, count + 1
+
+
+def _terminates(buffer: Any, start: int, steps: int) -> bool:
+    last = buffer.get_sequences(start, steps, fields=["terminated"])["terminated"]
+    return bool(as_array("terminated", last)[-1])

@@ -54,7 +54,12 @@ BUGS = {
     ),
     "a stale id reaches a new row": ("update", "        if ids[i] < s.oldest:", "        if ids[i] < 0:"),
     "clear leaves episodes open": ("update", "s.heads[env].open = False", "pass"),
-    "a window starts a step early": ("indexes", "header.step >= length - 1", "header.step >= length - 2"),
+    "a window starts a step early": ("indexes", "min(seen, header.step)", "min(seen, header.step + 1)"),
+    "a time limit absorbs": (
+        "indexes",
+        "and header.terminated and",
+        "and header.terminated | header.marks and",
+    ),
     "the last goal is never chosen": ("hindsight", "later + 1)", "max(later, 0))"),
     "an evicted step stays on its track": (
         "tracks",

@@ -107,6 +107,20 @@ def test_rare_starts_are_drawn_uniformly(backend, envs):
                 drawn(buffer, 1, Recent(ids[-1] - own[-1]), 3)
 
 
+@pytest.mark.parametrize(("boundary", "stride"), [("absorb", 1), ("absorb", 2), ("pad", 50), ("cross", 50)])
+def test_rare_starts_of_an_env_are_found_up_to_its_oldest_and_newest_step(backend, boundary, stride):
+    buffer, options = make_replay(backend, 500, num_envs=2), {"boundary": boundary, "stride": stride}
+    for _ in range(4):
+        t = np.arange(4)
+        buffer.extend(t, t, t, t + 1, t == 3, env_id=1)
+        t = np.arange(206)  # only the ends of these terminate
+        cut = (t > 2) & (t < 203) if boundary == "absorb" else t < 0
+        buffer.extend(t, t, t, t + 1, (t == 2) | (t == 205), cut, env_id=0)
+        starts = host(buffer.starts(4, **options))
+        ids = host(buffer.sample_sequences(1200, 4, sampler=PerEnv(), fields=[], **options).ids)[:600, 0]
+        assert is_uniform(ids, starts[host(buffer.get(starts, fields=["env_id"]).env_id) == 0])
+
+
 @pytest.mark.parametrize("envs", [1, 2])
 def test_both_backends_draw_the_same_rare_starts(cupy, envs):
     for pair in zip(rare_starts("cupy", envs), rare_starts("numba", envs), strict=True):
@@ -413,7 +427,7 @@ def test_fresh_refuses_a_second_buffer(backend):
     assert listed(drawn(other, 2, copy.copy(fresh), 3)) == listed(drawn(buffer, 2, fresh, 3)) == [1, 6]
 
 
-@pytest.mark.parametrize("boundary", ["inside", "pad", "cross"])
+@pytest.mark.parametrize("boundary", ["inside", "pad", "cross", "absorb"])
 def test_fresh_windows_tile_each_env_or_episode(backend, boundary):
     buffer = played(backend, 200)
     rows, expected = held(buffer), []
@@ -422,7 +436,8 @@ def test_fresh_windows_tile_each_env_or_episode(backend, boundary):
         cuts = [] if boundary == "cross" else np.flatnonzero(rows["obs"][own, 2] == 0)[1:]
         runs = np.split(rows["ids"][own], cuts)
         for run in runs:
-            expected += listed(run[::3] if boundary == "pad" and run is not runs[-1] else run[:-2:3])
+            padded = boundary == "pad" or (boundary == "absorb" and host(buffer.get(run[-1]).terminated))
+            expected += listed(run[::3] if padded and run is not runs[-1] else run[:-2:3])
     batch = buffer.sample_sequences(len(expected), 3, boundary=boundary, sampler=Fresh())
     assert sorted(batch.ids[:, 0]) == sorted(expected)
 

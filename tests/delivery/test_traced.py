@@ -108,6 +108,7 @@ READS = {
     "sequences": lambda buffer, _: buffer.sample_sequences(
         3, 4, boundary="pad", before=1, last_obs=True, time_major=True, fields={"obs": 2, "reward": None}
     ),
+    "some starts": lambda buffer, _: buffer.sample_sequences(6, 3, boundary="absorb", stride=2),
     "get": lambda buffer, ids: buffer.get(ids, n_step=1),
     "one id": lambda buffer, ids: buffer.get(ids[0, 0]),
     "listed ids": lambda buffer, _: buffer.get([3, -1], pad=True),

@@ -118,6 +118,7 @@ WINDOWS = [
     {"boundary": "cross", "fields": ["action", *DERIVED]},
     {"boundary": "pad", "before": 1, "fields": {"obs": 2, "env_id": 3, "action": 4}},
     {"boundary": "edge", "before": 3, "fields": ["next_obs", *DERIVED]},
+    {"boundary": "absorb", "last_obs": True},
 ]
 
 
@@ -125,6 +126,15 @@ WINDOWS = [
 @pytest.mark.parametrize("priority", [None, Prioritized(), Prioritized(normalize="buffer", floor=0.1)])
 def test_windows_are_drawn_as_from_one_buffer(priority, options):
     assert_windows_as(*filled(priority), 4, **options)
+
+
+@pytest.mark.parametrize("boundary", ["pad", "absorb"])
+def test_a_stride_holds_on_every_shard(boundary):
+    assert_windows_as(*filled(Prioritized()), 4, stride=3, boundary=boundary)
+    buffer = filled(None)[0]
+    for sampler in (Recent(200), Distinct()):
+        batch = buffer.sample_sequences(8, 4, stride=3, boundary=boundary, sampler=sampler, fields=DERIVED)
+        assert not (batch.timestep[:, 0] % 3).any()
 
 
 def test_windows_follow_the_priorities_of_their_starts(backend):

@@ -104,14 +104,23 @@ def _starts_before(tree: Tree, node: int) -> int:
 @kernel
 def _start_of_env(s: State, starts: Index, tracks: Index, env: int, bits: Any) -> int:
     """The row of a uniform start of one of several envs, or -1. It searches for the step that ends it."""
-    low, high = tracks.gone[env] + starts.width - 1, tracks.seen[env]  # only steps above `low` end one
-    if low >= high:
+    first, high, before, found = tracks.gone[env] + 1, tracks.seen[env], 0, 0
+    low = first + starts.width - 2  # only steps above this end one
+    if low < high:
+        before = starts.tally[_row(s, tracks, env, low + 1)] - starts.valid[_row(s, tracks, env, first)]
+        found = (starts.tally[_row(s, tracks, env, high)] - before) & 0xFFFFFFFF
+    # The tally leaves out the newest steps, which only a termination makes starts.
+    untallied, count = range(max(first, high - starts.width + 2), high + 1), found
+    for place in untallied:
+        count += starts.valid[_row(s, tracks, env, place)]
+    if count == 0:
         return -1
-    before = starts.tally[_row(s, tracks, env, low)]
-    found = (starts.tally[_row(s, tracks, env, high)] - before) & 0xFFFFFFFF
-    if found == 0:
-        return -1
-    rank = multiply_high(bits, found)
+    rank = multiply_high(bits, count)
+    if rank >= found:
+        for place in untallied:
+            found += starts.valid[_row(s, tracks, env, place)]
+            if found > rank:
+                return _row(s, tracks, env, place)
     while high - low > 1:
         middle = (low + high) >> 1
         if (starts.tally[_row(s, tracks, env, middle)] - before) & 0xFFFFFFFF > rank:

@@ -2,7 +2,7 @@
 
 from fastbuf._storage.derived import IS_FIRST, LENGTHS, VALID
 from fastbuf._storage.layout import IDS, WEIGHT
-from fastbuf._storage.structs import Index, Span, State
+from fastbuf._storage.structs import Grid, Index, Span, State
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import array_bytes
 from fastbuf.backends.cpu.lowering.intrinsics import (
@@ -32,13 +32,22 @@ def check(state: int, outputs: int, array: Object) -> int:
     for i in range(len(ids)):
         if not s.oldest <= ids[i] < s.count and (ids[i] != -1 or grid.windows or not grid.padded):
             return i
-    for i in range(len(ids) if grid.whole else 0):
-        row = row_of(s, ids[i])
-        for _ in range(grid.width - grid.before - 1):
-            row = following(s, row, grid.across)
-            if row < 0:
-                return i
+    for i in range(len(ids) if grid.steps > 1 or grid.stride > 1 else 0):
+        if not _is_start(s, grid, row_of(s, ids[i])):
+            return i
     return ACCEPTED
+
+
+@kernel
+def _is_start(s: State, grid: Grid, row: int) -> bool:
+    if header_of(s, row).step % grid.stride:
+        return False
+    for _ in range(grid.steps - 1):
+        later = following(s, row, grid.across)
+        if later < 0:
+            return grid.absorbs and header_of(s, row).terminated
+        row = later
+    return True
 
 
 def place_rows(state: int, outputs: int, arrays: Object, chosen: Object) -> bool:

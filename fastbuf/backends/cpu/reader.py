@@ -12,7 +12,7 @@ from fastbuf._read.picks import envs_in_blocks
 from fastbuf._read.plan import run
 from fastbuf._read.protocol import MANY_DRAWS, Judge, Request, Share, Slots
 from fastbuf._storage import inputs
-from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.batches import BatchLayout, StartRule, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
 from fastbuf._storage.layout import IDS, WEIGHT, Layout
 from fastbuf._storage.protocol import Columns, Pick
@@ -101,9 +101,7 @@ class CpuRead:
         self._take(shape)
         window = batch.window
         self._ids, self._weights = np.empty(self.draws, np.int64), np.empty(self.draws, np.float32)
-        starts = (
-            reader.index((window.kind, window.length, reader.s.prioritized)) if window and window.whole else 0
-        )
+        starts = reader.index((*rule, reader.s.prioritized)) if window and (rule := window.rule) else 0
         chosen = (self._ids, self._weights, starts, shape[-1], batch.numbers, self._request.beta)
         if not compiled(sampling.choose)(reader.state, reader.intake, *chosen):
             held = reader.held()
@@ -290,7 +288,7 @@ class CpuReader:
         ids, tracks = np.empty(shape, np.int64), 0
         if per_env:
             envs = envs_in_blocks(shape, self.layout.envs)
-        starts = self.index((window.kind, window.length, False)) if window and window.whole else 0
+        starts = self.index((*rule, False)) if window and (rule := window.rule) else 0
         if envs is not None:
             envs = inputs.read_integers("env_ids", envs)
             inputs.check_envs(envs, self.layout.envs, distinct=False)
@@ -310,11 +308,11 @@ class CpuReader:
             raise inputs.nothing_to_pick(self.held(), window, shape, how, tracks and envs.flat[failed])
         return ids
 
-    def start_tree(self, window: Window, weighted: bool) -> Tree:
-        return Index.from_address(self.index((window.kind, window.length, weighted))).tree
+    def start_tree(self, rule: StartRule, weighted: bool) -> Tree:
+        return Index.from_address(self.index((*rule, weighted))).tree
 
-    def starts(self, window: Window) -> Array:
-        valid = Index.from_address(self.index((window.kind, window.length, self.s.prioritized))).valid
+    def starts(self, rule: StartRule) -> Array:
+        valid = Index.from_address(self.index((*rule, self.s.prioritized))).valid
         flags = np.ctypeslib.as_array((ctypes.c_bool * valid.count).from_address(valid.address))
         return ids_where(flags, self.s.oldest)
 

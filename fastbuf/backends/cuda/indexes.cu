@@ -9,20 +9,35 @@ __device__ void set_start(const State& s, const Index& index, i64 row, bool vali
 // and can have a thread of its own.
 __device__ bool single_env(const Index& index) { return index.firsts.count == 1; }
 
-// Each new step completes one window, whose start is then valid until it is evicted. Returns its row, or -1.
-__device__ i64 enable_start(const State& s, const Index& index, i64 id) {
-    const Header& header = header_of(s, row_of(s, id));
-    i64 length = index.width, start = id - (length - 1);
+__device__ bool absorbs(const State& s, const Index& index, i64 row) {
+    return index.kind == ABSORBED && header_of(s, row).terminated && following(s, row, false) < 0;
+}
+
+// Each new step completes one window, and an absorbing one all that lead to it. Their starts are then valid
+// until they are evicted. Returns the row of the earliest, or -1.
+__device__ i64 enable_starts(const State& s, const Index& index, i64 id) {
+    i64 last = row_of(s, id), length = index.width, seen = id, earliest = -1, *recent = nullptr;
+    const Header& header = header_of(s, last);
     if (!single_env(index)) {
-        i64 *recent = &index.recent[header.env * length], seen = index.seen[header.env]++;
+        recent = &index.recent[header.env * length], seen = index.seen[header.env]++;
         recent[seen % length] = id + 1;
-        start = recent[(seen + 1) % length] - 1;
     }
-    bool completes = start >= s.oldest && (index.kind == ACROSS || header.step >= length - 1);
-    if (index.tally.count) index.tally[row_of(s, id)] = int(index.completed[header.env] += completes);
-    if (!completes) return -1;
-    set_start(s, index, row_of(s, start), true);
-    return row_of(s, start);
+    auto row_before = [&](i64 back) {
+        i64 start = back > seen ? -1 : recent ? recent[(seen - back) % length] - 1 : id - back;
+        return start < s.oldest ? -1 : row_of(s, start);
+    };
+    i64 most = index.kind == ACROSS ? length - 1 : min(length - 1, header.step);
+    for (i64 back = absorbs(s, index, last) ? 0 : length - 1; back <= most; back++) {
+        i64 row = row_before(back);
+        if (row < 0) break;
+        if (index.stride == 1 || header_of(s, row).step % index.stride == 0)
+            set_start(s, index, earliest = row, true);
+    }
+    if (index.tally.count) {
+        i64 row = row_before(length - 1);
+        index.tally[last] = int(index.completed[header.env] += row >= 0 && index.valid[row]);
+    }
+    return earliest;
 }
 
 // Take in `most` new rows at a time: once, or in a single block `until_done`. `enabled` has room for a number
@@ -35,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
     Piece& piece = shared->piece;
     bool windows = index.kind != TRACKS;
     auto take_step = [&](i64 id) {
-        if (windows) enabled[id - piece.first] = enable_start(s, index, id);
+        if (windows) enabled[id - piece.first] = enable_starts(s, index, id);
         else add_track(s, index, id);
     };
     // The steps of one of several envs depend on each other, so one thread takes all its new ones.
@@ -73,7 +88,9 @@ extern "C" __global__ void __launch_bounds__(PHASED_BLOCK) catch_up(
                 return each(nodes, [&](i64 node) { refresh(index.tree, height, node); });
             refresh_ids(index.tree, height, s.capacity, piece.evicted, piece.evicted_stop, in_grid());
             each(rows, [&](i64 i) {
-                if (enabled[i] >= 0) refresh(index.tree, height, ancestor(enabled[i], height));
+                bool several = absorbs(s, index, row_of(s, piece.first + i));
+                for (i64 row = enabled[i]; row >= 0; row = several ? following(s, row, false) : -1)
+                    refresh(index.tree, height, ancestor(row, height));
             });
         }
     };

@@ -44,11 +44,18 @@ __device__ i64 start_among_newest(const State& s, const Index& starts, i64 count
 // The row of a uniform start of one of several envs, or -1. It searches for the step that ends it.
 __device__ i64 start_of_env(const State& s, const Index& starts, const Index& tracks, i64 env, u64 bits) {
     auto row = [&](i64 place) { return row_at(s, tracks, place << tracks.env_bits | env); };
-    i64 low = tracks.gone[env] + starts.width - 1, high = tracks.seen[env]; // only steps above `low` end one
-    if (low >= high) return -1;
-    u32 before = u32(starts.tally[row(low)]), found = u32(starts.tally[row(high)]) - before;
-    if (found == 0) return -1;
-    for (u32 rank = u32(below(bits, found)); high - low > 1;) {
+    i64 first = tracks.gone[env] + 1, high = tracks.seen[env];
+    i64 low = first + starts.width - 2; // only steps above this end one
+    u32 before = low < high ? u32(starts.tally[row(low + 1)]) - starts.valid[row(first)] : 0;
+    u32 found = low < high ? u32(starts.tally[row(high)]) - before : 0, count = found;
+    // The tally leaves out the newest steps, which only a termination makes starts.
+    i64 untallied = max(first, high - starts.width + 2);
+    for (i64 place = untallied; place <= high; place++) count += starts.valid[row(place)];
+    if (count == 0) return -1;
+    u32 rank = u32(below(bits, count));
+    for (i64 place = untallied; rank >= found; place++)
+        if ((found += starts.valid[row(place)]) > rank) return row(place);
+    while (high - low > 1) {
         i64 middle = (low + high) >> 1;
         if (u32(starts.tally[row(middle)]) - before > rank) high = middle;
         else low = middle;

@@ -71,7 +71,7 @@ class CudaRead:
         block, address = (None, 0) if weights is None else session.intake.upload(weights)
         self._keep += given, block
         self._steps += session.spread("choose_given", self.draws, self._batch, given.argument, address)
-        if window and window.whole and not given.unchecked:  # ids from the host are refused at once
+        if window and window.rule and not given.unchecked:  # ids from the host are refused at once
             session.mirror.faults.window = window
             self._run_so_far([])
             try:

@@ -9,7 +9,7 @@ import numpy as np
 from fastbuf._read.plan import run
 from fastbuf._read.protocol import Request, Share, Slots
 from fastbuf._storage import inputs
-from fastbuf._storage.batches import BatchLayout, Window
+from fastbuf._storage.batches import BatchLayout, StartRule, Window
 from fastbuf._storage.indexes import OF_TRACKS, Indexes, Key, ids_where
 from fastbuf._storage.protocol import Pick
 from fastbuf._storage.structs import Index, Tree
@@ -202,8 +202,8 @@ class CudaReader:
     def _keys(self, window: Window | None, request: Request) -> tuple[Key | None, Key | None]:
         """The indexes that a read needs: of starts, and of tracks."""
         pick, starts = request.pick, None
-        if window and window.whole and request.shape and request.ids is None:
-            starts = window.kind, window.length, self.session.layout.priority is not None and not pick
+        if window and window.rule and request.shape and request.ids is None:
+            starts = *window.rule, self.session.layout.priority is not None and not pick
         by_env = pick and (pick.per_env or pick.env_ids is not None)
         return starts, OF_TRACKS if request.step or by_env or (window and window.before) else None
 
@@ -250,14 +250,14 @@ class CudaReader:
         return kept.address
 
     @waits("Counting starts")
-    def start_tree(self, window: Window, weighted: bool) -> Tree:
-        index: Index = self.session.memory.read(self._index((window.kind, window.length, weighted)), Index)
+    def start_tree(self, rule: StartRule, weighted: bool) -> Tree:
+        index: Index = self.session.memory.read(self._index((*rule, weighted)), Index)
         return index.tree
 
     @waits("starts()")
-    def starts(self, window: Window) -> Any:
+    def starts(self, rule: StartRule) -> Any:
         session = self.session
-        key = window.kind, window.length, session.layout.priority is not None
+        key = *rule, session.layout.priority is not None
         valid = session.memory.read(self._index(key), Index).valid
         flags = session.memory.read(valid.address, ctypes.c_bool * valid.count)
         return session.device.cupy.asarray(ids_where(np.frombuffer(flags, bool), session.held().start))

@@ -89,6 +89,13 @@ extern "C" __global__ void weigh_groups(
 
 __device__ bool is_held(const State& s, i64 id) { return id >= s.oldest && id < s.count; }
 
+__device__ bool is_start(const State& s, const Grid& grid, i64 row) {
+    if (header_of(s, row).step % grid.stride) return false;
+    for (i64 t = 1, later; t < grid.steps; t++, row = later)
+        if ((later = following(s, row, grid.across)) < 0) return grid.absorbs && header_of(s, row).terminated;
+    return true;
+}
+
 // Take the caller's ids, and `weights` unless that is null. One that cannot be read is reported, and -1.
 extern "C" __global__ void choose_given(
     Shared* shared, const __grid_constant__ Outputs out, const __grid_constant__ Inputs in,
@@ -99,8 +106,8 @@ extern "C" __global__ void choose_given(
         i64 id = entry_id(in, i), row = is_held(s, id) ? row_of(s, id) : -1;
         bool padding = id == -1 && out.grid.padded && !out.grid.windows;
         if (row < 0 && !padding && !(id == -1 && shared->unpicked)) report(*shared, NOT_HELD);
-        for (i64 t = out.grid.before + 1; out.grid.whole && row >= 0 && t < out.grid.width; t++)
-            if ((row = following(s, row, out.grid.across)) < 0) report(*shared, NOT_A_START);
+        if (row >= 0 && out.grid.windows && !is_start(s, out.grid, row))
+            row = -1, report(*shared, NOT_A_START);
         if (row < 0 && !padding) add_to(shared->refused, 1);
         out.chosen()[i] = row < 0 ? -1 : id;
         out.chosen_weights()[i] = row < 0 ? padding : weights ? weights[i] : 1.0f;

@@ -45,7 +45,7 @@ class ShardLinks:
         self._hold = self._holds = self._cleared = 0
         self._asked: dict[int, Any] = {}  # by shard, the ticket of a call that has no answer yet
         self._releases: dict[int, Any] = {}  # likewise
-        self._start_totals: dict[tuple[int, int], float] = {}  # the last known, for each kind of window
+        self._start_totals: dict[object, float] = {}  # the last known, for each kind of window
 
     def check_open(self) -> None:
         if self.closed:
@@ -141,7 +141,7 @@ class ShardLinks:
         self, seed: int, size: int, request: draws.ReadRequest
     ) -> tuple[list[tuple[Array, draws.Drawn]], float]:
         """What the shards sent, with its places in the batch, and the least mass that weights go by."""
-        window = request.window if request.window and request.window.whole else None
+        window = request.window if request.window and request.window.rule else None
         parts, filled, least, total = [], 0, math.inf, self._last_total(window)
         while rows := size - filled:
             deadline = draws.deadline(rows, total)
@@ -158,12 +158,12 @@ class ShardLinks:
         if window:
             if len(self._start_totals) == _KEPT_TOTALS:
                 self._start_totals.clear()
-            self._start_totals[window.kind, window.length] = total
+            self._start_totals[window.rule] = total
         return parts, least
 
     def _last_total(self, window: Window | None) -> float:
         if window:
-            return self._start_totals.get((window.kind, window.length), 0.0)
+            return self._start_totals.get(window.rule, 0.0)
         return sum(status.mass for status in self.statuses.values())
 
     def unissued(self, ids: Array) -> int | None:

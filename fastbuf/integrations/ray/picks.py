@@ -53,7 +53,7 @@ def _deal(
     random: np.random.Generator,
 ) -> tuple[list[int], Array]:
     """How many of each shard's newest rows count, and the shard of each draw."""
-    reach, only_some = [recipe.capacity] * recipe.shards, bool(window and window.whole)
+    reach, only_some = [recipe.capacity] * recipe.shards, bool(window and window.rule)
     if how.newest or not only_some:
         links.ask_all("nothing")
         reach = links.sizes()

@@ -274,7 +274,7 @@ class Shard:
         try:
             batch = self._core.get(plan, local, request.n_step)
         except ValueError:  # which names the id that the row has here
-            if (window := request.window) and window.whole:
+            if (window := request.window) and window.rule:
                 ids = self._ids(local)
                 if len(others := ids[~np.isin(ids, self.starts(window))]):
                     raise inputs.not_a_start(f"id {others[0]}", window) from None
