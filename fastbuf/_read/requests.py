@@ -107,7 +107,7 @@ def _read_positions(name: str, given: Any, window: Window, is_obs: bool) -> Posi
             f"fields[{name!r}] must be a count, or a list or range of positions, but got "
             f"{options.brief(given)}. For a leaf, write its name with a slash, as in 'obs/state'."
         )
-    given = given.tolist() if arrays.is_tensor(given) else given
+    given = _untensored(given, window.before + window.length + 2)
     if isinstance(given, str | bytes) or not options.is_iterable(given):
         return options.whole(f"fields[{name!r}]", given, 1, window.before + window.length)
     first, last = -window.before, window.length - 1 + (window.last_obs and is_obs)
@@ -126,6 +126,15 @@ def _read_positions(name: str, given: Any, window: Window, is_obs: bool) -> Posi
             "repeat one, index the batch."
         )
     return tuple(positions)
+
+
+def _untensored(given: Any, most: int) -> Any:
+    """A tensor's value, or at `most` so many of its first items. A broadcast one may be too long to list."""
+    if not arrays.is_tensor(given):
+        return given
+    if (array := arrays.as_array("the positions in fields", given)).ndim > 1:
+        raise TypeError(f"The positions in fields must have one axis, but got {array.ndim}. Flatten them.")
+    return (array[:most] if array.ndim else array).tolist()
 
 
 def lacks_has_next(lengths: Mapping[str, Positions]) -> bool:
@@ -154,7 +163,7 @@ def rereadable(fields: Any) -> Any:
 def reach(fields: Any, most: int) -> int:
     """The length that windows need for the positions that `fields` lists, but at `most` so many."""
     values = fields.values() if isinstance(fields, Mapping) else ()
-    lists = [v.tolist() if arrays.is_tensor(v) else v for v in values if not isinstance(v, Iterator)]
+    lists = [_untensored(v, most) for v in values if not isinstance(v, Iterator)]
     listed = [p for v in lists if options.is_iterable(v) for p in islice(v, most) if isinstance(p, Integral)]
     return min(max(map(int, listed), default=0) + 1, most)
 
