@@ -108,4 +108,4 @@ def test_no_module_touches_the_private_attributes_of_another():
     names = {module: private_names(tree) for module, tree in TREES.items()}
     ours = set().union(*(own for own, _ in names.values()))
     reaching = {(module, name) for module, (own, taken) in names.items() for name in (taken - own) & ours}
-    assert reaching == {("_core", "_core")}
+    assert reaching == {("_core", "_core"), ("_traced.with_torch", "_base")}  # that one is a tensor's

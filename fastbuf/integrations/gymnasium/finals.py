@@ -26,7 +26,7 @@ class FinalObservations:
         for wrapper in wrappers:
             if type(wrapper).step is VectorObservationWrapper.step:
                 raise ValueError(UNCHANGED_FINAL.format(type(wrapper).__name__))
-        self._env, self._inner = env, base
+        self._env, self._base = env, base
         # Whether any other wrapper forgets final_obs shows only when it runs.
         self._watch = watch_for(env, is_trusted)
         self._is_sync = isinstance(base, SyncVectorEnv)
@@ -44,16 +44,16 @@ class FinalObservations:
         stepper = self._watch or self._env
         if not self._is_sync:
             return stepper.step(actions)
-        sub_envs = self._inner.envs
+        sub_envs = self._base.envs
         if sub_envs != self._sub_envs:
             self._guards = [_CopyFinal(env) for env in sub_envs]
             self._sub_envs = list(sub_envs)
         # The guards stand in for one call, so that the caller's env stays as they built it.
         try:
-            self._inner.envs = self._guards
+            self._base.envs = self._guards
             return stepper.step(actions)
         finally:
-            self._inner.envs = sub_envs
+            self._base.envs = sub_envs
 
     def merge(self, returned: object, finals: object, ended: Mask) -> object:
         """Return a copy of `returned` in which the envs that ended have their final observation."""

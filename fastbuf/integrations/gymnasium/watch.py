@@ -38,7 +38,7 @@ class Watch:
     def __init__(self, env: SomeEnv, base: SomeEnv, count: int | None, names: str) -> None:
         self.message = UNCHANGED_FINAL.format(names)
         self.overwritten = self.gave_finals = False
-        self._env, self._inner, self._count = env, base, count
+        self._env, self._base, self._count = env, base, count
         self._changes_obs: Verdict = False
         self._obs: object = None
         self._finals: dict[
@@ -46,9 +46,9 @@ class Watch:
         ] = {}  # each one's arrays, and a copy of its value
 
     def step(self, actions: object, gpu: Gpu = None) -> StepResult:
-        inner_step = self._inner.step
+        inner_step = self._base.step
         with values.replaced(
-            self._inner, "step", lambda *args, **kwargs: self._keep(inner_step(*args, **kwargs), gpu)
+            self._base, "step", lambda *args, **kwargs: self._keep(inner_step(*args, **kwargs), gpu)
         ):
             result = self._env.step(actions)
         if self._obs is not None:
