@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fastbuf.errors import add_note
+
 from .contenders import CONTENDERS, Unavailable, full_buffer
 from .data import Setup
 from .timing import time_in_turns
@@ -60,7 +62,7 @@ def in_turns(work, names, setup, rounds):
         try:
             jobs[name].check()
         except AssertionError as error:
-            error.add_note(f"in a batch from {name}")
+            add_note(error, f"in a batch from {name}")
             raise
         results[name] = Result(seconds)
     return results

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 from os import PathLike
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
+from typing_extensions import Self
 
 from fastbuf._core import Core
 from fastbuf._read import requests

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any, Never
+from typing import Any
+
+from typing_extensions import Never
 
 from fastbuf import _traced
 from fastbuf._core.core import Core

@@ -1,6 +1,7 @@
 """The errors and warnings that fastbuf adds to Python's own."""
 
 import inspect
+import sys
 import warnings
 from pathlib import Path
 
@@ -25,3 +26,11 @@ def warn(message: str) -> None:
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, BufferWarning, stacklevel=level)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Python 3.10 has no notes, so there it becomes part of the message."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        error.args = (f"{error}\n{note}",)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from fastbuf import _traced
 from fastbuf._core import attach, episodes, export, subsets

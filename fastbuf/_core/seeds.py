@@ -72,7 +72,7 @@ class Seeding:
         """One that depends on these two alone. A new one would cost more than a batch, so it is reset."""
         if self._generator is None or self._generator[0] != key:
             self._generator = key, np.random.default_rng(key % 2**64)
-        state = int.from_bytes(hashlib.blake2s(b"%d %d" % (key, draws), digest_size=16).digest())
+        state = int.from_bytes(hashlib.blake2s(b"%d %d" % (key, draws), digest_size=16).digest(), "big")
         self._generator[1].bit_generator.state = {
             "bit_generator": "PCG64",
             "state": {"state": state, "inc": 2 * (key % 2**64) + 1},

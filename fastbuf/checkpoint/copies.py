@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 from collections.abc import Hashable
+from inspect import getmembers, ismemberdescriptor
 from typing import Any, TypeVar
 
 from fastbuf._core import attach, core_of, workers
@@ -97,5 +98,9 @@ def _state_without_core(buffer: object) -> Any:
             return state
         return {name: value for name, value in state.items() if name != "_core"}
 
-    state = buffer.__getstate__()
+    if hasattr(buffer, "__getstate__"):
+        state = buffer.__getstate__()
+    else:  # Python 3.10 has no default
+        slots = [name for name, _ in getmembers(type(buffer), ismemberdescriptor) if hasattr(buffer, name)]
+        state = (vars(buffer), {name: getattr(buffer, name) for name in slots}) if slots else vars(buffer)
     return (without_core(state[0]), *state[1:]) if type(state) is tuple and state else without_core(state)

@@ -1,8 +1,9 @@
 """Buffers that are made from an env's spaces, and that return named tuples."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import as_array

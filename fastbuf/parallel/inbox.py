@@ -5,7 +5,9 @@ import os
 import threading
 import weakref
 from time import monotonic
-from typing import Any, Generic, NoReturn, Self, TypeVar, overload
+from typing import Any, Generic, NoReturn, TypeVar, overload
+
+from typing_extensions import Self
 
 from fastbuf._core import core_of
 from fastbuf._storage import inputs

@@ -6,7 +6,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, TypeVar
+
+from typing_extensions import Self
 
 from fastbuf._core import tracing
 from fastbuf._read import requests

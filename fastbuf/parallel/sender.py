@@ -5,12 +5,15 @@ import threading
 import weakref
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from fastbuf import nesting
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import Array, Shape
+from fastbuf.errors import add_note
 from fastbuf.fields import Spec
 from fastbuf.parallel import lifelines
 from fastbuf.parallel.packing import Packer
@@ -113,7 +116,7 @@ class Sender:
                     sent += count
             except (TimeoutError, InboxClosedError) as error:
                 if sent:
-                    error.add_note(f"The first {sent:,} of these {rows:,} rows were sent before that.")
+                    add_note(error, f"The first {sent:,} of these {rows:,} rows were sent before that.")
                 raise
 
     def _publish(self, ring: Ring, position: int, count: int) -> None:

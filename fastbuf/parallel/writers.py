@@ -14,6 +14,7 @@ from fastbuf._storage.protocol import EACH_ENV, Columns
 from fastbuf._storage.schema import Records, Steps
 from fastbuf._util import options
 from fastbuf.arrays import Array, Shape
+from fastbuf.errors import add_note
 from fastbuf.parallel.sender import Sender, Ticket
 
 
@@ -56,7 +57,7 @@ class _Writer(Sender):
             yield
         except ValueError as error:
             if (envs >= len(self._env_ids)).any():
-                error.add_note("A writer counts its envs from 0: its env i is writer.env_ids[i].")
+                add_note(error, "A writer counts its envs from 0: its env i is writer.env_ids[i].")
             raise
 
 

@@ -6,6 +6,7 @@ import threading
 from emulator import errors
 from emulator.counting import no_collection
 from emulator.errors import CUDARuntimeError, Fault
+from fastbuf.errors import add_note
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
@@ -39,7 +40,7 @@ class Capture:
     def refuse(self, status, what):
         self.failure = self.failure or what
         error = CUDARuntimeError(status)
-        error.add_note(f"The capture was invalidated by {self.failure}.")
+        add_note(error, f"The capture was invalidated by {self.failure}.")
         raise error
 
     def check(self):

@@ -654,7 +654,7 @@ def test_recording_goes_on_after_the_buffer_refuses_a_step(backend, single, refu
         if time == refused:
             with pytest.raises(ValueError, match="time") as caught:
                 env.step(action, time=np.full(np.shape(action), 0.5))
-            assert "The env has taken this step" in caught.value.__notes__[0]
+            caught.match("The env has taken this step")
         else:
             env.step(action, time=np.full(np.shape(action), time))
     stored, stride = held(buffer), 1 if single else N

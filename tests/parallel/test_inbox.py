@@ -104,7 +104,7 @@ def outcome(call):
     try:
         call()
     except (ValueError, TypeError) as error:
-        return type(error), str(error)
+        return type(error), str(error).partition("\nA writer counts")[0]  # a note, on Python 3.10
 
 
 @pytest.mark.parametrize(

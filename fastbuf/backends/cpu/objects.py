@@ -42,7 +42,7 @@ def check_layouts() -> None:
             raise ImportError(
                 f"fastbuf's kernels read Python's and NumPy's C structs, but {what} are laid out differently "
                 f"in {platform.python_implementation()} {platform.python_version()} with NumPy "
-                f"{np.__version__}. Use a 64-bit CPython 3.11 to 3.14 with NumPy 1.26 or 2."
+                f"{np.__version__}. Use a 64-bit CPython 3.10 to 3.14 with NumPy 1.26 or 2."
             )
 
 

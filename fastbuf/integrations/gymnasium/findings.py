@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from fastbuf.errors import BufferWarning, warn
+from fastbuf.errors import BufferWarning, add_note, warn
 from fastbuf.integrations.gymnasium.masks import AnyMask, is_cuda_tensor
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Findings:
                 elif found:
                     self.halted, self._open = None, {}
                     error = category(message)
-                    error.add_note("The GPU found this a few steps ago. No step has been stored since.")
+                    add_note(error, "The GPU found this a few steps ago. No step has been stored since.")
                     raise error
         if self._open:
             torch = sys.modules["torch"]

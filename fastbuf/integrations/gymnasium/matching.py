@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fastbuf.arrays import squeezed
+from fastbuf.errors import add_note
 from fastbuf.fields import Spec
 from fastbuf.integrations.gymnasium.masks import AnyMask, is_cuda_tensor
 from fastbuf.integrations.gymnasium.values import SomeEnv, copy_of, layers_of
@@ -76,7 +77,7 @@ def end_episodes(buffer: Writer, envs: AnyMask | None) -> None:
 def lose_step(buffer: Writer, error: BaseException) -> None:
     """Keep n-step windows from bridging a step that the env took and the buffer refused."""
     buffer.end_episode()
-    error.add_note("The env has taken this step. Recording goes on from the next one, as a new episode.")
+    add_note(error, "The env has taken this step. Recording goes on from the next one, as a new episode.")
 
 
 class Extras:

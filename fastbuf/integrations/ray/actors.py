@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fastbuf._util.extras import require
+from fastbuf.errors import add_note
 from fastbuf.integrations.ray import wire
 from fastbuf.integrations.ray.errors import ShardLostError
 from fastbuf.integrations.ray.shard import Shard
@@ -102,7 +103,7 @@ class Actor:
                 "not restart it. Resume with ShardedReplayBuffer.load, and make new writers."
             ) from error
         if isinstance(result, Exception):
-            result.add_note(f"Raised in shard {self._index}.")
+            add_note(result, f"Raised in shard {self._index}.")
             raise result
         return wire.decode(result)
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn
+
+from typing_extensions import Self
 
 from fastbuf import checkpoint
 from fastbuf._core import Core, attach, core_of

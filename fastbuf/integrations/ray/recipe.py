@@ -2,7 +2,9 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from typing_extensions import Self
 
 from fastbuf._storage.schema import MAX_ENVS, RESERVED_EXTRAS, Steps
 from fastbuf._util import options

@@ -5,9 +5,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from fastbuf._core import aliasing, core_of
 from fastbuf._storage import blocks, inputs

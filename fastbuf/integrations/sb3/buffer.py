@@ -19,6 +19,7 @@ from fastbuf._storage import inputs
 from fastbuf._util import options
 from fastbuf.arrays import Array, check_shape
 from fastbuf.batch import Batch
+from fastbuf.errors import add_note
 from fastbuf.fields import Field, Spec, for_space
 from fastbuf.frames import read_framings
 from fastbuf.integrations.sb3 import algorithm
@@ -251,7 +252,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             if self._held().stop == self._first_id + (self._steps + 1) * self.n_envs:
                 self._steps += 1  # Ctrl-C came once the step was stored
             if str(error).startswith("action has a float64 space"):
-                error.add_note("SB3's samples have float32 actions. Scale them to [-1, 1], as SB3 does.")
+                add_note(error, "SB3's samples have float32 actions. Scale them to [-1, 1], as SB3 does.")
             raise
 
     def extend(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
