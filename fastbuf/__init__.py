@@ -15,6 +15,7 @@ from fastbuf.hindsight import Hindsight
 from fastbuf.integrations.record import record
 from fastbuf.mix import Mix
 from fastbuf.priority import Prioritized
+from fastbuf.ragged import Graphs, Ragged
 from fastbuf.replay import ReplayBuffer
 from fastbuf.report import DatasetWarning
 from fastbuf.terms import Terms
@@ -32,9 +33,11 @@ __all__ = [
     "Episodes",
     "Field",
     "Goals",
+    "Graphs",
     "Hindsight",
     "Mix",
     "Prioritized",
+    "Ragged",
     "ReplayBuffer",
     "Terms",
     "load",

@@ -1,19 +1,20 @@
 """What sampling returns."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from sys import modules
 from types import GetSetDescriptorType
 from typing import TYPE_CHECKING, Any
 
-from fastbuf._delivery.moves import mover
+from fastbuf._delivery.moves import mover, pinned
 from fastbuf._delivery.to_tensordict import to_tensordict
 from fastbuf._util import pytrees
 from fastbuf._util.options import brief
 from fastbuf._util.untraced import untraced
-from fastbuf.arrays import Shape, is_tensor
+from fastbuf.arrays import Shape
 from fastbuf.fields import Field, dtype_name
-from fastbuf.nesting import map_leaves
+from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.ragged import Graphs, Packed, Ragged
 
 # From a batch's data and shape, and a column, to that column's array for the caller.
 Wrap = Callable[[Any, Shape, int], Any]
@@ -119,7 +120,13 @@ class Batch(_Attributes):
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A batch of `function(array)` for each array, `ids` included. Values that are no arrays are kept."""
-        return _mapped(self, lambda value: function(value) if hasattr(value, "shape") else value)
+
+        def apply(value: Any) -> Any:
+            if isinstance(value, Packed):
+                return value.map(function)
+            return function(value) if hasattr(value, "shape") else value
+
+        return _mapped(self, apply)
 
     def to(self, device: object, non_blocking: bool = False) -> "Batch":
         """A batch on `device`. Arrays that are already there are shared, not copied.
@@ -130,7 +137,7 @@ class Batch(_Attributes):
 
     def pin_memory(self) -> "Batch":
         """A batch whose CPU tensors are in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
-        return _mapped(self, lambda value: value.pin_memory() if is_tensor(value) and value.is_cpu else value)
+        return Batch.map(self, pinned)
 
     def to_tensordict(self) -> Any:
         """A `TensorDict` of the same memory, under the keys that TorchRL's losses read.
@@ -232,7 +239,7 @@ _set_source = vars(Batch)["_source"].__set__
 _set_time_major = vars(Batch)["_time_major"].__set__
 _new = object.__new__
 
-_pytrees = pytrees.Registry(Batch)
+_pytrees = pytrees.Registry(Batch, Ragged, Graphs)
 _pytrees.register()
 _unregistered = _pytrees.waiting
 
@@ -247,6 +254,15 @@ def unconverted(batch: Batch, column: int) -> object:
     """A column of a buffer's batch for JAX, as the NumPy or CuPy array that it would be made from."""
     maker, data, shape, _ = batch._source
     return maker.unconverted(data, shape, column)
+
+
+def put_leaves(batch: Batch, values: Mapping[int, object]) -> Batch:
+    """Give a buffer's new batch these values for some of its columns."""
+    maker, data, shape, wrapped = batch._source
+    for name, columns in maker.columns.items():
+        if columns in values if type(columns) is int else not values.keys().isdisjoint(leaves_of(columns)):
+            _attributes_of(batch)[name] = maker.value(name, data, shape, wrapped, values)
+    return batch
 
 
 def _mapped(batch: Batch, function: Callable[[Any], Any]) -> Batch:
@@ -279,6 +295,10 @@ def describe(value: object) -> str:
         return "{" + ", ".join(f"{key!r}: {describe(part)}" for key, part in value.items()) + "}"
     if isinstance(value, tuple):
         return "(" + ", ".join(map(describe, value)) + ")"
+    if isinstance(value, Field) and (own := value.varying or value).varies:
+        return repr(own)
+    if isinstance(value, Packed):
+        return repr(value)
     if not (hasattr(value, "dtype") and hasattr(value, "shape")):
         return brief(value)
     dtype = dtype_name(value) if isinstance(value, Field) else str(value.dtype).removeprefix("torch.")
@@ -327,7 +347,7 @@ class BatchMaker:
             wrapped = {name: self._wrap(data, shape, column) for name, column in self.plain}
         attributes = wrapped.copy()
         for name in self._others:
-            attributes[name] = self._value(name, data, shape, wrapped)
+            attributes[name] = self.value(name, data, shape, wrapped)
         batch = _new(Batch)
         _set_attributes(batch, attributes)
         _set_names(batch, self._names)
@@ -350,10 +370,19 @@ class BatchMaker:
                 self._others += () if name in self._others else (name,)
             elif (name, columns) not in self.plain:
                 self.plain += ((name, columns),)
-        return self._value(name, data, shape, wrapped)
+        return self.value(name, data, shape, wrapped)
 
-    def _value(self, name: str, data: object, shape: Shape, wrapped: Wrapped) -> object:
+    def value(
+        self,
+        name: str,
+        data: object,
+        shape: Shape,
+        wrapped: Wrapped,
+        given: Mapping[int, object] | None = None,
+    ) -> object:
         def leaf(column: int, key: str | int | None = None) -> object:
+            if given and column in given:
+                return given[column]
             key = key or column
             if key in wrapped:
                 return wrapped[key]
@@ -375,6 +404,6 @@ class BatchMaker:
         _, data, shape, wrapped = out._source
         attributes = {key: value for key, value in wrapped.items() if type(key) is str}
         for name in self._others:
-            attributes[name] = self._value(name, data, shape, wrapped)
+            attributes[name] = self.value(name, data, shape, wrapped)
         _set_attributes(out, attributes)
         _set_names(out, self._names)

@@ -23,6 +23,8 @@ class Buffer(BaseBuffer):
         capacity: The number of records, below 2**31. A whole float such as `1e6` will do.
         fields: A dict of specs: `Field`s, Gymnasium spaces, or dicts and tuples of those.
         num_envs: The length of an env axis for `add`. Each env's records are then linked, for sequences.
+        compress: Hold leaves of 1 KiB or more losslessly compressed, as `ReplayBuffer` does frames. For some
+            fields: `{"image": True}`. Those cannot be updated.
         priority: `Prioritized(...)` to draw by priority, or None to draw uniformly.
         backend: Where the data lives: `"numba"` for host memory, or `"cupy"` for a GPU.
         output: What batches hold: `"torch"` tensors, or `"numpy"`, `"jax"` or `"cupy"` arrays.
@@ -42,6 +44,7 @@ class Buffer(BaseBuffer):
         fields: Mapping[str, object],
         *,
         num_envs: int | None = None,
+        compress: object = False,
         priority: Prioritized | None = None,
         backend: str = "numba",
         output: str = "torch",
@@ -50,7 +53,8 @@ class Buffer(BaseBuffer):
         storage_dir: "str | PathLike[str] | None" = None,
     ) -> None:
         place = Place(backend, output, device, storage_dir)
-        self._core = Core(Records(fields, num_envs is not None), capacity, num_envs, priority, place, seed)
+        schema = Records(fields, num_envs is not None, compress)
+        self._core = Core(schema, capacity, num_envs, priority, place, seed)
 
     @traceable
     def add(self, *by_position: Never, priority: object = None, **fields: Any) -> Any:
@@ -88,5 +92,5 @@ class Buffer(BaseBuffer):
         )
 
     def _described(self) -> list[str]:
-        envs = self._core.num_envs
-        return super()._described() + ([] if envs is None else [f"num_envs={envs}"])
+        options = {"num_envs": self._core.num_envs, "compress": self._core.schema.compress}
+        return super()._described() + [f"{name}={value!r}" for name, value in options.items() if value]

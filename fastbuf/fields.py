@@ -43,9 +43,9 @@ class Field:
     """One array of a record.
 
     Args:
-        shape: The shape of one record's value; `()` for a scalar.
-        dtype: bool, an integer of any width, float16, float32, float64 or "bfloat16". NumPy lacks the last,
-            so such a field has the `dtype` float32, and `bfloat16` set.
+        shape: The shape of one record's value; `()` for a scalar. A first length of None may vary.
+        dtype: bool, an integer of any width, float16, float32, float64, "bfloat16", or "str" for one text.
+            NumPy lacks bfloat16, so such a field has the `dtype` float32, and `bfloat16` set.
         default: Stored when a call leaves the field out: a scalar, or a value of the field's shape.
             Without one the field is required.
     """
@@ -58,12 +58,16 @@ class Field:
     from_float64: bool = False
     # The dtype of two bytes that a buffer rounds this float32 field to. Only a buffer's columns have one.
     store_as: str | None = None
+    # The field of varying length whose values this stands for. Only the columns of calls and batches do.
+    varying: "Field | None" = None
 
     def __init__(self, shape: object = (), dtype: object = "float32", default: object = None) -> None:
         object.__setattr__(self, "shape", _read_shape(shape))
         if _is_bfloat16(dtype):
             object.__setattr__(self, "bfloat16", True)
         object.__setattr__(self, "dtype", _read_dtype("float32" if self.bfloat16 else dtype))
+        if self.varies:
+            _check_varying(self, default)
         if default is not None:
             if given := arrays.shape_of("default", default):
                 arrays.check_shape("default", given, self.shape)
@@ -76,16 +80,27 @@ class Field:
         object.__setattr__(self, "default", default)
 
     @property
+    def is_text(self) -> bool:
+        """Whether its values are `str`."""
+        return self.dtype.kind == "U"
+
+    @property
+    def varies(self) -> bool:
+        """Whether its values differ in length."""
+        return self.is_text or None in self.shape
+
+    @property
     def nbytes(self) -> int:
-        """The size of one record's value in NumPy. A buffer holds bfloat16 in half of that."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        """The size of one record's value in NumPy, or 0 if it varies. A buffer holds bfloat16 in half."""
+        return 0 if self.varies else math.prod(self.shape) * self.dtype.itemsize
 
     def default_bytes(self) -> bytes:
         """The default as one record's value, or nothing if there is none."""
         return b"" if self.default is None else np.broadcast_to(self.default, self.shape).tobytes()
 
-    def _key(self) -> tuple[Shape, str, bytes | None]:
-        return self.shape, dtype_name(self), None if self.default is None else self.default.tobytes()
+    def _key(self) -> tuple[object, ...]:
+        default = None if self.default is None else self.default.tobytes()
+        return self.shape, dtype_name(self), default, self.varying
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and self._key() == other._key()
@@ -96,6 +111,23 @@ class Field:
     def __repr__(self) -> str:
         default = "" if self.default is None else f", default={self.default.tolist()!r}"
         return f"Field({self.shape}, {dtype_name(self)!r}{default})"
+
+
+class GraphField(Field):
+    """What a `Graph` space is read as. `nodes` and `edges` are the fields of all their features."""
+
+    nodes: Field
+    edges: Field | None
+
+    def __init__(self, nodes: Field, edges: Field | None) -> None:
+        super().__init__(nodes.shape, nodes.dtype)
+        vars(self).update(nodes=nodes, edges=edges)
+
+    def _key(self) -> tuple[object, ...]:
+        return self.nodes, self.edges
+
+    def __repr__(self) -> str:
+        return f"GraphField({self.nodes!r}, {self.edges!r})"
 
 
 Spec: TypeAlias = "Field | dict[Any, Spec] | tuple[Spec, ...]"
@@ -109,7 +141,36 @@ def like(field: Field, shape: Shape, dtype: str | None = None) -> Field:
     """A field of the same dtype, with no default and with a shape that is not checked."""
     other = Field((), dtype or field.dtype)
     vars(other).update(shape=shape, bfloat16=field.bfloat16, from_float64=field.from_float64)
+    vars(other).update({"varying": field.varying} if field.varying else {})
     return other
+
+
+def row_of(field: Field) -> Field:
+    """One row of a value of varying length. That of a text is a byte."""
+    return Field((), "uint8") if field.is_text else like(field, field.shape[1:])
+
+
+def as_column(field: Field) -> Field:
+    """The field in a call that has been converted, which has one object for each value of varying length."""
+    if not field.varies:
+        return field
+    column = Field()
+    vars(column).update(dtype=np.dtype(object), varying=field)
+    return column
+
+
+def _check_varying(field: Field, default: object) -> None:
+    if field.is_text and field.shape:
+        problem = f"A text field has shape (), but got {field.shape}. For several, declare a tuple of them"
+    elif not row_of(field).nbytes:
+        problem = f"The rows of shape {field.shape} are empty. Store their number instead"
+    elif field.bfloat16:
+        problem = "Only fixed shapes can be bfloat16, which NumPy lacks. Declare float16 or float32"
+    elif default is not None:
+        problem = "A field of varying length has no default. Pass an empty value where there is none"
+    else:
+        return
+    raise ValueError(f"{problem}.")
 
 
 def for_space(shape: object, dtype: object) -> Field:
@@ -198,14 +259,19 @@ def _read_shape(shape: Any) -> Shape:
     is_list = isinstance(shape, tuple | list | range) or getattr(shape, "ndim", None) == 1
     given = shape if is_list else (shape,)
     name = f"each length in shape {brief(shape)}"
-    lengths = tuple(options.whole(name, length, 0, MAX_LENGTH) for length in given[: arrays.MAX_AXES + 1])
+    varies = is_list and len(given) > 0 and given[0] is None
+    if is_list and any(length is None for length in given[1 : arrays.MAX_AXES + 1]):
+        raise ValueError(f"Only the first length may be None, but got {brief(shape)}. Put that axis first.")
+    fixed = given[varies : arrays.MAX_AXES + 1]
+    lengths: tuple[Any, ...] = (None,) * varies + tuple(options.whole(name, n, 0, MAX_LENGTH) for n in fixed)
     arrays.check_axes("shape", lengths)
     return lengths
 
 
 def _read_dtype(dtype: Any) -> np.dtype:
     problem = (
-        f"dtype must be bool, an integer type, bfloat16, float16, float32 or float64, but got {brief(dtype)}"
+        "dtype must be bool, an integer type, bfloat16, float16, float32, float64 or 'str', but got "
+        f"{brief(dtype)}"
     )
     if isinstance(dtype, list | tuple | Mapping):  # NumPy would read these as records, at any depth
         raise TypeError(problem)
@@ -215,7 +281,7 @@ def _read_dtype(dtype: Any) -> np.dtype:
         known = np.dtype(dtype)
     except Exception:  # even SyntaxError, for some texts
         raise TypeError(problem) from None
-    if dtype is None or known.kind not in "biuf" or known.itemsize > 8:
+    if dtype is None or (known.kind not in "biuf" and known != np.dtype(str)) or known.itemsize > 8:
         raise ValueError(problem)
     plain: np.dtype = np.dtype(known.name)  # native byte order, and one type for each width
     return plain
@@ -249,6 +315,13 @@ def read_spec(spec: object, path: str) -> Spec:
 
 def _read_space(space: object, path: str) -> Field:
     """Spaces are known by their attributes, so that old `gym` works and Gymnasium is not needed."""
+    if hasattr(space, "character_set"):
+        return Field((), "str")
+    if hasattr(space, "feature_space"):
+        return _read_rows(space.feature_space, path)
+    if hasattr(space, "node_space") and hasattr(space, "edge_space"):
+        edges = None if space.edge_space is None else _read_rows(space.edge_space, f"{path}.edges")
+        return GraphField(_read_rows(space.node_space, f"{path}.nodes"), edges)
     shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
     if shape is None and isinstance(getattr(space, "n", None), int | np.integer):
         shape, dtype = (), "int64" if dtype is None else dtype
@@ -266,6 +339,21 @@ def _read_space(space: object, path: str) -> Field:
         f"{path} must be a fastbuf.Field, a Gymnasium space, or a dict or tuple of those, but got a "
         f"{type(space).__name__}. For an array, write fastbuf.Field(shape, dtype)."
     )
+
+
+def _read_rows(space: object, path: str) -> Field:
+    """The field for any number of a space's values."""
+    row = (
+        None if hasattr(space, "spaces") else space if isinstance(space, Field) else _read_space(space, path)
+    )
+    if row is None or row.varies:
+        raise ValueError(
+            f"The items of {path} must be arrays of one shape, but have a {type(space).__name__} space. "
+            "Flatten each into a Box, or declare a Sequence for each of their parts."
+        )
+    rows = Field((None, *row.shape), dtype_name(row))
+    vars(rows).update(from_float64=row.from_float64)
+    return rows
 
 
 def read_named_specs(argument: str, specs: object, reserved: frozenset[str] = RESERVED) -> dict[str, Spec]:

@@ -78,6 +78,8 @@ def read_framing(
     field: Field, path: str, frames: object, axis: object, compress: object = None, store_as: object = None
 ) -> Framing:
     half = _read_half(path, store_as)
+    if field.varies:
+        return _read_varying(field, path, frames, half)
     framing = (
         _read_terms(field, path, frames)
         if isinstance(frames, Terms)
@@ -100,6 +102,27 @@ def read_framing(
             "compress={'pixels': True}."
         )
     return framing._replace(compressed=True)
+
+
+def _read_varying(field: Field, path: str, frames: object, half: str | None) -> Framing:
+    """Such a value is held as it is, so `compress` passes over it as over a small leaf."""
+    if isinstance(frames, Terms) or (frames is not None and options.whole("frame_stack", frames, 1) > 1):
+        raise ValueError(
+            f"{path} varies in length, so it has no frames of one size. Name the stacked leaves, as in "
+            "frame_stack={'pixels': 4}."
+        )
+    if half and field.dtype == np.float32:
+        raise ValueError(
+            f"store_as rounds leaves of fixed shape, but {path} varies in length. Declare it as float16, or "
+            "name the other leaves, as in store_as={'state': 'float16'}."
+        )
+    return Framing()
+
+
+def read_compressed(fields: Spec, compress: object) -> list[bool]:
+    """For each leaf of a record, whether it is compressed."""
+    leaves = _by_leaf(fields, "compress", compress, "fields")
+    return [read_framing(field, path, None, None, value).compressed for field, path, value in leaves]
 
 
 def _read_half(path: str, dtype: object) -> str | None:

@@ -1,15 +1,19 @@
 """Helpers that let one test body serve every backend and every output."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 
 import numpy as np
 
 import fastbuf
 from fastbuf import Field
+from fastbuf.ragged import GraphInstance
 
 
 def host(value):
     """Return a result as NumPy, wherever it lives. A batch becomes a dict; nesting is kept."""
+    if isinstance(value, fastbuf.Ragged | fastbuf.Graphs):
+        return host_packed(value)
     if hasattr(value, "items"):
         plain = {name: host(part) for name, part in value.items()}
         if isinstance(value, fastbuf.Batch):
@@ -24,6 +28,11 @@ def host(value):
     return np.asarray(value)
 
 
+def host_packed(value):
+    """A `Ragged` or `Graphs` as a dict of its arrays."""
+    return {"shape": np.array(value.shape, np.int64), **host(dict(value.items()))}
+
+
 def listed(value):
     """Return one array of any backend as plain lists and numbers."""
     return host(value).tolist()
@@ -31,7 +40,7 @@ def listed(value):
 
 def assert_same(actual, expected, path="result"):
     """Assert equal nesting, dtypes, shapes and bytes: -0.0 is not 0.0, and NaN equals itself."""
-    if isinstance(expected, Mapping | fastbuf.Batch):
+    if isinstance(expected, Mapping | fastbuf.Batch | fastbuf.Ragged | fastbuf.Graphs):
         actual, expected = host(actual), host(expected)
         assert isinstance(actual, dict), path
         assert set(actual) == set(expected), path
@@ -138,3 +147,17 @@ def term_steps(terms, envs, resets=0.1, seed=0):
         ended = rng.random(envs) < resets
         yield [flat(old), rng.integers(9, size=envs), rng.random(envs, np.float32), flat(new), ended]
         old = [np.where(ended[:, None, None], *pair) for pair in zip(readings(), new, strict=True)]
+
+
+def graph_space(edges):
+    """As Gymnasium's `Graph`, with two floats for a node."""
+    return SimpleNamespace(node_space=Field((2,)), edge_space=edges)
+
+
+GRAPH = graph_space(Field((), "int16"))
+
+
+def graph(nodes, edges, seed=0):
+    rng = np.random.default_rng([nodes, edges, seed])
+    links = rng.integers(max(nodes, 1), size=(edges, 2), dtype=np.int32)
+    return GraphInstance(rng.random((nodes, 2), np.float32), rng.integers(99, size=edges, dtype="i2"), links)

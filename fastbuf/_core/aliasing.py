@@ -58,15 +58,17 @@ def probe(layout: Layout, values: Columns) -> tuple[int, int]:
 
 def is_mutable(value: Any) -> bool:
     """A scalar cannot be overwritten."""
-    return bool(getattr(value, "ndim", 0)) or type(value) is list
+    return bool(getattr(value, "ndim", 0)) or type(value) is list or hasattr(value, "edge_links")
 
 
 def _same_memory(a: Any, b: Any) -> bool:
     if a is b:
         return True
+    if hasattr(a, "edge_links") and hasattr(b, "edge_links"):
+        return all(map(_same_memory, (a.nodes, a.edges, a.edge_links), (b.nodes, b.edges, b.edge_links)))
     if type(a) is type(b) is list:  # of one array for each env
         pairs = zip(a, b, strict=False)
-        return len(a) == len(b) > 0 and all(getattr(x, "ndim", 0) and _same_memory(x, y) for x, y in pairs)
+        return len(a) == len(b) > 0 and all(is_mutable(x) and _same_memory(x, y) for x, y in pairs)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):  # neighbouring rows of one array overlap too
         return np.may_share_memory(a, b) and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
     return 0 != _address(a) == _address(b)
@@ -115,4 +117,6 @@ def follow(
 
 
 def _as_bytes(rows: Array) -> Array:
+    if rows.dtype == object:  # values of varying length are compared by their hashes
+        rows = np.array([hash(value) for value in rows], np.int64)
     return rows.reshape(len(rows), rows[:1].size).view(np.uint8)

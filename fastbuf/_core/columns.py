@@ -13,6 +13,7 @@ from fastbuf._storage.derived import DERIVED
 from fastbuf._storage.protocol import Columns
 from fastbuf._storage.schema import Schema
 from fastbuf.arrays import Array
+from fastbuf.fields import Field
 from fastbuf.nesting import find, leaves_of, map_leaves, part_at
 
 if TYPE_CHECKING:
@@ -42,14 +43,17 @@ def on_host(core: Core[Schema], ids: range | Array, *names: str) -> list[Array]:
 def stored_on_host(core: Core[Schema], ids: Array, names: list[str]) -> dict[str, Any]:
     """Stored fields, nested as they were declared."""
     plan = core.plan(names, target="host")
-    columns = {name: plan.batch.names[name] for name in names}
+    columns = {name: part_at(plan.batch.names, find(plan.batch.names, name) or ()) for name in names}
     leaves = iter(_collected(core, plan, ids, list(leaves_of(columns))))
     return dict(map_leaves(lambda _: next(leaves), columns))
 
 
 def _collected(core: Core[Schema], plan: ReadPlan, ids: range | Array, columns: list[int]) -> list[Array]:
     fields = [plan.batch.fields[column] for column in columns]
-    results = [np.empty((len(ids), *field.shape), field.dtype) for field in fields]
+    results = [
+        np.empty(len(ids), object) if field.varying else np.empty((len(ids), *field.shape), field.dtype)
+        for field in fields
+    ]
     for place, batch in chunks(core, plan, ids):
         for column, result in zip(columns, results, strict=True):
             result[place] = batch[column]
@@ -60,6 +64,10 @@ def read_column(core: Core[Schema], name: str) -> Any:
     """One field of all rows, as the backend's arrays."""
     plan, store, held = core.plan([name], target="backend"), core.store, core.held()
     nested = part_at(plan.batch.names, find(plan.batch.names, name) or ())
+    if plan.batch.varying:  # so the backend is the host
+        columns = list(leaves_of(nested))
+        leaves = zip(columns, _collected(core, plan, held, columns), strict=True)
+        return map_leaves({c: for_caller(plan.batch.fields[c], x) for c, x in leaves}.__getitem__, nested)
     fields = {column: plan.batch.fields[column] for column in leaves_of(nested)}
     results = {
         column: store.empty((len(held), *field.shape), field.dtype) for column, field in fields.items()
@@ -72,6 +80,15 @@ def read_column(core: Core[Schema], name: str) -> Any:
         for column, result in results.items():
             store.put(result, place.start, batch[column])
     return map_leaves(results.__getitem__, nested)
+
+
+def for_caller(field: Field, column: Array) -> Any:
+    """A column on the host, with any values of varying length as a `Ragged` or `Graphs`."""
+    if not field.varying:
+        return column
+    from fastbuf.backends.cpu.paged.collating import packed  # which needs Numba
+
+    return packed(field.varying, column)
 
 
 def by_episode(core: Core[Schema], held: range) -> tuple[Array, Array]:

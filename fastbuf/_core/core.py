@@ -53,7 +53,7 @@ class Core(Source[S]):
         self.lock = new_lock(tracing.JaxLock) if self.with_jax else new_lock()
         self._start_planning(self.store.reader.prepare, self.store.reader.plain)
         description = (type(schema), schema.fields, envs, place.backend, place.output, self.device)
-        self.handle = tracing.Handle(self, place.output, description)
+        self.handle = tracing.Handle(self, place.output, description, bool(self.layout.varying))
         self.max_assigned = False
         self.episodes: Any = None
         self.aliased: aliasing.Aliased | None = None

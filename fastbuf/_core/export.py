@@ -8,7 +8,9 @@ import numpy as np
 from fastbuf._core.columns import by_episode, stored_on_host
 from fastbuf._core.core import Core
 from fastbuf._storage.schema import Steps
+from fastbuf.arrays import Array
 from fastbuf.fields import parts
+from fastbuf.nesting import map_leaves
 
 EXTRAS_GROUP = "extras"
 TUPLE_PART = "_index_{}"  # as Minari names them
@@ -24,11 +26,18 @@ _D4RL_NAMES = {
 
 def to_dict(core: Core[Steps]) -> dict[str, Any]:
     """Single steps, oldest first, and one env after another so that every episode is contiguous."""
+    for column in (core.layout.inputs[c] for c in core.layout.varying):
+        if not (column.field.varying and column.field.varying.is_text):
+            raise ValueError(
+                f"to_dict gives arrays with a row for each step, but {column.name} varies in length. Read it "
+                "with buffer.column(...), or keep the buffer with buffer.save(...)."
+            )
     with core.lock:
         core.check()
         ids, starts = by_episode(core, core.held())
         columns = stored_on_host(core, ids, [*core.schema.fields, "has_next"])
 
+    columns = map_leaves(lambda column: _texts(column) if column.dtype == object else column, columns)
     names = _D4RL_NAMES | {name: f"{EXTRAS_GROUP}/{name}" for name in core.schema.extras}
     if not columns["has_next"].all():
         names.setdefault("has_next", "has_next")
@@ -40,6 +49,15 @@ def to_dict(core: Core[Steps]) -> dict[str, Any]:
     elif (starts[1:] & ~flagged).any():
         table["episode_starts"] = starts
     return table
+
+
+def _texts(column: Array) -> Array:
+    """As NumPy's strings, which need no pickle."""
+    if any(text.endswith(b"\0") for text in column):
+        raise ValueError(
+            "NumPy's strings would drop the NUL that ends a text. Use buffer.column(...) or save."
+        )
+    return np.array([text.decode() for text in column], str)
 
 
 def _flat(name: str, nested: object) -> Iterator[tuple[str, object]]:

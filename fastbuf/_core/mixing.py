@@ -31,6 +31,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array, Shape, is_on_gpu
 from fastbuf.backends.cpu.mixing import scatter as scatter
 from fastbuf.backends.cpu.mixing import shuffled
+from fastbuf.backends.cpu.paged.collating import delivering as delivering
 from fastbuf.batch import Batch, describe
 from fastbuf.nesting import map_leaves, paired_leaves
 
@@ -60,8 +61,8 @@ class MixPlan(NamedTuple):
 class HostMix:
     """The `MixTarget` that puts batches together on the host."""
 
-    def __init__(self, handoff: HostHandoff) -> None:
-        self._handoff = handoff
+    def __init__(self, handoff: HostHandoff, batch: BatchLayout) -> None:
+        self._handoff = delivering(handoff, batch)
 
     def open(self, shape: Shape, first: Share, order: Array | None, out: Batch | None) -> Slots:
         memory = self._handoff.take(shape, out)
@@ -247,8 +248,8 @@ class Mixer:
         if not isinstance(handoff, HostHandoff):  # the lead's rows are on a GPU, and its batches on the host
             handoff = host_handoff(batch, self._kept, self._lead.place.output, "cpu")
         if len(direct) == len(self.parts):
-            return MixPlan(batch, handoff, HostMix(handoff), direct, {}, may_refuse=False)
-        return MixPlan(batch, handoff, HostMix(handoff), {}, copied, may_refuse=True)
+            return MixPlan(batch, handoff, HostMix(handoff, batch), direct, {}, may_refuse=False)
+        return MixPlan(batch, handoff, HostMix(handoff, batch), {}, copied, may_refuse=True)
 
     def _check_unasked(self, wanted: dict[str, Positions], window: Window | None) -> None:
         """Refuse a read with names that would come unasked, if some part cannot give them alike."""

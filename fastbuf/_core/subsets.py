@@ -113,9 +113,11 @@ def resume(new: Core[Steps], env: int, timestep: int, batch: Columns, row: int) 
     s, head = new.store.state(), Head(newest=timestep - 1, steps=timestep, started=True, open=True)
     new.store.write(s.heads.address + env * ctypes.sizeof(Head), np.frombuffer(bytes(head), np.uint8))
     for k, (leaf, framing) in enumerate(zip(new.layout.obs, new.layout.framings, strict=True)):
-        obs = np.ascontiguousarray(framing.unwoven(arrays.as_array("obs", batch[leaf.column][row : row + 1])))
-        obs = held_values(new.layout.inputs[leaf.column].field, obs)
+        obs = batch[leaf.column][row : row + 1]
+        if not leaf.varies:
+            obs = np.ascontiguousarray(framing.unwoven(arrays.as_array("obs", obs)))
+            obs = held_values(new.layout.inputs[leaf.column].field, obs).reshape(-1).view(np.uint8)
         if k in new.layout.paged:
-            obs = pages_of(new.store).put_heads(k, env, obs.reshape(-1).view(np.uint8))
+            obs = pages_of(new.store).put_heads(k, env, obs)
         new.store.write(s.head_obs.address + env * s.obs_size + leaf.obs_offset, obs)
     new.set_state(episodes=s.episodes + 1)

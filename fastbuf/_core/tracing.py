@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 # Without its 64-bit mode, JAX gets ids modulo this. Padding stays -1.
 ID_PERIOD = 2**31
 
+VARIES = "Compiled code needs fixed shapes, but this buffer has values of varying length. Call it outside."
+
 _numbers = count()
 handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 
@@ -99,9 +101,13 @@ class Handle:
         signature: Equal for those whose calls have results of equal shapes, so that they can share code.
         tokens: For torch, a tensor with this handle's number, and those of a mix's parts. Every call claims
             to change them, so the compiler keeps calls in order, and neither merges nor drops one.
+        varies: Whether some field varies in length, so that no call can be traced.
     """
 
-    def __init__(self, owner: object, output: str, description: object, mixer: Mixer | None = None) -> None:
+    def __init__(
+        self, owner: object, output: str, description: object, varies: bool, mixer: Mixer | None = None
+    ) -> None:
+        self.varies = varies
         self.owner, self.mixer = weakref.ref(owner), mixer
         self.signature = hashlib.blake2s(repr(description).encode(), digest_size=16).hexdigest()
         self.tokens: list[Any] = []
@@ -118,7 +124,8 @@ def handle_of_mix(mix: object, mixer: Mixer) -> Handle | None:
     if len(parts) < len(mixer.parts):
         return None
     description = [part.signature for part in parts], [bool(part.relabeling) for part in mixer.parts]
-    handle = Handle(mix, mixer.parts[0].source.place.output, description, mixer)
+    varies = any(part.varies for part in parts)
+    handle = Handle(mix, mixer.parts[0].source.place.output, description, varies, mixer)
     handle.tokens += [token for part in dict.fromkeys(parts) for token in part.tokens]
     return handle
 

@@ -8,7 +8,7 @@ from fastbuf._delivery import derived, to_jax
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import IDS
 from fastbuf._util.extras import require
-from fastbuf.arrays import Shape, as_array
+from fastbuf.arrays import Array, Shape, as_array
 from fastbuf.batch import Batch, BatchMaker
 from fastbuf.batch import Wrap as Wrap
 
@@ -25,7 +25,9 @@ class Handoff:
         self._keys: dict[str | int, int] = {column: column for column in range(len(layout.fields))}
         self._keys |= {name: column for name, column in names.items() if type(column) is int}
         own = self._wrapper()
-        wrap = _jax_wrapper(own, device) if output == "jax" else own
+        if output == "jax":
+            self._to_jax = to_jax.converter(to_jax.find_device(import_output("jax"), device))
+        wrap = _jax_wrapper(own, self._to_jax) if output == "jax" else own
         self._halves = {c for c, field in enumerate(layout.fields) if field.bfloat16 and layout.narrow}
         if self._halves and output in ("torch", "jax"):
             wrap = _bfloat16_wrapper(wrap, self._halves, output)
@@ -44,6 +46,15 @@ class Handoff:
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         """Where a column of a batch lies."""
         raise NotImplementedError
+
+    def send(self, array: Array) -> Any:
+        """An array of its own on the host, such as a `Ragged` has, for the caller."""
+        if self._output == "jax":
+            return self._to_jax(array)
+        if self._torch is None:
+            return array
+        with self._torch.inference_mode(False):
+            return self._torch.from_numpy(array).to(self.device)
 
     def data_of(self, out: Any, shape: Shape) -> Any:
         """The data behind an earlier batch, if that can be refilled in this shape."""
@@ -70,9 +81,8 @@ class Handoff:
         return out
 
 
-def _jax_wrapper(wrap: Wrap, device: Any) -> Wrap:
+def _jax_wrapper(wrap: Wrap, convert: Callable[[Any], Any]) -> Wrap:
     """Ids stay NumPy, because JAX would cut them to 32 bits."""
-    convert = to_jax.converter(to_jax.find_device(import_output("jax"), device))
 
     def wrap_for_jax(data: Any, shape: Shape, column: int) -> Any:
         array = wrap(data, shape, column)

@@ -9,6 +9,7 @@ import numpy as np
 from fastbuf._delivery import to_jax
 from fastbuf._util.extras import require
 from fastbuf._util.options import brief
+from fastbuf.arrays import is_tensor
 from fastbuf.nesting import leaves_of
 
 
@@ -39,3 +40,8 @@ def mover(values: dict[str, object], device: object, non_blocking: bool) -> Call
         return array.to(device, non_blocking=non_blocking)
 
     return move
+
+
+def pinned(value: Any) -> object:
+    """What `batch.pin_memory` does to each array."""
+    return value.pin_memory() if is_tensor(value) and value.is_cpu else value

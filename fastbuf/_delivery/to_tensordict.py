@@ -9,6 +9,7 @@ from fastbuf._delivery import derived
 from fastbuf._util.extras import require
 from fastbuf.arrays import Shape, is_tensor
 from fastbuf.nesting import leaves_of
+from fastbuf.ragged import Packed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +39,11 @@ def to_tensordict(batch: "Batch", time_major: bool) -> Any:
     shape = tuple(batch.ids.shape)
     entries: dict[Key, Tensor] = {}
     for name, value in batch.items():
+        if any(isinstance(leaf, Packed) for leaf in leaves_of(value)):
+            raise ValueError(
+                f"{name} varies in length, and a TensorDict holds tensors with a row for each draw. Put "
+                "value.padded()[0] in its place, or delete it from the batch."
+            )
         if any(tuple(getattr(leaf, "shape", ()))[: len(shape)] != shape for leaf in leaves_of(value)):
             _check_for_each_draw(name, value, shape, time_major)
     for name, value in batch.items():

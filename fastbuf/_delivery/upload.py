@@ -10,7 +10,7 @@ from fastbuf._delivery.handoff import Handoff, Wrap, import_output, is_host
 from fastbuf._delivery.host import BatchArrays, InPlace, RawHostArrays
 from fastbuf._delivery.leases import Block, KeptMemory
 from fastbuf._storage.batches import BatchLayout
-from fastbuf.arrays import Shape
+from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch
 from fastbuf.fields import dtype_name
 from fastbuf.nesting import leaves_of
@@ -143,6 +143,10 @@ class UploadToCupy(Upload):
 
     def _address(self, data: Any, shape: Shape, column: int) -> int:
         return int(data.ptr) + self._layout.offset(shape, column)
+
+    def send(self, array: Array) -> Any:
+        with self._device:
+            return self._cupy.asarray(array)
 
     def _capturing(self) -> bool:
         with self._device:

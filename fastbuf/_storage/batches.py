@@ -88,6 +88,7 @@ class BatchLayout:
         extra: Where the columns of `fastbuf._storage.derived` start, or 0 if there are none.
         uneven: Whether some columns have other positions than `ids`, or `obs` has the last observation.
         numbers: The random numbers that a draw uses up.
+        varying: The columns that are gathered as references, each with the field of its values.
     """
 
     def __init__(
@@ -134,6 +135,7 @@ class BatchLayout:
         self.fields: tuple[Field, ...] = tuple(
             self._field(column, field) for column, field in enumerate(steps)
         )
+        self.varying = {c: f.varying for c, f in enumerate(self.fields) if f.varying and f.nbytes}
         self.offsets = [0, *accumulate(field.nbytes for field in self.fields)]
         self.draw_size = self.offsets[-1]
 
@@ -165,9 +167,9 @@ class BatchLayout:
         return self.listed.get(column) or range(self.positions[column])
 
     def columns_of(self, leaf: Leaf) -> list[int]:
-        """Those that are wanted of a leaf of the observation: in obs, next_obs and goal."""
+        """Those that are wanted of a leaf, which for the observation's are in obs, next_obs and goal."""
         goal = [self.extra + FIRST_GOAL + leaf.column - FIRST_OBS] if self.extra else []
-        columns = [leaf.column, leaf.next_column, *goal]
+        columns = [leaf.column, leaf.next_column, *goal] if leaf.next_column else [leaf.column]
         return [column for column in columns if column < len(self.fields) and self.positions[column]]
 
     def shape_of(self, shape: Shape, column: int) -> Shape:

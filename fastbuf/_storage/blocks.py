@@ -22,7 +22,7 @@ def as_adds(
             "out."
         )
     given = zip(layout.inputs[first:], values[first:], strict=True)
-    lengths = (arrays.shape_of(column.name, value) for column, value in given if value is not None)
+    lengths = (inputs.leading_shape(column, value, 2) for column, value in given if value is not None)
     if not (leading := next(lengths, ())):
         raise ValueError(
             f"extend with env_id=None takes arrays of shape (T, {envs}, ...). Use add for one step."

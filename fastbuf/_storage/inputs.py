@@ -6,6 +6,7 @@ from collections.abc import Container
 import numpy as np
 
 from fastbuf import arrays, nesting
+from fastbuf._storage import varying
 from fastbuf._storage.batches import Window
 from fastbuf._storage.layout import ENV_IDS, FIRST_FIELD, PRIORITY, WHERE, ColumnSpec, Layout
 from fastbuf._storage.protocol import Columns, Pick
@@ -71,8 +72,25 @@ def convert(
     return tuple(converted)
 
 
+def convert_varying(layout: Layout, inputs: Columns, shape: Shape) -> Columns:
+    """As `convert`, for only the values of varying length that are given."""
+    converted, where = list(inputs), inputs[WHERE]
+    active = None if where is None else convert_one(layout.inputs[WHERE], where, shape)
+    for column in layout.varying:
+        if inputs[column] is not None:
+            converted[column] = convert_one(layout.inputs[column], inputs[column], shape, active)
+    return tuple(converted)
+
+
+def leading_shape(column: ColumnSpec, value: object, axes: int) -> Shape:
+    """The shape of an input, or for values of varying length just that of so many axes of rows."""
+    return varying.leading_shape(value, axes) if column.field.varying else arrays.shape_of(column.name, value)
+
+
 def _without_skipped(column: ColumnSpec, value: object, active: Array) -> object:
     """A list of rows may hold anything for those that are skipped, as Gymnasium's `final_obs` holds None."""
+    if column.field.varying:
+        return value
     if isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.shape == active.shape:
         value = list(value)
     if not isinstance(value, list | tuple) or len(value) != len(active):
@@ -86,7 +104,7 @@ def _check_bulk(given: list[tuple[ColumnSpec, object]], shape: Shape) -> None:
     row_bytes = _INT64.itemsize
     for column, value in given:
         field = column.field
-        if not _serves_all(column, value):
+        if not (field.varying or _serves_all(column, value)):
             arrays.check_shape(column.name, arrays.shape_of(column.name, value), shape + field.shape)
         if not (isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype == field.dtype):
             row_bytes += field.nbytes
@@ -101,6 +119,8 @@ def _serves_all(column: ColumnSpec, value: object) -> bool:
 def convert_one(column: ColumnSpec, value: object, shape: Shape, active: Array | None = None) -> Array:
     """One input, checked and converted. `active` is a mask of the rows whose values count."""
     field, rows = column.field, math.prod(shape)
+    if field.varying:
+        return varying.encode(field.varying, column.name, value, shape, active)
     if type(value) not in _PLAIN and math.prod(given := arrays.shape_of(column.name, value)) > FEW_ELEMENTS:
         arrays.check_shape(column.name, given, shape + field.shape)
     array = arrays.as_array(column.name, value)
@@ -121,7 +141,7 @@ def leading_length(layout: Layout, inputs: Columns, first: int) -> int:
         name, value = layout.inputs[column].name, inputs[column]
         if value is None:
             continue
-        shape = arrays.shape_of(name, value)
+        shape = leading_shape(layout.inputs[column], value, 1)
         if not shape:
             raise ValueError(
                 f"extend takes rows along a leading axis, but {name} is a scalar. Use add for one."

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 from fastbuf._storage.structs import FrameRef, Head, Header, Leaf, Term, offset_of
 from fastbuf.fields import Field, as_held, is_halved, like
@@ -27,6 +27,7 @@ _HALVES = {None: 0, "bfloat16": AS_BFLOAT16, "float16": AS_FLOAT16}
 INSIDE, ACROSS, ABSORBED, TRACKS = range(4)
 
 CACHE_LINE = 64
+REF_BYTES = ctypes.sizeof(FrameRef)
 FAN_BITS = 3
 FAN_OUT = 1 << FAN_BITS  # the float64 children of a tree node fill one cache line
 _WIDEST_MOVE = 16
@@ -40,6 +41,7 @@ class ColumnSpec:
     name: str
     field: Field
     broadcast: bool = False  # whether a scalar may serve every row
+    compressed: bool = False  # only a record's field. An observation's `Framing` says so.
 
 
 _FIRST_INPUTS = (
@@ -66,8 +68,10 @@ class Layout:
 
     Attributes:
         has_next: That column, or 0 if there is none. The header holds it.
-        paged: The leaves of obs whose frames lie in pages of their own, each with the size of a frame. To the
-            ring, the pool and the heads, such a leaf is a stack of `FrameRef`s.
+        paged: The leaves that lie in pages, by their place in `obs + plain`. Each has the size of a frame, or
+            0 if that varies. To the ring, the pool and the heads, such a leaf is a stack of `FrameRef`s.
+        compressed: Those of them that are.
+        varying: The columns of a call whose values vary in length.
     """
 
     def __init__(
@@ -93,23 +97,22 @@ class Layout:
             Field((), "float32"),
             Field(per_step, "int64"),
             Field(per_step, "float32"),
-            *(like(column.field, column.field.shape) for column in columns),
+            *(_output(column.field) for column in columns),
         )
 
         sizes = [as_held(column.field).nbytes for column in self.inputs]
         obs = range(FIRST_OBS, FIRST_OBS + len(stacks))
         runs = [framing.run(self.inputs[c].field) for c, framing in zip(obs, framings, strict=True)]
-        self.paged = {
-            k: sizes[c] // stacks[k]
-            for k, c in enumerate(obs)
-            if framings[k].compressed or (on_host and runs[k])
-        }
-        for k in self.paged:
-            sizes[obs[k]] = stacks[k] * ctypes.sizeof(FrameRef)
         plain = list(range(obs.stop + len(stacks) if stacks else FIRST_FIELD, self.has_next or len(sizes)))
         # The header has room for one reward. A vector of them is one more field, which reads then sum up.
         self.vector_reward = bool(stacks and self.inputs[REWARD].field.shape)
         plain += [REWARD] * self.vector_reward
+        self.varying = tuple([c for c, column in enumerate(self.inputs) if column.field.varying])
+        packs = [framing.compressed for framing in framings] + [self.inputs[c].compressed for c in plain]
+        self.compressed, self.paged = {k for k, packed in enumerate(packs) if packed}, dict[int, int]()
+        for k, (c, count) in enumerate(zip_longest([*obs, *plain], stacks, fillvalue=1)):
+            if packs[k] or c in self.varying or (on_host and c in obs and runs[k]):
+                self.paged[k], sizes[c] = 0 if c in self.varying else sizes[c] // count, count * REF_BYTES
         self.terms = [
             _terms(framing.terms, as_held(self.inputs[c].field).dtype.itemsize) if framing.terms else []
             for c, framing in zip(obs, framings, strict=True)
@@ -137,6 +140,7 @@ class Layout:
         for leaf in self.obs + self.plain:
             field = self.inputs[leaf.column].field
             leaf.item_size = as_held(field).dtype.itemsize
+            leaf.varies = bool(field.varying)
             leaf.bfloat16, leaf.store_as = field.bfloat16, _HALVES[field.store_as]
         # The size of each input that is rounded on its way in.
         self.halved = [as_held(column.field).nbytes for column in columns if is_halved(column.field)]
@@ -164,6 +168,11 @@ class Layout:
         """The size of the ring, the heads and the tree. The pool comes on top, as it is needed."""
         tree = self.tree_nodes + self.priority_nodes + self.min_nodes + self.max_nodes if self.priority else 0
         return self.ring_size + self.envs * (ctypes.sizeof(Head) + self.obs_size) + 8 * tree
+
+
+def _output(field: Field) -> Field:
+    """Kernels gather references to values of varying length."""
+    return like(field, (REF_BYTES,), "uint8") if field.varying else like(field, field.shape)
 
 
 def _terms(terms: Terms, item_size: int) -> list[Term]:

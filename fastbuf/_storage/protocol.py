@@ -65,16 +65,19 @@ class Generator(NamedTuple):
 
 
 class Pages(Protocol):
-    """Raw access to the frames of paged leaves, as `store.pages`. References are rows of (address, size)."""
+    """Raw access to the values of paged leaves, as `store.pages`. References are arrays of `FrameRef`."""
 
     def read(self, refs: Array) -> Array:
-        """The bytes of these frames as they are held, one after the other."""
+        """The bytes of these values as they are held, one after the other."""
 
-    def append(self, pooled: bool, owners: Array, sizes: Array, data: Array) -> Array:
-        """Fill a new store: hold frames of the rows or the pool, with these ids or positions in order."""
+    def append(self, pooled: bool, owners: Array, refs: Array) -> None:
+        """Fill a new store: copy in values of the rows or the pool, and make the references lead there.
+
+        `owners` are their ids or positions, in order.
+        """
 
     def put_heads(self, leaf: int, env: int, data: Array) -> Array:
-        """Replace the plain frames of some heads, and return the references that those heads must have."""
+        """Replace the plain frames or the objects of some heads. Returns the references that those need."""
 
 
 class Store(Protocol):

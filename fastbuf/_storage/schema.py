@@ -9,8 +9,8 @@ from fastbuf import nesting
 from fastbuf._storage.layout import DISCOUNT, FIRST_FIELD, FIRST_OBS, HAS_NEXT, IDS, STEPS, WEIGHT, ColumnSpec
 from fastbuf._storage.protocol import Columns
 from fastbuf._util import options
-from fastbuf.fields import RESERVED, Field, Spec, dtype_name, leaves, read_named_specs, read_spec
-from fastbuf.frames import Framing, read_framings
+from fastbuf.fields import RESERVED, Field, Spec, as_column, dtype_name, leaves, read_named_specs, read_spec
+from fastbuf.frames import Framing, read_compressed, read_framings
 
 MAX_ENVS = 2**24
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -41,12 +41,14 @@ class Records:
         framings: One for each leaf of obs. Empty if rows are not linked.
     """
 
-    def __init__(self, fields: Mapping[str, Any], linked: bool = False) -> None:
+    def __init__(self, fields: Mapping[str, Any], linked: bool = False, compress: object = False) -> None:
         self.fields = read_named_specs("fields", fields, RESERVED_WITH_ENVS if linked else RESERVED)
         if not self.fields:
             raise ValueError("fields is empty. Declare at least one, such as {'x': fastbuf.Field((3,))}.")
         hidden = _NO_STEP if linked else {}
-        self.columns = _columns(hidden | self.fields)
+        self.compress = compress
+        own = zip(_columns(self.fields), read_compressed(self.fields, compress), strict=True)
+        self.columns = _columns(hidden) + [replace(column, compressed=packed) for column, packed in own]
         self.names = _numbered(self.fields, FIRST_FIELD + len(hidden)) | {"ids": IDS, "weight": WEIGHT}
         self.framings = [Framing()] if linked else []
         self._hidden = (None,) * len(hidden)
@@ -189,7 +191,7 @@ def read_reward(space: Any) -> Field:
 
 
 def _columns(specs: dict[str, Spec]) -> list[ColumnSpec]:
-    return [ColumnSpec(path, field) for name, spec in specs.items() for path, field in leaves(spec, name)]
+    return [ColumnSpec(path, as_column(field)) for name in specs for path, field in leaves(specs[name], name)]
 
 
 def _numbered(specs: dict[str, Spec], first: int) -> dict[str, Any]:

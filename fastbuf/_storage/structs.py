@@ -109,14 +109,16 @@ class Leaf(Struct):
     item_size: Byte
     bfloat16: Flag
     store_as: Byte  # AS_BFLOAT16 or AS_FLOAT16 if it is held so, and always read as float32
+    varies: Flag  # in length, so that a row holds a `FrameRef`
 
 
 @struct
 class FrameRef(Struct):
-    """Where a frame lies that is not in its row. It is compressed if it is smaller than a frame."""
+    """Where a frame or a value lies that is not in its row. A frame is compressed if it is smaller."""
 
     address: Int
-    size: Int
+    size: Int32
+    first: Int32  # the bytes at that address if the rest is in later pages, or else 0
 
 
 @struct

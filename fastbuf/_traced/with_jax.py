@@ -56,6 +56,8 @@ def call(
         raise RuntimeError(
             "The calls of a sharded buffer, or of a mix with one, cannot be traced. Make them outside."
         )
+    if handle.varies:
+        raise RuntimeError(tracing.VARIES)
     if not all(core.with_jax for core in cores_of(handle)):
         to_jax.refuse_tracing()
     if options and values["out"] is not None:

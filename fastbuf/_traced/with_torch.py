@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastbuf._core.tracing import Handle, handles
+from fastbuf._core.tracing import VARIES, Handle, handles
 from fastbuf._read import picks
 from fastbuf._traced.results import Results, cores_of, describe
 from fastbuf._util.untraced import tell_torch
@@ -54,6 +54,7 @@ def _graph_break(reason: str) -> Any:
 
 
 _NO_TOKENS = _graph_break("Only the calls of a buffer with output='torch' that is not sharded are traced.")
+_VARIES = _graph_break(VARIES)
 _OUT = _graph_break("out= cannot be traced. Leave it out: compiled code manages its own memory.")
 _SAMPLER = _graph_break(
     "Of the samplers, only Recent, Decay, Distinct and PerEnv are traced. Sample outside."
@@ -69,6 +70,8 @@ def call(
 ) -> object:
     if handle is None or not handle.tokens or not _NEW_ENOUGH:
         return _NO_TOKENS(method, owner, values | options)
+    if handle.varies:
+        return _VARIES(method, owner, values | options)
     if options and values["out"] is not None:
         return _OUT(method, owner, values | options)
     if options and values.get("sampler") is not None and not picks.is_described(values["sampler"]):

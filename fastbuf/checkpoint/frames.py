@@ -1,20 +1,23 @@
-"""Move frames between a checkpoint's arrays and a store, either of which may hold them compressed."""
+"""Move paged leaves between a checkpoint's arrays and a store, either of which may hold them compressed."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from fastbuf._storage import varying
 from fastbuf._storage.layout import Layout
 from fastbuf._storage.protocol import Store, pages_of
+from fastbuf._storage.structs import FrameRef
 from fastbuf._util import lz4
 from fastbuf.arrays import Array
 from fastbuf.checkpoint.manifest import Chunk, Manifest, damaged, require, stream_of
+from fastbuf.checkpoint.specs import StoredField
 
 _UNSHIFTED = "rows/_unshifted"
 
 
 class _LeafFrames(NamedTuple):
-    """The frames of one leaf in one chunk, as the store is to hold them."""
+    """The frames or values of one leaf in one chunk, as the store is to hold them."""
 
     name: str
     sizes: Array  # by row and frame
@@ -22,68 +25,84 @@ class _LeafFrames(NamedTuple):
 
 
 def to_file(table: str, m: Manifest, layout: Layout, store: Store, arrays: dict[str, Array]) -> None:
-    """Replace the references among the bytes that were read from a store with their frames."""
-    for k in layout.paged:
-        leaf = m.obs[k]
+    """Replace the references among the bytes that were read from a store with what they lead to."""
+    for k, leaf in enumerate(m.leaves_in(table)):
+        if k not in layout.paged:
+            continue
         name = f"{table}/{leaf.name}"
-        refs = arrays.pop(name).view(np.int64).reshape(-1, 2)
+        refs = arrays.pop(name).view(FrameRef)
         data = pages_of(store).read(refs)
-        if leaf.framing.compressed and table != "heads":
+        if leaf.has_stream(table):
             stream = stream_of(table, leaf)
-            arrays[stream.sizes], arrays[stream.name] = refs[:, 1].astype(np.int32), data
+            arrays[stream.sizes], arrays[stream.name] = refs["size"].copy(), data
         else:
-            arrays[name] = _spread(data, refs[:, 1] > 0, leaf.frame.nbytes)
+            arrays[name] = _spread(data, refs["size"] > 0, leaf.frame.nbytes)
 
 
 def to_store(
     table: str, m: Manifest, layout: Layout, store: Store, chunk: Chunk, first: int, skip: int
 ) -> None:
-    """Give a chunk, under each leaf's name, what the store holds there: frames, or references to them.
+    """Give a chunk, under each leaf's name, what the store holds there: frames, or references.
 
-    `first` is the id or the position of its first row. Frames of the first `skip` rows are not kept.
+    `first` is the id or the position of its first row. What the first `skip` rows have is not kept.
     """
     count, arrays, paged = len(chunk.rows), chunk.arrays, []
-    for k, leaf in enumerate(m.obs):
-        name, frame = f"{table}/{leaf.name}", leaf.frame.nbytes
-        if table == "heads":
-            if k in layout.paged:
-                arrays[name] = pages_of(store).put_heads(k, first, arrays[name].view(np.uint8))
+    for k, leaf in enumerate(m.leaves_in(table)):
+        if not (leaf.has_stream(table) or k in layout.paged):
             continue
-        if not (leaf.framing.compressed or k in layout.paged):
-            continue
-        # An unshifted row has all its frames in the pool.
-        held = ~arrays[_UNSHIFTED] if table == "rows" else np.ones(count * leaf.frames, bool)
-        if leaf.framing.compressed:
+        name = f"{table}/{leaf.name}"
+        if leaf.has_stream(table):
             stream = stream_of(table, leaf)
             sizes, data = arrays[stream.sizes], arrays[stream.name]
-            require((sizes > 0) == held, f"{stream.sizes} lacks a frame, or has one too many")
-            plain = _decoded(stream.name, sizes, data, frame)  # kernels trust that every frame decodes
+        if leaf.field.varies:
+            plain = _checked(stream.name, leaf, sizes, data)
+        elif table == "heads":
+            plain = arrays[name].view(np.uint8)
         else:
-            plain = arrays[name].view(np.uint8).reshape(-1, frame)[held].reshape(-1)
-        if k not in layout.paged:
-            arrays[name] = _spread(plain, held, frame)
-            continue
-        if not layout.framings[k].compressed:
-            sizes, data = held * frame, plain
-        elif not leaf.framing.compressed:
-            sizes, data = _encoded(plain, held, frame)
-        paged.append(_LeafFrames(name, sizes.reshape(count, -1), data))
+            frame, held = leaf.frame.nbytes, np.ones(count * (1 if table == "rows" else leaf.frames), bool)
+            if table == "rows" and k < len(m.obs):  # an unshifted row has all its frames in the pool
+                held = ~arrays[_UNSHIFTED]
+            if leaf.framing.compressed:
+                require((sizes > 0) == held, f"{stream.sizes} lacks a frame, or has one too many")
+                plain = _decoded(stream.name, sizes, data, frame)  # kernels trust that every frame decodes
+            else:
+                plain = arrays[name].view(np.uint8).reshape(-1, frame)[held].reshape(-1)
+            if k not in layout.paged:
+                arrays[name] = _spread(plain, held, frame)
+                continue
+            if k not in layout.compressed:
+                sizes, data = held * frame, plain
+            elif not leaf.framing.compressed:
+                sizes, data = _encoded(plain, held, frame)
+        if table == "heads":
+            arrays[name] = pages_of(store).put_heads(k, first, plain)
+        else:
+            paged.append(_LeafFrames(name, sizes.reshape(count, -1), data))
     if paged:
         arrays |= _append(store, table == "pool", paged, first, min(skip, count))
 
 
+def _checked(name: str, leaf: StoredField, sizes: Array, data: Array) -> Array:
+    """A column of values of varying length, which kernels trust."""
+    values = varying.split(data, sizes)
+    try:
+        for value in values:
+            varying.check(leaf.field, value)
+    except ValueError as error:
+        raise damaged(f"{name} has a value that its field cannot have") from error
+    return values
+
+
 def _append(store: Store, pooled: bool, leaves: list[_LeafFrames], first: int, skip: int) -> dict[str, Array]:
     """Store the frames, and return each leaf's references to them."""
-    sizes = np.concatenate([leaf.sizes for leaf in leaves], axis=1, dtype=np.int64)
-    data = leaves[0].data
-    if len(leaves) > 1:  # pages must get frames in the order of their rows, so the leaves take turns
-        by_row = [np.split(leaf.data, leaf.sizes.sum(axis=1).cumsum()[:-1]) for leaf in leaves]
-        data = np.concatenate([frames for row in zip(*by_row, strict=True) for frames in row])
-    owners = np.repeat(first + np.arange(skip, len(sizes), dtype=np.int64), sizes.shape[1])
-    refs = np.zeros((*sizes.shape, 2), np.int64)
-    kept = pages_of(store).append(pooled, owners, sizes[skip:].reshape(-1), data[sizes[:skip].sum() :])
-    refs[skip:] = kept.reshape(refs[skip:].shape)
-    by_leaf = np.split(refs, np.cumsum([leaf.sizes.shape[1] for leaf in leaves])[:-1], axis=1)
+    by_leaf = [np.zeros(leaf.sizes.shape, FrameRef) for leaf in leaves]
+    for refs, (_, sizes, data) in zip(by_leaf, leaves, strict=True):
+        ends = sizes.cumsum(dtype=np.int64).reshape(sizes.shape)
+        refs["address"], refs["size"] = data.ctypes.data + ends - sizes, sizes
+    joined: Array = np.concatenate(by_leaf, axis=1)  # pages must get frames in the order of their rows
+    owners = np.repeat(first + np.arange(skip, len(joined), dtype=np.int64), joined.shape[1])
+    pages_of(store).append(pooled, owners, joined[skip:].reshape(-1))
+    by_leaf = np.split(joined, np.cumsum([leaf.sizes.shape[1] for leaf in leaves])[:-1], axis=1)
     return {leaf.name: np.ascontiguousarray(own) for leaf, own in zip(leaves, by_leaf, strict=True)}
 
 

@@ -12,11 +12,15 @@ from fastbuf.checkpoint.files import opened
 from fastbuf.checkpoint.links import LinkChecker, by_env
 from fastbuf.checkpoint.loading import FileReader
 from fastbuf.checkpoint.manifest import HEADER_ARRAYS, Chunk, Manifest
-from fastbuf.fields import dtype_name
+from fastbuf.checkpoint.specs import STREAM_TABLES
+from fastbuf.fields import GraphField, dtype_name
 from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of
 
-_TABLES = ("defaults", "rows", "pool", "heads", "rows/_lz4", "rows/_sizes", "pool/_lz4", "pool/_sizes")
+_TABLES = [
+    "defaults",
+    *(table + part for table in STREAM_TABLES for part in ("", "/_lz4", "/_values", "/_sizes")),
+]
 
 
 def describe(path: str | PathLike[str], verify: bool = False) -> str:
@@ -56,7 +60,11 @@ def _field_lines(m: Manifest) -> Iterator[tuple[str, ...]]:
     for name, field, (frames, last, compressed, terms, store_as) in fields:
         size = sum(sizes.pop(f"{table}/{name}", 0) for table in _TABLES)
         shape = f"{field.shape} in {frames} frames" if frames > 1 else str(field.shape)
-        shape += " on the last axis" * last + ", LZ4" * compressed
+        shape += (
+            " on the last axis" * last
+            + ", LZ4" * compressed
+            + " nodes of a graph" * isinstance(field, GraphField)
+        )
         shape += f" of {len(terms.widths)} terms" if terms else ""
         yield name, dtype_name(field) + f" as {store_as}" * bool(store_as), shape, size_text(size)
     if sizes:

@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 
 from fastbuf import nesting
+from fastbuf._storage.varying import MAX_VALUE_BYTES
 from fastbuf.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Chunk, damaged, decode
 from fastbuf.checkpoint.specs import StoredField
 from fastbuf.checkpoint.writer import LOCAL_HEADER, LOCAL_SIGNATURE, npy_header
@@ -120,14 +121,14 @@ class FileReader:
                 n: np.frombuffer(self._read(n, len(rows) * f.nbytes), f.dtype) for n, f in fields.items()
             }
             for name, sizes, _, frame in streams:
-                if not 0 <= arrays[sizes].min() <= arrays[sizes].max() <= frame:
-                    raise damaged(f"{sizes} has a size that no frame can have")
+                if not 0 <= arrays[sizes].min() <= arrays[sizes].max() <= (frame or MAX_VALUE_BYTES):
+                    raise damaged(f"{sizes} has a size that no {'frame' if frame else 'value'} can have")
                 nbytes = int(arrays[sizes].sum(dtype=np.int64))
                 arrays[name] = np.frombuffer(self._read(name, nbytes), np.uint8)
                 left[name] -= nbytes
             yield Chunk(rows, arrays)
         for name in filter(left.get, left):
-            raise damaged(f"{name} has more bytes than its frames")
+            raise damaged(f"{name} has more bytes than its frames or values")
 
 
 def _check_start(file: IO[bytes]) -> None:

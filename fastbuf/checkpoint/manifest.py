@@ -56,17 +56,18 @@ PRIORITY_ARRAY = "rows/_priority"
 
 
 class Stream(NamedTuple):
-    """The compressed frames of one leaf in one table, back to back."""
+    """The compressed frames or the values of varying length of one leaf in one table, back to back."""
 
     name: str
     sizes: str  # the table's array that has the size of each
     nbytes: int
-    frame: int  # the size of a decoded frame
+    frame: int  # the size of a decoded frame, or 0 if that varies
 
 
 def stream_of(table: str, leaf: StoredField) -> Stream:
-    nbytes = leaf.lz4_bytes[table == "pool"]
-    return Stream(f"{table}/_lz4/{leaf.name}", f"{table}/_sizes/{leaf.name}", nbytes, leaf.frame.nbytes)
+    nbytes, varies = leaf.stream_bytes[specs.STREAM_TABLES.index(table)], leaf.field.varies
+    name = f"{table}/{'_values' if varies else '_lz4'}/{leaf.name}"
+    return Stream(name, f"{table}/_sizes/{leaf.name}", nbytes, 0 if varies else leaf.frame.nbytes)
 
 
 class StoredTable(NamedTuple):
@@ -87,7 +88,10 @@ class StoredTable(NamedTuple):
 
     def spans(self) -> Iterator[range]:
         """The rows of each chunk."""
-        size = self.row_size + sum(s.frame * self.arrays[s.sizes].nbytes // 4 for s in self.streams)
+        size = self.row_size + sum(
+            s.frame * self.arrays[s.sizes].nbytes // 4 or s.nbytes // max(self.length, 1)
+            for s in self.streams
+        )
         rows = max(1, min(CHUNK_BYTES // max(size, 1), _MAX_CHUNK_ROWS))
         return (
             range(i, min(i + rows, self.length)) for i in range(0, self.length if self.arrays else 0, rows)
@@ -174,29 +178,33 @@ class Manifest:
     @cached_property
     def tables(self) -> dict[str, StoredTable]:
         """Every array of the checkpoint, in the order of the file."""
-        leaves, size = list(leaves_of(self.fields)), len(self.held)
-        compressed = [leaf for leaf in self.obs if leaf.framing.compressed]
+        leaves, size = self.leaves_in("rows"), len(self.held)
         defaults = {f"defaults/{leaf.name}": leaf.field for leaf in leaves if leaf.default}
-        rows = {f"rows/{leaf.name}": leaf.frame for leaf in leaves if not leaf.framing.compressed}
-        rows |= {stream_of("rows", leaf).sizes: _INT32 for leaf in compressed}
-        if self.marks_placeholders:
-            rows[HAS_NEXT_ARRAY] = _FLAG
-        if self.transitions:
-            rows |= HEADER_ARRAYS
+        headers = {HAS_NEXT_ARRAY: _FLAG} if self.marks_placeholders else {}
         tables = {
             "defaults": StoredTable(1, defaults),
-            "rows": StoredTable(size, rows, tuple(stream_of("rows", leaf) for leaf in compressed)),
+            "rows": self._table("rows", size, headers | (HEADER_ARRAYS if self.transitions else {})),
         }
         if self.priorities:
             tables["priorities"] = StoredTable(size, {PRIORITY_ARRAY: Field((), "float64")})
         if self.transitions:
-            pool = {f"pool/{leaf.name}": leaf.whole for leaf in self.obs if not leaf.framing.compressed}
-            pool |= {stream_of("pool", leaf).sizes: Field((leaf.frames,), "int32") for leaf in compressed}
-            streams = tuple(stream_of("pool", leaf) for leaf in compressed)
-            heads = {f"heads/{leaf.name}": leaf.whole for leaf in self.obs}
-            tables["pool"] = StoredTable(self.transitions.pooled, pool, streams)
-            tables["heads"] = StoredTable(self.envs, heads | HEAD_ARRAYS)
+            tables["pool"] = self._table("pool", self.transitions.pooled, {})
+            tables["heads"] = self._table("heads", self.envs, HEAD_ARRAYS)
         return tables
+
+    def leaves_in(self, table: str) -> list[StoredField]:
+        """In the order of a layout's `obs + plain`."""
+        return list(leaves_of(self.fields)) if table == "rows" else self.obs
+
+    def _table(self, table: str, length: int, more: dict[str, Field]) -> StoredTable:
+        leaves, in_rows = self.leaves_in(table), table == "rows"
+        streams = [(leaf, stream_of(table, leaf)) for leaf in leaves if leaf.has_stream(table)]
+        arrays = {
+            f"{table}/{x.name}": x.frame if in_rows else x.whole for x in leaves if not x.has_stream(table)
+        }
+        for leaf, stream in streams:
+            arrays[stream.sizes] = _INT32 if in_rows or leaf.field.varies else Field((leaf.frames,), "int32")
+        return StoredTable(length, arrays | more, tuple(stream for _, stream in streams))
 
     @property
     def array_bytes(self) -> dict[str, int]:
@@ -351,7 +359,8 @@ def _check_fields(m: Manifest) -> None:
     else:
         read_named_specs("fields", fields)
     leaves = list(leaves_of(m.fields))
-    if any(leaf.framing != Framing() for leaf in leaves[len(m.obs) * m.has_steps :]):
+    allowed = (Framing(), Framing(compressed=not m.has_steps))  # a record's fields may be compressed
+    if any(leaf.framing not in allowed for leaf in leaves[len(m.obs) * m.has_steps :]):
         raise ValueError("a field other than obs has frames")
     names = {f"rows/{leaf.name}" for leaf in leaves}
     if len(names) < len(leaves) or (m.transitions and names & HEADER_ARRAYS.keys()):

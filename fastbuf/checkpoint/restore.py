@@ -24,7 +24,7 @@ def converted(source: CheckpointSource, capacity: float, place: Place, given: di
     """A checkpoint's buffer, with these options for its frames. None stands for the saved one."""
     m = source.manifest
     given = {name: value for name, value in given.items() if value is not None}
-    if not m.has_steps and (names := [name for name, value in given.items() if value is not False]):
+    if not m.has_steps and (names := [name for name in given if name != "compress"]):
         raise ValueError(
             f"{names[0]} is for the observations of a ReplayBuffer, and this is a Buffer. Leave it out."
         )
@@ -46,7 +46,9 @@ def new_core(m: Manifest, capacity: float, place: Place, **changes: object) -> C
     if m.has_steps:
         schema = Steps.of(fields, **_frame_options(m) | changes)
     else:
-        schema = Records(fields["action"], linked=True) if t else Records(fields)
+        stored: Any = m.fields["action"] if t else m.fields
+        compress = changes.get("compress", _option(stored, lambda leaf: leaf.framing.compressed))
+        schema = Records(fields["action"] if t else fields, bool(t), compress)
     priority = m.priorities.options if m.priorities else None
     core = Core(schema, capacity, t and t.num_envs, priority, place, seed=0)
     if t:

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ import numpy as np
 from fastbuf import nesting
 from fastbuf._core import Core
 from fastbuf._storage.schema import Records
+from fastbuf._storage.structs import FrameRef
 from fastbuf.arrays import Array
 from fastbuf.checkpoint import frames, specs
 from fastbuf.checkpoint.manifest import COUNTERS, Chunk, Manifest, StoredPriorities, StoredTransitions
 from fastbuf.checkpoint.regions import regions, split_marks
 from fastbuf.fields import Field
+from fastbuf.frames import Framing
 
 
 class Snapshot:
@@ -33,6 +36,7 @@ class Snapshot:
             pooled = s.pool.end - s.pool.start
             transitions = StoredTransitions(core.num_envs, core.n_step, core.gamma, pooled, records)
         priority = self._layout.priority
+        others = (Framing(compressed=self._layout.inputs[x.column].compressed) for x in self._layout.plain)
         self.manifest = Manifest(
             s.capacity,
             core.place.output,
@@ -40,23 +44,23 @@ class Snapshot:
             {name: getattr(s, member) for name, member in COUNTERS.items()},
             transitions,
             StoredPriorities(priority, s.beta, s.max_priority, core.max_assigned) if priority else None,
-            specs.stored_fields(fields, iter(self._layout.framings), self._layout.vector_reward),
+            specs.stored_fields(fields, chain(self._layout.framings, others), self._layout.vector_reward),
             unseeded=not core.seeding.given,
         )
         self._starts = {"rows": s.oldest, "priorities": s.oldest, "pool": s.pool.start, "heads": 0}
-        if any(framing.compressed for framing in self._layout.framings):
-            self.manifest = self._with_lz4_bytes()
+        if self._layout.compressed or self._layout.varying:
+            self.manifest = self._with_stream_bytes()
 
-    def _with_lz4_bytes(self) -> Manifest:
-        """The manifest comes first in a file, so the sizes of compressed frames take a pass of their own."""
-        names = [leaf.name for leaf in self.manifest.obs if leaf.framing.compressed]
-        sizes = Counter[str]()
-        for table in ("rows", "pool"):
-            for _, read in self._read(table, {f"{table}/{name}" for name in names}):
-                sizes.update({name: int(refs.view(np.int64)[1::2].sum()) for name, refs in read.items()})
+    def _with_stream_bytes(self) -> Manifest:
+        """The manifest comes first in a file, so the sizes of its streams take a pass of their own."""
+        m, sizes = self.manifest, Counter[str]()
+        for table in filter(m.tables.__contains__, specs.STREAM_TABLES):
+            names = {f"{table}/{leaf.name}" for leaf in m.leaves_in(table) if leaf.has_stream(table)}
+            for _, read in self._read(table, names):
+                sizes.update({n: int(x.view(FrameRef)["size"].sum(dtype=np.int64)) for n, x in read.items()})
 
         def measured(leaf: specs.StoredField) -> specs.StoredField:
-            return replace(leaf, lz4_bytes=(sizes[f"rows/{leaf.name}"], sizes[f"pool/{leaf.name}"]))
+            return replace(leaf, stream_bytes=tuple(sizes[f"{t}/{leaf.name}"] for t in specs.STREAM_TABLES))
 
         return replace(self.manifest, fields=nesting.map_leaves(measured, self.manifest.fields))
 
@@ -73,7 +77,8 @@ class Snapshot:
             yield Chunk(range(1), {n: np.frombuffer(f.default_bytes(), f.dtype) for n, f in fields.items()})
             return
         members = self.manifest.tables[table].members()
-        for rows, read in self._read(table, {*fields, *(f"{table}/{o.name}" for o in self.manifest.obs)}):
+        names = {*fields, *(f"{table}/{leaf.name}" for leaf in self.manifest.leaves_in(table))}
+        for rows, read in self._read(table, names):
             if table == "rows" and self.manifest.marks_placeholders:
                 split_marks(read)
             if table != "priorities":

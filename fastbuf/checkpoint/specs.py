@@ -10,14 +10,26 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastbuf._util import lz4, options
-from fastbuf.fields import MAX_DEPTH, Field, Spec, as_held, dtype_name, for_space, like, parts, repeated
+from fastbuf.fields import (
+    MAX_DEPTH,
+    Field,
+    GraphField,
+    Spec,
+    as_held,
+    dtype_name,
+    for_space,
+    like,
+    parts,
+    repeated,
+)
 from fastbuf.frames import Framing, read_framing
 from fastbuf.terms import Terms
 
 _NAME = re.compile(r"[A-Za-z0-9-][\w/~-]*", re.ASCII)  # names that start with "_" are the format's own
-_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16")
+_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16|str")
 _MAX_KEY_LENGTH = 48
 _MAX_ITEMS = 2**48
+STREAM_TABLES = ("rows", "pool", "heads")
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,12 @@ class StoredField:
     field: Field
     default: str | None  # "scalar" or "array", if the field has one
     framing: Framing
-    lz4_bytes: tuple[int, int] = (0, 0)  # the size of its compressed frames in the rows and in the pool
+    # The bytes of its compressed frames, or of its values of varying length, in each of `STREAM_TABLES`.
+    stream_bytes: tuple[int, ...] = (0, 0, 0)
+
+    def has_stream(self, table: str) -> bool:
+        """Whether its values lie back to back there, with an array of their sizes."""
+        return self.field.varies or (self.framing.compressed and table != "heads")
 
     @property
     def frames(self) -> int:
@@ -89,15 +106,39 @@ def to_json(nested: StoredSpec | dict[str, StoredSpec], objects: list[Hashable] 
         return {"tuple": [to_json(part, objects) for part in nested]}
     return {
         "name": nested.name,
-        "shape": nested.field.shape,
-        "dtype": dtype_name(nested.field),
+        **_field_to_json(nested.field),
         "default": nested.default,
         "frames": asdict(nested.framing.terms) if nested.framing.terms else nested.frames,
         **({"store_as": nested.framing.store_as} if nested.framing.store_as else {}),
-        **({"from_float64": True} if nested.field.from_float64 else {}),
         **({"frame_axis": -1} if nested.framing.last else {}),
-        **({"lz4_bytes": nested.lz4_bytes} if nested.framing.compressed else {}),
+        **({"lz4_bytes": nested.stream_bytes[:2]} if nested.framing.compressed else {}),
+        **({"value_bytes": nested.stream_bytes} if nested.field.varies else {}),
     }
+
+
+def _field_to_json(field: Field) -> dict[str, object]:
+    if isinstance(field, GraphField):
+        return _field_to_json(field.nodes) | {"edges": field.edges and _field_to_json(field.edges)}
+    flags = {"from_float64": True} if field.from_float64 else {}
+    return {"shape": field.shape, "dtype": dtype_name(field), **flags}
+
+
+def _field_from_json(node: Any) -> Field:
+    if not _DTYPE.fullmatch(node["dtype"]):
+        raise ValueError(f"a field has the dtype {node['dtype']!r}")
+    field = Field(tuple(node["shape"]), node["dtype"])
+    if options.flag("from_float64", node.get("from_float64", False)):
+        if node["dtype"] != "float32" or node.get("default") is not None:
+            raise ValueError("a field for a float64 space is not float32, or has a default")
+        field = for_space(field.shape, "float64")
+    if math.prod(length or 1 for length in field.shape) > _MAX_ITEMS:
+        raise ValueError(f"the shape {field.shape} is too large")
+    if "edges" not in node:
+        return field
+    edges = None if node["edges"] is None else _field_from_json(node["edges"])
+    if any(None not in part.shape or type(part) is not Field for part in (field, edges or field)):
+        raise ValueError("the nodes or edges of a graph are not rows")
+    return GraphField(field, edges)
 
 
 def _key_to_json(key: Hashable, objects: list[Hashable] | None) -> object:
@@ -131,15 +172,9 @@ def from_json(node: Any, objects: list[Hashable], depth: int = 0) -> Any:
         return dict(pairs)
     if "tuple" in node:
         return tuple(from_json(part, objects, depth + 1) for part in node["tuple"])
-    if not _NAME.fullmatch(node["name"]) or not _DTYPE.fullmatch(node["dtype"]):
-        raise ValueError(f"a field has the name {node['name']!r} and the dtype {node['dtype']!r}")
-    field = Field(tuple(node["shape"]), node["dtype"])
-    if options.flag("from_float64", node.get("from_float64", False)):
-        if node["dtype"] != "float32" or node["default"] is not None:
-            raise ValueError("a field for a float64 space is not float32, or has a default")
-        field = for_space(field.shape, "float64")
-    if math.prod(length or 1 for length in field.shape) > _MAX_ITEMS:
-        raise ValueError(f"the shape {field.shape} is too large")
+    if not _NAME.fullmatch(node["name"]):
+        raise ValueError(f"a field has the name {node['name']!r}")
+    field = _field_from_json(node)
     if node["default"] is not None:
         options.choice("default", node["default"], ("scalar", "array"))
     frames = Terms(**node["frames"]) if isinstance(node["frames"], dict) else node["frames"]
@@ -149,11 +184,16 @@ def from_json(node: Any, objects: list[Hashable], depth: int = 0) -> Any:
     if framing.store_as != node.get("store_as") or (framing.terms and "lz4_bytes" in node):
         raise ValueError("a field cannot be stored as it says")
     stored = StoredField(node["name"], field, node["default"], framing)
+    if field.varies:
+        if node["default"] is not None or "lz4_bytes" in node:
+            raise ValueError("a field of varying length has a default, or is compressed")
+        in_rows, in_pool, in_heads = (options.whole("value_bytes", n, 0, 2**62) for n in node["value_bytes"])
+        return replace(stored, stream_bytes=(in_rows, in_pool, in_heads))
     if "lz4_bytes" not in node:
         return stored
     options.whole("the bytes of a compressed frame", stored.frame.nbytes, 1, lz4.MAX_BYTES)
     in_rows, in_pool = (options.whole("lz4_bytes", size, 0, 2**62) for size in node["lz4_bytes"])
-    return replace(stored, framing=framing._replace(compressed=True), lz4_bytes=(in_rows, in_pool))
+    return replace(stored, framing=framing._replace(compressed=True), stream_bytes=(in_rows, in_pool, 0))
 
 
 def _key_from_json(key: object, objects: list[Hashable]) -> Hashable:

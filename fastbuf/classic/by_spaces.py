@@ -163,6 +163,8 @@ class PrioritizedReplayBuffer(_BySpaces):
 
 def _one_field(space: object, name: str) -> Field:
     field = read_spec(space, name)
-    if not isinstance(field, Field):
-        raise TypeError(f"{name} must describe one array. For nested spaces, use fastbuf.ReplayBuffer.")
+    if not isinstance(field, Field) or field.varies:
+        raise TypeError(
+            f"{name} must describe one array of fixed shape. For others, use fastbuf.ReplayBuffer."
+        )
     return Field(field.shape or (1,), field.dtype)

@@ -12,6 +12,7 @@ from fastbuf._storage.layout import FIRST_FIELD, TERMINATED, TRUNCATED
 from fastbuf._storage.protocol import EACH_ENV, Columns
 from fastbuf.arrays import Array, Shape
 from fastbuf.buffer import Buffer
+from fastbuf.parallel.heap import take
 from fastbuf.parallel.lifelines import lifeline
 from fastbuf.parallel.ring import (
     CLAIMED,
@@ -40,13 +41,18 @@ class Feed:
     """One writer, as the inbox sees it. Any method may be interrupted, and then called again."""
 
     def __init__(
-        self, buffer: Buffer | ReplayBuffer, env_ids: tuple[int, ...], slots: int, refused: list[float]
+        self,
+        buffer: Buffer | ReplayBuffer,
+        env_ids: tuple[int, ...],
+        slots: int,
+        heap_bytes: int,
+        refused: list[float],
     ) -> None:
         """The priorities of steps that are left out are appended to `refused`."""
         self._buffer, self.env_ids, self._envs = buffer, env_ids, np.array(env_ids, np.int64)
         self._core = core_of(buffer)
         self.lanes = len(env_ids) or 1
-        self._segment = Segment.create(offsets(self._core.layout, slots, self.lanes)[-1])
+        self._segment = Segment.create(offsets(self._core.layout, slots, self.lanes)[-1] + heap_bytes)
         self._ring = Ring(self._segment.map(), self._core.layout, slots, self.lanes)
         if self._core.layout.has_next:
             self._ring.columns[-1].fill(True)
@@ -199,6 +205,11 @@ class Feed:
     ) -> int:
         """Add rows, and clear their marks if and only if the buffer took them."""
         core, marks = self._core, self._ring.marks
+        if varying := core.layout.varying:
+            present = (marks[place] != 0)[:, None]  # other lanes have the places of older values
+            values = tuple(
+                [take(self._ring.heap, x * present) if c in varying else x for c, x in enumerate(values)]
+            )
         with core.lock:
             if starts is not None:
                 core.end_episodes(starts, None)

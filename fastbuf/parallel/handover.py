@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from fastbuf.arrays import is_tensor
 from fastbuf.batch import Batch
+from fastbuf.ragged import Packed
 
 T = TypeVar("T")
 
@@ -85,8 +86,8 @@ def _on_gpu(value: Any) -> bool:
 
 
 def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, Batch | dict):
-        value = [value[name] for name in value]
+    if isinstance(value, Batch | dict | Packed):
+        value = [part for _, part in value.items()]
     if isinstance(value, list | tuple):
         for part in value:
             yield from _leaves(part)
@@ -100,6 +101,8 @@ def _mapped(function: Callable[[object], object], value: object) -> Any:
         for name in value:
             setattr(batch, name, _mapped(function, value[name]))
         return batch
+    if isinstance(value, Packed):
+        return value.map(function)
     if isinstance(value, dict):
         return {name: _mapped(function, part) for name, part in value.items()}
     if isinstance(value, list | tuple):

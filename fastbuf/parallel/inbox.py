@@ -17,7 +17,7 @@ from fastbuf.buffer import Buffer
 from fastbuf.parallel import segment
 from fastbuf.parallel.feed import Feed
 from fastbuf.parallel.refusals import left_out
-from fastbuf.parallel.ring import InboxClosedError, attempts, default_slots, offsets
+from fastbuf.parallel.ring import DEFAULT_BYTES, InboxClosedError, attempts, default_slots, offsets
 from fastbuf.parallel.writers import RecordWriter, StepWriter
 from fastbuf.replay import ReplayBuffer
 
@@ -41,6 +41,8 @@ class Inbox(Generic[B]):
         buffer: A `Buffer` or `ReplayBuffer`, on either backend.
         ring_size: How many calls of `add` a writer may be ahead of `drain`. By default, as many as fit in
             8 MiB, from 4 to 16,384.
+        value_bytes: How many bytes of values of varying length a writer may be ahead, and so may send in
+            one `add`. By default 8 MiB.
         timeout: The seconds that a writer or `drain` waits before it raises `TimeoutError`, or None.
         warmup: `drain` waits until the buffer has had this many steps.
         samples_per_insert: The rows to be sampled for each step after the warm-up. `drain` waits while the
@@ -56,6 +58,7 @@ class Inbox(Generic[B]):
         buffer: B,
         *,
         ring_size: int | None = None,
+        value_bytes: int = DEFAULT_BYTES,
         timeout: float | None = 300.0,
         warmup: int = 0,
         samples_per_insert: float | None = None,
@@ -70,6 +73,8 @@ class Inbox(Generic[B]):
         self.buffer: B = buffer
         self._core = core_of(buffer)
         self._ring_size = None if ring_size is None else options.whole("ring_size", ring_size, 1)
+        value_bytes = options.whole("value_bytes", value_bytes, 1, _MAX_STEPS)
+        self._heap_bytes = value_bytes if self._core.layout.varying else 0
         self._timeout = None if timeout is None else options.real("timeout", timeout, 0.0)
         self._slack = options.whole("slack", slack, 1, _MAX_STEPS)
         warmup = options.whole("warmup", warmup, 0, _MAX_STEPS)
@@ -79,7 +84,7 @@ class Inbox(Generic[B]):
             if not self._ratio:
                 raise ValueError("samples_per_insert must be above 0. For no limit, pass None.")
             warmup = max(warmup, 1)
-        segment.check_space(offsets(self._core.layout, self._slots(1), 1)[-1])
+        segment.check_space(offsets(self._core.layout, self._slots(1), 1)[-1] + self._heap_bytes)
         stats = buffer.stats()
         self._sampled_before: int = stats["sampled"]
         self._warm_at: int = stats["added"] + max(warmup - stats["size"], 0)
@@ -128,7 +133,7 @@ class Inbox(Generic[B]):
             for feed in earlier:
                 feed.seal()
             self._move(earlier)
-            feed = Feed(self.buffer, envs, self._slots(len(envs) or 1), self._refused)
+            feed = Feed(self.buffer, envs, self._slots(len(envs) or 1), self._heap_bytes, self._refused)
             writer = feed.writer(shape, self._timeout)
             self._feeds.append(feed)
             self._open_gates()

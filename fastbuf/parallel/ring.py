@@ -30,7 +30,8 @@ SEALING, SEALED = -1, -2
 # The bits of a row's mark, which is 0 if there is no row or the buffer has it.
 PRESENT, STARTS_EPISODE, HAS_PRIORITY = 1, 2, 4
 
-_DEFAULT_BYTES = 1 << 23
+DEFAULT_BYTES = 1 << 23
+_PLACE = Field((2,), "int64")  # the start and size of a value in the heap
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 1 << 14
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5e-5, 4e-3
 
@@ -42,7 +43,8 @@ class InboxClosedError(RuntimeError):
 def _fields(layout: Layout) -> list[Field]:
     """The ring's arrays: marks, priorities, and one for each of the buffer's fields."""
     priorities = Field(() if layout.priority else (0,), "float64")
-    return [Field((), "uint8"), priorities, *(column.field for column in layout.inputs[FIRST_FIELD:])]
+    own = [_PLACE if column.field.varying else column.field for column in layout.inputs[FIRST_FIELD:]]
+    return [Field((), "uint8"), priorities, *own]
 
 
 def slot_size(layout: Layout, lanes: int) -> int:
@@ -50,11 +52,11 @@ def slot_size(layout: Layout, lanes: int) -> int:
 
 
 def default_slots(layout: Layout, lanes: int) -> int:
-    return min(max(_DEFAULT_BYTES // slot_size(layout, lanes), _FEWEST_SLOTS), _MOST_SLOTS)
+    return min(max(DEFAULT_BYTES // slot_size(layout, lanes), _FEWEST_SLOTS), _MOST_SLOTS)
 
 
 def offsets(layout: Layout, slots: int, lanes: int) -> list[int]:
-    """Where each array starts, and last the size of the whole."""
+    """Where each array starts, and last where they end. Any further bytes are the heap."""
     starts = [_ALIGNMENT]
     for field in _fields(layout):
         starts.append(starts[-1] + -(-slots * lanes * field.nbytes // _ALIGNMENT) * _ALIGNMENT)
@@ -66,9 +68,11 @@ class Ring:
 
     def __init__(self, memory: mmap.mmap, layout: Layout, slots: int, lanes: int) -> None:
         self.slots, self.lanes = slots, lanes
+        starts = offsets(layout, slots, lanes)
+        self.heap = np.frombuffer(memory, np.uint8)[starts[-1] :]
         arrays: list[Array] = [
             np.ndarray((slots, lanes, *field.shape), field.dtype.type, memory, offset)
-            for field, offset in zip(_fields(layout), offsets(layout, slots, lanes), strict=False)
+            for field, offset in zip(_fields(layout), starts, strict=False)
         ]
         self.marks, self.priorities, *self.columns = arrays
         # Plain reads, which are sound only for the words that this side writes itself.

@@ -1,5 +1,6 @@
 """The writer's end of a ring: claim it, wait for free slots, publish slots."""
 
+import math
 import os
 import threading
 import weakref
@@ -7,15 +8,18 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+import numpy as np
 from typing_extensions import Self
 
 from fastbuf import nesting
-from fastbuf._storage.layout import Layout
+from fastbuf._storage import inputs
+from fastbuf._storage.layout import WHERE, Layout
 from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import Array, Shape
 from fastbuf.errors import add_note
 from fastbuf.fields import Spec
 from fastbuf.parallel import lifelines
+from fastbuf.parallel.heap import HeapWriter
 from fastbuf.parallel.packing import Packer
 from fastbuf.parallel.ring import (
     CLAIMED,
@@ -68,7 +72,8 @@ class Sender:
         self._layout, self._fields, self._timeout = ticket.layout, ticket.fields, ticket.timeout
         self._lock = threading.RLock()
         self._open: tuple[Ring, Packer] | None = None
-        self._refusal = _WRITER_CLOSED
+        self._heap: HeapWriter | None = None
+        self._shape, self._refusal = ticket.shape, _WRITER_CLOSED
         self._gate, self._check_at = 0, 0.0
         self._starts: Array | None = None  # the lanes whose next row starts an episode, if any
         _senders.add(self)
@@ -80,6 +85,8 @@ class Sender:
 
     def _send(self, where: object, priority: object, values: Columns) -> None:
         """Send a row for each lane."""
+        if self._layout.varying:
+            return self._send_varying(where, priority, values)
         with self._lock:
             ends = self._open
             if ends is None or ends[0].own_words[WRITTEN] >= self._gate or monotonic() > self._check_at:
@@ -89,29 +96,51 @@ class Sender:
             packer.fill(position % ring.slots, where, priority, values)
             self._publish(ring, position, 1)
 
+    def _send_varying(self, where: object, priority: object, values: Columns) -> None:
+        call = (None, None, where, priority, *values, None)[: len(self._layout.inputs)]  # has_next may lack
+        converted = inputs.convert(self._layout, call, self._shape)
+        lanes = np.arange(math.prod(self._shape)) if where is None else np.flatnonzero(converted[WHERE])
+        self._send_some(lanes, converted, lanes)
+
     def _send_some(self, lanes: Array, converted: Columns, rows: Array) -> None:
         """Send those `rows` of a checked call, one for each of these lanes."""
         with self._lock:
-            ring, packer = self._wait(1)
+            nbytes = int(self._sizes(converted, rows, together=True)[-1])
+            ring, packer = self._wait(1, nbytes)
             position = ring.own_words[WRITTEN]
-            packer.scatter(position % ring.slots, lanes, converted, rows)
+            placed = self._heap.put(position, 1, converted, rows) if self._heap else converted
+            packer.scatter(position % ring.slots, lanes, placed, rows)
             self._publish(ring, position, 1)
+
+    def _sizes(self, converted: Columns, rows: Array, together: bool) -> Array:
+        """0, and the running sum of the bytes that these rows need of the heap."""
+        if self._layout.varying and self._wait(0) and self._heap:
+            return self._heap.sizes(converted, rows, together)
+        return np.broadcast_to(0, len(rows) + 1)
 
     def _send_run(self, lane: int, converted: Columns, rows: int) -> None:
         """Send the rows of a checked call through one lane: all or none, if the ring can hold them."""
         with self._lock:
             sent = 0
             try:
-                slots = self._wait(0)[0].slots
+                ring, _ = self._wait(0)
+                slots, sizes = ring.slots, self._sizes(converted, np.arange(rows), together=False)
                 while sent < rows:
                     count = min(rows - sent, slots)
-                    ring, packer = self._wait(count)
+                    if self._heap:
+                        count = min(
+                            count, int(sizes.searchsorted(sizes[sent] + len(ring.heap), "right")) - 1 - sent
+                        )
+                    ring, packer = self._wait(count, int(sizes[sent + count] - sizes[sent]))
                     position = ring.own_words[WRITTEN]
+                    part = tuple([None if x is None else x[sent : sent + count] for x in converted])
+                    if self._heap:
+                        part = self._heap.put(position, count, part, np.arange(count))
                     start = position % slots
                     head = min(count, slots - start)
-                    packer.scatter(slice(start, start + head), lane, converted, slice(sent, sent + head))
+                    packer.scatter(slice(start, start + head), lane, part, slice(head))
                     if head < count:
-                        packer.scatter(slice(count - head), lane, converted, slice(sent + head, sent + count))
+                        packer.scatter(slice(count - head), lane, part, slice(head, count))
                     self._publish(ring, position, count)
                     sent += count
             except (TimeoutError, InboxClosedError) as error:
@@ -140,8 +169,8 @@ class Sender:
                 break
         return -1
 
-    def _wait(self, count: int) -> tuple[Ring, Packer]:
-        """Return when `count` slots may be written."""
+    def _wait(self, count: int, nbytes: int = 0) -> tuple[Ring, Packer]:
+        """Return when `count` slots, and so many bytes of the heap, may be written."""
         if (ticket := self._ticket) is None:
             raise InboxClosedError(self._refusal)
         ring, _ = ends = self._open or self._claim(ticket)
@@ -154,13 +183,13 @@ class Sender:
             if gone or self._gate < 0:
                 raise self._end(INBOX_CLOSED if self._gate < 0 else _LEARNER_ENDED)
             full = position + count > ring.load(READ) + ring.slots
-            if not count or (position < self._gate and not full):
+            crowded = self._heap is not None and not self._heap.has_room(position, nbytes)
+            if not count or (position < self._gate and not (full or crowded)):
                 return ends
-        cause, fix = (
-            (f"its ring of {ring.slots:,} adds is full", "call inbox.drain() more often, or raise ring_size")
-            if full
-            else ("samples_per_insert holds it back", "sample and call inbox.drain(), or raise slack")
-        )
+        cause, fix = "samples_per_insert holds it back", "sample and call inbox.drain(), or raise slack"
+        if full or crowded:
+            cause = f"its ring of {ring.slots:,} adds is full" if full else "its room for values is full"
+            fix = f"call inbox.drain() more often, or raise {'ring_size' if full else 'value_bytes'}"
         raise TimeoutError(
             f"This writer waited {self._timeout:g} s, and {cause}. The step was not sent. In the learner, "
             f"{fix} or timeout."
@@ -182,6 +211,7 @@ class Sender:
         self._unlock.atexit = False  # another exit handler may still add
         self._exchange = ring.atomics.store_then_load
         ring.store(CLAIMED, os.getpid())
+        self._heap = HeapWriter(ring, self._layout.varying) if self._layout.varying else None
         self._open = ring, packer
         ticket.underway.close()
         lifelines.let_go_of_inherited()
@@ -199,7 +229,7 @@ class Sender:
         with self._lock:
             ticket, self._ticket = self._ticket, None
             if self._open is not None:
-                self._open = None
+                self._open = self._heap = None
                 self._unlock()
             if ticket is not None:
                 ticket.underway.close()
@@ -221,7 +251,7 @@ class Sender:
 
 def _in_child() -> None:
     for sender in list(_senders):
-        sender._lock, sender._open = threading.RLock(), None  # a claim stays with the parent
+        sender._lock, sender._open, sender._heap = threading.RLock(), None, None  # the parent has the claim
 
 
 if hasattr(os, "register_at_fork"):

@@ -23,7 +23,7 @@ class _Writer(Sender):
 
     def __init__(self, ticket: Ticket) -> None:
         super().__init__(ticket)
-        self._env_ids, self._shape = ticket.env_ids, ticket.shape
+        self._env_ids = ticket.env_ids
 
     @property
     def env_ids(self) -> list[int]:

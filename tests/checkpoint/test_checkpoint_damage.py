@@ -243,3 +243,26 @@ def test_wrong_content_with_correct_checksums_is_refused_or_safe(backend, path, 
             assert_same(after.next_obs["pixels"], before["next_obs"]["pixels"][kept])
         assert counters(pickle.loads(pickle.dumps(buffer))) == counters(buffer)
     assert rounds // 10 < accepted < rounds // 2
+
+
+def test_damaged_values_of_varying_length_are_refused_or_safe_to_read(path):
+    with np.load(VERSION_1.with_name("checkpoint_v3_varying.npz")) as file:
+        original = dict(file)
+    rng, refused = np.random.default_rng(0), 0
+    for name in [name for name in original if "/_values/" in name or "/_sizes/" in name] * 6:
+        members = unpacked(original)
+        array = members[name]
+        if "/_sizes/" in name and len(array) > 1:  # the sum stays, so only the values can show it
+            array[:2] += np.array([1, -1]) * rng.choice([1, 8, 2**20])
+        else:
+            array[rng.integers(min(len(array), 8)) * rng.choice([1, -1])] ^= rng.choice([1, 128])
+        try:
+            buffer = fastbuf.load(pack(path, members))
+        except CheckpointError:
+            refused += 1
+            continue
+        for obs in (buffer.column("obs"), buffer.column("next_obs")):
+            web, ends = obs["web"], obs["web"].edge_index
+            assert len(obs["text"].strings()) == len(buffer)
+            assert (web.batch[ends] == np.arange(len(web)).repeat(np.diff(web.edge_ptr))).all()
+    assert refused > 60

@@ -91,10 +91,10 @@ def test_load_converts_either_way_and_the_buffer_goes_on(path, compress, capacit
             each.extend(**{name: column[first : first + 10] for name, column in steps.items()})
 
 
-def test_a_plain_buffer_cannot_be_compressed(path):
+def test_a_plain_buffer_has_no_frames_to_stack(path):
     fastbuf.Buffer(2, {"x": Field()}, output="numpy").save(path)
     with pytest.raises(ValueError, match="observations of a ReplayBuffer"):
-        fastbuf.load(path, compress=True)
+        fastbuf.load(path, frame_stack=2)
 
 
 @pytest.mark.parametrize(

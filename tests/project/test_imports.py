@@ -17,8 +17,8 @@ TREES = {
 LAYERS = [
     ("errors", "_old_paths", "_util"),
     ("arrays", "envs", "fields", "frames", "nesting", "priority", "report", "terms"),
-    ("_delivery.derived", "_delivery.moves", "_delivery.to_jax", "_delivery.to_tensordict"),
-    ("batch",),
+    ("_delivery.derived", "_delivery.moves", "_delivery.to_jax"),
+    ("_delivery.to_tensordict", "batch", "ragged"),
     ("_storage",),
     ("_delivery",),
     ("_read",),

@@ -120,20 +120,12 @@ def test_nested_spaces_are_matched_by_name(backend, dict_of, tuple_of):
     assert_same(round_trip(backend, space, expected), expected)
 
 
-@pytest.mark.parametrize(
-    "space",
-    [
-        spaces.Text(5),
-        spaces.Sequence(spaces.Discrete(2)),
-        spaces.Graph(spaces.Box(0, 1, (2,)), None),
-        spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)]),
-    ],
-    ids=lambda space: type(space).__name__,
-)
-def test_a_space_without_a_fixed_size_is_refused_by_its_path(backend, space):
+@pytest.mark.parametrize("nest", [lambda space: space, spaces.Sequence])
+def test_a_choice_of_spaces_is_refused_by_its_path(backend, nest):
+    space = nest(spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)]))
     with pytest.raises((TypeError, ValueError), match=r"outer.*mission") as error:
         make_replay(backend, obs=spaces.Dict(outer=spaces.Dict(fine=spaces.Discrete(2), mission=space)))
-    assert type(space).__name__ in str(error.value)
+    assert "OneOf" in str(error.value)
 
 
 def test_a_space_may_have_empty_parts(backend, tmp_path):

@@ -70,7 +70,7 @@ def test_options_under_which_a_default_priority_would_overflow(backend, options)
     [
         ({"shape": (-1,)}, "shape"),
         ({"shape": (2.5,)}, "shape"),
-        ({"shape": (None, 3)}, "shape"),
+        ({"shape": (3, None)}, "shape"),
         ({"dtype": "complex64"}, "dtype"),
         ({"dtype": object}, "dtype"),
         ({"dtype": "U4"}, "dtype"),

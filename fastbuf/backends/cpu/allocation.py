@@ -13,7 +13,7 @@ class HostMemory:
     """Blocks that start on a cache line and live as long as this object."""
 
     def __init__(self) -> None:
-        self._blocks: list[Array] = []
+        self._blocks: dict[int, Array] = {}
 
     def empty(self, nbytes: int) -> int:
         # Pages become resident when first written. NumPy asks for huge ones, which spare random reads
@@ -28,9 +28,13 @@ class HostMemory:
         ctypes.memmove(address, data, len(data))
         return address
 
+    def free(self, address: int) -> None:
+        del self._blocks[address]
+
     def check_fits(self, what: str, nbytes: int, fix: str) -> None:
         check_fits(what, nbytes, fix)
 
     def _keep(self, block: Array) -> int:
-        self._blocks.append(block)
-        return -(-block.ctypes.data // CACHE_LINE) * CACHE_LINE
+        address: int = -(-block.ctypes.data // CACHE_LINE) * CACHE_LINE
+        self._blocks[address] = block
+        return address

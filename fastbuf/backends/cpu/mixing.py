@@ -24,6 +24,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, compiled
 from fastbuf.backends.cpu.outputs import extra, outputs_at, point_columns
+from fastbuf.backends.cpu.paged.collating import references
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import state_at
 from fastbuf.backends.cpu.sampling import count_draws, draw, split_mix
@@ -85,13 +86,16 @@ def draw_part(
 
 
 def scatter(batch: BatchLayout, shape: Shape, arrays: Columns, slots: Array, rows: dict[int, Array]) -> None:
-    """Copy the first rows of some columns, which never have time first, to these slots of a batch."""
+    """Copy the first rows of some columns, which never have time first, to these slots of a batch.
+
+    Values of varying length are only referred to, so they must live until the batch is delivered.
+    """
     inner = shape[-1] if shape and batch.window and batch.window.time_major else 1
     table: list[int] = []
     for column in rows:
         steps = batch.positions[column] if inner > 1 and batch.has_positions(column) else 1
         table += column, batch.fields[column].nbytes // steps, steps
-    sources = tuple(rows.values())
+    sources = tuple([references(column) if column.dtype == object else column for column in rows.values()])
     compiled(scatter_columns)(arrays, sources, np.array(table, np.int64), slots, math.prod(shape), inner)
 
 

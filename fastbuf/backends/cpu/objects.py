@@ -11,6 +11,7 @@ from fastbuf._storage.structs import Byte, Int, Int32, Struct, struct
 
 # What every object starts with, the last word of which is its type. Free-threaded builds have more of it.
 HEADER = object.__basicsize__
+BYTES_DATA = bytes.__basicsize__ - 1  # which counts the closing zero
 TUPLE_ITEMS = tuple.__basicsize__
 C_CONTIGUOUS = 1
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")

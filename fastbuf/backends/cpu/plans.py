@@ -12,6 +12,7 @@ from fastbuf.backends.cpu import finishing, gather, uneven
 from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
+from fastbuf.backends.cpu.paged.collating import delivering
 from fastbuf.backends.cpu.rewards import summing
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.batch import Batch
@@ -36,6 +37,7 @@ class CpuPlan:
     Attributes:
         outputs: The address of its `Outputs`.
         destination: What kernels gather for: the `handoff`, or a step on the way to it.
+        in_place: Whether they gather into the batch's own arrays.
         shared_draws: From this many on, threads share the copying.
         blanks: Whether padding still needs its zeros after `fill`.
         copied: The column with the id that each entry is copied from.
@@ -58,7 +60,9 @@ class CpuPlan:
             wide |= dict.fromkeys(
                 batch.columns_of(leaf) if leaf.store_as else (), leaf.store_as == AS_BFLOAT16
             )
-        self.destination: Destination = Widening(handoff, wide) if wide else handoff
+        self.destination: Destination = delivering(handoff, batch)
+        self.destination = Widening(self.destination, wide) if wide else self.destination
+        self.in_place = not wide
         filled = batch.positions[batch.extra :] if batch.extra else [0] * FIRST_GOAL
         self.derives = any(filled[each.column] for each in DERIVED.values() if each.column != RETURN_TO_GO)
         self.sums = bool(filled[RETURN_TO_GO])
@@ -68,7 +72,7 @@ class CpuPlan:
         """Whether `fill` alone makes these draws, and so can gather them into the slots of such a batch."""
         alike = (self.batch.names, self.batch.fields) == (other.names, other.fields)
         plain = not (self.batch.window or self.batch.has_goals or self.derives or self.sums)
-        return alike and plain and self.fill is compiled(gather.fill) and self.destination is self.handoff
+        return alike and plain and self.fill is compiled(gather.fill) and self.in_place
 
 
 class Widening:

@@ -13,6 +13,7 @@ from fastbuf.backends.cpu.intake import (
 )
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, as_ints, copy, part, prefetch
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
+from fastbuf.backends.cpu.paged.queues import as_refs, encoded, transfer
 from fastbuf.backends.cpu.rows import header_of, row_bytes, row_of, state_at
 from fastbuf.backends.cpu.tree import mass_of, masses, refresh_leaves, refresh_range
 
@@ -50,9 +51,11 @@ def _update_fields(s: State, sources: Span[HostInput], ids: Span[int]) -> None:
         row = row_of(s, ids[i])
         for k in range(len(s.plain)):
             leaf = s.plain[k]
-            if sources[leaf.column].given:
-                value = value_of(sources[leaf.column], i, leaf.size)
-                copy(part(row_bytes(s, row), leaf.offset, leaf.size), value)
+            source, target = sources[leaf.column], part(row_bytes(s, row), leaf.offset, leaf.size)
+            if source.given and leaf.varies:  # the store has compared the sizes
+                transfer(as_refs(target)[0], encoded(value_of(source, i, 8)), True)
+            elif source.given:
+                copy(target, value_of(source, i, leaf.size))
         if len(s.obs) and sources[REWARD].given:
             header_of(s, row).reward = as_float32s(value_of(sources[REWARD], i, 4))[0]
 

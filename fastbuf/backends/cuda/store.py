@@ -47,6 +47,11 @@ class CudaStore:
     ) -> None:
         if storage_dir is not None:
             raise ValueError("storage_dir needs backend='numba'. Add device='cuda' for batches on the GPU.")
+        if layout.varying:
+            raise ValueError(
+                f"{layout.inputs[layout.varying[0]].name} varies in length, which needs backend='numba': the "
+                "host would have to wait for each batch's size. Add device='cuda' for batches on the GPU."
+            )
         if layout.paged:
             raise ValueError(
                 "compress needs backend='numba', because LZ4 runs on the CPU. Add device='cuda' for batches "

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from fastbuf.arrays import squeezed
 from fastbuf.errors import add_note
-from fastbuf.fields import Spec
+from fastbuf.fields import Field, Spec, read_spec
 from fastbuf.integrations.gymnasium.masks import AnyMask, is_cuda_tensor
 from fastbuf.integrations.gymnasium.values import SomeEnv, copy_of, layers_of
 from fastbuf.integrations.recording import Writer
@@ -60,8 +60,16 @@ def _mismatches(path: str, field: Spec, space: Any) -> Iterator[str]:
                 yield from _mismatches(f"{path}[{index}]", part, space[index])
         else:
             yield f"{path}: the buffer has a tuple of {len(field)}, but the env has {space}"
+    elif field.varies:
+        own = read_spec(space, path)
+        if not isinstance(own, Field) or _outline(own) != _outline(field):
+            yield f"{path}: the buffer has {field}, but the env has {space}"
     elif getattr(space, "shape", None) is None or squeezed(space.shape) != squeezed(field.shape):
         yield f"{path}: the buffer has shape {field.shape}, but the env has {space}"
+
+
+def _outline(field: Field) -> object:
+    return type(field), field.is_text, squeezed(field.shape)
 
 
 def end_episodes(buffer: Writer, envs: AnyMask | None) -> None:
@@ -94,7 +102,7 @@ class Extras:
         self._shapes = {
             name: (*rows, *spec.shape)
             for name, spec in specs.items()
-            if not isinstance(spec, Mapping | tuple)
+            if isinstance(spec, Field) and not spec.varies
         }
 
     def snapshot(self, extras: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from fastbuf.integrations.gymnasium.masks import AnyMask, Gpu, is_cuda_tensor, u
 from fastbuf.integrations.gymnasium.matching import Extras, end_episodes, lose_step
 from fastbuf.integrations.gymnasium.values import Info, ResetResult, SomeEnv, StepResult, copy_of
 from fastbuf.integrations.gymnasium.watch import Watch, watch_for
-from fastbuf.integrations.recording import Writer
+from fastbuf.integrations.recording import ADD_YOURSELF, Writer
+from fastbuf.nesting import leaves_of
 
 NEXT_STEP, SAME_STEP, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 
@@ -52,6 +53,11 @@ class Recorder:
     _base_mode: AutoresetMode | None = None
 
     def __init__(self, env: SomeEnv, buffer: Writer, count: int, mode: AutoresetMode | str | None) -> None:
+        if any(leaf.varies for leaf in leaves_of(buffer.fields["obs"])):
+            raise ValueError(
+                "record knows how values of varying length are batched only for Gymnasium's own vector envs. "
+                f"{ADD_YOURSELF}"
+            )
         self._mode = resets.find_mode(env, mode)
         self._env, self._count, self._extras = env, count, Extras(buffer)
         self._watch = watch_for(env, values.is_passive, count) if self._mode is SAME_STEP else None

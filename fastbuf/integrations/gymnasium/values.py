@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
 from fastbuf.arrays import Array, is_tensor
+from fastbuf.fields import Field, Spec, parts
 from fastbuf.integrations.recording import ADD_YOURSELF
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -104,12 +105,20 @@ def copy_of(value: object) -> Any:
     if isinstance(value, Mapping):
         return {key: copy_of(part) for key, part in value.items()}
     if isinstance(value, tuple):
-        return tuple(copy_of(part) for part in value)
+        return getattr(value, "_make", tuple)(copy_of(part) for part in value)  # a graph is a named tuple
     if isinstance(value, list):
         return [copy_of(part) for part in value]
     if hasattr(value, "detach"):  # torch cannot deepcopy a tensor that has a gradient
         return value.detach().clone()
     return copy.deepcopy(value)
+
+
+def with_lists(spec: Spec, batch: Any) -> Any:
+    """A vector env's tuples of values of varying length as lists, which no `Tuple` space is taken for."""
+    if isinstance(spec, Field):
+        return list(batch) if spec.varies else batch
+    listed = {key: with_lists(part, batch[key]) for key, part in parts(spec)}
+    return {**batch, **listed} if isinstance(spec, dict) else tuple(listed.values())
 
 
 def is_list(value: object) -> bool:

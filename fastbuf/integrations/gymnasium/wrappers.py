@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import Autoreset
 
 from fastbuf.envs import comes_from, read_env
+from fastbuf.fields import Spec
 from fastbuf.integrations.gymnasium import resets, values
 from fastbuf.integrations.gymnasium.finals import FinalObservations, is_trusted
 from fastbuf.integrations.gymnasium.masks import changed_rows, differ
@@ -21,6 +22,7 @@ from fastbuf.integrations.gymnasium.resets import OLD_KEY
 from fastbuf.integrations.gymnasium.simulators import Recorder
 from fastbuf.integrations.gymnasium.values import Mask, ResetResult, SomeEnv, StepResult, copy_of
 from fastbuf.integrations.recording import ADD_YOURSELF, ActT, ArrayT, ObsT, Writer
+from fastbuf.nesting import leaves_of
 
 
 def wrap(env: object, buffer: Writer, autoreset_mode: AutoresetMode | str | None) -> SomeEnv:
@@ -139,6 +141,7 @@ class RecordVectorEnv(Pausable, VectorWrapper, Generic[ObsT, ActT, ArrayT]):
     """Adds every real step of a vector env to `buffer`. Made by `fastbuf.record`."""
 
     _may_hide = False  # whether a wrapper may hide a flag on which the env resets. Older pickles lack it.
+    _varying: Spec | None = None  # the observation's spec, if a leaf varies in length
 
     def __init__(
         self, env: VectorEnv[ObsT, ActT, ArrayT], buffer: Writer, autoreset_mode: AutoresetMode | str | None
@@ -147,6 +150,8 @@ class RecordVectorEnv(Pausable, VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         check_buffer(buffer, env, env.num_envs, env.single_observation_space, env.single_action_space)
         self.buffer = buffer
         self._extras = Extras(buffer)
+        if any(leaf.varies for leaf in leaves_of(buffer.fields["obs"])):
+            self._varying = buffer.fields["obs"]
         self._mode = resets.find_mode(env, autoreset_mode)
         base = env.unwrapped
         self._atari = resets.AtariResets(base) if resets.is_atari(base) else None
@@ -203,6 +208,8 @@ class RecordVectorEnv(Pausable, VectorWrapper, Generic[ObsT, ActT, ArrayT]):
         )
         returned, reward, terminated, truncated, info = values.checked_step(result)
         next_obs = current = copy_of(returned)
+        if self._varying is not None:
+            next_obs = current = values.with_lists(self._varying, current)
         ended = values.endings(terminated, truncated)
         if self._atari is not None and (dummy is not None or ended is not None):
             # ALE's life_loss_info sets terminated without a reset, so its flags do not tell.
@@ -217,7 +224,7 @@ class RecordVectorEnv(Pausable, VectorWrapper, Generic[ObsT, ActT, ArrayT]):
             elif finals is not None:
                 raise ValueError(resets.UNEXPECTED_FINAL.format(self._mode, "final_obs"))
             elif (finals := values.info_column(info, OLD_KEY)) is not None:
-                _check_sub_envs(finals, returned, ended)
+                _check_sub_envs(finals, current, ended)
         self._obs, self._ended = current, ended
         if self._pauses:
             return result

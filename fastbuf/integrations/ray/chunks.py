@@ -9,7 +9,6 @@ import numpy as np
 
 from fastbuf import terms
 from fastbuf.arrays import Array
-from fastbuf.batch import Batch
 from fastbuf.fields import Field
 from fastbuf.frames import Framing
 from fastbuf.nesting import leaves_of, map_leaves
@@ -37,13 +36,13 @@ class ShardChunk(NamedTuple):
 
 
 def pack(
-    steps: Batch, fields: dict[str, Any], framings: Sequence[Framing]
+    steps: dict[str, Any], fields: dict[str, Any], framings: Sequence[Framing]
 ) -> tuple[list[Tape], dict[str, Any]]:
     """The tapes and the other fields of single steps."""
-    leaves = zip(leaves_of(steps.obs), leaves_of(steps.next_obs), framings, strict=True)
+    leaves = zip(leaves_of(steps["obs"]), leaves_of(steps["next_obs"]), framings, strict=True)
     others = {name: steps[name] for name in fields if name not in ("obs", "next_obs")}
-    if not steps.has_next.all():
-        others["has_next"] = steps.has_next
+    if not steps["has_next"].all():
+        others["has_next"] = steps["has_next"]
     return [
         _record(*sides)
         for obs, next_obs, framing in leaves
@@ -83,6 +82,8 @@ def _played(
         )
     ]
     count = len(data := stacks[0])
+    if field.varies:
+        return data.reshape(count)
     if framing.last:
         frames = np.ndarray((count, framing.frames, *framing.frame_shape(field.shape)), field.dtype, data)
         return np.concatenate(list(frames.swapaxes(0, 1)), -1)
@@ -96,7 +97,8 @@ def _record(obs: Array, next_obs: Array) -> Tape:
     depth = obs.shape[1]
     rows, frame = len(obs), obs[:1].nbytes // depth
     word = math.gcd(frame, 8)  # bytes are compared, not numbers: -0.0 is not 0.0, and NaN equals itself
-    obs, next_obs = (np.ndarray((rows, depth, frame // word), f"u{word}", side) for side in (obs, next_obs))
+    if obs.dtype != object:  # values of varying length are bytes already
+        obs, next_obs = (np.ndarray((rows, depth, frame // word), f"u{word}", x) for x in (obs, next_obs))
     fresh = np.ones(rows, bool)
     fresh[1:] = (obs[1:] != next_obs[:-1]).any((1, 2))
     unshifted = (obs[:, 1:] != next_obs[:, :-1]).any((1, 2))

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastbuf import arrays, checkpoint
 from fastbuf._core import core_of, totals
+from fastbuf._core.columns import stored_on_host
 from fastbuf._read.protocol import ReadPlan
 from fastbuf._storage import inputs
 from fastbuf._storage.batches import Window
@@ -282,6 +283,8 @@ class Shard:
         return self._columns(plan, batch, len(local))
 
     def column(self, name: str) -> Any:
+        if self._core.plan([name], target="host").batch.varying:
+            return stored_on_host(self._core, self._buffer.ids(), [name])[name]
         column = map_leaves(lambda leaf: arrays.as_array(name, leaf), self._buffer.column(name))
         return column + self._first_env if name == "env_id" else column
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbuf._core import seeds
-from fastbuf._core.mixing import scatter
+from fastbuf._core.columns import for_caller
+from fastbuf._core.mixing import delivering, scatter
 from fastbuf._core.source import Place, Source
 from fastbuf._delivery.leases import KeptMemory
 from fastbuf._delivery.upload import HostHandoff, host_handoff
@@ -31,7 +32,7 @@ from fastbuf.integrations.ray import draws, picks
 from fastbuf.integrations.ray.links import ShardLinks
 from fastbuf.integrations.ray.numbering import ROOM
 from fastbuf.integrations.ray.recipe import Recipe
-from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.nesting import find, leaves_of, map_leaves, part_at
 
 Parts = list[tuple[Array, dict[int, Array]]]  # slots in a batch, and the columns for them
 
@@ -105,7 +106,7 @@ class ShardedSource(Source[Steps]):
         if request.shape:
             _, numbers, sampled = self._generator
             self.set_state(draws=numbers + rows, sampled=sampled + rows, beta=betas[-1])
-        return plan.handoff.deliver(memory, shape, out)
+        return delivering(plan.handoff, batch).deliver(memory, shape, out)
 
     def _next_seed(self) -> int:
         return int(self.seeding.generator(*self._generator[:2]).bit_generator.random_raw() >> 1)
@@ -157,8 +158,9 @@ class ShardedSource(Source[Steps]):
 
     def _column(self, name: str) -> Any:
         each = self.ask_all("column", name)
-        leaves = zip(*map(leaves_of, each), strict=True)
-        return map_leaves(lambda _: np.concatenate(next(leaves)), each[0])
+        leaves, batch = zip(*map(leaves_of, each), strict=True), self.plan([name], target="host").batch
+        columns = part_at(batch.names, find(batch.names, name) or ())
+        return map_leaves(lambda c: for_caller(batch.fields[c], np.concatenate(next(leaves))), columns)
 
     def starts(self, window: Window | None) -> Array:
         return np.concatenate(self.ask_all("starts", window))
@@ -173,6 +175,11 @@ class ShardedSource(Source[Steps]):
 
     def update(self, ids: object, fields: Mapping[str, object]) -> None:
         ids, values = inputs.read_integers("ids", ids), (*ONLY_FIELDS, *self.schema.changes(fields))
+        for name in (self.layout.inputs[c].name for c in self.layout.varying if values[c] is not None):
+            raise ValueError(
+                f"{name} varies in length, and only its shard could tell whether a new value fits, after "
+                "this call has returned. Add the changed step as a new one."
+            )
         columns = inputs.convert(self.layout, values, ids.shape, partial=True)
         self._update(ids, {name: map_leaves(columns.__getitem__, self.batch.names[name]) for name in fields})
 
@@ -253,6 +260,8 @@ class ShardedSource(Source[Steps]):
 
 def _as_delivered(batch: BatchLayout, column: int, rows: Array) -> Array:
     """Shards send bfloat16 as float32."""
+    if rows.dtype == object:
+        return rows
     if batch.narrow and batch.fields[column].bfloat16 and rows.dtype == np.float32:
         rows = bfloat16.narrowed(rows)
     return np.ascontiguousarray(rows, batch.fields[column].dtype)

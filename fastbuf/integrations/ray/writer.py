@@ -11,6 +11,7 @@ import numpy as np
 from typing_extensions import Self
 
 from fastbuf._core import aliasing, core_of
+from fastbuf._core.columns import stored_on_host
 from fastbuf._storage import blocks, inputs
 from fastbuf._storage.layout import FIRST_OBS
 from fastbuf._storage.protocol import EACH_ENV
@@ -282,7 +283,7 @@ class ShardWriter:
             in_shard[envs].astype(np.int32),
             ended,
             *chunks.pack(
-                staging.get(ids, n_step=1, fields=[*recipe.fields, "has_next"]),
+                stored_on_host(core_of(staging), ids, [*recipe.fields, "has_next"]),
                 recipe.fields,
                 recipe.framings,
             ),

@@ -20,8 +20,9 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
+from fastbuf.backends.cpu.paged.queues import as_refs
 from fastbuf.backends.cpu.paged.shuffles import shuffle
-from fastbuf.backends.cpu.paged.structs import Paged, PagedLeaf, as_refs, paged_at
+from fastbuf.backends.cpu.paged.structs import Paged, PagedLeaf, paged_at
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 
 _PREFETCHED_BYTES = 512

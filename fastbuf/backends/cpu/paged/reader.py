@@ -17,6 +17,7 @@ from fastbuf.backends.cpu import helpers
 from fastbuf.backends.cpu.jobs import JOB_WORDS
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.paged import expanding
+from fastbuf.backends.cpu.paged.collating import joined
 from fastbuf.backends.cpu.paged.pages import FramePages
 from fastbuf.backends.cpu.plans import CpuPlan, Destination
 from fastbuf.backends.cpu.reader import CpuReader
@@ -34,7 +35,7 @@ class Expander:
 
     def expand(self, number: int, columns: Columns, draws: int, inner: int) -> None:
         """See `expanding.expand`."""
-        job = _Job()
+        job, _spare = _Job(), [joined(refs.view(np.uint8)) for refs in columns[::2]]
 
         def work(helps: bool = True) -> None:  # it keeps all that it needs, however late it runs
             scratch = np.empty(self._scratch[number], np.uint8)
@@ -56,7 +57,8 @@ class Expanding:
         # references.
         self._leaves = []
         for number, leaf in enumerate(expander.pages.leaves):
-            if sizes := [(c, batch.positions[c] * leaf.place.size) for c in batch.columns_of(leaf.place)]:
+            columns = [] if leaf.place.varies else batch.columns_of(leaf.place)
+            if sizes := [(c, batch.positions[c] * leaf.place.size) for c in columns]:
                 self._leaves.append((number, sizes))
 
     def take(self, shape: Shape, out: Batch | None) -> Any:
@@ -85,7 +87,8 @@ class PagedReader(CpuReader):
 
     def prepare(self, batch: BatchLayout) -> CpuPlan:
         plan = super().prepare(batch)
-        plan.destination = Expanding(plan.destination, batch, self._expander)
+        if any(self.layout.paged.values()):  # there are frames
+            plan.destination, plan.in_place = Expanding(plan.destination, batch, self._expander), False
         plan.shared_draws = max(plan.shared_draws, LONG_CALL_BYTES // (self.s.row_size * batch.width))
         return plan
 
