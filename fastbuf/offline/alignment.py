@@ -1,14 +1,16 @@
 """Decide which rows are steps, and where each step's two observations lie."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.offline import boundaries
-from fastbuf.offline.columns import RoleColumns, has_rows
+from fastbuf.offline import roles
+from fastbuf.offline.columns import NestedNames, RoleColumns, has_rows
 from fastbuf.offline.endings import Endings
-from fastbuf.offline.names import plain
+from fastbuf.offline.names import plain, role_of
+from fastbuf.offline.questions import Answer, Code, Questions, key
 from fastbuf.offline.report import count_dropped
 from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import NO_STEP, NO_SUCCESSOR, DatasetReport
@@ -20,10 +22,10 @@ ALIGNMENTS = {
     "dummy_row": "a row holds a step and the observation after it, and an episode's first is a dummy (DrQ)",
     "late_reward": "a row holds an observation, its action, and the previous step's reward (DreamerV3)",
 }
-_CHOOSE = "Pass " + "; or ".join(f"alignment={name!r} if {text}" for name, text in ALIGNMENTS.items()) + "."
 
 # Datasets with these columns have a row for each observation, and differ in which step shares it.
 _TELLTALES = {"discount", "discounts", "islast", "isfirst", "valids"}
+_MARKS = {"truncated", "done", "start", "episode", "segment", "ends", "lengths", "step"}
 
 
 class RowChoice(NamedTuple):
@@ -38,70 +40,117 @@ class RowChoice(NamedTuple):
     ends: Array
 
 
+def _answers(*alignments: str) -> list[Answer]:
+    return [({"alignment": name}, f"if {ALIGNMENTS[name]}") for name in alignments]
+
+
 def choose(
-    table: Table, columns: RoleColumns, ends: Endings, request: LoadOptions, inferred: list[str]
+    table: Table,
+    found: Mapping[str, NestedNames],
+    request: LoadOptions,
+    questions: Questions,
+    inferred: list[str],
 ) -> str | None:
-    """The alignment of these columns, or None if they include next observations."""
-    obs = columns["obs"]
-    rows, episodes = len(ends.last), len(ends.ends)
-    lengths = {"next_row": (rows, rows + 1), "extra_obs": (rows + episodes,)}
-    counts = f"{obs.name!r} has {obs.rows:,} rows for {rows:,} actions in {episodes:,} episodes"
-    if "next_obs" in columns:
+    """The alignment of the columns with these names, or None if they include next observations."""
+    if "next_obs" in found:
         if request.alignment:
-            name = columns["next_obs"].name
             raise ValueError(
-                f"alignment= is for data without next observations, but {name!r} holds them. "
+                f"alignment= is for data without next observations, but {found['next_obs']!r} holds them. "
                 "Leave it out, or ignore that column with keys={'next_obs': None}."
             )
         return None
-    if not rows and obs.rows <= max(episodes, 1):
+    if "obs" not in found and any(role_of(str(name)) == "next_obs" for name in table.tree):
+        return None
+    has_both = "obs" in found and "action" in found
+    obs, steps = (roles.rows_of(table.tree, found[role]) if has_both else 1 for role in ("obs", "action"))
+    # "next_row" may have been passed for other episodes, which lack their final observation.
+    if not steps or (table.alignment, request.alignment) == ("extra_obs", "next_row"):
         return "extra_obs"
-    if request.alignment:
-        if obs.rows not in lengths.get(request.alignment, (rows,)):
-            raise ValueError(f"{counts}, which does not fit alignment={request.alignment!r}. {_CHOOSE}")
-        return request.alignment
-    if rows and obs.rows == rows + episodes:
-        if not table.format:
+    chosen = request.alignment or table.alignment or ("extra_obs" if obs > steps else "next_row")
+    telltales = [
+        name for name, node in table.tree.items() if plain(str(name)) in _TELLTALES and has_rows(node)
+    ]
+    if not (request.alignment or table.alignment):
+        if telltales and chosen == "next_row":
+            questions.ask(
+                f"There are no next observations, and data with a column {telltales[0]!r} comes in more than "
+                "one alignment.",
+                *_answers("next_row", "final_row", "dummy_row", "late_reward"),
+            )
+        elif chosen == "next_row":
+            inferred.append("next_obs is the next row's observation (alignment='next_row').")
+        elif not table.format:
             inferred.append("Each episode has one more observation than steps (alignment='extra_obs').")
-        return "extra_obs"
-    if obs.rows == rows + 1:
-        raise ValueError(
-            f"{counts}, so the alignment is unclear. If the observation after an ending is the next "
-            "episode's first, pass alignment='next_row'. If all is one episode, which goes on after its "
-            "flags, pass alignment='extra_obs'."
+    is_marked = _MARKS & found.keys() or role_of(str(found.get("terminated"))) == "done"
+    is_delimited = table.format or table.ends is not None or request.is_episode or chosen == "extra_obs"
+    is_demo = request.listed and request.flags == "last"
+    if not (is_marked or is_delimited or is_demo or request.max_episode_steps):
+        flag = found.get("terminated")
+        questions.ask(
+            "Nothing marks time limits or episodes, so a reset could pass for a next observation.",
+            (
+                {"max_episode_steps": Code("math.inf")},
+                "if only a flag or the end of a source ends an episode",
+            ),
+            ({"max_episode_steps": Code("N")}, "for a time limit of N steps"),
+            key("truncated", flag or Code("NAME"), "if that column marks time limits"),
+            key("episode", Code("NAME"), "for a column of ids, or likewise 'start', 'step' or 'ends'"),
         )
-    if obs.rows != rows:
+    return chosen
+
+
+def dummies(chosen: str | None, columns: RoleColumns, request: LoadOptions, questions: Questions) -> Array:
+    """A bool for each row. In the alignment "dummy_row", a reward of NaN marks an episode's first."""
+    reward, none = columns.get("reward"), np.zeros(columns.rows, bool)
+    if reward is None or reward.dtype.kind != "f" or not reward.rows:
+        return none
+    if chosen == "dummy_row":
+        return np.concatenate([np.isnan(b).reshape(len(b), -1).all(axis=1) for b in reward.blocks()])
+    if chosen == "next_row" and not request.alignment and np.isnan(reward.read(0, 1)).all():
+        questions.ask(f"The first row of {reward.name!r} is NaN.", *_answers("next_row", "dummy_row"))
+    return none
+
+
+def check_one_episode(columns: RoleColumns, flagged: Array, questions: Questions) -> None:
+    """One further observation stands for one episode, in which flags may stay set but not be cleared."""
+    if (flagged[:-1] & ~flagged[1:]).any():
+        questions.ask(
+            f"{columns['obs'].name!r} has one more row than the steps, which have a flag in their midst.",
+            ({"alignment": "next_row"}, "if the observation after a flag is the next episode's first"),
+            ({"alignment": "extra_obs"}, "if all is one episode, which goes on after its flags"),
+        )
+
+
+def check(
+    chosen: str | None, columns: RoleColumns, episodes: int, request: LoadOptions, questions: Questions
+) -> None:
+    """Refuse a number of observations that does not fit."""
+    obs, rows = columns["obs"], columns.rows
+    fitting = {"next_row": (rows, rows + 1), "extra_obs": (rows + episodes,)}.get(chosen or "", (rows,))
+    if obs.rows in fitting or (not rows and obs.rows <= max(episodes, 1)):
+        return
+    counts = f"{obs.name!r} has {obs.rows:,} rows for {rows:,} actions in {episodes:,} episodes"
+    if obs.rows == rows + 1 and not request.alignment:
+        questions.ask(f"{counts}.", ({"alignment": "next_row"}, "if only the last has its final observation"))
+    elif request.alignment:
+        raise ValueError(f"{counts}, which does not fit alignment={chosen!r}: {ALIGNMENTS[str(chosen)]}.")
+    else:
         raise ValueError(
             f"{counts}: expected {rows:,}, or {rows + episodes:,} with each episode's final observation. Cut "
             "the columns to the same steps, or name others with keys=."
         )
-    if telltales := [n for n, node in table.tree.items() if plain(str(n)) in _TELLTALES and has_rows(node)]:
-        blank = boundaries.blank_rows(columns) if "mask" in columns else None
-        if blank is not None and np.array_equal(blank, np.roll(ends.last, 1)):
-            inferred.append(
-                "Each episode's first row, and no other, has zeros for action and reward, so it is a dummy "
-                "(alignment='dummy_row')."
-            )
-            return "dummy_row"
-        raise ValueError(
-            f"There are no next observations, and data with a column {telltales[0]!r} comes in more than one "
-            f"alignment. {_CHOOSE}"
-        )
-    inferred.append("next_obs is the next row's observation (alignment='next_row').")
-    marking = {"truncated", "done", "start", "episode", "ends", "lengths", "step"} & {*columns, *request.keys}
-    if not (marking or request.max_episode_steps or table.ends is not None):
-        inferred.append(
-            "No column marks time limits, so episodes are taken to end only where they terminate. If that is "
-            "wrong, pass max_episode_steps= or keys={'truncated': ...}."
-        )
-    return "next_row"
 
 
 def plan(
-    alignment: str | None, ends: Endings, obs_rows: int, keep_last: bool, report: DatasetReport
+    alignment: str | None,
+    endings: Endings,
+    ends: Array,
+    obs_rows: int,
+    keep_last: bool,
+    report: DatasetReport,
 ) -> RowChoice:
     """Apply an alignment, and report the rows that it drops."""
-    terminated, truncated, last, _ = ends
+    terminated, truncated, last = endings
     starts = np.roll(last, 1)
     keep = has_next = np.ones(len(last), bool)
     if alignment == "next_row":
@@ -119,4 +168,4 @@ def plan(
     elif alignment == "dummy_row":
         keep, starts = ~starts, np.roll(starts, 1)
     count_dropped(report, NO_SUCCESSOR if alignment == "next_row" else NO_STEP, len(keep) - int(keep.sum()))
-    return RowChoice(alignment, keep, starts, terminated, truncated, has_next, ends.ends)
+    return RowChoice(alignment, keep, starts, terminated, truncated, has_next, ends)

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -108,7 +108,7 @@ def columns_in(
     if inner is None:
         if next(counter) > MAX_LEAVES:
             raise ValueError(f"{name!r} is one of more than {MAX_LEAVES} arrays. Choose some with keys=.")
-        return _of_numbers(column_of(node, name))
+        return of_numbers(column_of(node, name))
     if not inner:
         raise ValueError(f"{name!r} is an empty group. Name the right column with keys=.")
     found = {key: columns_in(part, f"{name}/{key}", depth + 1, counter) for key, part in inner.items()}
@@ -161,7 +161,7 @@ def readable(node: object, name: str) -> Column | None:
         return None
 
 
-def _of_numbers(column: Column) -> Column:
+def of_numbers(column: Column) -> Column:
     if column.dtype.kind not in "biuf":
         raise _not_numbers(column.name, f"holds {column.dtype}, not numbers")
     if not column.shape:
@@ -284,3 +284,20 @@ def has_rows(node: object) -> bool:
     if children(node) is not None:
         return True
     return not (node is None or np.isscalar(node) or getattr(node, "shape", None) == ())
+
+
+def contents(tree: Tree) -> str:
+    """A sentence that lists the names in a tree, down to those in its groups, with the shapes at hand."""
+    nodes = [
+        item
+        for top, node in tree.items()
+        for item in (
+            [(f"{top}/{key}", part) for key, part in islice((children(node) or {}).items(), 41)]
+            or [(top, node)]
+        )
+    ]
+    shown = [
+        repr(name) + (f" {tuple(node.shape or ())}" if hasattr(node, "shape") else "")
+        for name, node in nodes[:40]
+    ]
+    return f"The data has {', '.join(shown) or 'no columns'}{' and more' * (len(nodes) > 40)}."

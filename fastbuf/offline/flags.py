@@ -1,12 +1,14 @@
 """Turn whichever flags a dataset has into `terminated` and `truncated`."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from fastbuf.arrays import Array
-from fastbuf.offline.columns import Column, RoleColumns
+from fastbuf.offline.columns import Column, NestedNames, RoleColumns
 from fastbuf.offline.names import FLAGS, plain
+from fastbuf.offline.questions import NAME, Questions, key
 from fastbuf.offline.steps import LoadOptions
 
 # A task may terminate on its last step by chance, but not every time.
@@ -22,72 +24,84 @@ class Flags(NamedTuple):
 
 
 def read_flags(
-    columns: RoleColumns, ends: Array | None, dummies: Array | None, request: LoadOptions, inferred: list[str]
+    columns: RoleColumns,
+    ends: Array | None,
+    dummies: Array,
+    request: LoadOptions,
+    questions: Questions,
+    inferred: list[str],
 ) -> Flags:
     """Flags on the rows that `dummies` marks are not read. What is worked out is added to `inferred`."""
     flags = {role: _for_each_step(columns, role, ends, dummies) for role in FLAGS if role in columns}
-    name = {role: repr(columns[role].name) for role in flags}
+    name = {role: columns[role].name for role in flags}
     if "truncated" in flags and plain(name.get("mask", "")).endswith(("notdone", "notdones")):
-        flags["done"], name["done"] = ~flags.pop("mask"), f"the opposite of {name['mask']}"
-    terminated, truncated, done = flags.get("terminated"), flags.get("truncated"), flags.get("done")
+        flags["done"], name["done"] = ~flags.pop("mask"), name["mask"]
+    never = np.zeros(columns.rows, bool)
+    terminated, truncated, done = (flags.get(role, never) for role in ("terminated", "truncated", "done"))
 
-    if "mask" in flags and terminated is None:
+    if "mask" in flags and "terminated" not in flags:
         terminated = ~flags["mask"]
-        inferred.append(f"A step is terminated where {name['mask']} is 0.")
+        inferred.append(f"A step is terminated where {name['mask']!r} is 0.")
     elif "mask" in flags and (differ := np.flatnonzero(flags["mask"] == terminated)).size:
-        raise ValueError(
-            f"{name['mask']} and {name['terminated']} disagree on whether row {differ[0]:,} is terminal. If "
-            f"{name['terminated']} marks every end of an episode, pass "
-            f"keys={{'done': {name['terminated']}}}. To ignore the other, pass keys={{'mask': None}}."
+        questions.ask(
+            f"{name['mask']!r} and {name['terminated']!r} disagree on whether row {differ[0]:,} is terminal.",
+            key("done", name["terminated"], "if that marks every end of an episode"),
+            key("mask", None, f"to ignore {name['mask']!r}"),
         )
-    if done is not None and terminated is None and truncated is not None:
-        if (truncated & ~done).any():
-            terminated = done
-            inferred.append(f"{name['done']} means terminated, since it leaves out {name['truncated']}.")
-        else:
-            terminated = done & ~truncated
-            inferred.append(
-                f"A step is terminated where {name['done']} is set and {name['truncated']} is not."
-            )
-    if terminated is None:
-        terminated = np.zeros(columns.rows, bool)
-    if done is not None and truncated is None and "truncated" not in request.keys:
+    elif flags.keys() == {"done", "truncated"}:
+        terminated = done & ~truncated
+        inferred.append(
+            f"A step is terminated where {name['done']!r} ends it and {name['truncated']!r} is 0."
+        )
+        if "done" not in request.keys and (truncated & ~done).any() and (truncated & done).any():
+            _ask_what_done_is(name, questions)
+    if "done" in flags and "truncated" not in {*flags, *request.keys}:
         truncated = done & ~terminated
-        inferred.append(f"A step is truncated where {name['done']} is set and it is not terminated.")
-    if truncated is None:
-        truncated = np.zeros(columns.rows, bool)
+        inferred.append(f"A step is truncated where {name['done']!r} is set and it is not terminated.")
 
     is_guess = "terminated" in flags and "terminated" not in request.keys
     if is_guess and np.count_nonzero(truncated) >= _ENOUGH_TRUNCATIONS and terminated[truncated].all():
         inferred.append(
-            f"{name['terminated']} is set on every truncated step, whose discount is therefore 0. If it "
-            f"marks either ending, pass keys={{'done': {name['terminated']}}}."
+            f"{name['terminated']!r} is set on every truncated step, whose discount is therefore 0. If it "
+            f"marks either ending, pass keys={{'done': {name['terminated']!r}}}."
         )
-    return Flags(terminated, truncated, terminated | truncated | (False if done is None else done))
+    return Flags(terminated, truncated, terminated | truncated | done)
 
 
-def check_meaning(columns: RoleColumns, request: LoadOptions) -> None:
-    """Refuse flags that do not tell a terminal state from a time limit, unless `keys=` does."""
-    present = {role for role in columns if role in FLAGS}
+def _ask_what_done_is(name: dict[str, str], questions: Questions) -> None:
+    problem = f"{name['done']!r} ends some of the steps that {name['truncated']!r} marks, and not others."
+    if "mask" in name:
+        raise ValueError(f"{problem} Give the data a column 'terminals'.")
+    questions.ask(
+        problem,
+        key("done", name["done"], "if no truncated step is terminated"),
+        key("terminated", name["done"], "if it marks terminal states alone"),
+    )
+
+
+def check_meaning(found: Mapping[str, NestedNames], request: LoadOptions, questions: Questions) -> None:
+    """Ask about flags that do not tell a terminal state from a time limit, unless `keys=` does."""
+    present = {role: name for role, name in found.items() if role in FLAGS}
     if "terminated" in request.keys:
         return
     # OGBench, the main user of final rows, has `terminals` for episodes that merely stop.
-    lone_terminals = present == {"terminated"} and plain(columns["terminated"].name) == "terminals"
-    if present == {"done"} or (lone_terminals and request.alignment == "final_row"):
-        name = repr(columns[present.pop()].name)
-        raise ValueError(
-            f"{name} is the only flag, so it may mark terminal states, time limits or both. Pass "
-            f"keys={{'terminated': {name}}} if nothing can follow these steps (discount 0), or "
-            f"keys={{'truncated': {name}}} if they were cut short."
+    lone_terminals = len(present) == 1 and plain(str(present.get("terminated"))) == "terminals"
+    if present.keys() == {"done"} or (lone_terminals and request.alignment == "final_row"):
+        (name,) = present.values()
+        questions.ask(
+            f"{name!r} is the only flag, so it may mark terminal states, time limits or both.",
+            key("terminated", name, "if nothing can follow these steps (discount 0)"),
+            key("truncated", name, "if they were cut short"),
         )
-    if not present or (present == {"truncated"} and "truncated" not in request.keys):
-        raise ValueError(
-            "No column says which steps are terminal. Name it with keys={'terminated': ...}, or pass "
-            "keys={'terminated': None} if none is."
+    elif not present or (present.keys() == {"truncated"} and "truncated" not in request.keys):
+        questions.ask(
+            "No column says which steps are terminal.",
+            key("terminated", None, "if none is"),
+            key("terminated", NAME, "with the name of one that does"),
         )
 
 
-def _for_each_step(columns: RoleColumns, role: str, ends: Array | None, dummies: Array | None) -> Array:
+def _for_each_step(columns: RoleColumns, role: str, ends: Array | None, dummies: Array) -> Array:
     column, rows = columns[role], columns.rows
     if ends is None or (column.rows == rows and (column.rows != len(ends) or np.diff(ends, prepend=0).all())):
         return read_bools(column, role, dummies)
@@ -111,8 +125,8 @@ def read_bools(column: Column, role: str, dummies: Array | None = None) -> Array
     flags, start = np.empty(column.rows, bool), 0
     for block in column.blocks():
         values = block.reshape(-1)
-        if dummies is not None:
-            values = np.where(dummies[start : start + len(values)], role == "mask", values)
+        if dummies is not None and (skipped := dummies[start : start + len(values)]).any():
+            values = np.where(skipped, role == "mask", values)
         if values.dtype != bool and (bad := np.flatnonzero((values != 0) & (values != 1))).size:
             raise ValueError(
                 f"{column.name!r} was taken for {role}, which is 0 or 1, but row {start + bad[0]:,} holds "

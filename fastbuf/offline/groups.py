@@ -27,6 +27,7 @@ from fastbuf.offline.columns import (
     leaves_in,
 )
 from fastbuf.offline.containers import hdf5
+from fastbuf.offline.questions import Questions
 from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import listing
 
@@ -156,11 +157,10 @@ def _survey(
             tree = dict(episodes.tree(label).items())
             if _is_unused(tree, request):
                 continue
-            try:
-                found = roles.resolve_names(replace(like, tree=tree, ends=np.zeros(0, int)), request)
-            except ValueError as error:
-                error.add_note(f"In the episode {label!r}.")
-                raise
+            questions = Questions()
+            found = roles.resolve_names(replace(like, tree=tree, ends=np.zeros(0, int)), request, questions)
+            if not {"obs", "action"} <= found.keys():
+                raise ValueError(questions.message(f"The episode {label!r}", tree))
             wanted = ["action"] if "next_obs" in found else ["action", "obs"]
             probes[keys] = [_first_leaf(tree, found[role]) for role in wanted]
         steps, *obs = (_column(episodes, label, name, rows=True).rows for name in probes[keys])

@@ -1,6 +1,7 @@
 """`load_dataset`: check the options, and fill a buffer from a source."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,8 +12,10 @@ import numpy as np
 from fastbuf._storage.schema import read_reward
 from fastbuf._util import options
 from fastbuf.fields import Spec, read_named_specs, read_spec
-from fastbuf.offline import names
+from fastbuf.nesting import map_leaves
+from fastbuf.offline import formats, names
 from fastbuf.offline.alignment import ALIGNMENTS
+from fastbuf.offline.axes import AXES
 from fastbuf.offline.endings import FLAG_MODES
 from fastbuf.offline.fill import fill
 from fastbuf.offline.progress import bar
@@ -26,10 +29,12 @@ from fastbuf.report import OVER_CAPACITY, DatasetWarning
 def load_dataset(
     source: object,
     *,
+    format: str | None = None,
     capacity: float | None = None,
     keys: Mapping[str, object] | None = None,
     alignment: str | None = None,
-    max_episode_steps: int | None = None,
+    max_episode_steps: float | None = None,
+    axes: Sequence[str] | None = None,
     observation_space: object = None,
     action_space: object = None,
     extras: Mapping[str, object] | Sequence[str] | None = None,
@@ -50,15 +55,20 @@ def load_dataset(
             TensorDict, a DataFrame, an Arrow table, a Minari dataset, a Stable-Baselines3 replay buffer, or
             an iterable of any of these or of single transitions. The layouts of robomimic, LeRobot, TorchRL
             and others are recognised.
+        format: Read it as this format, such as `"ogbench"`, or with `"d4rl"` as plain columns. Without it,
+            only names, shapes and metadata choose one.
         capacity: By default, the number of steps. A smaller one keeps the newest.
         keys: The columns whose names are not recognised, as `{role: name}`. The roles are `obs`, `action`,
             `reward`, `next_obs`, `terminated`, `truncated`, `done` (either), `mask` (0 if terminated),
-            `has_next`, `start`, `episode` (an id), `step` (a count within the episode), and with a row for
-            each episode `ends` (cumulative) or `lengths`. None says that there is no such column. The names
-            in `extras` may be mapped too.
+            `has_next`, `start`, `episode` and `env` (ids), `segment` (an id that may be used again), `step`
+            (a count or clock), with a row for each episode `ends` (cumulative) or `lengths`, and a saved
+            ring's `size` and `cursor`. None says that there is no such column, and a list joins several into
+            a vector. The names in `extras` may be mapped too.
         alignment: Where next observations are if they have no column: `"next_row"`, `"extra_obs"`,
             `"final_row"`, `"dummy_row"` or `"late_reward"`.
-        max_episode_steps: The time limit, for data that does not mark it.
+        max_episode_steps: The time limit, for data that does not mark it, or `math.inf` if there is none.
+        axes: What the first axes of the arrays count: `("episode", "step")`, `("env", "step")`,
+            `("step", "env")` or `("step",)`.
         observation_space: The spec to store observations as. By default the source's space, or else the
             column's shape and dtype.
         action_space: The same for actions.
@@ -74,7 +84,7 @@ def load_dataset(
         **buffer_options: For `ReplayBuffer`, such as `n_step`, `frame_stack`, `compress` or `backend`.
 
     Raises:
-        ValueError: The data is damaged or ambiguous. The message names the option that settles it.
+        ValueError: The data is damaged or ambiguous. One message gives the arguments for each reading.
     """
     if unknown := sorted(buffer_options.keys() - inspect.signature(ReplayBuffer).parameters.keys()):
         raise TypeError(f"{unknown[0]!r} is an option of neither load_dataset nor ReplayBuffer")
@@ -93,13 +103,18 @@ def load_dataset(
             )
             raise
 
+    given = names.read_keys({} if keys is None else keys, wanted or ())
+    no_limit = isinstance(max_episode_steps, float) and max_episode_steps == math.inf
     request = LoadOptions(
-        keys=names.read_keys({} if keys is None else keys, wanted or ()),
+        format=None if format is None else formats.read_name(format),
+        keys=map_leaves(lambda name: tuple(name) if isinstance(name, list) else name, given),
+        vectors=given,
+        axes=_read_axes(axes),
         extras=wanted,
         obs=None if observation_space is None else read_spec(observation_space, "obs"),
         action=None if action_space is None else read_spec(action_space, "action"),
         alignment=None if alignment is None else options.choice("alignment", alignment, ALIGNMENTS),
-        max_episode_steps=_count("max_episode_steps", max_episode_steps),
+        max_episode_steps=math.inf if no_limit else _count("max_episode_steps", max_episode_steps),
         capacity=size,
         episodes=_text("episodes", episodes, "data/demo_*"),
         split=_text("split", split, "train"),
@@ -131,6 +146,13 @@ def _text(name: str, value: object, example: str) -> str | None:
     if value is None or isinstance(value, str):
         return value
     raise TypeError(f"{name} must be a string such as {example!r}, but got {options.brief(value)}")
+
+
+def _read_axes(axes: object) -> tuple[str, ...]:
+    is_names = isinstance(axes, list | tuple) and all(isinstance(name, str) for name in axes)
+    if axes is not None and not (is_names and isinstance(axes, Sequence) and tuple(axes) in AXES):
+        raise ValueError(f"axes must be {' or '.join(map(str, AXES))}, but got {options.brief(axes)}")
+    return tuple(axes) if isinstance(axes, Sequence) else ()
 
 
 def _read_extras(extras: object) -> "dict[str, Spec | None]":

@@ -8,11 +8,13 @@ from fastbuf._core.export import EXTRAS_GROUP as EXTRAS_GROUP
 from fastbuf._util.options import brief
 from fastbuf.fields import MAX_DEPTH, MAX_LEAVES, parts
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline.columns import NestedNames, Tree, children, find, has_rows
+from fastbuf.offline.columns import NestedNames, Tree, children, contents, find, has_rows
+from fastbuf.offline.questions import Questions, key
 from fastbuf.offline.steps import LoadOptions
 from fastbuf.report import listing
 
 INFO_GROUPS = ("infos", "info")
+RING = ("size", "cursor")
 FLAGS = ("terminated", "truncated", "done", "mask")
 
 _OBS_FAMILIES = ("obs obses observation", "state s")
@@ -30,7 +32,12 @@ def _spellings(words: str) -> frozenset[str]:
 
 
 def _next_spellings(stems: Collection[str]) -> frozenset[str]:
-    return frozenset(pattern.format(stem) for pattern in _NEXT_PATTERNS for stem in stems)
+    return frozenset(
+        pattern.format(stem)
+        for pattern in _NEXT_PATTERNS
+        for stem in stems
+        if pattern != "{}2" or stem.isalpha()
+    )
 
 
 # For each role, sets of spellings. A later set counts only if no column matches an earlier one.
@@ -44,43 +51,53 @@ _ROLES: dict[str, list[Collection[str]]] = {
     "done": [_spellings("done donesfloat islast"), {"d", "nextdone"}, {"episodeterminals"}],
     "mask": [{"masks"}, _spellings("discount"), {"notdonesnomax"}, _spellings("notdone")],
     "start": [_spellings("episodestart isfirst")],
-    "episode": [_spellings("episodeid episodeindex episodeidx trajid trajectoryid"), {"episode"}],
+    "episode": [
+        _spellings("episodeid episodeindex episodeidx trajid trajectoryid"),
+        {"episode"},
+        {"episodenum", "episodenumber", "epid", "epidx", "trajidx", "trajindex", "demoid", "rolloutid"},
+    ],
+    "env": [_spellings("envid envindex envidx")],
     "ends": [_spellings("episodeend")],
     "lengths": [_spellings("episodelength trajlength")],
     "step": [],
     "has_next": [{"hasnext"}],
 }
+_KEYS = (*_ROLES, "segment", *RING)
 
 
 @lru_cache(maxsize=1024)
 def role_of(name: str) -> str | None:
-    if name in _ROLES:
+    if name in _ROLES and name != "env":
         return name
     return next((role for role, sets in _ROLES.items() if any(plain(name) in s for s in sets)), None)
 
 
-def read_keys(keys: object, extras: Collection[str]) -> "dict[str, NestedNames | None]":
+def read_keys(keys: object, extras: Collection[str]) -> dict[str, object]:
     """`keys=` with each role under its own name, and each of the `extras` as "extras/name"."""
     if not isinstance(keys, Mapping):
         raise TypeError(f"keys must be a dict such as {{'obs': 'my_column'}}, but got {brief(keys)}")
     read = {}
-    for key, names in keys.items():
-        if not isinstance(key, str) or not (names is None or _are_names(names)):
+    for given, names in keys.items():
+        if not isinstance(given, str) or not (names is None or _are_names(names)):
             raise TypeError(
-                "keys must map a role to a column's name, to a dict or tuple of names, or to None, but got "
-                f"{brief(key)}: {brief(names)}"
+                "keys must map a role to a column's name, to a dict, tuple or list of names, or to None, but "
+                f"got {brief(given)}: {brief(names)}"
             )
-        role = f"{EXTRAS_GROUP}/{key}" if key in extras else role_of(key)
+        role = f"{EXTRAS_GROUP}/{given}" if given in extras else given if given in _KEYS else role_of(given)
         if role is None:
             swap = isinstance(names, str) and role_of(names)
-            fix = f"Write {names!r}: {key!r}" if swap else f"For an extra, also pass extras=[{key!r}]"
+            fix = f"Write {names!r}: {given!r}" if swap else f"For an extra, also pass extras=[{given!r}]"
             raise ValueError(
-                f"keys maps a role to a column, but {key!r} is none of {listing(list(_ROLES))}. {fix}."
+                f"keys maps a role to a column, but {given!r} is none of {listing(list(_KEYS))}. {fix}."
             )
         if role in read:
-            raise ValueError(f"keys names {role} twice, the second time as {key!r}. Keep one.")
+            raise ValueError(f"keys names {role} twice, the second time as {given!r}. Keep one.")
         read[role] = names
     return read
+
+
+def _is_list_of_names(node: object) -> bool:
+    return isinstance(node, list) and bool(node) and all(isinstance(name, str) for name in node)
 
 
 def _are_names(names: object) -> bool:
@@ -88,6 +105,7 @@ def _are_names(names: object) -> bool:
     level, count = [names], 0
     for _ in range(MAX_DEPTH + 1):
         groups = [node for node in level if isinstance(node, dict | tuple) and node]
+        level = [str(node) if _is_list_of_names(node) else node for node in level]
         strings = [node for node in level if isinstance(node, str)]
         if len(groups) + len(strings) < len(level):
             return False
@@ -98,9 +116,11 @@ def _are_names(names: object) -> bool:
     return not level
 
 
-def assign(tree: Tree, request: LoadOptions, known: Collection[str] = ()) -> dict[str, NestedNames]:
+def assign(
+    tree: Tree, request: LoadOptions, questions: Questions, known: Collection[str] = ()
+) -> dict[str, NestedNames]:
     """The names of the columns for each role that has any, and for each extra, as "extras/name"."""
-    names = {role: given for role, given in request.keys.items() if given is not None}
+    names = {role: given for role, given in request.keys.items() if given is not None and role not in RING}
     for role, given in names.items():
         for name in leaves_of(given):
             if find(tree, name) is None:
@@ -108,22 +128,22 @@ def assign(tree: Tree, request: LoadOptions, known: Collection[str] = ()) -> dic
                     f"keys gives {name!r} for {role}, but there is no such column. Write each entry as "
                     f"{{role: column}}. {contents(tree)}"
                 )
-    taken = {*known, *leaves_of(names)}
-    free = [
-        name for name, node in tree.items() if isinstance(name, str) and name not in taken and has_rows(node)
-    ]
+    taken = {*leaves_of(names)}
+    unused = [n for n, node in tree.items() if isinstance(n, str) and n not in taken and has_rows(node)]
+    taken |= {*known}
+    free = [name for name in unused if name not in taken]
     for role, sets in _ROLES.items():
         if role in request.keys:
             continue
         if role == "next_obs":
-            found = _successors(tree, names.get("obs"), free)
+            found = _successors(tree, names.get("obs"), unused, free, questions)
         else:
-            found = _only(role, next(filter(None, (_among(free, s) for s in sets)), []))
+            found = _only(role, next(filter(None, (_among(free, s) for s in sets)), []), questions)
         if found is not None:
             names[role] = found
     if "truncated" not in {*names, *request.keys}:  # where old Gym reports a time limit
         tops = [_as_spelled(tree, group) for group in INFO_GROUPS]
-        inner = (f"{top}/{key}" for top in tops for key in children(tree.get(top)) or ())
+        inner = (f"{top}/{name}" for top in tops for name in children(tree.get(top)) or ())
         if found := next(
             (n for n in inner if plain(n).endswith("timelimittruncated") and n not in taken), None
         ):
@@ -140,16 +160,16 @@ def _among(names: list[str], spellings: Collection[str]) -> list[str]:
     return [name for name in names if plain(name) in spellings]
 
 
-def _only(role: str, candidates: list[str]) -> str | None:
+def _only(role: str, candidates: list[str], questions: Questions) -> str | None:
     if len(candidates) > 1:
-        raise ValueError(
-            f"{listing(candidates)} could each be {role}. Choose one, as in "
-            f"keys={{{role!r}: {candidates[0]!r}}}."
-        )
+        answers = (key(role, name, "for that one") for name in candidates)
+        questions.ask(f"{listing(candidates)} could each be {role}.", *answers)
     return candidates[0] if candidates else None
 
 
-def _successors(tree: Tree, obs: "NestedNames | None", free: list[str]) -> "NestedNames | None":
+def _successors(
+    tree: Tree, obs: "NestedNames | None", unused: list[str], free: list[str], questions: Questions
+) -> "NestedNames | None":
     """The columns that follow these very observations: `next_state` does not follow `obs` beside `state`."""
     if obs is None:
         return None
@@ -159,7 +179,8 @@ def _successors(tree: Tree, obs: "NestedNames | None", free: list[str]) -> "Nest
             return nested
         top, slash, rest = name.partition("/")
         stems = next((s for s in _ROLES["obs"] if plain(top) in s), {plain(top)})
-        found = _only("next_obs", _among(free, _next_spellings(stems)))
+        others = unused if re.search(r"\d", top) else free  # a numbered column follows a numbered one
+        found = _only("next_obs", _among(others, _next_spellings(stems)), questions)
         return found + slash + rest if found and find(tree, found + slash + rest) is not None else None
 
     found: NestedNames = map_leaves(successor, obs)
@@ -171,7 +192,8 @@ def _successors(tree: Tree, obs: "NestedNames | None", free: list[str]) -> "Nest
             "keys={'next_obs': ...}, or use none with keys={'next_obs': None}."
         )
     others = [name for name in free if role_of(name) == "obs" and name not in leaves_of(obs)]
-    return None if others else _only("next_obs", [name for name in free if role_of(name) == "next_obs"])
+    candidates = [] if others else [name for name in free if role_of(name) == "next_obs"]
+    return _only("next_obs", candidates, questions)
 
 
 def _extras(tree: Tree, request: LoadOptions) -> dict[str, str]:
@@ -194,13 +216,3 @@ def _extras(tree: Tree, request: LoadOptions) -> dict[str, str]:
                 f"keys={{{extra!r}: ...}}, or give its Field a default. {contents(tree)}"
             )
     return names
-
-
-def contents(tree: Tree) -> str:
-    """A sentence that lists the names in a tree, down to those in its groups."""
-    names = [
-        name
-        for top, node in tree.items()
-        for name in ([f"{top}/{key}" for key in children(node) or ()] or [top])
-    ]
-    return f"The data has {listing(names, 40)}." if names else "The data has no columns."

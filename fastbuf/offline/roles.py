@@ -1,14 +1,17 @@
 """Find a table's column for each role, and check that together they can be steps."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from fastbuf.arrays import squeezed
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline import boundaries, names
+from fastbuf.offline import flags, names, views
 from fastbuf.offline.columns import (
+    Column,
     NestedColumns,
     NestedNames,
     RoleColumns,
@@ -20,10 +23,12 @@ from fastbuf.offline.columns import (
     readable,
 )
 from fastbuf.offline.names import FLAGS
+from fastbuf.offline.questions import NAME, Questions, key
 from fastbuf.offline.steps import LoadOptions, Table
 
 EXTRA = f"{names.EXTRAS_GROUP}/"
-_ONE_NUMBER = ("reward", *FLAGS, "start", "episode", "step", "ends", "lengths", "has_next")
+_IDS = ("episode", "env", "segment")
+_ONE_NUMBER = ("reward", *FLAGS, *_IDS, "start", "step", "ends", "lengths", "has_next")
 
 
 def with_format(request: LoadOptions, table: Table) -> LoadOptions:
@@ -44,63 +49,96 @@ def episode_flags(tree: Tree, request: LoadOptions) -> list[str]:
     nodes = {name: find(tree, name) for name in given}
     if any(map(has_rows, nodes.values())):
         return []
-    scalars = {name: readable(node, name) for name, node in nodes.items()}
-    return [name for name, one in scalars.items() if one and one.whole()[0] in (0, 1)]
+    # `timeout=1000` is a setting, so a number counts only where the name cannot mean one.
+    scalars = {name: one.dtype.kind for name, node in nodes.items() if (one := readable(node, name))}
+    kinds = {name: "b" if names.plain(name).startswith("timeout") else "biuf" for name in scalars}
+    return [name for name, kind in scalars.items() if kind in kinds[name] or name in request.keys.values()]
 
 
-def resolve(table: Table, request: LoadOptions) -> tuple[dict[str, NestedNames], RoleColumns]:
-    """The names and the columns for each role, and for each extra as "extras/name"."""
-    tree, found = table.tree, resolve_names(table, request)
-    _drop_lookalikes(tree, found, request, _rows(tree, found["action"]))
+def resolve_names(table: Table, request: LoadOptions, questions: Questions) -> dict[str, NestedNames]:
+    """The names for each role, and for each extra as "extras/name"."""
+    tree, found = table.tree, names.assign(table.tree, request, questions, table.known)
+    for role in ("obs", "action"):
+        if role not in found:
+            answers = [key(role, NAME, "with its name, or a list of names for a vector")]
+            if role == "obs" and "action" not in found and table.ends is None:
+                answers.append(({"episodes": "runs/*"}, "alone, if each episode has a group under 'runs'"))
+            questions.ask(f"No column was found for {role}.", *answers)
+    if "action" in found:
+        _drop_lookalikes(tree, found, request, rows_of(tree, found["action"]))
+    if "reward" not in {*found, *request.keys} and not table.format:
+        answers = [key("reward", None, "to store zeros"), key("reward", NAME, "with its name")]
+        if found.get("terminated") == "terminals":
+            answers.append(
+                ({"format": "ogbench"}, "alone, if it is OGBench's, whose terminals are time limits")
+            )
+        questions.ask("No column was found for reward.", *answers)
+    if not table.format or found.keys() & {"terminated", "done", "mask"}:
+        flags.check_meaning(found, request, questions)
+    return found
 
+
+def columns_of(table: Table, found: Mapping[str, NestedNames], request: LoadOptions) -> RoleColumns:
     def column(role: str, name: str) -> NestedColumns:
-        node = find(tree, name)
-        if role == "episode" and (ids := readable(node, name)) and ids.shape:
+        node = find(table.tree, name)
+        if role in _IDS and (ids := readable(node, name)) and ids.shape:
             return ids  # they may be text
         return columns_in(node, name)
 
-    columns = RoleColumns({role: map_leaves(partial(column, role), given) for role, given in found.items()})
-    _check_shapes(columns, table, request)
-    return found, columns
+    def vector(parts: NestedColumns) -> Column:
+        leaves = list(leaves_of(parts))
+        return views.side_by_side(leaves, " + ".join(leaf.name for leaf in leaves))
+
+    nested = {role: map_leaves(partial(column, role), given) for role, given in found.items()}
+    return RoleColumns(
+        {role: _at_lists(_as_given(role, request), part, vector) for role, part in nested.items()}
+    )
 
 
-def _rows(tree: Tree, given: NestedNames) -> int:
-    """The length of the first column under these names."""
+def as_keys(found: Mapping[str, NestedNames], request: LoadOptions) -> dict[str, object]:
+    """The names in the form that `keys=` takes."""
+    return {
+        role.removeprefix(EXTRA): _at_lists(_as_given(role, request), n, list) for role, n in found.items()
+    }
+
+
+def _as_given(role: str, request: LoadOptions) -> object:
+    return request.vectors.get("obs" if role == "next_obs" and role not in request.keys else role)
+
+
+def _at_lists(given: object, nested: Any, change: Callable[[Any], object]) -> Any:
+    """`nested`, with `change` applied to each tuple that was a list in `keys=`."""
+    if isinstance(given, list) and isinstance(nested, tuple):
+        return change(nested)
+    if isinstance(given, dict) and isinstance(nested, dict):
+        return {name: _at_lists(given.get(name), part, change) for name, part in nested.items()}
+    if isinstance(given, tuple) and isinstance(nested, tuple):
+        return tuple(_at_lists(*pair, change) for pair in zip(given, nested, strict=True))
+    return nested
+
+
+def first_column(tree: Tree, given: NestedNames) -> Column:
     name = next(leaves_of(given))
-    return int(next(leaves_of(columns_in(find(tree, name), name))).rows)
+    first: Column = next(leaves_of(columns_in(find(tree, name), name)))
+    return first
 
 
-def resolve_names(table: Table, request: LoadOptions) -> dict[str, NestedNames]:
-    """The names for each role. Those that every dataset needs must be there."""
-    found = names.assign(table.tree, request, table.known)
-    for role in ("obs", "action"):
-        if role not in found:
-            fix = f"Name it with keys={{{role!r}: ...}}."
-            if "obs" not in found and "action" not in found and table.ends is None:
-                fix += " If each episode has a group, name those, as in episodes='runs/*'."
-            raise ValueError(f"No column was found for {role}. {fix} {names.contents(table.tree)}")
-    if "reward" not in {*found, *request.keys} and not table.format:
-        fix = "Name it with keys={'reward': ...}, or store zeros with keys={'reward': None}."
-        if found.get("terminated") == "terminals":
-            rows = "" if "next_obs" in found else "alignment='final_row', "
-            fix += f" For OGBench data, pass {rows}keys={{'reward': None, 'truncated': 'terminals'}}."
-        raise ValueError(f"No column was found for reward. {fix} {names.contents(table.tree)}")
-    return found
+def rows_of(tree: Tree, given: NestedNames) -> int:
+    return first_column(tree, given).rows
 
 
 def _drop_lookalikes(tree: Tree, found: dict[str, NestedNames], request: LoadOptions, rows: int) -> None:
     """Forget guesses that only have the name of a role: action masks, or one id for each episode."""
-    for role in ("ends", "lengths", "episode", "truncated", "mask"):
+    for role in ("ends", "lengths", "episode", "env", "truncated", "mask"):
         if not isinstance(name := found.get(role), str) or role in request.keys:
             continue
         column, word = readable(find(tree, name), name), names.plain(name)
         each_step = column is not None and column.is_one_for_each_of(rows)
-        if role in ("ends", "lengths"):
-            fits = column is not None and boundaries.as_ends(column, role, rows) is not None
-            is_free = role == "ends" and not fits and "done" not in {*found, *request.keys}
-            if is_free and column and each_step and np.isin(column.whole(), (0, 1)).all():
-                found["done"] = name  # a flag of that name
-        elif role == "episode":
+        if role in ("ends", "lengths"):  # with a row for each step, these are a flag and a statistic
+            fits = not each_step or (rows == 1 and column is not None and column.dtype != bool)
+            if role == "ends" and not fits and "done" not in {*found, *request.keys}:
+                found["done"] = name
+        elif role in _IDS:
             fits = each_step
         elif role == "truncated":
             fits = each_step or "/" not in name
@@ -113,7 +151,7 @@ def _drop_lookalikes(tree: Tree, found: dict[str, NestedNames], request: LoadOpt
             del found[role]
 
 
-def _check_shapes(columns: RoleColumns, table: Table, request: LoadOptions) -> None:
+def check_shapes(columns: RoleColumns, table: Table, request: LoadOptions) -> None:
     """Beside a row for each step there may be one for each observation, or for each episode."""
     obs, actions = columns["obs"], columns["action"]
     delimited = table.ends is not None or "ends" in columns or "lengths" in columns
@@ -124,8 +162,9 @@ def _check_shapes(columns: RoleColumns, table: Table, request: LoadOptions) -> N
             got = f"has shape {column.shape}" if column is part else "is one of a group"
             raise ValueError(
                 f"{role} is one number for each step, but {column.name!r} {got}. Name another column with "
-                f"keys={{{role!r}: ...}}. If an axis counts envs or episodes, pass a list with a dict for "
-                "each." + " For a vector of rewards, pass reward_space." * (role == "reward")
+                f"keys={{{role!r}: ...}}. If an axis counts envs or episodes, name it with axes=."
+                + " For a vector of rewards, pass reward_space."
+                * (role == "reward")
             )
         if role in ("ends", "lengths", "start") or (role in FLAGS and delimited):
             continue  # checked as they are read
@@ -149,10 +188,10 @@ def _check_shapes(columns: RoleColumns, table: Table, request: LoadOptions) -> N
 
 def as_one_episode(table: Table, request: LoadOptions) -> Table:
     """A table whose only flags are scalars is one episode, and they belong to its last step."""
-    if table.ends is not None or not (flags := episode_flags(table.tree, request)):
+    if table.ends is not None or not (scalars := episode_flags(table.tree, request)):
         return table
-    actions = names.assign(table.tree, replace(request, extras={}), table.known).get("action")
+    actions = names.assign(table.tree, replace(request, extras={}), Questions(), table.known).get("action")
     if actions is None:
         return table
-    lifted = {name: column_of(find(table.tree, name), name).whole() for name in flags}
-    return replace(table, tree={**table.tree, **lifted}, ends=np.array([_rows(table.tree, actions)]))
+    lifted = {name: column_of(find(table.tree, name), name).whole() for name in scalars}
+    return replace(table, tree={**table.tree, **lifted}, ends=np.array([rows_of(table.tree, actions)]))

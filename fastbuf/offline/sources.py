@@ -1,6 +1,7 @@
 """Open whatever `load_dataset` is given: a path, an object of some library, or several of those."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,6 +23,7 @@ from fastbuf.offline.steps import DatasetSteps, LoadOptions, ReportMerger, StepC
 from fastbuf.offline.table import read_table
 
 _NOTHING = object()
+_EPISODE_FILE = re.compile(r"(ep|episode|traj|trajectory|demo)[\W_]?\d+", re.IGNORECASE)
 
 
 def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
@@ -31,6 +33,7 @@ def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetS
         path = os.path.expanduser(os.fsdecode(source))
         if os.path.isdir(path):
             return _folder(Path(path), request, stack)
+        request = replace(request, is_episode=bool(_EPISODE_FILE.fullmatch(Path(path).stem)))
         return _read(files.open_file(path, path, stack), path, request)
     if isinstance(source, Table):
         return read_table(source, f"a {source.format} dataset", request)
@@ -106,7 +109,11 @@ def _several(source: Iterable[object], request: LoadOptions, stack: ExitStack) -
     items = iter(source)
     first = next(items, _NOTHING)
     if first is not _NOTHING and records.is_transition(first, request):
-        return _read(records.as_columns(chain([first], items), stack), name, request)
+        return _read(
+            records.as_columns(chain([first], items), stack),
+            name,
+            replace(request, is_episode=request.listed),
+        )
     if request.listed or (isinstance(first, list | tuple) and not _is_nested_source(first, request)):
         raise TypeError(
             "A source in the list is itself a list. Pass one flat list. If each is a transition, name its "

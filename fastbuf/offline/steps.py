@@ -1,5 +1,6 @@
 """What the reader of any format is given, and what it hands back."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ class LoadOptions:
     obs: "Spec | None"
     action: "Spec | None"
     alignment: str | None
-    max_episode_steps: int | None
+    max_episode_steps: float | None  # whole, or infinite
     capacity: int | None
     episodes: str | None
     split: str | None
@@ -28,8 +29,18 @@ class LoadOptions:
     keep_last: bool
     progress: bool | None
     make_buffer: "Callable[[Specs, int], object]"
+    format: str | None = None  # without letter case or punctuation
+    axes: tuple[str, ...] = ()
+    vectors: Mapping[str, object] = field(
+        default_factory=dict
+    )  # the keys that hold lists, as they were given
     listed: bool = False  # the source is one of several
+    is_episode: bool = False  # its name or its place in a list says that it is one episode
     reward_shape: tuple[int, ...] = ()  # of one step's reward, as reward_space gives it
+
+    @property
+    def has_time_limit(self) -> bool:
+        return self.max_episode_steps not in (None, math.inf)
 
 
 @dataclass(frozen=True)

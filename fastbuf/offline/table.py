@@ -1,4 +1,7 @@
-"""Read steps from a table of named columns. Every format ends up here."""
+"""Read steps from a table of named columns. Every format ends up here.
+
+Names, shapes, dtypes, metadata and the caller's arguments choose how. Values may only cause a refusal.
+"""
 
 from dataclasses import replace
 
@@ -9,13 +12,25 @@ from fastbuf._util.host_memory import check_fits, memory_limit
 from fastbuf.arrays import Array
 from fastbuf.fields import Field, Spec
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline import alignment, boundaries, endings, flags, interleaving, roles, views
+from fastbuf.offline import (
+    alignment,
+    axes,
+    boundaries,
+    endings,
+    episodes,
+    flags,
+    names,
+    rings,
+    roles,
+    vectors,
+    views,
+)
 from fastbuf.offline.chunks import HAS_NEXT, read_chunks
 from fastbuf.offline.columns import Column, RoleColumns, tree_of
-from fastbuf.offline.names import FLAGS
+from fastbuf.offline.containers import hdf5
+from fastbuf.offline.questions import Questions, asking
 from fastbuf.offline.roles import EXTRA
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, Specs, Table
-from fastbuf.offline.suspects import suspects
 from fastbuf.report import DatasetReport
 
 _FLAG_BYTES = 16  # the flags and boundaries of a row, which are held for all rows at once
@@ -28,41 +43,45 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
             f"{description} lists no splits, as robomimic does under 'mask'. Leave out "
             f"split={request.split!r}."
         )
+    if request.format and names.plain(table.format or "d4rl") != request.format:
+        raise ValueError(
+            f"{description} is in the format {table.format}. Leave out format={request.format!r}."
+        )
+    if table.format and len(request.axes) > 1:
+        raise ValueError(f"The format {table.format} says what the axes are. Leave out axes=.")
+    counters = {role: name for role, name in request.keys.items() if role in names.RING}
     request = roles.with_format(request, table)
-    table = roles.as_one_episode(replace(table, tree=dict(tree_of(table.tree).items())), request)
-    found, columns = roles.resolve(table, request)
-    specs = _specs(columns, request)
-    _check_size(columns, specs, request)
+    attributes, table = hdf5.attributes(table.tree), replace(table, tree=dict(tree_of(table.tree).items()))
+    table = roles.as_one_episode(table if table.format else vectors.merged(table), request)
+    report = DatasetReport(description, inferred=list(table.notes), format=table.format)
+
+    with asking(description, table.tree) as questions:
+        found = roles.resolve_names(table, request, questions)
+        chosen = alignment.choose(table, found, request, questions, report.inferred)
+        if not {"obs", "action"} <= found.keys():
+            raise ValueError  # which the questions replace
+        columns = roles.columns_of(table, found, request)
+        if not table.format and table.ends is None:
+            axes.check(columns, request, questions)
+        roles.check_shapes(columns, table, request)
+        specs = _specs(columns, request)
+        _check_size(columns, specs, request)
+        if not table.format and table.ends is None:
+            columns, note = rings.written(columns, {**attributes, **table.tree}, counters, questions)
+            report.inferred += [note] if note else []
+        columns, ended, ends = _read_endings(table, columns, chosen, request, questions, report.inferred)
+        alignment.check(chosen, columns, len(ends), request, questions)
 
     used = {name.strip("/") for name in leaves_of(found)}
-    tops = {name.partition("/")[0] for name in used} | used
-    report = DatasetReport(
-        description,
-        columns.rows,
-        inferred=[*table.notes, *(column.doubt for column in leaves_of(columns.nested) if column.doubt)],
-        keys={role.removeprefix(EXTRA): given for role, given in found.items()},
-        ignored=[str(name) for name in table.tree if name not in tops],
-        format=table.format,
-    )
+    tops = {name.partition("/")[0] for name in used} | used | {*(() if table.format else table.known)}
+    report.rows, report.keys = columns.rows, roles.as_keys(found, request)
+    report.ignored = [str(name) for name in table.tree if name not in tops]
+    report.inferred += [column.doubt for column in leaves_of(columns.nested) if column.doubt]
+    if table.format and not {*names.FLAGS} & {*found, *request.keys}:
+        report.inferred.append("There are no flags, so no step is terminated or truncated.")
     if "reward" not in {*found, *request.keys}:
         report.inferred.append("There are no rewards, so they are 0.")
-    if table.alignment == "extra_obs" and request.alignment == "next_row":
-        request = replace(request, alignment=None)  # it was passed for other, shorter episodes
-    if "next_obs" not in columns:
-        request = replace(request, alignment=request.alignment or table.alignment)
-
-    declared = boundaries.declared_ends(columns)
-    declared = table.ends if declared is None else declared
-    order = None
-    if "episode" in columns and declared is None:
-        order = interleaving.order_by_id(columns, request, report.inferred)
-    if order is not None:
-        columns = RoleColumns(map_leaves(lambda column: views.gathered(column, order), columns.nested))
-        table = replace(table, seams=None)  # they counted the rows in their old order
-    ends, request = _read_endings(table, columns, declared, request, report.inferred)
-    chosen = alignment.choose(table, columns, ends, request, report.inferred)
-    plan = alignment.plan(chosen, ends, columns["obs"].rows, request.keep_last, report)
-    report.inferred[:0] = suspects(table, found, ends, order, request)
+    plan = alignment.plan(chosen, ended, ends, columns["obs"].rows, request.keep_last, report)
 
     fields = {
         role.removeprefix(EXTRA): part
@@ -99,37 +118,44 @@ def _check_size(columns: RoleColumns, specs: Specs, request: LoadOptions) -> Non
 
 
 def _read_endings(
-    table: Table, columns: RoleColumns, declared: Array | None, request: LoadOptions, inferred: list[str]
-) -> tuple[endings.Endings, LoadOptions]:
-    """Where episodes end, and the request, which gains an alignment if NaN rewards have settled it."""
-    marked, own = endings.marks(columns, table.seams), endings.delimited(columns, declared)
-    dummies = _dummies(columns, marked, own, request)
-    if dummies is not None:
-        marked |= np.roll(dummies, -1)
-        if not request.alignment:
-            inferred.append(
-                "Each episode's first row has NaN for a reward, so it is a dummy (alignment='dummy_row')."
+    table: Table,
+    columns: RoleColumns,
+    chosen: str | None,
+    request: LoadOptions,
+    questions: Questions,
+    inferred: list[str],
+) -> tuple[RoleColumns, endings.Endings, Array]:
+    """The columns with each episode's rows together, the endings, and the episodes' cumulative steps."""
+    declared, spare = boundaries.declared_ends(columns), columns["obs"].rows - columns.rows
+    declared = table.ends if declared is None else declared
+    dummies = alignment.dummies(chosen, columns, request, questions)
+    read = flags.read_flags(columns, declared, dummies, request, questions, inferred)
+    by_ids = declared is None and columns.rows and columns.keys() & {"episode", "env"}
+    if by_ids:
+        marks = episodes.from_ids(columns, read.any & (request.flags is None), questions)
+    else:
+        marks = episodes.from_marks(columns, declared, table.seams)
+    if (order := marks.order) is not None:
+        if spare:
+            raise ValueError(
+                "Episodes take turns, so further observations have no place. Sort the rows by id."
             )
-            request = replace(request, alignment="dummy_row")
-    needs_no_flags = table.format or dummies is not None
-    if not needs_no_flags or columns.keys() & {"terminated", "done", "mask"}:
-        flags.check_meaning(columns, request)
-    elif not (columns.keys() & {*FLAGS} or "terminated" in request.keys):
-        inferred.append("There are no flags, so no step is terminated or truncated.")
-    read = flags.read_flags(columns, declared, dummies, request, inferred)
-    return endings.settle(columns, read, marked, own, declared, request, inferred), request
-
-
-def _dummies(columns: RoleColumns, marked: Array, own: Array | None, request: LoadOptions) -> Array | None:
-    """The rows with a NaN for a reward, if they are the first of every episode."""
-    one_each = "next_obs" not in columns and columns["obs"].rows == columns.rows
-    if not one_each or request.alignment not in (None, "dummy_row"):
-        return None
-    nans = boundaries.nan_starts(columns)
-    if nans is None or (columns.rows > 1 and nans.all()):
-        return None
-    before_nan = np.roll(nans, -1)
-    if own is not None:
-        return nans if np.array_equal(before_nan, own | marked) else None
-    last = marked | flags.read_flags(columns, None, nans, request, []).any
-    return None if (last & ~before_nan).any() else nans
+        columns = RoleColumns(map_leaves(lambda column: views.gathered(column, order), columns.nested))
+        read, dummies = flags.Flags(*(flag[order] for flag in read)), dummies[order]
+        name = columns.get("episode", columns.get("env", columns["action"])).name
+        inferred.append(f"Episodes are interleaved, so rows are grouped by {name!r}, in their order.")
+    if by_ids and "episode" in columns and not (table.format or request.flags):
+        marks = episodes.check_ids(columns, read.any, marks, questions)
+    if not marks.complete:
+        is_one = chosen == "extra_obs" and spare == 1
+        if is_one and not request.alignment and request.flags != "last":
+            alignment.check_one_episode(columns, read.any, questions)
+        marks = marks._replace(last=marks.last | np.roll(dummies, -1), complete=is_one)
+    ended = endings.settle(columns, read, marks, request, inferred)
+    ended = endings.with_time_limit(columns, ended, replace(request, alignment=chosen))
+    has_empty_ones = declared is not None and spare == len(declared)
+    return (
+        columns,
+        ended,
+        declared if declared is not None and has_empty_ones else np.flatnonzero(ended.last) + 1,
+    )

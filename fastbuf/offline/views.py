@@ -1,5 +1,6 @@
 """Columns that are made of other columns, or of a stream, without reading them yet."""
 
+import math
 import tempfile
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from fastbuf.arrays import Array, Shape
 from fastbuf.fields import MAX_DEPTH
-from fastbuf.offline.columns import Column, Deferred, Tree, children, column_of, has_rows
+from fastbuf.offline.columns import Column, Deferred, Tree, children, column_of, has_rows, of_numbers
 
 
 def mapped(tree: Tree, change: Callable[[Column], Column], prefix: str = "", depth: int = 0) -> Tree:
@@ -60,6 +61,23 @@ def gathered(column: Column, order: Array, axes: int = 1) -> Column:
         return np.asarray(array()[np.unravel_index(order[start:stop], column.shape[:axes])])
 
     return replace(column, shape=(len(order), *column.shape[axes:]), read=read, array=None)
+
+
+def side_by_side(parts: Sequence[Column], name: str) -> Column:
+    """One vector for each row, of all values that the parts have in it."""
+    parts = [of_numbers(part) for part in parts]
+    if short := next((part for part in parts if part.rows != parts[0].rows), None):
+        raise ValueError(
+            f"{short.name!r} has {short.rows:,} rows, but {parts[0].name!r} has {parts[0].rows:,}, so they "
+            "make no vector. Name others with keys=."
+        )
+    widths = [math.prod(part.shape[1:]) for part in parts]
+
+    def read(start: int, stop: int) -> Array:
+        pairs = zip(parts, widths, strict=True)
+        return np.concatenate([part.read(start, stop).reshape(stop - start, n) for part, n in pairs], axis=1)
+
+    return Column(name, (parts[0].rows, sum(widths)), np.result_type(*{part.dtype for part in parts}), read)
 
 
 def unpacked(column: Column) -> Array:

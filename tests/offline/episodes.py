@@ -3,7 +3,11 @@
 In episode e, observation t is 100 * e + t. The action taken from it is that plus 0.5, and earns that plus 1.
 """
 
+import math
+import re
+
 import numpy as np
+import pytest
 from support import held
 
 from fastbuf import load_dataset
@@ -82,4 +86,17 @@ def notes(buffer):
     return " ".join(buffer.dataset_report.inferred)
 
 
+NO_LIMIT = {"max_episode_steps": math.inf}
 PLAN = ((3, "T"), (4, "t"), (1, "T"), (2, ""))
+
+
+def answers(source, **options):
+    """For each question in the refusal of a source, the arguments that it offers without a blank to fill."""
+    with pytest.raises(ValueError, match="more than one way") as refusal:
+        load(source, **options)
+    line = re.compile(r"^    (\w+=.*?) (?:if|for|to|with|alone)\b", re.MULTILINE)
+    questions = (line.findall(text) for text in str(refusal.value).split(" Pass\n")[1:])
+    return [
+        [eval(f"dict({call})", {"math": math}) for call in calls if not re.search(r"\b(N|NAME)\b", call)]
+        for calls in questions
+    ]

@@ -250,10 +250,11 @@ def test_an_ending_that_only_the_cast_hides():
 
 def test_a_time_limit_counts_from_each_ending():
     data = d4rl("next_observations", "timeouts")
-    assert "max_episode_steps=" in str(load(data).dataset_report)
+    with pytest.raises(ValueError, match=r"max_episode_steps=math\.inf"):
+        load(data)
     assert steps(load(data, max_episode_steps=3)) == steps(load(d4rl("next_observations")))
-    endings = [step[3] for step in steps(load(d4rl("timeouts"), max_episode_steps=2))]
-    assert endings == ["", "T", "", "t", "", "", "t"]  # the count also restarts where obs jumps, at row 5
+    assert steps(load(d4rl("timeouts"), max_episode_steps=3)) == STEPS
+    assert len(load(data, max_episode_steps=np.inf)) == 6
 
 
 @pytest.mark.usefixtures("_any_chunks")

@@ -6,7 +6,9 @@ import re
 import numpy as np
 import pytest
 from episodes import (
+    NO_LIMIT,
     PLAN,
+    answers,
     episode,
     episodes,
     expected,
@@ -107,7 +109,7 @@ def test_flags_that_stay_set_keep_their_real_next_observations():
 
 
 def test_flags_that_flicker_in_one_demo():
-    with pytest.raises(ValueError, match=r"one episode.*alignment='extra_obs'"):
+    with pytest.raises(ValueError, match="alignment='extra_obs' if all is one episode"):
         load(sticky(0))
     assert [step[:2] for step in steps(load(sticky(0), alignment="extra_obs"))] == [
         (t, t + 1) for t in range(6)
@@ -127,7 +129,7 @@ SEVERAL = {
 def test_flags_that_cut_the_episodes_of_the_source(layout, form):
     source = SEVERAL[layout]([form(sticky(number, (0, 0, 1, 1, 1, 1))) for number in range(3)])
     with pytest.warns(DatasetWarning, match="flags='last'"):
-        given = steps(load(source))
+        given = steps(load(source, **NO_LIMIT))
     assert [step[2] for step in given] == ["", "", "T", "T", "T", "T"] * 3
     if (layout, form) != ("list", without_final):  # where nothing says that a source is one episode
         assert all(after == obs + 1 for obs, after, _ in given if obs % 100 < 5)
@@ -144,8 +146,8 @@ def test_a_success_that_does_not_last_is_no_ending():
 
 def test_flat_data_ends_where_a_run_of_flags_does():
     data = flat(without_final(sticky(number, (0, 1, 1, 1))) for number in range(2))
-    assert "flags='last'" in notes(load(data))
-    assert steps(load(data, flags="last")) == expected((4, "T"), (4, "T"), final=False)
+    assert "flags='last'" in notes(load(data, **NO_LIMIT))
+    assert steps(load(data, flags="last", **NO_LIMIT)) == expected((4, "T"), (4, "T"), final=False)
 
 
 def test_short_episodes_are_not_taken_for_flags_that_stay_set():
@@ -154,7 +156,10 @@ def test_short_episodes_are_not_taken_for_flags_that_stay_set():
 
 def test_an_id_for_each_env_hides_no_reset():
     data = flat(map(without_final, episodes(*PLAN))) | {"env": np.zeros(10)}
-    assert steps(load(data, keys={"episode": "env"})) == expected(*PLAN, final=False)
+    [[as_env, *_]] = answers(data, keys={"episode": "env"})
+    assert steps(load(data, **as_env)) == expected(*PLAN, final=False)
+    data = flat(map(with_next, episodes(*PLAN))) | {"env": np.zeros(10)}
+    assert listed(load(data, keys={"episode": "env"}).episodes().length) == [3, 4, 1, 2]
 
 
 def nan_first(one):
@@ -174,7 +179,12 @@ def test_nan_rewards_mark_dummy_rows(layout, names):
         "ids": flat(parts) | ids,
         "groups": SEVERAL["groups"](parts),
     }
-    buffer = load(source[layout])
+    assert {"alignment": "dummy_row"} in answers(source[layout])[-1]
+    buffer = load(
+        source[layout], **({"alignment": "dummy_row", "keys": {} if names else NO_FLAGS} | NO_LIMIT)
+    )
+    if layout != "groups":
+        assert_same(held(load(source[layout], format="tdmpc2")), held(buffer))
     assert steps(buffer) == expected(*(PLAN if names else unflagged(PLAN)))
     assert buffer.dataset_report.dropped_for == {"no_step": 4}
 
@@ -184,8 +194,9 @@ def test_nan_rewards_mark_dummy_rows(layout, names):
 def test_other_nan_rewards_are_named(form, row):
     data = flat(map(form, episodes(*PLAN)))
     data["rewards"][row] = np.nan
+    told = answers(data)[0][0] if (form, row) == (without_final, 0) else {}
     with pytest.warns(DatasetWarning, match="'rewards' is NaN in 1 of the steps"):
-        assert len(load(data)) == len(expected(*PLAN, final=form is with_next))
+        assert len(load(data, **told)) == len(expected(*PLAN, final=form is with_next))
 
 
 @pytest.mark.parametrize("form", [with_next, without_final])
@@ -193,7 +204,8 @@ def test_interleaved_episodes_are_put_together(form, backend):
     data = flat(map(form, episodes((4, ""), (4, "T")))) | {"traj_ids": np.arange(8) // 4}
     data["rewards"] = np.repeat([1, 100], 4)
     turns = {name: column[[0, 4, 1, 5, 2, 6, 3, 7]] for name, column in data.items()}
-    buffer = load(turns, n_step=3, extras=["traj_ids"], backend=backend)
+    told = answers(turns)[0][0] if form is without_final else {}
+    buffer = load(turns, n_step=3, extras=["traj_ids"], backend=backend, **told)
     assert_same(held(buffer), held(load(data, n_step=3, extras=["traj_ids"])))
     assert listed(held(buffer)["reward"][[0, -4]]) == [1.75, 175]
     assert "grouped by 'traj_ids'" in notes(buffer)
@@ -203,16 +215,65 @@ def test_interleaved_episodes_are_put_together(form, backend):
 @pytest.mark.parametrize("ending", ["", "t"])
 def test_an_id_that_is_used_again_joins_nothing(form, ending):
     plan = [(3, ending)] * 4
-    buffer = load(flat(map(form, episodes(*plan))) | {"episode_id": np.arange(12) // 3 % 2})
+    data, right = flat(map(form, episodes(*plan))), expected(*plan, final=form is with_next)
+    data["episode_id"] = np.arange(12) // 3 % 2
+    if not ending and form is without_final:
+        assert steps(load(data, **answers(data)[0][1])) == right
+        assert steps(load(data | {"t": np.arange(12) % 3}, keys={"step": "t"})) == right
+    else:
+        buffer = load(data)
+        assert (steps(buffer) if ending else sorted(steps(buffer))) == right
+        assert len(buffer.episodes().length) == 4
+
+
+@pytest.mark.parametrize("block", [1, 2, 4])
+@pytest.mark.parametrize("form", [with_next, without_final])
+def test_two_episodes_that_take_turns_in_blocks(form, block):
+    plan = [(8, "T")] * 2
+    data = flat(map(form, episodes(*plan))) | {"episode_id": np.arange(16) // 8}
+    turns = np.arange(16).reshape(2, -1, block).transpose(1, 0, 2).reshape(-1)
+    data = {name: column[turns] for name, column in data.items()}
+    buffer = load(data, **(answers(data)[0][0] if form is without_final else {}))
     assert steps(buffer) == expected(*plan, final=form is with_next)
-    assert ("'episode_id' come back" in notes(buffer)) == (not ending)
+    assert listed(buffer.episodes().length) == [8, 8]
 
 
-def test_a_time_limit_counts_from_where_the_observations_jump():
+@pytest.mark.parametrize("counts", [{}, {"episode": [0, 0, 0, 1, 0, 0, 0, 0, 1, 1]}])
+@pytest.mark.parametrize("form", [with_next, without_final])
+def test_a_log_of_a_vector_env(form, counts):
+    """Env 7 plays the episodes 0 and 2, and env 3 the others. Each counts its own from 0."""
+    parts = [form(one) for one in episodes(*PLAN)]
+    data = flat(parts[i] for i in (0, 2, 1, 3)) | {"env_id": [7] * 4 + [3] * 6} | counts
+    data = {name: np.asarray(column)[[0, 4, 1, 5, 2, 6, 3, 7, 8, 9]] for name, column in data.items()}
+    assert steps(load(data)) == expected(*PLAN, final=form is with_next)
+
+
+def test_flags_that_stay_set_in_episodes_that_take_turns():
+    data = flat(with_next(sticky(number, (0, 1, 1))) for number in range(2)) | {"episode": np.arange(6) // 3}
+    data = {name: column[[0, 3, 1, 4, 2, 5]] for name, column in data.items()}
+    assert {"flags": "last"} in answers(data)[0]
+    assert steps(load(data, flags="last")) == expected((3, "T"), (3, "T"))
+
+
+def test_a_time_limit_is_not_counted_across_a_jump():
     data = flat(map(with_next, episodes(*[(3, "")] * 3)))
-    assert steps(load(data, max_episode_steps=4)) == expected(*[(3, "")] * 3)
-    rounded = data | {"obs": data["obs"] + np.float64(1e-12) * (data["obs"] != 0)}
+    with pytest.raises(ValueError, match=r"after row 2 is not.*leave out max_episode_steps"):
+        load(data, max_episode_steps=4)
+    assert steps(load(data, max_episode_steps=3)) == expected(*[(3, "t")] * 3)
+    rounded = data | {
+        "obs": data["obs"] + np.float64(1e-12) * (data["obs"] != 0),
+        "episode": np.arange(9) // 3,
+    }
     assert listed(held(load(rounded, max_episode_steps=2))["truncated"]) == [0, 1, 0] * 3
+
+
+def test_a_count_ends_an_episode_at_a_gap_and_a_clock_does_not():
+    data, keys = bare(plan=[(5, "")]), NO_FLAGS | {"step": "t"}
+    assert len(load(data | {"t": [0, 1, 2, 4, 5]}, keys=keys)) == 3
+    assert len(load(data | {"t": [0, 0.1, 0.2, 0.4, 0.5]}, keys=keys)) == 4
+    for unclear in ([0.0, 1, 2, 4, 5], [0, 33, 67, 100, 133]):
+        with pytest.raises(ValueError, match="Convert it to integers"):
+            load(data | {"t": unclear}, keys=keys)
 
 
 @pytest.mark.parametrize(
@@ -244,36 +305,23 @@ def test_not_done_is_a_mask_unless_another_flag_says_more():
 
 
 @pytest.mark.parametrize(
-    ("name", "column"),
+    ("role", "name", "column"),
     [
-        ("newEpisode", np.roll(LAST, 1)),
-        ("infos/demo_number", IDS),
-        ("run_name", np.array(list("abcd"))[IDS]),
-        ("timestep", COUNTS),
-        ("Time", COUNTS / 30),
-        ("meta/traj_offsets", [0, *ENDS[:-1]]),
-        ("boundaries", ENDS),
-        ("seq_len", np.diff(ENDS, prepend=0)),
+        ("start", "newEpisode", np.roll(LAST, 1)),
+        ("episode", "infos/demo_number", IDS),
+        ("episode", "run_name", np.array(list("abcd"))[IDS]),
+        ("step", "timestep", COUNTS),
+        ("step", "Time", COUNTS / 30),
+        ("start", "meta/traj_offsets", [0, *ENDS[:-1]]),
+        ("ends", "boundaries", ENDS),
+        ("lengths", "seq_len", np.diff(ENDS, prepend=0)),
     ],
 )
-def test_an_unread_boundary_is_named_and_the_advice_works(name, column):
+def test_a_boundary_with_an_unknown_name_is_shown_and_asked_for(role, name, column):
     data = bare() | {name: column}
-    with pytest.warns(DatasetWarning, match=f"{name!r} was not read"):
-        warning = load(data, keys=NO_FLAGS).dataset_report.inferred[0]
-    buffer = load(data, keys=NO_FLAGS | advised_keys(warning))
-    assert steps(buffer) == expected(*unflagged(PLAN), final=False)
-    assert "not read" not in notes(buffer)
-
-
-@pytest.mark.parametrize(
-    ("name", "column"), [("game_over", LAST), ("next_terminated", LAST), ("alive", ~LAST), ("success", LAST)]
-)
-@pytest.mark.parametrize("marks", [{}, {"episode_ends": ENDS}])
-def test_an_unread_flag_is_named_and_the_advice_works(name, column, marks):
-    data = bare(with_next) | {name: column} | marks
-    with pytest.warns(DatasetWarning, match=f"{name!r} was not read"):
-        warning = notes(load(data, keys=NO_FLAGS))
-    assert steps(load(data, keys=advised_keys(warning))) == expected(*[(count, "T") for count, _ in PLAN])
+    with pytest.raises(ValueError, match=f"(?s){name!r}.*Nothing marks time limits or episodes"):
+        load(data, keys=NO_FLAGS)
+    assert steps(load(data, keys=NO_FLAGS | {role: name})) == expected(*unflagged(PLAN), final=False)
 
 
 def test_columns_that_add_nothing_are_not_named():
@@ -288,8 +336,9 @@ def test_columns_that_add_nothing_are_not_named():
     assert notes(load(data)) == ""
 
 
-def test_ends_that_do_not_fit_are_named():
-    assert "'episode_ends' was not read" in notes(load(bare() | {"episode_ends": ENDS - 1}, keys=NO_FLAGS))
+def test_ends_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match=r"rising to 10, but 'episode_ends'.*keys={'ends': None}"):
+        load(bare() | {"episode_ends": ENDS - 1}, keys=NO_FLAGS)
 
 
 def test_lengths_given_as_ends():

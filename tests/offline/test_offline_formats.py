@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 from episodes import (
+    NO_LIMIT,
     PLAN,
+    answers,
     episode,
     episodes,
     expected,
@@ -305,39 +307,38 @@ def ogbench(form, task=False):
 
 @pytest.mark.parametrize("form", ["file", "regular", "compact"])
 def test_ogbench(form):
-    assert steps(recognised(ogbench(form), "OGBench"), rewards=False) == expected(*[(10, "t")] * 3)
+    data, right = ogbench(form), expected(*[(10, "t")] * 3)
+    assert steps(recognised(data | {"qpos": data["observations"]}, "OGBench"), rewards=False) == right
+    assert steps(recognised(data, "OGBench", format="OGBench"), rewards=False) == right
+    if form != "compact":  # episodes of one length are no sign of it
+        assert {"format": "ogbench"} in answers(data)[0]
 
 
-@pytest.mark.parametrize("form", ["regular", "compact"])
+@pytest.mark.parametrize("form", ["file", "regular", "compact"])
 def test_ogbench_tasks(form):
-    buffer = recognised(ogbench(form, task=True), "OGBench")
+    data = ogbench(form, task=True)
     endings = {8: "T", 9: "Tt"}
-    assert steps(buffer) == [
+    assert steps(recognised(data, "OGBench", format="ogbench")) == [
         (*step[:2], endings.get(step[0] % 100, "")) for step in expected(*[(10, "")] * 3)
     ]
-    assert steps(load(ogbench(form, task=True), flags="last")) == expected(*[(10, "Tt")] * 3)
+    assert steps(load(data, format="ogbench", flags="last")) == expected(*[(10, "Tt")] * 3)
 
 
-@pytest.mark.parametrize("form", ["file", "regular"])
+@pytest.mark.parametrize("form", ["file", "regular", "compact"])
 def test_ogbench_that_is_cut_gets_advice_that_works(form):
     data = {name: column[2:] for name, column in ogbench(form).items()}
-    alignment = "final_row" if form == "file" else None
-    with pytest.raises(
-        ValueError, match=f"OGBench data, pass {'alignment=.final_row., ' * bool(alignment)}keys="
-    ):
+    data["qvel"] = data["observations"]
+    with pytest.raises(ValueError, match="Pass format='ogbench'"):
         load(data)
-    buffer = load(data, alignment=alignment, keys={"reward": None, "truncated": "terminals"})
-    assert steps(buffer, rewards=False) == expected(*[(10, "t")] * 3)[2:]
+    assert steps(load(data, format="ogbench"), rewards=False) == expected(*[(10, "t")] * 3)[2:]
 
 
-def test_terminal_states_of_equal_episodes_stay_terminal():
-    assert (
-        held(load(ogbench("regular"), keys={"terminated": "terminals", "reward": None}))["terminated"].sum()
-        == 3
-    )
-    assert held(load(ogbench("file"), keys={"reward": None}))["terminated"].sum() == 3
-    data = ogbench("regular", task=True)
-    assert held(load(data | {"masks": 1 - data["terminals"]}))["terminated"].sum() == 3
+@pytest.mark.parametrize("more", [{}, {"qpos": np.zeros(3)}])
+def test_terminal_states_of_equal_episodes_stay_terminal(more):
+    for form in ("regular", "file"):
+        assert load(ogbench(form) | more, keys={"reward": None}, **NO_LIMIT).column("terminated").sum() == 3
+    data = ogbench("regular", task=True) | more
+    assert load(data | {"masks": 1 - data["terminals"]}, format="d4rl").column("terminated").sum() == 3
 
 
 def dreamer(one, version):

@@ -47,7 +47,10 @@ def test_episodes_with_vector_rewards_may_be_lists(steps):
 def test_vector_rewards_may_have_dummy_rows_or_be_absent():
     data = clean(3, reward=np.array([[np.nan, np.nan], [1, 2], [3, 4]]))
     del data["next_obs"]
-    assert listed(load(data, alignment="dummy_row", **VECTOR).column("reward")) == [[1, 2], [3, 4]]
+    assert listed(load(data, alignment="dummy_row", max_episode_steps=np.inf, **VECTOR).column("reward")) == [
+        [1, 2],
+        [3, 4],
+    ]
     assert listed(load(clean(2), keys={"reward": None}, **VECTOR).column("reward")) == [[0, 0]] * 2
 
 
@@ -63,8 +66,8 @@ def test_a_column_may_be_jaxs_bfloat16(jax):
 
 def test_flags_that_fit_both_steps_and_episodes_are_refused_if_that_matters():
     with pytest.raises(ValueError, match="empty episodes"):
-        load(clean(3, terminated=[0, 0, 1], episode_lengths=[1, 2, 0]))
-    assert len(load(clean(3, episode_lengths=[1, 2, 0]))) == 3
+        load(clean(3, terminated=[0, 0, 1], sizes=[1, 2, 0]), keys={"lengths": "sizes"})
+    assert len(load(clean(3, sizes=[1, 2, 0]), keys={"lengths": "sizes"})) == 3
 
 
 @pytest.mark.parametrize("lengths", [(1, 3, 2), (3, 1, 2)])

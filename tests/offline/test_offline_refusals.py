@@ -13,12 +13,12 @@ REFUSALS = {
     "half a flag": (d4rl(terminals=DONES / 2), {}, "'terminals'.*row 1 holds 0.5"),
     "nan flag": (d4rl(timeouts=np.full(7, np.nan)), {}, "'timeouts'.*row 0 holds nan"),
     "two spellings": (d4rl(obs=np.zeros(7)), {}, "'observations', 'obs' could each be obs.*keys="),
-    "no action": (d4rl("actions", u=np.zeros(7)), {}, "keys={'action'.*'u'"),
-    "ogbench": (d4rl("rewards", "timeouts", NO_NEXT), {}, "OGBench.*alignment='final_row'"),
+    "no action": (d4rl("actions", u=np.zeros(7)), {}, "'u'.*keys={'action'"),
+    "ogbench": (d4rl("rewards", "timeouts", NO_NEXT), {}, "format='ogbench'"),
     "final terminals": (d4rl("timeouts", NO_NEXT), {"alignment": "final_row"}, "'terminals' is the only"),
     "short column": (d4rl(rewards=np.zeros(6)), {}, "'rewards' has 6 rows, but 'actions' has 7"),
     "long obs": (d4rl(observations=np.zeros(8)), {}, "'observations' has 8 rows"),
-    "one more obs": (d4rl(NO_NEXT, observations=np.zeros(8)), {}, "unclear.*alignment='next_row'"),
+    "one more obs": (d4rl(NO_NEXT, observations=np.zeros(8)), {}, "one more row.*alignment='next_row'"),
     "two more obs": (d4rl(NO_NEXT, observations=np.zeros(9)), {}, "expected 7, or 10"),
     "uneven parts": (d4rl(NO_NEXT, observations={"a": DONES, "b": EVERY_OBS}), {}, "'observations/b' has 10"),
     "wrong alignment": (d4rl(NO_NEXT), {"alignment": "extra_obs"}, "does not fit"),
@@ -43,6 +43,10 @@ REFUSALS = {
     "no split": (d4rl(), {"split": "train"}, "lists no splits"),
     "no groups": (d4rl(), {"episodes": "demo_*"}, "No group matches.*'observations'"),
     "first flags": (d4rl(), {"flags": "first"}, "'all' or 'last'"),
+    "unknown format": (d4rl(), {"format": "csv"}, "format must be one of .*'ogbench'"),
+    "other format": (d4rl(), {"format": "robomimic"}, "not laid out as format='robomimic'.*'observations'"),
+    "unknown axes": (d4rl(), {"axes": ("time", "batch")}, r"axes must be .*\('step', 'env'\)"),
+    "absent axis": (d4rl(), {"axes": ("episode", "step")}, r"'actions' has the shape \(7,\)"),
     "no sources": ([], {}, "is empty"),
     "unlike sources": ([d4rl(), d4rl(actions=DONES)], {}, "Source 1.*action_space="),
     "bad source": ([d4rl(), d4rl("rewards")], {}, "source 1 of the list"),
@@ -51,7 +55,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize(("data", "options", "message"), REFUSALS.values(), ids=REFUSALS)
 def test_refusals_name_the_cause_and_the_fix(data, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"(?s){message}"):
         load(data, **options)
 
 

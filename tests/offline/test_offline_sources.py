@@ -341,7 +341,7 @@ def test_a_file_that_declares_more_than_memory_holds(tmp_path, monkeypatch, pref
     h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "data", "w") as file:
         file.create_dataset(f"{prefix}obs", shape, "f4", chunks=True)
-        for name in ("actions", "rewards", "terminals"):
+        for name in ("actions", "rewards", "terminals", "timeouts"):
             file.create_dataset(prefix + name, shape[:1], "f4", chunks=True)
     monkeypatch.setattr("fastbuf.offline.flags.read_flags", lambda *_: pytest.fail("the file was read"))
     with pytest.raises((MemoryError, ValueError), match=r"of memory|number of rows in a source"):

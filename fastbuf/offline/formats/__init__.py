@@ -1,39 +1,73 @@
 """Recognise each library's layout, and say what its columns mean. `table.py` does the rest."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from fastbuf._util.options import brief
 from fastbuf.nesting import leaves_of
-from fastbuf.offline.columns import Tree, find
+from fastbuf.offline import axes, names, roles
+from fastbuf.offline.columns import Tree, contents, find
 from fastbuf.offline.formats import dreamer, flat, grouped, lerobot, minari, ogbench, torchrl
 from fastbuf.offline.formats.source import DatasetTree
+from fastbuf.offline.questions import Questions
 from fastbuf.offline.steps import LoadOptions, Table
+from fastbuf.report import listing
 
-# In the order in which they are tried. Each returns None for another layout.
-_OF_GROUPS = (grouped.robomimic, grouped.maniskill, minari.tables, grouped.d3rlpy, grouped.numbered)
-_OF_COLUMNS = (
-    flat.tianshou,
-    flat.diffusion_policy,
-    flat.imitation,
-    torchrl.table,
-    lerobot.table,
-    ogbench.table,
-    dreamer.table,
-    flat.tdmpc2,
-)
+# By the names that `format=` takes, in the order in which they are tried. Each gives None for another layout.
+_OF_GROUPS: dict[str, Callable[[DatasetTree, LoadOptions], list[Table] | None]] = {
+    "robomimic libero isaaclab": grouped.robomimic,
+    "maniskill": grouped.maniskill,
+    "minari": minari.tables,
+    "d3rlpy": grouped.d3rlpy,
+    "d4rl": grouped.numbered,
+}
+_OF_COLUMNS: dict[str, Callable[[DatasetTree, LoadOptions], Table | None]] = {
+    "tianshou": flat.tianshou,
+    "diffusionpolicy": flat.diffusion_policy,
+    "imitation": flat.imitation,
+    "torchrl": torchrl.table,
+    "lerobot": lerobot.table,
+    "ogbench": ogbench.table,
+    "dreamer drq dreamerv3": dreamer.table,
+    "tdmpc2": flat.tdmpc2,
+}
+_NAMES = sorted(" ".join([*_OF_GROUPS, *_OF_COLUMNS, "stablebaselines3"]).split())
+
+
+def read_name(name: object) -> str:
+    if not isinstance(name, str) or names.plain(name) not in _NAMES:
+        raise ValueError(
+            f"format must be one of {listing(_NAMES, len(_NAMES))}, but got {brief(name)}. The type of a "
+            "file needs no option."
+        )
+    return names.plain(name)
+
+
+def _may_be(formats: str, request: LoadOptions) -> bool:
+    return request.format is None or request.format in formats.split()
 
 
 def tables(mapping: Tree, request: LoadOptions) -> list[Table]:
     """The tables of the first format that fits, or else the tree as it is."""
     source = DatasetTree(mapping, request.episodes)
+    if len(request.axes) > 1 and _may_be("d4rl", request):
+        if action := names.assign(source.tree, request, Questions()).get("action"):
+            return axes.tables(source.tree, roles.first_column(source.tree, action), request.axes)
+        return [Table(source.tree)]
     # Keys that lead from the root into one group ask for just that group.
     given = [name for name in leaves_of(request.keys) if name]
     from_root = request.episodes is None and any(find(source.tree, name) is not None for name in given)
-    for recognise in () if from_root else _OF_GROUPS:
-        if runs := recognise(source, request):
+    for formats, recognise in () if from_root else _OF_GROUPS.items():
+        if _may_be(formats, request) and (runs := recognise(source, request)):
             return runs
-    for recognise_flat in _OF_COLUMNS:
-        if table := recognise_flat(source, request):
+    for formats, recognise_flat in _OF_COLUMNS.items():
+        if _may_be(formats, request) and (table := recognise_flat(source, request)):
             return [table]
+    if not _may_be("d4rl", request):
+        raise ValueError(
+            f"The data is not laid out as format={request.format!r} has it. Leave that out, and name the "
+            f"columns with keys=. {contents(source.tree)}"
+        )
     return [Table(source.tree)]
 
 

@@ -6,8 +6,8 @@ and zeros into each episode's first row.
 
 import numpy as np
 
-from fastbuf.offline import boundaries
-from fastbuf.offline.columns import RoleColumns
+from fastbuf.arrays import Array
+from fastbuf.offline.columns import Column
 from fastbuf.offline.formats.source import DatasetTree, one_or_dict
 from fastbuf.offline.names import plain, role_of
 from fastbuf.offline.steps import LoadOptions, Table
@@ -17,34 +17,33 @@ _NOT_OBSERVED = ("reset", "id", "stepid", "consec", "logprob", "physics", "dyn",
 
 
 def table(source: DatasetTree, request: LoadOptions) -> Table | None:
-    if not source.has("action", "reward") or any(role_of(key) == "next_obs" for key in source.keys):
-        return None
-    if source.has("is_first", "is_last") and source.name("stepid", "reset"):
-        name, alignment = "DreamerV3", "late_reward"
-    elif source.name("is_first", "discount") and _starts_with_zeros(source):
-        name = "DrQ" if source.has("observation") and not source.has("is_first") else "Dreamer"
-        alignment = "dummy_row"
-    else:
+    action, reward = source.column("action"), source.column("reward")
+    if not (action and reward and action.shape) or any(role_of(key) == "next_obs" for key in source.keys):
         return None
     known = [key for key in source.keys if plain(key) in _NOT_OBSERVED or key.startswith("log_")]
-    roles = {}
     parts = source.observations([*known, *(request.extras or ())])
-    if parts and not any(role_of(key) == "obs" for key in parts):
-        roles["obs"] = one_or_dict(parts)
-    return Table(source.tree, name, roles, known, alignment=alignment)
-
-
-def _starts_with_zeros(source: DatasetTree) -> bool:
-    """Whether exactly the first row of each episode has zeros for action and reward."""
-    action, reward = source.column("action"), source.column("reward")
-    marks = source.column("is_first", "discount")
-    if not (action and action.shape and reward and reward.shape):
-        return False
-    if not marks or not marks.is_one_for_each_of(action.rows):
-        return False
-    blank = boundaries.blank_rows(RoleColumns({"action": action, "reward": reward}))
-    if blank is None:
-        return False
+    observed = [source.column(key) for key in parts if role_of(key) == "obs"]
+    roles = {"obs": one_or_dict(parts)} if parts and not observed else {}
+    is_v3 = source.has("is_first", "is_last") and source.name("stepid", "reset")
+    if request.format == "dreamerv3" or (is_v3 and not request.format):
+        return Table(source.tree, "DreamerV3", roles, known, alignment="late_reward")
+    name = "DrQ" if source.has("observation") and not source.has("is_first") else "Dreamer"
+    if request.format:
+        return Table(
+            source.tree, "DrQ" if request.format == "drq" else "Dreamer", roles, known, alignment="dummy_row"
+        )
+    marks, is_rlds = source.column("is_first", "discount"), source.has("observation", "is_last")
+    if not marks or is_rlds or not all(c.is_one_for_each_of(action.rows) for c in (marks, reward)):
+        return None
+    if action.dtype.kind != "f" or any(request.alignment or (c and c.rows != action.rows) for c in observed):
+        return None
     firsts = marks.whole() != 0 if source.has("is_first") else np.roll(marks.whole() == 0, 1)
-    firsts[0] = True
-    return np.array_equal(blank, firsts)
+    firsts[:1] = True
+    # Others use these names too. If the values disagree, a table without an alignment is refused.
+    agrees = not request.alignment and np.array_equal(_zero_rows(action) & _zero_rows(reward), firsts)
+    return Table(source.tree, name, roles, known, alignment="dummy_row" if agrees else None)
+
+
+def _zero_rows(column: Column) -> Array:
+    blocks = (~block.reshape(len(block), -1).any(axis=1) for block in column.blocks())
+    return np.concatenate([np.zeros(0, bool), *blocks])

@@ -9,7 +9,7 @@ from fastbuf.offline.columns import Column, NestedNames
 from fastbuf.offline.containers import arrow, hdf5
 from fastbuf.offline.formats import torchrl
 from fastbuf.offline.formats.source import DatasetTree, one_or_dict
-from fastbuf.offline.names import plain
+from fastbuf.offline.names import FLAGS, plain
 from fastbuf.offline.steps import LoadOptions, Table
 
 _IMITATION = (
@@ -77,9 +77,13 @@ def imitation(source: DatasetTree, request: LoadOptions) -> Table | None:
             if key == "acts":
                 ends = np.cumsum(lengths)
     elif (indices := source.column("indices")) and (acts := source.column("acts")):
-        ends = np.append(indices.whole(), acts.rows).astype(np.int64)  # it leaves out the last
-        if (np.diff(ends, prepend=0) < 0).any() or indices.rows == acts.rows:
+        if indices.rows == acts.rows:
             return None
+        ends = np.append(indices.whole(), acts.rows).astype(np.int64)  # it leaves out the last
+        if (np.diff(ends, prepend=0) < 0).any():
+            raise ValueError(
+                "'indices' does not rise to the number of steps. Write it again, or pass format='d4rl'."
+            )
         del tree["indices"]
     else:
         return None
@@ -89,14 +93,15 @@ def imitation(source: DatasetTree, request: LoadOptions) -> Table | None:
 
 def tdmpc2(source: DatasetTree, request: LoadOptions) -> Table | None:
     """`obs`, `action` and `reward`, with NaN in each episode's first row. An axis may count episodes."""
-    obs, reward = source.name("obs"), source.column("reward")
-    if not obs or not source.has("action") or not reward or source.has("next_obs"):
+    names, reward = {*map(plain, source.keys)} - {"task", "episode"}, source.column("reward", "rewards")
+    has_flags = request.keys.keys() & {*FLAGS} or request.alignment not in (None, "dummy_row")
+    if not reward or not (request.format or (names == {"obs", "action", "reward"} and not has_flags)):
         return None
     if reward.dtype.kind != "f" or not reward.shape or 0 in reward.shape:
         return None
     if reward.row_bytes > _LONGEST_EPISODE_BYTES or not np.isnan(reward.read(0, 1).flat[0]):
-        return None
-    table = Table(source.tree, "TD-MPC2")
+        return None  # which is then refused, for its format= or for having no flags
+    table = Table(source.tree, "TD-MPC2", alignment="dummy_row")
     if len(reward.shape) > 1 + len(request.reward_shape) and reward.shape[1] > 1:
         return torchrl.folded(table, torchrl.lanes(reward.shape[:2], 1), 2)
     return table

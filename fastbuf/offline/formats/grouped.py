@@ -27,8 +27,10 @@ def robomimic(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     first, last = (DatasetTree(episodes.tree(episodes.labels[i])) for i in (0, -1))
     dones = first.name("dones") or last.name("dones")
     explicit = first.name("terminated", "truncated", "terminals", "timeouts") or request.keys.get("truncated")
-    name, notes = "Isaac Lab" if first.has("initial_state") else "robomimic", []
-    if "bddl_file_name" in hdf5.attributes(source.tree[paths[0].partition("/")[0]]):
+    is_libero = "bddl_file_name" in hdf5.attributes(source.tree[paths[0].partition("/")[0]])
+    kind = request.format or ("libero" if is_libero else "isaaclab" if first.has("initial_state") else "")
+    name, notes = "Isaac Lab" if kind == "isaaclab" else "robomimic", []
+    if kind == "libero":
         name, notes = "LIBERO", [] if request.alignment or first.has("next_obs") else [_LIBERO]
     roles = {"terminated": dones} if dones and not explicit else {}
     return groups.tables(episodes, Table({}, name, roles, notes=notes), request)
@@ -40,7 +42,7 @@ def maniskill(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
         return None
     episodes = groups.in_groups(source.tree, paths, request.split)
     first = DatasetTree(episodes.tree(episodes.labels[0]))
-    if not first.has("actions") or not first.name("env_states", "success", "terminated"):
+    if not (request.format or (first.has("actions") and first.name("env_states", "success", "terminated"))):
         return None
     roles, notes, obs = {}, [], first.group("obs")
     # The published demonstrations are recorded with obs_mode="none".

@@ -1,5 +1,8 @@
 """Minari: its HDF5 file, `episode_i/{observations, actions, ...}`, or a `MinariDataset` through its API."""
 
+import json
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ import numpy as np
 from fastbuf.fields import Spec, read_spec
 from fastbuf.nesting import leaves_of, map_leaves
 from fastbuf.offline import groups
-from fastbuf.offline.columns import Column, children, find
+from fastbuf.offline.columns import TUPLE_PART, Column, children, find, is_hdf5
 from fastbuf.offline.containers import folders, images
 from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.steps import LoadOptions, Table
@@ -21,25 +24,52 @@ _JPEG = [0xFF, 0xD8, 0xFF, 0xE0, 0, 16, *b"JFIF"]
 def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     paths = source.episodes("episode")
     first = children(find(source.tree, paths[0])) if paths else None
-    if not DatasetTree(first or {}).has("observations", "terminations", "truncations"):
+    names = ("observations", "terminations", "truncations")
+    if not paths or not (request.format or DatasetTree(first or {}).has(*names)):
         return None
-    episodes = groups.in_groups(source.tree, paths, request.split)
+    episodes, declared = groups.in_groups(source.tree, paths, request.split), _declared_images(source.tree)
 
     def column(label: str, name: str) -> Column | None:
         found = episodes.column(label, name)
-        return images.decoded(found) if found and _holds_jpegs(found) else found
+        return images.decoded(found) if found and _holds_jpegs(found, declared) else found
 
     return groups.tables(
         replace(episodes, column=column), Table({}, _NAME, known=["infos"]), request, final_obs=True
     )
 
 
-def _holds_jpegs(column: Column) -> bool:
-    """Minari stores each JPEG as a row of bytes, and the rows may differ in length."""
-    if (column.dtype.name, len(column.shape)) not in (("object", 1), ("uint8", 2)) or not column.rows:
+def _declared_images(root: Any) -> set[str] | None:
+    """The columns with several axes in the spaces of `metadata.json`, if that lies beside the file."""
+    path = Path(root.file.filename).with_name("metadata.json") if is_hdf5(root) else None
+    if path is None or not os.path.isfile(path):
+        return None
+
+    def inside(space: dict[str, Any], name: str) -> Iterator[str]:
+        parts = space.get("subspaces", {})
+        for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            yield from inside(part, f"{name}/{TUPLE_PART.format(key) if isinstance(key, int) else key}")
+        if len(space.get("shape", ())) > 1:
+            yield name
+
+    metadata = folders.read_json(path)
+    spaces = {
+        f"{role}s": json.loads(metadata.get(f"{role}_space", "{}")) for role in ("observation", "action")
+    }
+    return {found for name, space in spaces.items() for found in inside(space, name)}
+
+
+def _holds_jpegs(column: Column, declared: set[str] | None) -> bool:
+    """Minari stores each JPEG as a row of bytes. Unless their lengths differ, that looks like a vector."""
+    if column.dtype == object:
+        return bool(column.shape and column.rows) and isinstance(column.read(0, 1)[0], np.ndarray)
+    if column.dtype != np.uint8 or len(column.shape) != 2 or not column.rows:
         return False
-    first = column.read(0, 1)[0]
-    return isinstance(first, np.ndarray) and first[: len(_JPEG)].tolist() == _JPEG
+    if declared is None and column.read(0, 1)[0, : len(_JPEG)].tolist() == _JPEG:
+        raise ValueError(
+            f"{column.name!r} may hold JPEG images. Pass the file's path, with the dataset's metadata.json "
+            "beside it."
+        )
+    return column.name in (declared or ())
 
 
 def check_folder(folder: Path) -> None:
@@ -58,7 +88,7 @@ def is_dataset(source: object) -> bool:
 
 
 def with_spaces(dataset: Any, request: LoadOptions) -> LoadOptions:
-    if request.alignment not in (None, "next_row") or request.max_episode_steps or request.episodes:
+    if request.alignment not in (None, "next_row") or request.has_time_limit or request.episodes:
         raise ValueError(
             "A Minari dataset knows its episodes. Leave out alignment=, max_episode_steps= and episodes=."
         )

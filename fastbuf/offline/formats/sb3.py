@@ -32,7 +32,7 @@ def read_sb3(buffer: Any, request: LoadOptions) -> DatasetSteps:
             f"A {type(buffer).__name__} does not keep transitions as SB3's ReplayBuffer does. Pass an "
             "off-policy model's replay_buffer, or a dict of arrays."
         )
-    if request.alignment or request.max_episode_steps or request.episodes:
+    if request.alignment or request.has_time_limit or request.episodes:
         raise ValueError(
             "An SB3 buffer knows its episodes. Leave out alignment=, max_episode_steps= and episodes=."
         )

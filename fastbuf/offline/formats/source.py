@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from fastbuf.offline import groups, names
-from fastbuf.offline.columns import Column, NestedNames, Tree, children, has_rows, readable, tree_of
+from fastbuf.offline.columns import Column, NestedNames, Tree, children, contents, has_rows, readable, tree_of
 
 
 class DatasetTree:
@@ -17,7 +17,7 @@ class DatasetTree:
         if self.chosen == []:
             raise ValueError(
                 f"No group matches episodes={pattern!r}. Write a pattern such as 'data/demo_*'. "
-                f"{names.contents(self.tree)}"
+                f"{contents(self.tree)}"
             )
 
     def name(self, *spellings: str) -> str | None:

@@ -1,0 +1,81 @@
+"""A hand-written ring buffer that was saved whole, with the counters that say which rows are written."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.offline import views
+from fastbuf.offline.columns import RoleColumns, Tree, children, find, readable
+from fastbuf.offline.names import plain
+from fastbuf.offline.questions import Questions
+
+_CURSORS = {"ptr", "pointer", "cursor", "top", "insertindex", "nextidx", "memcntr", "memcounter"}
+_NAMES = {
+    "size": {"size", "crtsize", "currentsize", "cursize"},
+    "full": {"full", "isfull"},
+    "cursor": _CURSORS | {"pos", "position", "idx", "index", "ind"},  # alone, these may mean anything
+}
+
+
+def written(
+    columns: RoleColumns, tree: Tree, keys: Mapping[str, object], questions: Questions
+) -> tuple[RoleColumns, str | None]:
+    """The written rows, oldest first, and a note if that is not simply all of them."""
+    rows, names = columns.rows, _counters(tree, keys, columns.rows)
+    if not names or any(column.rows != rows for column in leaves_of(columns.nested)):
+        return columns, None
+    counts = {role: _count(tree, name) for role, name in names.items()}
+    cursor, said = counts.get("cursor"), " and ".join(f"{names[role]}={n:,}" for role, n in counts.items())
+    size = counts.get("size", rows if counts.get("full", "size" in keys) else cursor)
+    size, oldest = min(size or 0, rows), (cursor or 0) % max(rows, 1)
+    spans = [(oldest, rows), (0, oldest)] if size == rows else [(0, size)]
+    is_plain = size == rows and not oldest
+    agree = "cursor" in counts and len(counts) > 1 and counts.get("size", size) in (rows, cursor)
+    # Some rings call their capacity `size`, and then the rows at the end were never written.
+    is_told = "size" in keys or (keys and counts.keys() & {"size", "full"})
+    if not (is_told or is_plain or (agree and not (size == rows and _ends_in_zeros(columns)))):
+        count, place = names.get("size", names.get("cursor")), names.get("cursor")
+        questions.ask(
+            f"It has {rows:,} rows and {said}, as a ring buffer would.",
+            ({"keys": {"size": place or count, "cursor": None}}, "if only that many rows are written"),
+            *[({"keys": {"size": None, "cursor": place}}, "if all are, and that is the oldest")]
+            * bool(place),
+            ({"keys": {"size": None, "cursor": None}}, "if all rows are steps, in their order"),
+        )
+    if is_plain or questions:
+        return columns, None
+    note = f"It is a ring of {rows:,} rows with {said}, so {size:,} are read, oldest first."
+    return RoleColumns(map_leaves(partial(views.sliced, spans=spans), columns.nested)), note
+
+
+def _counters(tree: Tree, keys: Mapping[str, object], rows: int) -> dict[str, str]:
+    """The names of the single numbers that are a ring's counters, by role."""
+    found = {}
+    for role, spellings in _NAMES.items():
+        for name in (name for name in tree if isinstance(name, str) and plain(name) in spellings):
+            one = readable(tree[name], name) if children(tree[name]) is None else None
+            if one and one.dtype.kind in "biuf" and one.shape in ((), (1,) * (rows > 1)):
+                found[role] = name
+    if len(found) == 1 and "size" not in found and plain(*found.values()) not in _CURSORS:
+        found = {}
+    if "size" in keys:
+        found.pop("full", None)
+    return {role: str(name) for role, name in (found | dict(keys)).items() if name is not None}
+
+
+def _count(tree: Tree, name: str) -> int:
+    column = readable(find(tree, name), name)
+    is_one = column is not None and column.dtype.kind in "biuf" and column.shape in ((), (1,))
+    if column is None or not is_one or not (count := float(column.whole()[0])).is_integer() or count < 0:
+        raise ValueError(
+            f"{name!r} is not one whole number, as a ring's counter is. Name another with keys=, or pass "
+            "keys={'size': None, 'cursor': None} if this is no ring."
+        )
+    return int(count)
+
+
+def _ends_in_zeros(columns: RoleColumns) -> bool:
+    parts = leaves_of({role: columns.nested[role] for role in ("obs", "action")})
+    return not any(np.any(column.read(column.rows - 1, column.rows)) for column in parts)
