@@ -3,6 +3,7 @@
 Each buffer is full, with 100,000 transitions in episodes of 100 steps. Lists too hold each observation once.
 """
 
+import multiprocessing
 from functools import partial
 from itertools import cycle, repeat
 from types import SimpleNamespace
@@ -125,22 +126,27 @@ def test_add(benchmark, request, record_property, kind):
     "longest", [[100] * 11, [100, 140, 200, 280, 400, 280, 200, 140, 100, 70, 50]], ids=["steady", "drifting"]
 )
 def test_memory(request, record_property, kind, longest):
+    episodes = max(round(200 * request.config.getoption("scale")), 1)
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:  # whose allocator has nothing to reuse
+        ratios = fresh.apply(memory_ratios, (kind, longest, episodes))
+    for name, values in zip(("nbytes", "resident"), zip(*ratios, strict=True), strict=True):
+        record_property(f"{name} over the values' bytes, least", min(values))
+        record_property(f"{name} over the values' bytes, most", max(values))
+    assert min(ratios)[0] > 1
+
+
+def memory_ratios(kind, longest, episodes):
     """After each turn of the ring, against the bytes of the observations held, with two int32 for an edge."""
-    random, episodes = np.random.default_rng(0), max(round(200 * request.config.getoption("scale")), 1)
-    fastbuf.ReplayBuffer(EPISODE, SPECS[kind], fastbuf.Field((), "int64")).extend(*episode(kind, random)[1])
-    before, ratios, resident = psutil.Process().memory_info().rss, [], []
-    buffer = fastbuf.ReplayBuffer(episodes * EPISODE, SPECS[kind], fastbuf.Field((), "int64"))
+    random, action = np.random.default_rng(0), fastbuf.Field((), "int64")
+    fastbuf.ReplayBuffer(EPISODE, SPECS[kind], action).extend(*episode(kind, random)[1])
+    before, ratios = psutil.Process().memory_info().rss, []
+    buffer = fastbuf.ReplayBuffer(episodes * EPISODE, SPECS[kind], action)
     for most in longest:
         own = 0
         for _ in range(episodes):
             seen, columns = episode(kind, random, most)
             buffer.extend(*columns)
-            own += sum(
-                x.nbytes if kind == "entities" else x[0].nbytes + x[1].nbytes + 4 * x[2].size for x in seen
-            )
-        ratios.append(buffer.nbytes / own)
-        resident.append((psutil.Process().memory_info().rss - before) / own)
-    for name, values in (("nbytes", ratios), ("resident", resident)):
-        record_property(f"{name} over the values' bytes, least", min(values))
-        record_property(f"{name} over the values' bytes, most", max(values))
-    assert min(ratios) > 1
+            for value in seen:
+                own += value.nbytes if kind == "entities" else sum(4 * part.size for part in value)
+        ratios.append((buffer.nbytes / own, (psutil.Process().memory_info().rss - before) / own))
+    return ratios

@@ -18,8 +18,8 @@ MODULES = [
 ]
 FIRST = ["Buffer", "ReplayBuffer", "Inbox", "ShardedReplayBuffer"]
 # Users get these from a call, and never use their constructors.
-HANDED_OUT = ["Choices", "Episodes", "Prefetcher", "RecordWriter", "ShardWriter", "StepWriter"]
-INTERNAL = ["default_bytes"]
+HANDED_OUT = ["Choices", "Episodes", "Graphs", "Prefetcher", "RecordWriter", "ShardWriter", "StepWriter"]
+INTERNAL = ["default_bytes", "of"]
 # The page that explains a module, class or call. What that page names is not described a second time here.
 GUIDES = {
     "fastbuf.Buffer.prepare_capture": "gpu.md#cuda-graphs",
@@ -29,9 +29,11 @@ GUIDES = {
     "fastbuf.Episodes": "sequences.md#episodes",
     "fastbuf.Field": "buffers.md#fields",
     "fastbuf.Goals": "goals.md#observations-as-goals",
+    "fastbuf.Graphs": "varying.md",
     "fastbuf.Hindsight": "goals.md#hindsight",
     "fastbuf.Mix": "sampling.md#mixing-buffers",
     "fastbuf.Prioritized": "priorities.md",
+    "fastbuf.Ragged": "varying.md",
     "fastbuf.Terms": "histories.md",
     "fastbuf.ReplayBuffer.add": "buffers.md#adding-transitions",
     "fastbuf.ReplayBuffer.extend": "buffers.md#adding-transitions",

@@ -40,6 +40,11 @@ def test_the_right_door_is_opened_only_with_memory(score_of):
     assert score_of("recurrent_memory.py", "--updates 300 --no-memory") < 0.35
 
 
+def test_a_graph_network_learns_to_walk(score_of):
+    assert score_of("graph_walk.py", "--steps 0") < 0.3
+    assert score_of("graph_walk.py", "--steps 1500") > 0.8
+
+
 def test_sac_learns_to_swing_up(score_of):
     assert score_of("sac_pendulum.py", "--steps 0") < -1_000
     assert score_of("sac_pendulum.py", "--steps 3600") > -600
