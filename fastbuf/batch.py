@@ -295,7 +295,7 @@ def describe(value: object) -> str:
         return "{" + ", ".join(f"{key!r}: {describe(part)}" for key, part in value.items()) + "}"
     if isinstance(value, tuple):
         return "(" + ", ".join(map(describe, value)) + ")"
-    if isinstance(value, Field) and (own := value.varying or value).varies:
+    if isinstance(value, Field) and (own := value.stands_for or value).varies:
         return repr(own)
     if isinstance(value, Packed):
         return repr(value)

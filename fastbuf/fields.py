@@ -59,7 +59,7 @@ class Field:
     # The dtype of two bytes that a buffer rounds this float32 field to. Only a buffer's columns have one.
     store_as: str | None = None
     # The field of varying length whose values this stands for. Only the columns of calls and batches do.
-    varying: "Field | None" = None
+    stands_for: "Field | None" = None
 
     def __init__(self, shape: object = (), dtype: object = "float32", default: object = None) -> None:
         object.__setattr__(self, "shape", _read_shape(shape))
@@ -100,7 +100,7 @@ class Field:
 
     def _key(self) -> tuple[object, ...]:
         default = None if self.default is None else self.default.tobytes()
-        return self.shape, dtype_name(self), default, self.varying
+        return self.shape, dtype_name(self), default, self.stands_for
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and self._key() == other._key()
@@ -141,7 +141,7 @@ def like(field: Field, shape: Shape, dtype: str | None = None) -> Field:
     """A field of the same dtype, with no default and with a shape that is not checked."""
     other = Field((), dtype or field.dtype)
     vars(other).update(shape=shape, bfloat16=field.bfloat16, from_float64=field.from_float64)
-    vars(other).update({"varying": field.varying} if field.varying else {})
+    vars(other).update({"stands_for": field.stands_for} if field.stands_for else {})
     return other
 
 
@@ -155,7 +155,7 @@ def as_column(field: Field) -> Field:
     if not field.varies:
         return field
     column = Field()
-    vars(column).update(dtype=np.dtype(object), varying=field)
+    vars(column).update(dtype=np.dtype(object), stands_for=field)
     return column
 
 

@@ -259,7 +259,7 @@ def _read_parts(given: Any) -> tuple[list[Any], list[Any], list[Any]]:
         if isinstance(part, tuple | list) and part and isinstance(part[0], Goals):
             raise TypeError(
                 "Goals cannot be a part of a mix, whose ids would not name its goals' steps. Sample each "
-                "Goals, and join the batches with tree_map."
+                "Goals, and join the batches' arrays with tree_map."
             )
         if not (
             isinstance(part, tuple | list)

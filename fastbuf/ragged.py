@@ -12,7 +12,7 @@ from typing_extensions import Self
 from fastbuf._delivery.moves import mover, pinned
 from fastbuf._util import options
 from fastbuf._util.extras import require
-from fastbuf.arrays import Array, Shape, as_array, is_tensor
+from fastbuf.arrays import Array, Shape, as_array, cast, is_tensor
 
 
 class GraphInstance(NamedTuple):
@@ -28,6 +28,7 @@ class Packed:
 
     shape: Shape
     _arrays: ClassVar[tuple[str, ...]]
+    _offsets: ClassVar[str]
 
     @classmethod
     def of(cls, shape: Shape, arrays: dict[str, Any]) -> Self:
@@ -36,6 +37,14 @@ class Packed:
         self.shape = shape
         for name in cls._arrays:
             setattr(self, name, arrays.get(name))
+        # JAX also builds pytrees of things that are no arrays, or that a reduction has left.
+        offsets, count = arrays[cls._offsets], math.prod(shape) + 1
+        if getattr(offsets, "ndim", 0) and (offsets.shape != (count,) or "int" not in str(offsets.dtype)):
+            raise ValueError(
+                f"The {cls._offsets} of a {cls.__name__} must stay {count:,} integers, but became "
+                f"{offsets.dtype} of shape {tuple(offsets.shape)}. Cast only floats. To join batches, read "
+                "all their ids in one get, or use a Mix."
+            )
         return self
 
     def items(self) -> list[tuple[str, Any]]:
@@ -75,9 +84,11 @@ class Packed:
 
     def __getitem__(self, key: Any) -> Any:
         """Index the draws as an array's: one gives its value, and several another of this class."""
-        if type(key) is int and len(self.shape) == 1:  # in constant time
-            return self._one(range(self.shape[0])[key])
-        key = as_array("the index", key) if is_tensor(key) else key
+        key = as_array("the index", key)[()] if is_tensor(key) else key
+        if (type(key) is int or isinstance(key, np.integer)) and len(self.shape) == 1:  # in constant time
+            if not -len(self) <= key < len(self):
+                raise IndexError(f"This has {len(self):,} draws, so it has no number {key}.")
+            return self._one(int(key) % len(self))
         draws = np.arange(math.prod(self.shape)).reshape(self.shape)[key]
         return self._some(draws) if draws.ndim else self._one(int(draws))
 
@@ -104,7 +115,7 @@ class Ragged(Packed):
         shape: That of the draws, if they have several axes.
     """
 
-    _arrays = ("values", "offsets")
+    _arrays, _offsets = ("values", "offsets"), "offsets"
 
     def __init__(self, values: Any, offsets: Any, shape: Shape | None = None) -> None:
         self.values = values if hasattr(values, "shape") else as_array("values", values)
@@ -131,8 +142,16 @@ class Ragged(Packed):
         mask = np.arange(longest) < lengths.reshape(*self.shape, 1)
         inner, values = tuple(self.values.shape[1:]), self.values
         places = _beside(values, np.flatnonzero(mask))
+        name = str(values.dtype).removeprefix("torch.")
+        if "float" not in name:
+            fill = cast("fill", as_array("fill", fill), np.dtype(name)).item()
         if is_tensor(values):
-            array = values.new_full((mask.size, *inner), fill).index_copy_(0, places, values)
+            array = values.new_full((mask.size, *inner), fill)
+            if name.startswith("uint"):  # most of which torch cannot copy by index
+                signed = getattr(sys.modules["torch"], name[1:])
+                array.view(signed).index_copy_(0, places, values.view(signed))
+            else:
+                array.index_copy_(0, places, values)
         else:
             array = _library(values).full((mask.size, *inner), fill, values.dtype)
             if hasattr(array, "at"):  # JAX's cannot be written to
@@ -144,7 +163,11 @@ class Ragged(Packed):
     def nested(self) -> Any:
         """torch's jagged tensor over the same memory, with the draws along one axis."""
         own = self if is_tensor(self.values) else self.map(require("torch", "nested()").from_dlpack)
-        return sys.modules["torch"].nested.nested_tensor_from_jagged(own.values, own.offsets)
+        lengths = as_array("lengths", self.lengths)  # without them, torch would pad to the sum of all
+        most = int(lengths.max(initial=0))
+        return sys.modules["torch"].nested.nested_tensor_from_jagged(
+            own.values, own.offsets, min_seqlen=int(lengths.min(initial=most)), max_seqlen=most
+        )
 
     def strings(self) -> Any:
         """The texts of a text field, in a list, or in nested lists if the draws have several axes."""
@@ -176,13 +199,16 @@ class Graphs(Packed):
         edge_ptr: Likewise for the edges.
     """
 
-    _arrays = ("nodes", "edges", "edge_index", "batch", "ptr", "edge_ptr")
+    _arrays, _offsets = ("nodes", "edges", "edge_index", "batch", "ptr", "edge_ptr"), "ptr"
     nodes: Any
     edges: Any
     edge_index: Any
     batch: Any
     ptr: Any
     edge_ptr: Any
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("Graphs come from a buffer. To add several graphs, pass a list of GraphInstance.")
 
     def _one(self, draw: int) -> GraphInstance:
         nodes, edges = (slice(*ptr[draw : draw + 2].tolist()) for ptr in (self.ptr, self.edge_ptr))

@@ -51,7 +51,7 @@ def stored_on_host(core: Core[Schema], ids: Array, names: list[str]) -> dict[str
 def _collected(core: Core[Schema], plan: ReadPlan, ids: range | Array, columns: list[int]) -> list[Array]:
     fields = [plan.batch.fields[column] for column in columns]
     results = [
-        np.empty(len(ids), object) if field.varying else np.empty((len(ids), *field.shape), field.dtype)
+        np.empty(len(ids), object) if field.stands_for else np.empty((len(ids), *field.shape), field.dtype)
         for field in fields
     ]
     for place, batch in chunks(core, plan, ids):
@@ -64,10 +64,9 @@ def read_column(core: Core[Schema], name: str) -> Any:
     """One field of all rows, as the backend's arrays."""
     plan, store, held = core.plan([name], target="backend"), core.store, core.held()
     nested = part_at(plan.batch.names, find(plan.batch.names, name) or ())
-    if plan.batch.varying:  # so the backend is the host
-        columns = list(leaves_of(nested))
-        leaves = zip(columns, _collected(core, plan, held, columns), strict=True)
-        return map_leaves({c: for_caller(plan.batch.fields[c], x) for c, x in leaves}.__getitem__, nested)
+    if plan.batch.varying:  # all at once, since chunks of such values would have to be joined
+        whole = core.get(plan, store.ids(), n_step=1)
+        return map_leaves(lambda c: whole[c] if c in plan.batch.varying else whole[c].copy(), nested)
     fields = {column: plan.batch.fields[column] for column in leaves_of(nested)}
     results = {
         column: store.empty((len(held), *field.shape), field.dtype) for column, field in fields.items()
@@ -84,11 +83,11 @@ def read_column(core: Core[Schema], name: str) -> Any:
 
 def for_caller(field: Field, column: Array) -> Any:
     """A column on the host, with any values of varying length as a `Ragged` or `Graphs`."""
-    if not field.varying:
+    if not field.stands_for:
         return column
     from fastbuf.backends.cpu.paged.collating import packed  # which needs Numba
 
-    return packed(field.varying, column)
+    return packed(field.stands_for, column)
 
 
 def by_episode(core: Core[Schema], held: range) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 from fastbuf._core.columns import by_episode, stored_on_host
 from fastbuf._core.core import Core
 from fastbuf._storage.schema import Steps
+from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array
 from fastbuf.fields import parts
 from fastbuf.nesting import map_leaves
@@ -27,7 +28,7 @@ _D4RL_NAMES = {
 def to_dict(core: Core[Steps]) -> dict[str, Any]:
     """Single steps, oldest first, and one env after another so that every episode is contiguous."""
     for column in (core.layout.inputs[c] for c in core.layout.varying):
-        if not (column.field.varying and column.field.varying.is_text):
+        if not (column.field.stands_for and column.field.stands_for.is_text):
             raise ValueError(
                 f"to_dict gives arrays with a row for each step, but {column.name} varies in length. Read it "
                 "with buffer.column(...), or keep the buffer with buffer.save(...)."
@@ -57,6 +58,8 @@ def _texts(column: Array) -> Array:
         raise ValueError(
             "NumPy's strings would drop the NUL that ends a text. Use buffer.column(...) or save."
         )
+    widest = max(map(len, column), default=0)
+    check_fits("A column of texts, each as wide as the longest,", 4 * widest * len(column), "Use column().")
     return np.array([text.decode() for text in column], str)
 
 

@@ -57,7 +57,7 @@ def _copy(core: Core[Steps], spans: tuple[Array, ...], chosen: Array, capacity: 
     new = Core(core.schema, capacity, core.num_envs, core.layout.priority, core.place)
     new.n_step, new.gamma, new.seeding.given = core.n_step, core.gamma, core.seeding.given
     (timesteps,) = on_host(core, firsts, "timestep")
-    plan = core.plan([*core.schema.fields, "has_next"], target="backend")
+    plan = core.plan([*core.schema.fields, "has_next"], target="host" if core.layout.varying else "backend")
     # The steps that an episode has lost need ids too, which are evicted from the start.
     lost = int(timesteps.max(initial=0))
     new.set_state(count=lost, oldest=lost, origin=lost - lost % capacity, flags_go_on=True)

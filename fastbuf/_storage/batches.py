@@ -135,7 +135,7 @@ class BatchLayout:
         self.fields: tuple[Field, ...] = tuple(
             self._field(column, field) for column, field in enumerate(steps)
         )
-        self.varying = {c: f.varying for c, f in enumerate(self.fields) if f.varying and f.nbytes}
+        self.varying = {c: f.stands_for for c, f in enumerate(self.fields) if f.stands_for and f.nbytes}
         self.offsets = [0, *accumulate(field.nbytes for field in self.fields)]
         self.draw_size = self.offsets[-1]
 

@@ -84,12 +84,14 @@ def convert_varying(layout: Layout, inputs: Columns, shape: Shape) -> Columns:
 
 def leading_shape(column: ColumnSpec, value: object, axes: int) -> Shape:
     """The shape of an input, or for values of varying length just that of so many axes of rows."""
-    return varying.leading_shape(value, axes) if column.field.varying else arrays.shape_of(column.name, value)
+    return (
+        varying.leading_shape(value, axes) if column.field.stands_for else arrays.shape_of(column.name, value)
+    )
 
 
 def _without_skipped(column: ColumnSpec, value: object, active: Array) -> object:
     """A list of rows may hold anything for those that are skipped, as Gymnasium's `final_obs` holds None."""
-    if column.field.varying:
+    if column.field.stands_for:
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.shape == active.shape:
         value = list(value)
@@ -104,7 +106,7 @@ def _check_bulk(given: list[tuple[ColumnSpec, object]], shape: Shape) -> None:
     row_bytes = _INT64.itemsize
     for column, value in given:
         field = column.field
-        if not (field.varying or _serves_all(column, value)):
+        if not (field.stands_for or _serves_all(column, value)):
             arrays.check_shape(column.name, arrays.shape_of(column.name, value), shape + field.shape)
         if not (isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype == field.dtype):
             row_bytes += field.nbytes
@@ -119,8 +121,8 @@ def _serves_all(column: ColumnSpec, value: object) -> bool:
 def convert_one(column: ColumnSpec, value: object, shape: Shape, active: Array | None = None) -> Array:
     """One input, checked and converted. `active` is a mask of the rows whose values count."""
     field, rows = column.field, math.prod(shape)
-    if field.varying:
-        return varying.encode(field.varying, column.name, value, shape, active)
+    if field.stands_for:
+        return varying.encode(field.stands_for, column.name, value, shape, active)
     if type(value) not in _PLAIN and math.prod(given := arrays.shape_of(column.name, value)) > FEW_ELEMENTS:
         arrays.check_shape(column.name, given, shape + field.shape)
     array = arrays.as_array(column.name, value)

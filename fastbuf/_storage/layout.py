@@ -107,7 +107,7 @@ class Layout:
         # The header has room for one reward. A vector of them is one more field, which reads then sum up.
         self.vector_reward = bool(stacks and self.inputs[REWARD].field.shape)
         plain += [REWARD] * self.vector_reward
-        self.varying = tuple([c for c, column in enumerate(self.inputs) if column.field.varying])
+        self.varying = tuple([c for c, column in enumerate(self.inputs) if column.field.stands_for])
         packs = [framing.compressed for framing in framings] + [self.inputs[c].compressed for c in plain]
         self.compressed, self.paged = {k for k, packed in enumerate(packs) if packed}, dict[int, int]()
         for k, (c, count) in enumerate(zip_longest([*obs, *plain], stacks, fillvalue=1)):
@@ -140,7 +140,7 @@ class Layout:
         for leaf in self.obs + self.plain:
             field = self.inputs[leaf.column].field
             leaf.item_size = as_held(field).dtype.itemsize
-            leaf.varies = bool(field.varying)
+            leaf.varies = bool(field.stands_for)
             leaf.bfloat16, leaf.store_as = field.bfloat16, _HALVES[field.store_as]
         # The size of each input that is rounded on its way in.
         self.halved = [as_held(column.field).nbytes for column in columns if is_halved(column.field)]
@@ -172,7 +172,7 @@ class Layout:
 
 def _output(field: Field) -> Field:
     """Kernels gather references to values of varying length."""
-    return like(field, (REF_BYTES,), "uint8") if field.varying else like(field, field.shape)
+    return like(field, (REF_BYTES,), "uint8") if field.stands_for else like(field, field.shape)
 
 
 def _terms(terms: Terms, item_size: int) -> list[Term]:

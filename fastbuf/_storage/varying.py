@@ -80,9 +80,10 @@ def _unpacked(field: Field, name: str, given: Packed, shape: Shape) -> Iterator[
     if squeezed(given.shape) != squeezed(shape):
         raise ValueError(f"{name} has values for rows of shape {given.shape}, but {shape} is expected.")
     own = {key: arrays.as_array(f"{name}.{key}", array) for key, array in given.items()}
+    if isinstance(given, Ragged):
+        read_offsets(f"offsets of {name}", own["offsets"], len(np.atleast_1d(own["values"])), shape)
     flat = given.of((math.prod(shape),), own)
     if isinstance(flat, Ragged):
-        read_offsets(f"offsets of {name}", flat.offsets, len(np.atleast_1d(flat.values)), shape)
         try:
             return iter(flat.strings() if field.is_text else flat)
         except UnicodeDecodeError as error:

@@ -120,13 +120,15 @@ class FileReader:
             arrays = {
                 n: np.frombuffer(self._read(n, len(rows) * f.nbytes), f.dtype) for n, f in fields.items()
             }
-            for name, sizes, _, frame in streams:
+            for _, sizes, _, frame in streams:
                 if not 0 <= arrays[sizes].min() <= arrays[sizes].max() <= (frame or MAX_VALUE_BYTES):
                     raise damaged(f"{sizes} has a size that no {'frame' if frame else 'value'} can have")
-                nbytes = int(arrays[sizes].sum(dtype=np.int64))
-                arrays[name] = np.frombuffer(self._read(name, nbytes), np.uint8)
-                left[name] -= nbytes
-            yield Chunk(rows, arrays)
+            for chunk in Chunk(rows, arrays).cut([arrays[s.sizes] for s in streams if not s.frame]):
+                for name, sizes, _, _ in streams:
+                    nbytes = int(chunk.arrays[sizes].sum(dtype=np.int64))
+                    chunk.arrays[name] = np.frombuffer(self._read(name, nbytes), np.uint8)
+                    left[name] -= nbytes
+                yield chunk
         for name in filter(left.get, left):
             raise damaged(f"{name} has more bytes than its frames or values")
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -88,10 +89,7 @@ class StoredTable(NamedTuple):
 
     def spans(self) -> Iterator[range]:
         """The rows of each chunk."""
-        size = self.row_size + sum(
-            s.frame * self.arrays[s.sizes].nbytes // 4 or s.nbytes // max(self.length, 1)
-            for s in self.streams
-        )
+        size = self.row_size + sum(s.frame * self.arrays[s.sizes].nbytes // 4 for s in self.streams)
         rows = max(1, min(CHUNK_BYTES // max(size, 1), _MAX_CHUNK_ROWS))
         return (
             range(i, min(i + rows, self.length)) for i in range(0, self.length if self.arrays else 0, rows)
@@ -107,6 +105,16 @@ class Chunk(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
+
+    def cut(self, sizes: list[Array]) -> Iterator["Chunk"]:
+        """Smaller ones, each of which has about `CHUNK_BYTES` in values of varying length of these sizes."""
+        if not sizes:
+            yield self
+            return
+        groups, count = np.sum(sizes, axis=0, dtype=np.int64).cumsum() // CHUNK_BYTES, len(self.rows)
+        for a, b in pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), count]):
+            arrays = {name: x[a * len(x) // count : b * len(x) // count] for name, x in self.arrays.items()}
+            yield Chunk(self.rows[a:b], arrays)
 
 
 @dataclass(frozen=True)

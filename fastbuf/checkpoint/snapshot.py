@@ -78,12 +78,15 @@ class Snapshot:
             return
         members = self.manifest.tables[table].members()
         names = {*fields, *(f"{table}/{leaf.name}" for leaf in self.manifest.leaves_in(table))}
+        varying = [f"{table}/{leaf.name}" for leaf in self.manifest.leaves_in(table) if leaf.field.varies]
         for rows, read in self._read(table, names):
             if table == "rows" and self.manifest.marks_placeholders:
                 split_marks(read)
-            if table != "priorities":
-                frames.to_file(table, self.manifest, self._layout, self._store, read)
-            yield Chunk(rows, {name: data.view(members[name][1].dtype) for name, data in read.items()})
+            sizes = [read[name].view(FrameRef)["size"] for name in varying if name in read]
+            for some, arrays in Chunk(rows, read).cut(sizes):
+                if table != "priorities":
+                    frames.to_file(table, self.manifest, self._layout, self._store, arrays)
+                yield Chunk(some, {name: data.view(members[name][1].dtype) for name, data in arrays.items()})
 
 
 @contextlib.contextmanager

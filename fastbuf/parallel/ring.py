@@ -43,7 +43,7 @@ class InboxClosedError(RuntimeError):
 def _fields(layout: Layout) -> list[Field]:
     """The ring's arrays: marks, priorities, and one for each of the buffer's fields."""
     priorities = Field(() if layout.priority else (0,), "float64")
-    own = [_PLACE if column.field.varying else column.field for column in layout.inputs[FIRST_FIELD:]]
+    own = [_PLACE if column.field.stands_for else column.field for column in layout.inputs[FIRST_FIELD:]]
     return [Field((), "uint8"), priorities, *own]
 
 

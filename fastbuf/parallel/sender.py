@@ -114,7 +114,9 @@ class Sender:
 
     def _sizes(self, converted: Columns, rows: Array, together: bool) -> Array:
         """0, and the running sum of the bytes that these rows need of the heap."""
-        if self._layout.varying and self._wait(0) and self._heap:
+        if self._layout.varying:
+            self._wait(0)  # which claims the ring, and so makes the heap
+        if self._heap:
             return self._heap.sizes(converted, rows, together)
         return np.broadcast_to(0, len(rows) + 1)
 

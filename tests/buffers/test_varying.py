@@ -1,6 +1,7 @@
 """Graphs, entity lists and text. `test_state_machine_varying.py` compares every read with the model."""
 
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,17 @@ def test_torch_takes_them_as_pytrees_and_as_jagged_tensors(torch):
     assert batch.to("meta").web.edge_index.is_meta
     for each in (batch, filled().get([2, 1, 0])):
         assert_same(tuple(each.points.nested().unbind()), tuple(batch.points))
+        assert each.points.nested().to_padded_tensor(0.0).shape == (3, 3, 2)
+    for join in (torch.cat, torch.stack):
+        with pytest.raises(ValueError, match="offsets of a Ragged must stay 4 integers"):
+            tree_map(lambda *arrays, join=join: join(arrays), batch, batch)
+    with pytest.raises(ValueError, match="Cast only floats"):
+        batch.web.map(torch.Tensor.float)
+    tokens = Ragged(torch.tensor([65535, 2, 3], dtype=torch.uint16), [0, 1, 3])
+    assert tokens.padded(fill=65534)[0].tolist() == [[65535, 65534], [2, 3]]
+    assert tokens[torch.tensor(-1)].tolist() == [2, 3]
+    with pytest.raises(ValueError, match="fill is stored as uint16, which cannot hold -inf"):
+        tokens.padded(fill=-np.inf)
     weight = torch.ones(2, requires_grad=True)
     Ragged(batch.points.values * weight, batch.points.offsets).padded()[0].sum().backward()
     assert_same(weight.grad, batch.points.values.sum(0))
@@ -294,6 +306,18 @@ def test_an_observation_is_stored_once_and_memory_follows_the_lengths():
             obs = after[-1]
         assert 64 * lengths[:-1].sum() < buffer.nbytes < 1.15 * 64 * lengths.sum() + 64 * capacity
     assert_same(buffer.column("next_obs").lengths, lengths)
+
+
+def test_saving_and_loading_take_little_memory_however_skewed_the_lengths_are(tmp_path):
+    buffer = make_buffer("numba", 5000, {"x": Field((None,), "uint8")})
+    buffer.extend(x=[[]] * 4940 + [np.full(2**20, n, np.uint8) for n in range(60)])
+    tracemalloc.start()
+    buffer.save(tmp_path / "buffer.npz")
+    loaded = fastbuf.load(tmp_path / "buffer.npz", storage_dir=tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 * 2**20
+    assert_same_state(loaded, buffer)
 
 
 def test_a_buffer_compresses_its_large_leaves(tmp_path):

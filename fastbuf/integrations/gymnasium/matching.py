@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from fastbuf.arrays import squeezed
 from fastbuf.errors import add_note
-from fastbuf.fields import Field, Spec, read_spec
+from fastbuf.fields import Field, GraphField, Spec, read_spec
 from fastbuf.integrations.gymnasium.masks import AnyMask, is_cuda_tensor
 from fastbuf.integrations.gymnasium.values import SomeEnv, copy_of, layers_of
 from fastbuf.integrations.recording import Writer
@@ -69,7 +69,8 @@ def _mismatches(path: str, field: Spec, space: Any) -> Iterator[str]:
 
 
 def _outline(field: Field) -> object:
-    return type(field), field.is_text, squeezed(field.shape)
+    edges = field.edges if isinstance(field, GraphField) else None
+    return type(field), field.is_text, squeezed(field.shape), edges and squeezed(edges.shape)
 
 
 def end_episodes(buffer: Writer, envs: AnyMask | None) -> None:

@@ -40,15 +40,19 @@ _FEWER = "Ask for fewer rows at a time."
 
 
 class Collating:
-    """A `Destination` for batches with such columns. The package itself gets them as `Encoded` objects."""
+    """A `Destination` for batches with such columns. The host and a mix get them as `Encoded` objects."""
 
     def __init__(self, handoff: HostHandoff, batch: BatchLayout) -> None:
         self._handoff, self._batch, self.take = handoff, batch, handoff.take
 
     def deliver(self, memory: Any, shape: Shape, out: Batch | None) -> Any:
         handoff, arrays = self._handoff, memory[0]
-        if self._batch.target != "caller":
-            columns = [_objects(x) if c in self._batch.varying else x for c, x in enumerate(arrays)]
+        if (target := self._batch.target) != "caller":
+            columns = list(arrays)
+            for c, field in self._batch.varying.items():
+                columns[c] = (
+                    _collate(field, arrays[c], np.asarray) if target == "backend" else _objects(arrays[c])
+                )
             return Lent(tuple(columns), memory[1])
         values = {c: _collate(field, arrays[c], handoff.send) for c, field in self._batch.varying.items()}
         return put_leaves(handoff.deliver(memory, shape, out), values)
