@@ -1,10 +1,10 @@
-"""Write the GPU figures into docs/gpu.md: `python -m benchmarks.gpu_table build/gpu/benchmark.json`."""
+"""Write GPU figures into docs/performance.md: `python -m benchmarks.gpu_table build/gpu/benchmark.json`."""
 
 import argparse
 import json
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "gpu.md"
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- gpu-benchmarks:start -->", "<!-- gpu-benchmarks:end -->"
 HEADS = {
     "fastbuf": "fastbuf",
