@@ -1,4 +1,4 @@
-"""Checkpoints and copies. docs/checkpoints.md describes the file.
+"""Checkpoints and copies. docs/format.md describes the file.
 
 A buffer (`snapshot`) and a file (`loading`) both give a manifest and tables in chunks. Either can be written
 to a file (`writer`) or fill a new buffer (`restore`).
