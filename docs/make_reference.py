@@ -47,6 +47,21 @@ GUIDES = {
     "fastbuf.integrations.ray": "ray.md",
     "fastbuf.classic": "migrating.md#from-a-hand-written-buffer",
 }
+# Their guides leave the options to this page, so each is described here even if the guide names it.
+ALL_OPTIONS = {
+    "fastbuf.Field",
+    "fastbuf.Goals",
+    "fastbuf.Hindsight",
+    "fastbuf.Prioritized",
+    "fastbuf.Terms",
+    "fastbuf.load",
+    "fastbuf.torch_dataset",
+    "fastbuf.parallel.Inbox",
+    "fastbuf.parallel.prefetch",
+    "fastbuf.integrations.sb3.PrioritizedDQN",
+    "fastbuf.integrations.sb3.ReplayBuffer",
+    "fastbuf.integrations.ray.ShardedReplayBuffer",
+}
 INTRODUCTION = """# API reference
 
 Every public name, made from the docstrings by `./tox.sh -e reference`. Where an entry links a guide, that has
@@ -71,9 +86,9 @@ def code_words(guide):
     return set(re.findall(r"\w+", " ".join(spans)))
 
 
-def paragraphs(item, guide=None, said=None):
+def paragraphs(item, guide=None, said=None, all_options=False):
     """With a guide, only the summary and what the guide leaves out. `said` collects the options so far."""
-    named, said = code_words(guide), set() if said is None else said
+    named, said = set() if all_options else code_words(guide), set() if said is None else said
     for place, section in enumerate(item.docstring.parsed if item.docstring else ()):
         if section.kind == "text":
             if not guide or place == 0:
@@ -95,6 +110,10 @@ def paragraphs(item, guide=None, said=None):
             lines.append(f"- {', '.join(repeated)}: As above.")
         if lines:
             yield "\n".join(lines)
+
+
+def has_options(item):
+    return any(section.kind == "parameters" for section in item.docstring.parsed)
 
 
 def linked(texts, guide):
@@ -134,7 +153,7 @@ def describe(module, name, shown, said, usual):
     guide = GUIDES.get(path, GUIDES.get(module.path))
     members = {key: resolved(member) for key, member in item.all_members.items()} if item.is_class else {}
     yield from heading(name, item, members)
-    yield from linked(paragraphs(item, guide, said), GUIDES.get(path))
+    yield from linked(paragraphs(item, guide, said, path in ALL_OPTIONS), GUIDES.get(path))
 
     named, lists = code_words(guide), {}
     options = [each.name for each in members["__init__"].parameters] if "__init__" in members else []
@@ -145,11 +164,11 @@ def describe(module, name, shown, said, usual):
             lists.setdefault("With the arguments of `fastbuf.ReplayBuffer`'s", []).append(member.name)
         elif call in options and module.path == "fastbuf":  # elsewhere, some differ from their namesakes
             lists.setdefault("Options that can be read back", []).append(call)
-        elif member.name in named:
+        elif member.name in named and not (path in ALL_OPTIONS and has_options(member)):
             lists.setdefault("In the guide", []).append(call)
         else:
             own = GUIDES.get(f"{path}.{member.name}")
-            first, *rest = linked(paragraphs(member, own or guide, said), own)
+            first, *rest = linked(paragraphs(member, own or guide, said, path in ALL_OPTIONS), own)
             yield f"**`{call}`** {first}"
             yield from rest
     for label, keys in lists.items():

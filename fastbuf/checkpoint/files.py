@@ -38,7 +38,8 @@ def load(
     Args:
         path: The checkpoint. Nothing in it is run, and all of it is checked.
         backend: Where the data is to live, wherever it lived before.
-        output: What batches hold. By default as saved, but `"numpy"` for `"cupy"` where there is no GPU.
+        output: What batches hold. By default as saved, but `"numpy"` for `"cupy"` where there is no GPU
+            or `device` is the host.
         device: Where batches arrive. By default, where the data lives.
         capacity: By default as saved. A smaller one keeps the newest rows.
         frame_stack: The option of a `ReplayBuffer`, to convert its observations, or 1 for no stacks. By
