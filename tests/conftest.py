@@ -40,6 +40,7 @@ def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="also run the long tests")
     parser.addoption("--minutes", type=float, default=60, help="the length of the longest of those")
     parser.addoption("--cases", type=Path, help="write what was collected and run to this file, for cases.py")
+    parser.addoption("--ran", default="", help="leave out the cases that such a file says have run")
 
 
 def pytest_configure(config):
@@ -80,6 +81,10 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("--ran"):
+        ran = set(cases.read(Path(path))["ran"])
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in ran])
+        items[:] = [item for item in items if item.nodeid not in ran]
     for item in items:
         if item.get_closest_marker("device_only") and not config.getoption("--gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU, and --gpu"))

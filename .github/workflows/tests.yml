@@ -17,21 +17,21 @@ jobs:
       fail-fast: false
       matrix:
         include:
+          - { env: quick, python: "3.11" }
           - { env: torch, python: "3.14" }
           - { env: cuda, python: "3.12" }
           - { env: bare, python: "3.11" }
           - { env: nvrtc12, python: "3.12" }
           - { env: py313-checked, python: "3.13" }
-          - { env: py314, python: "3.14" }
           - { env: py314t, python: "3.14t" }
-          - { env: py311-oldest, python: "3.11" }
+          - { env: py310-oldest, python: "3.10" }
           - { env: lint, python: "3.11" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: ./tox.sh -e ${{ matrix.env }} --skip-missing-interpreters false
+      - run: ./tox.sh -e ${{ matrix.env }}
       - uses: actions/upload-artifact@v4
         with:
           name: cases-${{ matrix.env }}

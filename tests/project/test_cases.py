@@ -44,6 +44,7 @@ def test_cases_that_run_nowhere_are_named(tmp_path, monkeypatch, capsys):
     for name in ("first", "second"):
         options = ["-m", "not cuda and not with_torch", "--ignore=tests/test_ignored.py"]
         command = [sys.executable, "-m", "pytest", *options, f"--cases=records/{name}.json"]
+        command += ["--ran=records/first.json"] * (name == "second")
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
         monkeypatch.setenv("SECOND", "1")
 
@@ -57,3 +58,12 @@ def test_cases_that_run_nowhere_are_named(tmp_path, monkeypatch, capsys):
         ("test_some.py::test_skipped", "Skipped"),
     ]
     assert "1 ran in none: needs a quantum computer" in text
+
+    assert cases.read(tmp_path / "records" / "second.json")["ran"] == ["tests/test_some.py::test_second_only"]
+    cases.summarize(tmp_path / "records" / "first.json", tests)
+    assert [line.strip() for line in capsys.readouterr().out.splitlines()][:4] == [
+        "2 cases ran. .ci/run runs the whole matrix. Not run here:",
+        "2 whole modules",
+        "2 deselected cases",
+        "2 skipped: could not import 'no_such_library'",
+    ]
