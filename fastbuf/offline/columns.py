@@ -40,6 +40,7 @@ class Column:
     read: Callable[[int, int], Array]
     array: Array | None = None  # the whole column, if its rows can be read in any order
     doubt: str = ""  # what the report says if the column is used
+    no_number: str = ""  # of text from a CSV file, which may be damaged numbers: where it first is none
 
     @property
     def rows(self) -> int:
@@ -162,6 +163,11 @@ def readable(node: object, name: str) -> Column | None:
 
 
 def of_numbers(column: Column) -> Column:
+    if column.no_number:
+        raise ValueError(
+            f"{column.name!r} {column.no_number}, where numbers like those above are needed. Repair that, or "
+            "name another column with keys=."
+        )
     if column.dtype.kind not in "biuf":
         raise _not_numbers(column.name, f"holds {column.dtype}, not numbers")
     if not column.shape:

@@ -72,6 +72,12 @@ def role_of(name: str) -> str | None:
     return next((role for role, sets in _ROLES.items() if any(plain(name) in s for s in sets)), None)
 
 
+def is_sparse(name: str) -> bool:
+    """Envs put flags such as "TimeLimit.truncated" into the info only where they are set."""
+    top, _, rest = name.partition("/")
+    return plain(top) in INFO_GROUPS and role_of(rest) in ("truncated", "terminated", "done")
+
+
 def read_keys(keys: object, extras: Collection[str]) -> dict[str, object]:
     """`keys=` with each role under its own name, and each of the `extras` as "extras/name"."""
     if not isinstance(keys, Mapping):

@@ -1,19 +1,18 @@
 """Turn single transitions, each a dict or the like, into columns."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 
 from fastbuf import arrays
 from fastbuf.arrays import Array, Shape, squeezed
 from fastbuf.nesting import leaves_of
-from fastbuf.offline import columns, views
-from fastbuf.offline.columns import Column, Deferred, Tree, children, find, leaves_in, refused
-from fastbuf.offline.names import FLAGS, INFO_GROUPS, plain, role_of
-from fastbuf.offline.scratch import ScratchFile
+from fastbuf.offline import columns
+from fastbuf.offline.columns import Column, Deferred, Tree, children, find, leaves_in
+from fastbuf.offline.names import FLAGS, is_sparse, role_of
+from fastbuf.offline.scratch import ScratchColumn, ScratchFile
 from fastbuf.offline.steps import LoadOptions
 
 _OBJECT_BYTES = 128  # what a small array takes beside its values
@@ -111,60 +110,44 @@ def as_columns(transitions: Iterable[object], stack: ExitStack) -> dict[str, Col
 
 
 class _Leaf:
-    """The values of one name. If they make no column, that matters only once it is needed."""
+    """Gathers the values of one name into blocks."""
 
     def __init__(self, name: str, scratch: ScratchFile, rows: int) -> None:
-        self._name, self._scratch, self._rows = name, scratch, rows
-        # Envs put flags such as "TimeLimit.truncated" into the info only where they are set.
-        top, _, rest = name.partition("/")
-        self._sparse = plain(top) in INFO_GROUPS and role_of(rest) in ("truncated", "terminated", "done")
-        self._waiting: list[Array] = [np.array(False)] * rows if self._sparse else []
-        self._problem = "is missing in transition 0" if rows and not self._sparse else ""
-        self._shape: Shape | None = None
-        self._blocks: list[tuple[int, np.dtype[Any], Callable[[], Array]]] = []
+        self._column, self._is_sparse = ScratchColumn(name, scratch), is_sparse(name)
+        self._column.skip(rows)
+        self._waiting: list[Array] = []
 
     def add(self, value: object) -> int:
         """Append the next transition's value, and return the bytes that it holds until `flush`."""
-        number, self._rows = self._rows, self._rows + 1
-        if self._problem:
+        column, waiting = self._column, self._waiting
+        if column.problem:
             return 0
-        value = False if value is None and self._sparse else value
+        value = False if value is None and self._is_sparse else value
         try:
             # A copy, because a generator may yield the same array again with other values.
-            array = np.array(value if isinstance(value, str) else arrays.as_array(self._name, value))
-        except (TypeError, ValueError):
-            self._problem = (
-                f"{'is missing' if value is None else 'holds no numbers'} in transition {number:,}"
+            array = (
+                np.array(value, object)
+                if isinstance(value, str)
+                else np.array(arrays.as_array(column.name, value))
             )
+        except (TypeError, ValueError):
+            problem = "is missing" if value is None else "holds no numbers"
+            column.refuse(f"{problem} in row {column.rows + len(waiting):,}")
             return 0
-        self._shape = array.shape if self._shape is None else self._shape
-        if array.shape != self._shape:
-            if squeezed(array.shape) != squeezed(self._shape):
-                self._problem = (
-                    f"has the shape {array.shape} in transition {number:,}, and {self._shape} before"
-                )
-                return 0
-            array = array.reshape(self._shape)
+        if waiting and (
+            array.shape != waiting[0].shape or (array.dtype == object) != (waiting[0].dtype == object)
+        ):
+            self.flush()
         self._waiting.append(array)
         return array.nbytes + _OBJECT_BYTES
 
     def flush(self) -> None:
-        if self._waiting and not self._problem:
-            block = np.array(self._waiting)
-            self._blocks.append((len(block), block.dtype, self._scratch.put(block)))
+        if self._waiting:
+            self._column.append(
+                np.stack(self._waiting) if self._waiting[0].dtype == object else np.array(self._waiting)
+            )
         self._waiting = []
 
     def column(self) -> Column | Deferred:
         self.flush()
-        if self._problem or self._shape is None:
-            return refused(
-                f"{self._name!r} {self._problem}. Give every transition such an array, or name another "
-                "column with keys=."
-            )
-        lengths, dtypes, getters = zip(*self._blocks, strict=True)
-
-        def part(number: int) -> Column:
-            return columns.column_of(getters[number](), self._name)
-
-        like = dataclasses.replace(part(0), dtype=np.result_type(*set(dtypes)))
-        return views.joined(like, lengths, part)
+        return self._column.column()

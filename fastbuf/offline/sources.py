@@ -16,7 +16,7 @@ from fastbuf.nesting import map_leaves
 from fastbuf.offline import formats, progress, records
 from fastbuf.offline.columns import Tree
 from fastbuf.offline.containers import arrow, files, folders, frames, npz, zarr
-from fastbuf.offline.formats import minari, sb3
+from fastbuf.offline.formats import minari, rlds, sb3
 from fastbuf.offline.report import note
 from fastbuf.offline.scratch import ScratchFile
 from fastbuf.offline.steps import DatasetSteps, LoadOptions, ReportMerger, StepChunk, Table, merged
@@ -31,6 +31,8 @@ def open_source(source: Any, request: LoadOptions, stack: ExitStack) -> DatasetS
     if isinstance(source, str | os.PathLike):
         check_path("source", os.fsdecode(source))
         path = os.path.expanduser(os.fsdecode(source))
+        if rlds.is_shard(Path(path)):
+            return _rlds(Path(path).parent, request, Path(path))
         if os.path.isdir(path):
             return _folder(Path(path), request, stack)
         request = replace(request, is_episode=bool(_EPISODE_FILE.fullmatch(Path(path).stem)))
@@ -73,6 +75,8 @@ def _read(tree: Tree, name: str, request: LoadOptions) -> DatasetSteps:
 
 
 def _folder(folder: Path, request: LoadOptions, stack: ExitStack) -> DatasetSteps:
+    if (found := rlds.folder_in(folder)) is not None:
+        return _rlds(found, request)
     if table := formats.folder_table(folder, request):
         if request.episodes is not None:
             raise ValueError(f"{folder} has no group for each episode. Leave out episodes=.")
@@ -83,6 +87,13 @@ def _folder(folder: Path, request: LoadOptions, stack: ExitStack) -> DatasetStep
     steps = open_source(paths[0], request, stack) if len(paths) == 1 else _list(paths, str(folder), request)
     steps.report.ignored += others
     steps.report.inferred += notes
+    return steps
+
+
+def _rlds(folder: Path, request: LoadOptions, shard: Path | None = None) -> DatasetSteps:
+    episodes = rlds.RldsEpisodes(folder, request, shard)
+    steps = _list(episodes, str(shard or folder), request)
+    note(steps.report, episodes.notes)
     return steps
 
 
@@ -156,7 +167,7 @@ def _chunks(
         merger.note_single_rows()
 
 
-def _list(sources: Sequence[object], name: str, request: LoadOptions) -> DatasetSteps:
+def _list(sources: Sequence[object] | rlds.RldsEpisodes, name: str, request: LoadOptions) -> DatasetSteps:
     """Each source is opened twice, to count and to read, because there may be too many to keep open."""
     merger = ReportMerger(name)
     with progress.bar("Counting steps", len(sources), " sources", request) as advance:

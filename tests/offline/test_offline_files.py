@@ -151,12 +151,12 @@ def test_a_header_that_promises_too_much(tmp_path):
     ("content", "message"),
     [
         (b"", "it is empty"),
-        (b"obs,action\n", "neither HDF5 nor .npz: it starts with b'obs,action"),
+        (b"MATLAB 5.0\0", "neither HDF5 nor .npz: it starts with b'MATLAB"),
         (gzip.compress(b"data", mtime=0), "Unpack it first"),
         (b"\x93NUMPY\x01\x00", "one .npy array"),
         (b"PK\x05\x06" + bytes(18), "zip archive without arrays"),
     ],
-    ids=["empty", "csv", "gzip", "npy", "zip"],
+    ids=["empty", "mat", "gzip", "npy", "zip"],
 )
 def test_other_formats(content, message):
     with pytest.raises(ValueError, match=message):
@@ -183,4 +183,5 @@ def test_importing_is_light():
     code = "import sys, fastbuf.offline; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     heavy = {"h5py", "minari", "stable_baselines3", "torch", "zarr", "pyarrow", "pandas", "av", "PIL", "tqdm"}
+    heavy |= {"google.protobuf", "google_crc32c"}
     assert not heavy & set(modules.split())

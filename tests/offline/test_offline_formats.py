@@ -243,7 +243,7 @@ def test_a_damaged_zarr_store(zarr, tmp_path):
     diffusion_policy(zarr, tmp_path)
     chunk = tmp_path / "data/state/1.0"
     chunk.write_bytes(chunk.read_bytes()[:-9])
-    with pytest.raises(ValueError, match=r"1\.0 is cut short"):
+    with pytest.raises(ValueError, match=r"1\.0 is damaged or cut short"):
         load(tmp_path)
     chunk.unlink()
     with pytest.warns(DatasetWarning, match="chunks of 'data/state' are not in the store"):

@@ -87,7 +87,7 @@ def test_transitions_as_old_gym_gives_them(backend):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(None, "is missing in transition 2"), (np.zeros(3), r"has the shape \(3,\) in transition 2")],
+    [(None, "is missing in row 2"), (np.zeros(3), r"has the shape \(3,\) in row 2")],
 )
 def test_a_bad_transition_is_named(value, message):
     rows = transitions(episodes(*PLAN))

@@ -40,6 +40,11 @@ from pathlib import Path
 from fastbuf.offline.containers import video
 with suppress(ValueError): video.frames("camera", [Path("absent.mp4")], [], [], 30)
 """
+TFRECORD = """
+from pathlib import Path
+from fastbuf.offline.containers import tfrecord
+with suppress(ValueError): next(tfrecord.examples(Path("absent.tfrecord")))
+"""
 # For each extra: the module that it brings, and code that needs it.
 EXTRAS = {
     "compress": (
@@ -52,6 +57,10 @@ EXTRAS = {
     "parquet": ("pyarrow", "with suppress(ValueError): fastbuf.load_dataset(io.BytesIO(b'PAR1'))"),
     "progress": ("tqdm", "buffer().save('x', progress=True)"),
     "ray": ("ray", "from fastbuf.integrations.ray import ShardedReplayBuffer as S\n" + NOT_RUNNING),
+    "rlds": (
+        "google_crc32c",
+        TFRECORD,
+    ),
     "sb3": ("stable_baselines3", "from fastbuf.integrations.sb3 import PrioritizedDQN"),
     "tensordict": ("tensordict", "buffer().sample(1).to_tensordict()"),
     "video": ("av", VIDEO),

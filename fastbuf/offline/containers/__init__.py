@@ -1,5 +1,6 @@
 """File types and table libraries. Each gives a tree of arrays, and knows nothing of steps."""
 
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from tokenize import TokenError
 
 # zipfile raises RuntimeError for encrypted members, and a subclass of it for unknown compression.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, TokenError)
+LFS = b"version https://git-lfs"
+IS_POINTER = "is a Git LFS pointer. Fetch the data with `git lfs pull`."
 
 
 @contextmanager
@@ -20,4 +23,8 @@ def reading(what: str, errors: tuple[type[Exception], ...] = DAMAGE) -> Iterator
 
 
 def damaged(what: str, cause: object) -> str:
+    if os.path.isfile(what):
+        with open(what, "rb") as file:
+            if file.read(len(LFS)) == LFS:
+                return f"{what} {IS_POINTER}"
     return f"{what} is damaged or cut short ({cause}). Copy or write the file again."

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import IO, Any
 
 import numpy as np
 
 from fastbuf._util.extras import require
 from fastbuf.arrays import Array
-from fastbuf.offline import columns, views
+from fastbuf.offline import columns, names, views
 from fastbuf.offline.columns import Column, Deferred
 from fastbuf.offline.containers import images, reading
 
@@ -18,6 +18,7 @@ IPC = (b"ARROW1", b"\xff\xff\xff\xff")  # a file, or a stream as Hugging Face's 
 
 # From the name of a column and a row: its Arrow arrays from that row on, in pieces of a bounded size.
 _Pieces = Callable[[str, int], Iterator[Any]]
+_FILL = "Fill them, drop their rows, or name another column with keys=."
 _FIRST_ROWS = 16  # read to learn the size of a row
 
 
@@ -25,6 +26,7 @@ class ArrowTree(dict[str, object]):
     """Keeps its table, for formats whose rows are whole episodes."""
 
     table: Any = None
+    images: Sequence[str] = ()  # the columns that hold encoded images
 
 
 def _pyarrow(user: str = "An Arrow table", module: str = "pyarrow") -> Any:
@@ -39,7 +41,8 @@ def is_table(source: object) -> bool:
     return hasattr(source, "__arrow_c_stream__") and not hasattr(source, "dtype")
 
 
-def tree(source: object) -> ArrowTree:
+def tree(source: object, first_row: int = 0) -> ArrowTree:
+    """`first_row` is the number that messages give the table's first row."""
     table = _pyarrow().table(source)
 
     def pieces(key: str, start: int) -> Iterator[Any]:
@@ -48,7 +51,7 @@ def tree(source: object) -> ArrowTree:
         for first in range(start, len(column), step):
             yield from column.slice(first, step).chunks
 
-    found = _tree(table.schema, table.num_rows, pieces)
+    found = _tree(table.schema, table.num_rows, pieces, first_row)
     found.table = table
     return found
 
@@ -65,7 +68,7 @@ def ipc(source: str | IO[bytes], name: str, start: bytes) -> ArrowTree:
 
 
 def parquet(sources: Sequence[str | IO[bytes]], name: str) -> ArrowTree:
-    """Files with the same columns, as one table. Each is open only while it is read."""
+    """Files with the same columns, as one table."""
     pq = _pyarrow(f"The Parquet file {name}", "pyarrow.parquet")
     labels = [str(source) if len(sources) > 1 else name for source in sources]
     groups = []  # for each file, the rows in each of its row groups
@@ -75,23 +78,37 @@ def parquet(sources: Sequence[str | IO[bytes]], name: str) -> ArrowTree:
             if len(groups) == 1:
                 schema = file.schema_arrow
 
+    # A log may have a thousand columns, so they share a block's bytes and one open file.
+    share = max(columns.CHUNK_BYTES // max(8, len(schema)), 1)
+    options = {"buffer_size": max(share, 1 << 12), "pre_buffer": False}
+    scalars = {field.name for field in schema if _pyarrow().types.is_primitive(field.type)}
+
+    @lru_cache(maxsize=1)
+    def opened(source: str | IO[bytes]) -> tuple[Any, Any, set[str]]:
+        handle = _pyarrow().OSFile(source) if isinstance(source, str) else source
+        file = pq.ParquetFile(handle, **options)
+        return handle, file, {*file.schema_arrow.names}
+
     def pieces(key: str, start: int) -> Iterator[Any]:
-        size = None
+        size = max(1, share // 8) if key in scalars else None
         for source, label, rows in zip(sources, labels, groups, strict=True):
             if start >= sum(rows):
                 start -= sum(rows)
                 continue
             first = int(np.searchsorted(np.cumsum(rows), start, "right"))
             start -= sum(rows[:first])
-            with _reading(label), pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
-                if key not in file.schema_arrow.names:
+            with _reading(label):
+                handle, file, keys = opened(source)
+                if key not in scalars:  # a reader has one batch size
+                    file = pq.ParquetFile(handle, metadata=file.metadata, **options)
+                if key not in keys:
                     raise ValueError(f"{label} has no column {key!r}, unlike the first file. Write it again.")
                 batches = partial(
                     file.iter_batches, row_groups=range(first, len(rows)), columns=[key], use_threads=False
                 )
                 if size is None:
                     sample = next(batches(_FIRST_ROWS))
-                    size = max(1, columns.CHUNK_BYTES // 8 * len(sample) // max(sample.nbytes, 1))
+                    size = max(1, share * len(sample) // max(sample.nbytes, 1))
                 for batch in batches(size):
                     if start < len(batch):
                         yield batch[key].slice(start)
@@ -100,13 +117,16 @@ def parquet(sources: Sequence[str | IO[bytes]], name: str) -> ArrowTree:
     return _tree(schema, sum(map(sum, groups)), pieces)
 
 
-def _tree(schema: Any, rows: int, pieces: _Pieces) -> ArrowTree:
+def _tree(schema: Any, rows: int, pieces: _Pieces, first_row: int = 0) -> ArrowTree:
     pa = _pyarrow()
 
+    def is_image(datatype: Any) -> bool:  # as Hugging Face stores one
+        return bool(pa.types.is_struct(datatype)) and {field.name for field in datatype} == {"bytes", "path"}
+
     def node(datatype: Any, path: tuple[str, ...]) -> object:
+        if is_image(datatype):
+            return Deferred(cache(lambda: images.decoded(column(path, "bytes"))))
         if pa.types.is_struct(datatype):
-            if {field.name for field in datatype} == {"bytes", "path"}:  # how Hugging Face stores an image
-                return Deferred(cache(lambda: images.decoded(column(path, "bytes"))))
             return {field.name: node(field.type, (*path, field.name)) for field in datatype}
         return Deferred(cache(partial(column, path)))
 
@@ -117,8 +137,14 @@ def _tree(schema: Any, rows: int, pieces: _Pieces) -> ArrowTree:
             for piece in pieces(path[0], start):
                 for key in (*path[1:], *inner):
                     piece = piece.flatten()[piece.type.get_field_index(key)]
+                if piece.null_count and names.is_sparse(name):
+                    piece = piece.cast("bool").fill_null(False)
+                if piece.null_count:
+                    row = first_row + start + piece.is_null().index(True).as_py()
+                    raise ValueError(f"{name!r} has missing values, first in row {row:,}. {_FILL}")
                 if len(piece):
                     yield _to_numpy(piece, name)
+                start += len(piece)
 
         first = next(blocks(0), np.empty(0, np.float32))[:0].copy()
 
@@ -130,14 +156,16 @@ def _tree(schema: Any, rows: int, pieces: _Pieces) -> ArrowTree:
 
         return views.streamed(name, (rows, *first.shape[1:]), first.dtype, checked)
 
-    return ArrowTree({field.name: node(field.type, (field.name,)) for field in schema})
+    found = ArrowTree({field.name: node(field.type, (field.name,)) for field in schema})
+    found.images = [field.name for field in schema if is_image(field.type)]
+    return found
 
 
 def _to_numpy(piece: Any, name: str) -> Array:
     pa, shape = _pyarrow(), [len(piece)]
     while True:
         if piece.null_count:
-            raise ValueError(f"{name!r} has missing values. Fill them or drop their rows.")
+            raise ValueError(f"{name!r} has missing values. {_FILL}")
         if isinstance(piece, pa.FixedShapeTensorArray):
             return np.asarray(piece.to_numpy_ndarray()).reshape(*shape, *piece.type.shape)
         if isinstance(piece, pa.ExtensionArray):

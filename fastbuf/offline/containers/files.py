@@ -1,11 +1,13 @@
 """Open a file as a tree of arrays. Its content says what it is, whatever its name."""
 
+import codecs
+import re
 import zipfile
 from contextlib import ExitStack
 from typing import IO
 
 from fastbuf.offline.columns import Tree
-from fastbuf.offline.containers import arrow, hdf5, npz, reading, zarr
+from fastbuf.offline.containers import IS_POINTER, LFS, arrow, hdf5, logs, npz, reading, zarr
 
 _UNPACK = "is compressed as a whole. Unpack it first."
 _OTHER_FORMATS = {
@@ -17,7 +19,8 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": _UNPACK,
     b"BZh": _UNPACK,
     b"\xfd7zXZ": _UNPACK,
-    b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`.",
+    LFS: IS_POINTER,
+    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "is text in UTF-16. Save it as UTF-8."),
 }
 
 
@@ -25,10 +28,10 @@ def open_file(source: str | IO[bytes], name: str, stack: ExitStack) -> Tree:
     """The arrays of a path, or of a binary file object. `stack` closes what is opened."""
     file = stack.enter_context(_open_path(source)) if isinstance(source, str) else source
     file.seek(0)
-    start = file.read(32)
+    start = file.read(512)
     if not isinstance(start, bytes):
         raise TypeError(f"{name} is open as text. Open it with mode 'rb', or pass its path.")
-    if start.startswith(b"PK"):
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
         return _open_zip(source, file, name, stack)
     if start.startswith(arrow.PARQUET):
         return arrow.parquet([source], name)
@@ -39,10 +42,14 @@ def open_file(source: str | IO[bytes], name: str, stack: ExitStack) -> Tree:
     for magic, problem in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise ValueError(f"{name} {problem}")
+    if re.match(rb"\s*\[\s*[\[{]", start):
+        raise ValueError(f"{name} is one JSON list, and not JSON Lines. Pass what json.load returns.")
+    if start and b"\0" not in start:
+        return logs.tree(file, name, stack)
     got = f"starts with {start[:16]!r}" if start else "is empty"
     raise ValueError(
-        f"{name} is neither HDF5 nor .npz: it {got}. Nor is it zarr, Parquet or Arrow. Read it yourself and "
-        "pass a dict of arrays or a DataFrame."
+        f"{name} is neither HDF5 nor .npz: it {got}. Nor is it zarr, Parquet, Arrow or text. Read it "
+        "yourself and pass a dict of arrays or a DataFrame."
     )
 
 

@@ -12,11 +12,13 @@ import numpy as np
 
 from fastbuf.fields import MAX_DEPTH
 from fastbuf.offline.columns import Column, Deferred, Tree, column_of
-from fastbuf.offline.containers import reading, zarr
+from fastbuf.offline.containers import damaged, reading, zarr
 from fastbuf.offline.groups import natural
 from fastbuf.report import listing
 
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".pq", ".arrow", ".feather", ".zarr", ".zarr.zip")
+_LOGS = (".csv", ".tsv", ".jsonl", ".ndjson")
+_HIDDEN = (".", "__MACOSX")
 _TENSORDICT = "meta.json"
 
 
@@ -27,7 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _entries(folder: Path) -> list[Path]:
     """A folder's entries in numeric order, without what macOS, git and download caches leave behind."""
-    names = (name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
+    names = (name for name in os.listdir(folder) if not name.startswith(_HIDDEN))
     return [folder / name for name in sorted(names, key=natural)]
 
 
@@ -48,9 +50,7 @@ def _npy(path: Path) -> Column:
     try:
         return column_of(np.load(path, mmap_mode="r"), path.stem)
     except (ValueError, EOFError) as error:
-        raise ValueError(
-            f"{path} is cut short, or holds pickled objects, which are never loaded ({error})."
-        ) from None
+        raise ValueError(f"{damaged(str(path), error)} Pickled objects in it are never loaded.") from None
 
 
 def is_tensordict(folder: Path) -> bool:
@@ -83,29 +83,33 @@ def _memmap(path: Path, entry: dict[str, Any]) -> Column:
         return column_of(np.memmap(path, dtype, "r", shape=shape), path.stem)
 
 
-def _is_data(path: Path) -> bool:
-    return path.name.lower().endswith(_SUFFIXES)
+def _is_data(path: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> bool:
+    return path.name.lower().endswith(suffixes)
 
 
 def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
     """The sources in a folder, in numeric order, the names that are none, and notes for the report.
 
-    Subfolders count only if the folder has no data of its own.
+    Subfolders count only if the folder has no data of its own. Text logs count only if there is nothing else,
+    since a run's metrics often lie beside its data.
     """
     entries = _entries(folder)
-    if found := [path for path in entries if _is_data(path)]:
-        return found, [path.name for path in entries if not _is_data(path)], _note_held_out(found)
-    inner = [path for path in entries if path.is_dir() and _has_data(path)]
-    if not inner:
-        holds = f"It has {listing([path.name for path in entries], 5)}" if entries else "It is empty"
-        raise ValueError(
-            f"{folder} is a folder without {', '.join(_SUFFIXES)} or .npy files. {holds}. Pass a list of "
-            "files that have other names. Pickles and .pt files are never opened: pass a generator that "
-            "loads them."
-        )
-    names = [path.name for path in inner]
-    notes = [f"The subfolders {listing(names, 5)} are loaded together."] * (len(inner) > 1)
-    return inner, [path.name for path in sorted({*entries} - {*inner})], notes
+    for suffixes, also in ((_SUFFIXES, (".npy", ".memmap", "dataset_info.json", *zarr.MARKERS)), (_LOGS, ())):
+        found = [path for path in entries if _is_data(path, suffixes)]
+        notes = _note_held_out(found)
+        if not found:
+            found = [path for path in entries if path.is_dir() and files_in(path, (*suffixes, *also))]
+            notes = [f"The subfolders {listing([p.name for p in found], 5)} are loaded together."] * (
+                len(found) > 1
+            )
+        if found:
+            return found, [path.name for path in sorted({*entries} - {*found})], notes
+    holds = f"It has {listing([path.name for path in entries], 5)}" if entries else "It is empty"
+    raise ValueError(
+        f"{folder} is a folder without {', '.join(_SUFFIXES + _LOGS)} or .npy files. {holds}. Pass a list of "
+        "files that have other names. Pickles and .pt files are never opened: pass a generator that "
+        "loads them."
+    )
 
 
 def _note_held_out(paths: list[Path]) -> list[str]:
@@ -115,6 +119,11 @@ def _note_held_out(paths: list[Path]) -> list[str]:
     return [note] if 0 < len(names) < len(paths) else []
 
 
-def _has_data(folder: Path) -> bool:
-    telling = (*_SUFFIXES, ".npy", ".memmap", *zarr.MARKERS)
-    return any(name.lower().endswith(telling) for _, _, names in os.walk(folder) for name in names)
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """At any depth and in numeric order, except in hidden folders such as `.ipynb_checkpoints`."""
+    found = []
+    for parent, inner, names in os.walk(folder):
+        inner[:] = [name for name in inner if not name.startswith(_HIDDEN)]
+        visible = (name for name in names if name in zarr.MARKERS or not name.startswith(_HIDDEN))
+        found += [Path(parent, name) for name in visible if name.lower().endswith(suffixes)]
+    return sorted(found, key=lambda path: natural(str(path)))

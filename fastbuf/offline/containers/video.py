@@ -11,6 +11,7 @@ from fastbuf._util.extras import require
 from fastbuf.arrays import Array
 from fastbuf.offline import views
 from fastbuf.offline.columns import Column
+from fastbuf.offline.containers import damaged
 
 _SEEK_SECONDS = 5.0  # up to this far, decoding onwards is taken to be quicker than seeking
 
@@ -51,6 +52,4 @@ def _decode(av: Any, path: Path, times: Array, tolerance: float) -> Iterator[Arr
                     raise ValueError(f"it has no frame at {time:.3f} s")
                 yield frame.to_ndarray(format="rgb24")[None]
     except (av.FFmpegError, ValueError, OSError, IndexError) as error:
-        raise ValueError(
-            f"{path} is damaged or cut short ({error}). Copy it again, or choose other columns with keys=."
-        ) from None
+        raise ValueError(f"{damaged(str(path), error)} Or choose other columns with keys=.") from None

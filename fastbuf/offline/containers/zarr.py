@@ -12,7 +12,7 @@ from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array
 from fastbuf.offline import columns, views
 from fastbuf.offline.columns import Column, Deferred, Tree
-from fastbuf.offline.containers import DAMAGE
+from fastbuf.offline.containers import DAMAGE, damaged
 
 MARKERS = (".zgroup", "zarr.json")
 _PICKLED = "{!r} holds pickled objects, and unpickling can run any code. Choose other arrays with keys=."
@@ -102,7 +102,7 @@ def _check_blosc(folder: Path) -> None:
         if chunk.is_file():
             with chunk.open("rb") as file:
                 if max(int.from_bytes(file.read(16)[12:], "little"), 16) > chunk.stat().st_size:
-                    raise ValueError(f"{chunk} is cut short. Copy the store again.")
+                    raise ValueError(damaged(str(chunk), "its header says more"))
 
 
 def _column(array: Any, name: str, folder: Path | None) -> Column:

@@ -7,7 +7,7 @@ from fastbuf._util.options import brief
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import axes, names, roles
 from fastbuf.offline.columns import Tree, contents, find
-from fastbuf.offline.formats import dreamer, flat, grouped, lerobot, minari, ogbench, torchrl
+from fastbuf.offline.formats import aloha, dreamer, flat, grouped, lerobot, minari, ogbench, torchrl
 from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.questions import Questions
 from fastbuf.offline.steps import LoadOptions, Table
@@ -25,13 +25,14 @@ _OF_COLUMNS: dict[str, Callable[[DatasetTree, LoadOptions], Table | None]] = {
     "tianshou": flat.tianshou,
     "diffusionpolicy": flat.diffusion_policy,
     "imitation": flat.imitation,
+    "aloha": aloha.table,
     "torchrl": torchrl.table,
     "lerobot": lerobot.table,
     "ogbench": ogbench.table,
     "dreamer drq dreamerv3": dreamer.table,
     "tdmpc2": flat.tdmpc2,
 }
-_NAMES = sorted(" ".join([*_OF_GROUPS, *_OF_COLUMNS, "stablebaselines3"]).split())
+_NAMES = sorted(" ".join([*_OF_GROUPS, *_OF_COLUMNS, "rlds stablebaselines3"]).split())
 
 
 def read_name(name: object) -> str:

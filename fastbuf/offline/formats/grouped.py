@@ -6,6 +6,7 @@ from collections import defaultdict
 from fastbuf.offline import groups
 from fastbuf.offline.columns import TUPLE_PART, Tree, tree_of
 from fastbuf.offline.containers import hdf5
+from fastbuf.offline.formats import isaaclab
 from fastbuf.offline.formats.source import DatasetTree
 from fastbuf.offline.names import role_of
 from fastbuf.offline.steps import LoadOptions, Table
@@ -27,13 +28,17 @@ def robomimic(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     first, last = (DatasetTree(episodes.tree(episodes.labels[i])) for i in (0, -1))
     dones = first.name("dones") or last.name("dones")
     explicit = first.name("terminated", "truncated", "terminals", "timeouts") or request.keys.get("truncated")
-    is_libero = "bddl_file_name" in hdf5.attributes(source.tree[paths[0].partition("/")[0]])
-    kind = request.format or ("libero" if is_libero else "isaaclab" if first.has("initial_state") else "")
-    name, notes = "Isaac Lab" if kind == "isaaclab" else "robomimic", []
-    if kind == "libero":
-        name, notes = "LIBERO", [] if request.alignment or first.has("next_obs") else [_LIBERO]
     roles = {"terminated": dones} if dones and not explicit else {}
-    return groups.tables(episodes, Table({}, name, roles, notes=notes), request)
+    is_libero = "bddl_file_name" in hdf5.attributes(source.tree[paths[0].partition("/")[0]])
+    demo = last if last.has("actions") else first
+    kind = request.format or ("libero" if is_libero else "isaaclab" if isaaclab.is_demo(demo) else "")
+    if kind == "isaaclab":
+        demos = (DatasetTree(episodes.tree(label)) for label in episodes.labels)
+        demo = next((demo for demo in demos if demo.has("actions")), first)
+        return isaaclab.tables(source.tree, episodes, demo, Table({}, "Isaac Lab", roles), request)
+    notes = [_LIBERO] * (kind == "libero" and not (request.alignment or first.has("next_obs")))
+    like = Table({}, "LIBERO" if kind == "libero" else "robomimic", roles, notes=notes)
+    return groups.tables(episodes, like, request)
 
 
 def maniskill(source: DatasetTree, request: LoadOptions) -> list[Table] | None:

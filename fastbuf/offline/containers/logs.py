@@ -1,0 +1,153 @@
+"""Text logs with a row in each line: CSV and JSON Lines. They are parsed once, into a scratch file."""
+
+import codecs
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
+from typing import IO
+
+import numpy as np
+
+from fastbuf._util.extras import require
+from fastbuf.offline import columns, names
+from fastbuf.offline.columns import Tree, column_of, leaves_in, refused
+from fastbuf.offline.containers import arrow, cells
+from fastbuf.offline.scratch import ScratchColumn, ScratchFile
+
+_SEPARATORS = ",;\t| "
+_TOP_BYTES, _TOP_LINES = 1 << 20, 100  # in which the header must lie
+_DECIMAL_COMMA = re.compile(rb'(?:^|;)[ "]*-?\d+,\d+(?:[eE][-+]?\d+)?[ "\r]*(?:;|$)', re.MULTILINE)
+_NAME = re.compile(r"[\W_]*(?!(true|false|nan|inf)$)[^\W\d]", re.IGNORECASE)
+
+
+def tree(file: IO[bytes], name: str, stack: ExitStack) -> Tree:
+    """Lines above the header, or above the first JSON object, are a title."""
+    file.seek(0)
+    top = file.read(_TOP_BYTES)
+    start = len(codecs.BOM_UTF8) * top.startswith(codecs.BOM_UTF8)
+    lines = top[start:].splitlines(keepends=True)[:_TOP_LINES]
+    objects = [number for number, line in enumerate(lines) if line.lstrip().startswith(b"{")]
+    if objects:
+        file.seek(start + sum(map(len, lines[: objects[0]])))
+        return _json_lines(file, name, ScratchFile(stack))
+    skipped, separator, header = _header([line.decode(errors="replace") for line in lines], name)
+    file.seek(start + sum(map(len, lines[:skipped])))
+    return _csv(file, name, separator, header, ScratchFile(stack))
+
+
+def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
+    """The line and the separator that give most known names: its number, that separator, and all names."""
+    candidates = []
+    for separator in _SEPARATORS:
+        reader = csv.reader(lines, delimiter=separator)
+        try:
+            rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
+        except csv.Error:
+            continue
+        for number, (line, row) in enumerate(rows):
+            row = row[1:] if row[0] == "#" and separator == " " else row  # as numpy.savetxt writes it
+            row = [cell.strip().removeprefix("# ") for cell in row]
+            known = sum(
+                bool(names.role_of(cell) or names.role_of(cell.rstrip("]0123456789"))) for cell in row
+            )
+            fits = all(len(after) == len(row) for _, after in islice(rows, number + 1, number + 2))
+            if len(row) > 1 and (separator != " " or (known and fits)):
+                score = known, fits, sum(bool(_NAME.match(cell)) for cell in row)
+                candidates.append((score, (line, separator, row)))
+    score, found = max(candidates, key=lambda candidate: candidate[0], default=((0, False, 0), None))
+    if found is None or not score[-1]:
+        raise ValueError(
+            f"{name} is text, but neither JSON Lines nor CSV with a header in its first {_TOP_LINES} lines. "
+            "Add a line that names the columns, as in 'obs_0,obs_1,action,reward,terminated,truncated'."
+        )
+    return found
+
+
+def _blocks(file: IO[bytes], quoted: bool) -> Iterator[bytes]:
+    """Whole lines. If `quoted`, a line break between quotes does not count."""
+    while block := file.read(columns.CHUNK_BYTES // 2 + 1):
+        parts = [block, file.readline()]
+        is_open = quoted and sum(part.count(b'"') for part in parts) % 2
+        while is_open and (line := file.readline()):
+            parts.append(line)
+            is_open ^= line.count(b'"') % 2
+        if (block := b"".join(parts)).strip():
+            yield block
+
+
+def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch: ScratchFile) -> Tree:
+    pa, reader, compute = (
+        require(f"pyarrow{m}", f"The CSV file {name}", "parquet") for m in ("", ".csv", ".compute")
+    )
+    labels = [str(number) for number in range(len(header))]
+    found = {
+        label: ScratchColumn(title, scratch) for label, title in zip(labels, header, strict=True) if title
+    }
+    options = {
+        "parse_options": reader.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(f"{separator} \t") else "skip",
+        ),
+        # As text, since pyarrow would take each block's types from its values.
+        "convert_options": reader.ConvertOptions(column_types=dict.fromkeys(labels, pa.string())),
+    }
+    decimal_comma = False
+    for block in _blocks(file, quoted=True):
+        whole = reader.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=labels)
+        try:
+            table = reader.read_csv(pa.py_buffer(block.decode(errors="replace").encode()), whole, **options)
+        except pa.ArrowInvalid as error:
+            raise ValueError(
+                f"A row of {name} does not fit its header, which has {len(header)} names between "
+                f"{separator!r} ({re.sub(r'Row #[0-9]+: ', '', str(error))}). Repair or remove that row."
+            ) from None
+        decimal_comma = decimal_comma or (separator == ";" and bool(_DECIMAL_COMMA.search(block)))
+        texts = {label: compute.utf8_trim_whitespace(table[label].combine_chunks()) for label in found}
+        filled = np.any([compute.binary_length(text).to_numpy() for text in texts.values()], axis=0)
+        for label, text in texts.items() if filled.any() else ():
+            column = found[label]
+            column.append(*cells.values(text.filter(filled), column.rows, decimal_comma))
+    twice = [title for title, count in Counter(header).items() if title and count > 1]
+    return {column.name: column.column() for column in found.values()} | {
+        title: refused(f"{title!r} names more than one column of {name}. Rename the others.")
+        for title in twice
+    }
+
+
+def _json_lines(file: IO[bytes], name: str, scratch: ScratchFile) -> Tree:
+    pa, reader = (require(f"pyarrow{m}", f"The JSON Lines file {name}", "parquet") for m in ("", ".json"))
+    found: dict[str, ScratchColumn] = {}
+    rows = 0
+    for block in _blocks(file, quoted=False):
+        try:
+            table = reader.read_json(pa.py_buffer(block), reader.ReadOptions(False, len(block) + 1))
+        except pa.ArrowInvalid as error:
+            raise ValueError(
+                f"{name} is not JSON Lines with one type for each name ({error}, counting from row "
+                f"{rows:,}). Repair that row, or parse the file yourself and pass the transitions."
+            ) from None
+        table = (
+            table.filter(np.any([c.is_valid().to_numpy() for c in table.columns], axis=0))
+            if table.columns
+            else table
+        )
+        if not (table.columns and len(table)):
+            continue
+        leaves = dict(leaf for key, node in arrow.tree(table, rows).items() for leaf in leaves_in(node, key))
+        for key in [key for key in leaves if key not in found]:
+            found[key] = ScratchColumn(key, scratch)
+            found[key].skip(rows)
+        for key, column in found.items():
+            try:
+                if key in leaves:
+                    column.append(column_of(leaves[key], key).read(0, len(table)))
+                else:
+                    column.skip(len(table))
+            except ValueError as error:
+                column.problem = column.problem or str(error)
+        rows += len(table)
+    return {key: column.column() for key, column in found.items()}

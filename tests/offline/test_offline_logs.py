@@ -1,0 +1,172 @@
+"""CSV, JSON Lines and Parquet logs of transitions, as programs and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+from episodes import PLAN, episodes, expected, flat, load, steps, transitions, with_next
+from support import assert_same, held, listed
+
+from fastbuf import Field
+from fastbuf.offline import columns
+
+pa = pytest.importorskip("pyarrow")
+pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.offline.DatasetWarning")
+
+ROWS = [{name: value.tolist() for name, value in step.items()} for step in transitions(episodes(*PLAN))]
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+@pytest.fixture(params=[1, 1 << 20], ids=["row-by-row", "one-chunk"], autouse=True)
+def _any_chunks(request, monkeypatch):
+    monkeypatch.setattr(columns, "CHUNK_BYTES", request.param)
+
+
+def spread(row):
+    vectors = {name: value for name, value in row.items() if isinstance(value, list)}
+    parts = {f"{name}_{i}": part for name, value in vectors.items() for i, part in enumerate(value)}
+    return parts | {name: value for name, value in row.items() if name not in vectors}
+
+
+def written(rows, **dialect):
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(rows[0]), **{"lineterminator": "\n", **dialect})
+    writer.writeheader()
+    writer.writerows(rows)
+    return file.getvalue()
+
+
+WIDE = list(map(spread, ROWS))
+CSV = written(WIDE)
+HEADER, BODY = CSV.split("\n", 1)
+NUMBERS = BODY.replace("True", "1").replace("False", "0")
+
+
+def load_text(text, **options):
+    return load(io.BytesIO(text if isinstance(text, bytes) else text.encode()), **options)
+
+
+SAME = {
+    "csv": CSV,
+    **{name: CSV.replace(",", mark) for name, mark in {"tab": "\t", "pipe": "|", "spaced": ", "}.items()},
+    "semicolon": CSV.replace(",", ";"),
+    "decimal comma": CSV.replace(",", ";").replace(".", ","),
+    "capitals": CSV.upper(),
+    "bom": "\ufeff" + CSV,
+    "crlf": CSV.replace("\n", "\r\n"),
+    "cr": CSV.replace("\n", "\r"),
+    "empty rows": "\n" + CSV.replace("\n", "\n\n  \n,,,,,,,\n,,\n"),
+    "title": "Run 3, with state, action and reward\nsep=,\n\n" + CSV,
+    "padded title": "Run 3,,,,,,,\n" + CSV,
+    "quoted": written(WIDE, quoting=csv.QUOTE_ALL),
+    "whole numbers": re.sub(r"\.0\b", "", CSV),
+    "no last line break": CSV.strip(),
+    "savetxt": f"# {HEADER}\n{NUMBERS}",
+    "savetxt with spaces": f"# {HEADER}\n{NUMBERS}".replace(",", " "),
+    "index and notes": written([{"": i, "note": 'a "b",\nc'} | row for i, row in enumerate(WIDE)]),
+    "latin-1 notes": written([row | {"note": "caf\xe9"} for row in WIDE]).encode("latin-1"),
+    "lists": written(ROWS),
+    "tuples": written([row | {"obs": tuple(row["obs"])} for row in ROWS]),
+    "arrays": written(transitions(episodes(*PLAN))),
+    "jsonl": JSONL,
+    "jsonl, spread": "".join(json.dumps(row) + "\n" for row in WIDE),
+    "jsonl, title": "\ufeffRun 3\r\n" + JSONL.replace("\n", "\r\n\r\n{}\n"),
+    "jsonl, bom": "\ufeff" + JSONL,
+    "jsonl, capitals": re.sub(r'"\w+"', lambda name: name[0].upper(), JSONL),
+    "jsonl, whole numbers": re.sub(r"\.0\b", "", JSONL),
+    "jsonl, a late name": JSONL.replace("true}", 'true, "info": {"score": 3}}'),
+}
+
+
+@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+def test_every_way_of_saving_gives_the_same_steps(text):
+    assert steps(load_text(text)) == expected(*PLAN)
+
+
+UNCLEAR = {
+    "word": (CSV.replace("101.5", "n/a"), "'actions_0' holds 'n/a' in row 4"),
+    "empty cell": (CSV.replace("101.5", ""), "'actions_0' is empty in row 4"),
+    "total": (CSV + "Total,,,55,,,,\n", "'actions_0' is empty in row 10"),
+    "second header": (CSV + CSV, "holds 'actions_0' in row 10"),
+    "thousands": (CSV.replace("101.5", '"1,015"'), "holds '1,015' in row 4"),
+    "both marks": (SAME["decimal comma"].replace("101,5", "1.015"), r"holds '1\.015' in row 4"),
+    "short row": (CSV + "1,2\n", "does not fit its header, which has 8 names.*1,2"),
+    "no header": (NUMBERS, "Add a line that names the columns"),
+    "one name twice": (CSV.replace("truncated", "rewards"), "'rewards' names more than one column"),
+    "utf-16": (CSV.encode("utf-16"), "Save it as UTF-8"),
+    "shortened array": (
+        SAME["arrays"].replace("[ 101. -101.]", "[ 101. ... ]"),
+        r"holds '\[ 101\. \.\.\. \]'",
+    ),
+    "longer list": (SAME["lists"].replace("[101.5]", '"[101.5, 1]"'), "'actions'.* in row 4"),
+    "json list": (json.dumps(ROWS), "one JSON list"),
+    "jsonl, cut": (JSONL[:-9], "not JSON Lines"),
+    "jsonl, null": (JSONL.replace('"rewards": 102.0', '"rewards": null'), "'rewards' has missing.*row 4"),
+    "jsonl, absent": (JSONL.replace('"rewards": 102.0, ', ""), "'rewards'.*missing.*row 4"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), UNCLEAR.values(), ids=UNCLEAR)
+def test_what_is_unclear_is_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        load_text(text)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_digit_survives(dtype):
+    values = (
+        np.random.default_rng(0).standard_normal((10, 2)) * 10.0 ** np.arange(-20, 20, 4)[:, None]
+    ).astype(dtype)
+    rows = [row | {"obs": obs.tolist()} for row, obs in zip(ROWS, values, strict=True)]
+    for text in (written(rows), written(list(map(spread, rows))), "\n".join(map(json.dumps, rows))):
+        assert_same(held(load_text(text, observation_space=Field((2,), dtype)))["obs"], values)
+
+
+def test_cells_with_several_axes_or_with_flags():
+    grid = np.arange(6).reshape(2, 3)
+    for cell, right in ((grid, grid), (grid.tolist(), grid), ((14, 10, False), [14, 10, 0])):
+        text = written([row | {"obs": cell, "next_obs": cell} for row in ROWS])
+        assert listed(held(load_text(text))["obs"]) == [listed(np.array(right))] * 10
+
+
+def test_named_parts_of_a_vector_and_ids_as_text():
+    header = "x,y,actions,next_x,next_y,rewards,terminated,truncated,episode\n"
+    buffer = load_text(header + BODY.replace("\n", ",run a\n"), keys={"obs": ["x", "y"]})
+    assert steps(buffer) == expected(*PLAN)
+
+
+def test_old_gyms_infos_in_json_lines():
+    rows = [row | {"info": {"TimeLimit.truncated": True} if row["truncated"] else {}} for row in ROWS]
+    for row in rows:
+        row["done"] = row.pop("terminated") | row.pop("truncated")
+    assert steps(load_text("\n".join(map(json.dumps, rows)))) == expected(*PLAN)
+
+
+def test_a_parquet_log_with_more_columns_than_open_files(tmp_path):
+    resource, pq = pytest.importorskip("resource"), pytest.importorskip("pyarrow.parquet")
+    data = flat(map(with_next, episodes(*PLAN)))
+    rows = [spread(row | {name: row[name] * 150 for name in ("obs", "next_obs")}) for row in ROWS]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "log.parquet")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        buffer = load(tmp_path / "log.parquet")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert listed(held(buffer)["next_obs"]) == listed(np.tile(data["next_obs"], 150))
+
+
+def test_logs_in_a_folder_count_only_without_other_data(tmp_path):
+    (tmp_path / "run 2.CSV").write_text(written(WIDE[:7]))
+    (tmp_path / "run 10.jsonl").write_text("\n".join(JSONL.splitlines()[7:]))
+    assert steps(load(tmp_path)) == expected(*PLAN)
+    (tmp_path / "episodes").mkdir()
+    np.savez(tmp_path / "episodes/0.npz", **episodes((2, "T"))[0])
+    assert steps(load(tmp_path)) == expected((2, "T"))
+
+
+def test_a_header_without_rows_is_an_empty_buffer():
+    assert len(load_text(HEADER)) == 0
