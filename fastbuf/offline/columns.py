@@ -51,7 +51,7 @@ class Column:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def field(self) -> Field:
-        return Field(self.shape[1:], self.dtype)
+        return Field(self.shape[1:], "str" if self.dtype == object else self.dtype)
 
     def blocks(self) -> Iterator[Array]:
         """All rows, a chunk at a time."""
@@ -109,7 +109,7 @@ def columns_in(
     if inner is None:
         if next(counter) > MAX_LEAVES:
             raise ValueError(f"{name!r} is one of more than {MAX_LEAVES} arrays. Choose some with keys=.")
-        return of_numbers(column_of(node, name))
+        return column_of(node, name)
     if not inner:
         raise ValueError(f"{name!r} is an empty group. Name the right column with keys=.")
     found = {key: columns_in(part, f"{name}/{key}", depth + 1, counter) for key, part in inner.items()}
@@ -140,8 +140,8 @@ def column_of(value: Any, name: str) -> Column:
     dtype = getattr(value, "dtype", None)
     if hasattr(value, "iloc") and getattr(dtype, "kind", "") == "O":
         value = value.to_numpy(dtype=object)
-    elif isinstance(value, list) and value and isinstance(value[0], str):
-        value = np.array(value)
+    elif isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], str)):
+        value = np.array(value, object)
     # HDF5 datasets and their like stay on disk until they are sliced.
     elif not isinstance(dtype, np.dtype) or hasattr(value, "iloc") or not hasattr(value, "__getitem__"):
         value = _as_array(value, name)
@@ -170,6 +170,10 @@ def of_numbers(column: Column) -> Column:
         )
     if column.dtype.kind not in "biuf":
         raise _not_numbers(column.name, f"holds {column.dtype}, not numbers")
+    return with_rows(column)
+
+
+def with_rows(column: Column) -> Column:
     if not column.shape:
         raise ValueError(
             f"{column.name!r} is a scalar, not a row for each step. Name the right column with keys=."
@@ -187,7 +191,7 @@ def _of_cells(cells: Array, name: str) -> Column:
 
     def read(start: int, stop: int) -> Array:
         block = [unpacked(cell) for cell in cells[start:stop]]
-        rows = np.array(block) if block and isinstance(block[0], str) else _as_array(block, name)
+        rows = _as_array(block, name)
         if start and rows.shape[1:] != first.shape[1:]:
             raise ValueError(
                 f"The rows of {name!r} differ in shape: {first.shape[1:]} and {rows.shape[1:]}. Pad them."
@@ -198,6 +202,8 @@ def _of_cells(cells: Array, name: str) -> Column:
         raise ValueError(
             f"{name!r} has more than {arrays.MAX_LIST_ITEMS:,} Python objects. Pass an array of numbers."
         )
+    if len(cells) and isinstance(cells[0], str | bytes):
+        return Column(name, cells.shape, cells.dtype, lambda start, stop: cells[start:stop])
     first = read(0, 1)
     dtypes = {read(*rows).dtype for rows in ranges(len(cells), first.nbytes)}
     return Column(name, (len(cells), *first.shape[1:]), np.result_type(first.dtype, *dtypes), read)

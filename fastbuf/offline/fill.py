@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
-from operator import itemgetter
 
 import numpy as np
 
@@ -36,10 +36,14 @@ def fill(buffer: ReplayBuffer, chunks: Iterator[StepChunk]) -> None:
             with warnings.catch_warnings():
                 # Dropping last rows can cause this warning. `flags.py` checks the flags as they were given.
                 warnings.filterwarnings("ignore", "Every truncated step is terminated", BufferWarning)
-                buffer.extend(**map_leaves(itemgetter(slice(start, stop)), chunk.values))
+                buffer.extend(**map_leaves(partial(_rows, start, stop), chunk.values))
             if going_on:
                 core.set_state(flags_go_on=False)
     buffer.end_episode()  # steps that are added later do not continue the dataset
+
+
+def _rows(start: int, stop: int, values: Array) -> object:
+    return values[start:stop].tolist() if values.dtype == object else values[start:stop]
 
 
 def _hidden_starts(chunk: StepChunk, spec: Spec) -> Array:
@@ -51,7 +55,7 @@ def _hidden_starts(chunk: StepChunk, spec: Spec) -> Array:
     rows = np.flatnonzero(chunk.starts[1:] & ~(values["terminated"] | values["truncated"])[:-1]) + 1
     leaves = (flatten(spec, values[name], name) for name in ("obs", "next_obs"))
     for field, obs, next_obs in zip(leaves_of(spec), *leaves, strict=True):
-        if obs is None or not len(rows):  # left to its default
+        if obs is None or field.varying or not len(rows):  # left to its default, or text
             continue
         first, before = (_as_stored(part, field) for part in (obs[rows], next_obs[rows - 1]))
         rows = rows[(first == before).all(axis=1)]

@@ -202,7 +202,10 @@ def _column(episodes: EpisodeGroups, label: str, name: str, rows: bool = False) 
 
 def _table(episodes: EpisodeGroups, run: list[_Episode], like: Table, request: LoadOptions) -> Table:
     first = dict(episodes.tree(run[0].label).items())
-    scalars = roles.episode_flags(first, request)
+    found = names.assign(first, request, Questions(), like.known)
+    extras = {role: given for role, given in found.items() if role.startswith(roles.EXTRA)}
+    inside = (path for name in leaves_of(extras) for path, _ in leaves_in(find(first, name), name.strip("/")))
+    scalars = {*roles.episode_flags(first, request), *inside}  # which differ from episode to episode
 
     def view(node: object, name: str) -> object:
         if (inner := children(node)) is not None and name.count("/") <= MAX_DEPTH:

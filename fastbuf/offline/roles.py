@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.arrays import squeezed
+from fastbuf.arrays import Array, squeezed
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline import flags, names, views
+from fastbuf.offline import flags, names, text, views
 from fastbuf.offline.columns import (
     Column,
     NestedColumns,
@@ -20,7 +20,9 @@ from fastbuf.offline.columns import (
     columns_in,
     find,
     has_rows,
+    of_numbers,
     readable,
+    with_rows,
 )
 from fastbuf.offline.names import FLAGS
 from fastbuf.offline.questions import NAME, Questions, key
@@ -79,11 +81,22 @@ def resolve_names(table: Table, request: LoadOptions, questions: Questions) -> d
 
 
 def columns_of(table: Table, found: Mapping[str, NestedNames], request: LoadOptions) -> RoleColumns:
-    def column(role: str, name: str) -> NestedColumns:
-        node = find(table.tree, name)
-        if role in _IDS and (ids := readable(node, name)) and ids.shape:
-            return ids  # they may be text
-        return columns_in(node, name)
+    specs = {"obs": request.obs, "next_obs": request.obs, "action": request.action}
+    specs |= {EXTRA + name: spec for name, spec in (request.extras or {}).items()}
+
+    def checked(role: str, column: Column) -> Column:
+        if role.startswith(EXTRA):
+            column = _for_each_step(column, table.ends, rows_of(table.tree, found["action"]))
+        if role in _IDS:
+            return (
+                text.as_text(column) if column.dtype == object and text.is_text(column) else with_rows(column)
+            )
+        if role in specs or role.startswith(EXTRA):
+            return text.numbers_or_text(specs.get(role), role.startswith(EXTRA), column)
+        return of_numbers(column)
+
+    def column(role: str, name: str) -> Any:
+        return map_leaves(partial(checked, role), columns_in(find(table.tree, name), name))
 
     def vector(parts: NestedColumns) -> Column:
         leaves = list(leaves_of(parts))
@@ -93,6 +106,15 @@ def columns_of(table: Table, found: Mapping[str, NestedNames], request: LoadOpti
     return RoleColumns(
         {role: _at_lists(_as_given(role, request), part, vector) for role, part in nested.items()}
     )
+
+
+def _for_each_step(extra: Column, ends: Array | None, steps: int) -> Column:
+    """One value for the source, or for each of its episodes, is repeated."""
+    if not extra.shape:
+        return views.gathered(replace(extra, shape=(1,), array=None), np.zeros(steps, int))
+    if ends is None or extra.rows != len(ends) or extra.rows == steps:
+        return extra
+    return views.gathered(extra, np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0)))
 
 
 def as_keys(found: Mapping[str, NestedNames], request: LoadOptions) -> dict[str, object]:
@@ -120,7 +142,7 @@ def _at_lists(given: object, nested: Any, change: Callable[[Any], object]) -> An
 def first_column(tree: Tree, given: NestedNames) -> Column:
     name = next(leaves_of(given))
     first: Column = next(leaves_of(columns_in(find(tree, name), name)))
-    return first
+    return with_rows(first)
 
 
 def rows_of(tree: Tree, given: NestedNames) -> int:

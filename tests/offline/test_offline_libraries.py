@@ -71,8 +71,8 @@ def test_minari_images_beside_text(make_minari):
     space = spaces.Dict(image=spaces.Box(0, 255, (32, 32, 3), np.uint8), mission=spaces.Text(9))
     images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
     dataset = make_minari(space, [(2, {"image": images, "mission": ["go"] * 3}, "terminated")])
-    with pytest.raises(ValueError, match=r"mission.*Text.*keys="):
-        load(dataset)
+    for source in (dataset, dataset.storage.data_path):
+        assert load(source).column("next_obs")["mission"].strings() == ["go"] * 2
     got = held(load(dataset, keys={"obs": "observations/image"}))
     decoded = dataset[0].observations["image"]
     assert_same((got["obs"], got["next_obs"]), (decoded[:-1], decoded[1:]))

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of
-from fastbuf.offline import boundaries, views
+from fastbuf.offline import boundaries, text, views
 from fastbuf.offline.columns import Column, Deferred, NestedNames, Tree, column_of, readable, refused
 from fastbuf.offline.containers import arrow, files, folders, video
 from fastbuf.offline.formats import spaces
@@ -84,7 +84,7 @@ def _table(tree: Tree, request: LoadOptions, cameras: Collection[str], left_out:
 
 def _is_text(node: object, name: str) -> bool:
     column = readable(node, name)
-    return column is not None and column.dtype.kind not in "biuf"
+    return column is not None and text.is_text(column)
 
 
 def folder_table(folder: Path, request: LoadOptions) -> Table | None:

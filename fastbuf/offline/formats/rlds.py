@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.offline import views
-from fastbuf.offline.columns import Column, Deferred, NestedNames, column_of, find, refused, tree_of
+from fastbuf.offline.columns import Deferred, NestedNames, column_of, find, refused, tree_of
 from fastbuf.offline.containers import damaged, folders, tfds, tfrecord
 from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import listing
@@ -95,8 +94,7 @@ class RldsEpisodes:
             if not tfds.is_readable(feature):
                 return refused(f"{name!r} is of a kind that only tensorflow_datasets reads. Leave it out.")
             values = example.get(f"steps/{name}" if is_step else name, ())
-            make = partial(tfds.column, name, feature, values, rows if is_step else 1)
-            return Deferred(cache(make if is_step else lambda: _repeated(make(), rows)))
+            return Deferred(cache(partial(tfds.column, name, feature, values, rows if is_step else 1)))
 
         named = {name: node(name, feature, False) for name, feature in self._features.items()}
         known = [*named, "is_first", "discount"]  # which is 1 on a terminal step in most datasets
@@ -118,11 +116,6 @@ class RldsEpisodes:
         return Table(
             tree, "RLDS", self._roles, known, ends, alignment=self._alignment, notes=notes, split=split
         )
-
-
-def _repeated(column: Column, rows: int) -> Column:
-    """What is said once for an episode, on each of its rows."""
-    return views.gathered(column, np.zeros(rows, int))
 
 
 def _nested(named: Mapping[str, str]) -> Any:
