@@ -6,6 +6,7 @@ from timeit import timeit
 
 import numpy as np
 import pytest
+from offline.tfds_files import write_rlds
 
 from fastbuf.offline import load_dataset
 
@@ -107,11 +108,53 @@ def test_groups_against_h5py(benchmark, request, tmp_path):
     assert times < 1.5 or request.config.getoption("scale") < 1
 
 
-@pytest.mark.parametrize("form", ["groups", "list", "generator", "folder"])
+def write_log(form, path, episodes, steps=20):
+    rng, rows = np.random.default_rng(0), episodes * steps
+    columns = {f"obs_{i}": rng.random(rows) for i in range(17)} | {"action": rng.random(rows), "reward": 1.0}
+    frame = pytest.importorskip("pandas").DataFrame(
+        columns | {"terminated": False, "episode": np.arange(rows) // steps}
+    )
+    {
+        "csv": frame.to_csv,
+        "parquet": frame.to_parquet,
+        "jsonl": partial(frame.to_json, orient="records", lines=True),
+    }[form](path)
+    return path
+
+
+def write_aloha(path, episodes, steps=20):
+    path.mkdir()
+    for number in range(episodes):
+        with pytest.importorskip("h5py").File(path / f"episode_{number}.hdf5", "w") as file:
+            file.attrs["sim"] = True
+            file.update(dict.fromkeys(["observations/qpos", "action"], np.ones((steps, 14))))
+    return path
+
+
+def write_shards(path, episodes, steps=20):
+    last = np.arange(steps) == steps - 1
+    one = {
+        "observation": np.ones((steps, 17)),
+        "action": np.ones(steps),
+        "reward": 0.0 * last,
+        "is_last": last,
+    }
+    return write_rlds(path, {"train": [[{"steps": one}] * episodes]})
+
+
+WRITERS = {form: partial(write_log, form) for form in ("csv", "jsonl", "parquet")}
+WRITERS |= {"aloha": write_aloha, "rlds": write_shards}
+
+
+@pytest.mark.parametrize(
+    "form", ["groups", "list", "generator", "folder", "csv", "jsonl", "parquet", "aloha", "rlds"]
+)
 def test_ten_times_the_episodes(benchmark, request, tmp_path, form):
     def source(count):
         if form == "groups":
             return partial(load, write_groups(tmp_path / str(count), count, 200))
+        if form in WRITERS:
+            return partial(load, WRITERS[form](tmp_path / str(count), count))
         one = {
             "obs": np.ones((201, 17)),
             "act": np.ones(200),

@@ -165,11 +165,13 @@ def readable(node: object, name: str) -> Column | None:
 def of_numbers(column: Column) -> Column:
     if column.no_number:
         raise ValueError(
-            f"{column.name!r} {column.no_number}, where numbers like those above are needed. Repair that, or "
+            f"{column.name!r} {column.no_number}, where numbers of one shape are needed. Repair that, or "
             "name another column with keys=."
         )
     if column.dtype.kind not in "biuf":
-        raise _not_numbers(column.name, f"holds {column.dtype}, not numbers")
+        raise _not_numbers(
+            column.name, f"holds {'text or objects' if column.dtype == object else column.dtype}, not numbers"
+        )
     return with_rows(column)
 
 

@@ -51,10 +51,10 @@ def load_dataset(
     dropped or anything is inferred, a `DatasetWarning` says so. `buffer.dataset_report` always does.
 
     Args:
-        source: A path or an open file (HDF5, .npz, zarr, Parquet or Arrow), a folder, a dict of arrays, a
-            TensorDict, a DataFrame, an Arrow table, a Minari dataset, a Stable-Baselines3 replay buffer, or
-            an iterable of any of these or of single transitions. The layouts of robomimic, LeRobot, TorchRL
-            and others are recognised.
+        source: A path or an open file (HDF5, .npz, zarr, Parquet, Arrow, CSV or JSON Lines), a folder, a
+            dict of arrays, a TensorDict, a DataFrame, an Arrow table, a Minari dataset, a Stable-Baselines3
+            replay buffer, or an iterable of any of these or of single transitions. The layouts of RLDS,
+            LeRobot, robomimic and others are recognised.
         format: Read it as this format, such as `"ogbench"`, or with `"d4rl"` as plain columns. Without it,
             only names, shapes and metadata choose one.
         capacity: By default, the number of steps. A smaller one keeps the newest.
@@ -72,7 +72,7 @@ def load_dataset(
         observation_space: The spec to store observations as. By default the source's space, or else the
             column's shape and dtype.
         action_space: The same for actions.
-        extras: Further columns to load: their names, or a dict of specs.
+        extras: Further columns to load: their names, or a dict of specs. They may be text, as `"task"` is.
         episodes: A pattern for the groups that each hold an episode, such as `"data/demo_*"`. `keys` then
             names columns within a group.
         split: Load only the episodes that the source lists under this name.

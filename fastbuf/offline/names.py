@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
+from itertools import chain
 
 from fastbuf._core.export import EXTRAS_GROUP as EXTRAS_GROUP
 from fastbuf._util.options import brief
@@ -214,7 +215,8 @@ def _extras(tree: Tree, request: LoadOptions) -> dict[str, str]:
         if role in request.keys:
             continue
         places = [f"{own}/{extra}", extra, *(f"{group}/{extra}" for group in others)]
-        if found := next((name for name in places if find(tree, name) is not None), None):
+        spelled = (top for top in tree if isinstance(top, str) and top.lower() == extra.lower())
+        if found := next((name for name in chain(places, spelled) if find(tree, name) is not None), None):
             names[role] = found
         elif spec is None or any(field.default is None for field in leaves_of(spec)):
             raise ValueError(

@@ -70,6 +70,7 @@ SAME = {
     "latin-1 notes": written([row | {"note": "caf\xe9"} for row in WIDE]).encode("latin-1"),
     "lists": written(ROWS),
     "tuples": written([row | {"obs": tuple(row["obs"])} for row in ROWS]),
+    "tuples of one": written([row | {"actions": tuple(row["actions"])} for row in ROWS]),
     "arrays": written(transitions(episodes(*PLAN))),
     "jsonl": JSONL,
     "jsonl, spread": "".join(json.dumps(row) + "\n" for row in WIDE),
@@ -77,6 +78,7 @@ SAME = {
     "jsonl, bom": "\ufeff" + JSONL,
     "jsonl, capitals": re.sub(r'"\w+"', lambda name: name[0].upper(), JSONL),
     "jsonl, whole numbers": re.sub(r"\.0\b", "", JSONL),
+    "jsonl, nan": JSONL.replace("}", ', "loss": NaN, "best": -Infinity, "note": "a \\" NaN"}'),
     "jsonl, a late name": JSONL.replace("true}", 'true, "info": {"score": 3}}'),
 }
 
@@ -92,6 +94,7 @@ UNCLEAR = {
     "total": (CSV + "Total,,,55,,,,\n", "'actions_0' is empty in row 10"),
     "second header": (CSV + CSV, "holds 'actions_0' in row 10"),
     "thousands": (CSV.replace("101.5", '"1,015"'), "holds '1,015' in row 4"),
+    "accounting": (re.sub(r"-([\d.]+)", r"(\1)", CSV), r"holds '\(0\.0\)' in row 0"),
     "both marks": (SAME["decimal comma"].replace("101,5", "1.015"), r"holds '1\.015' in row 4"),
     "short row": (CSV + "1,2\n", "does not fit its header, which has 8 names.*1,2"),
     "no header": (NUMBERS, "Add a line that names the columns"),

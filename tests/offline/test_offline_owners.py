@@ -3,10 +3,14 @@
 Their requirements contradict each other, so they run in an environment of their own: `./tox.sh -e formats`.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
-from episodes import PLAN, episodes, expected, flat, load, notes, only, steps, transitions, without_final
+from episodes import PLAN, episodes, expected, flat, load, only, steps, transitions, unflagged, without_final
 from support import assert_same, held, listed
+
+from fastbuf import Field
 
 pytestmark = [pytest.mark.soak, pytest.mark.filterwarnings("ignore")]
 
@@ -124,7 +128,7 @@ def test_ogbench(tmp_path):
     )
     regular = utils.load_dataset(path)
     for source in (path, regular, utils.load_dataset(path, compact_dataset=True, add_info=True)):
-        got = load(source).to_dict()
+        got = load(source, format="ogbench" if source is regular else None).to_dict()
         assert not got["terminals"].any()
         assert_same(
             {name: got[name] for name in regular} | {"terminals": np.float32(got["timeouts"])}, regular
@@ -178,7 +182,11 @@ def test_lerobot(tmp_path, images):
     writer = datasets.LeRobotDataset.create("local/made", 30, features, root=root)
     for one in episodes(*plan):
         for step in transitions([one]):
-            frame = {"observation.state": step["obs"], "action": step["actions"], "task": "push"}
+            frame = {
+                "observation.state": step["obs"],
+                "action": step["actions"],
+                "task": f"push {len(one['rewards'])}",
+            }
             frame |= {"next.reward": step["rewards"][None], "next.done": step["terminated"][None]}
             frame["observation.grid"] = random.integers(0, 9, (2, 3), np.int32)
             writer.add_frame(frame | {camera: random.integers(0, 256, (64, 96, 3), np.uint8)})
@@ -187,9 +195,9 @@ def test_lerobot(tmp_path, images):
 
     buffer = load(root)
     assert steps(buffer, "observation.state") == expected(*plan, final=False)
-    assert "not read" not in notes(buffer)
     theirs = datasets.LeRobotDataset("local/made", root=root, video_backend="pyav")
     got = held(load(root, keep_last=True, extras=["task_index"]))
+    tasks = load(root, keep_last=True, extras=["task"]).column("task").strings()
     assert len(got["reward"]) == len(theirs)
     for row in range(len(theirs)):
         frame = theirs[row]
@@ -197,3 +205,141 @@ def test_lerobot(tmp_path, images):
         for key in ("observation.state", "observation.grid"):
             assert listed(got["obs"][key][row]) == listed(frame[key])
         assert (got["action"][row], got["task_index"][row]) == (frame["action"], frame["task_index"])
+        assert tasks[row] == frame["task"]
+
+    # In an env's space, our observation is what LeRobot turns back into the frame.
+    space = {"agent_pos": Field((2,)), "pixels": {"top": Field((64, 96, 3), "uint8")}}
+    obs = load(root, observation_space=space).get([5]).obs
+    converted = pytest.importorskip("lerobot.envs.utils").preprocess_observation(obs)
+    assert_same({key: value[0] for key, value in converted.items()}, only(theirs[5], *converted))
+
+
+def test_rlds(tmp_path, monkeypatch):
+    tfds = pytest.importorskip("tensorflow_datasets")
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    kinds, random = tfds.features, np.random.default_rng(0)
+    observed = {
+        "state": kinds.Tensor(shape=(2,), dtype=np.float32),
+        "joints": kinds.Tensor(shape=(2, 3), dtype=np.float64),
+        "zipped": kinds.Tensor(shape=(3,), dtype=np.float64, encoding="zlib"),
+        "raw": kinds.Tensor(shape=(2,), dtype=np.int16, encoding="bytes"),
+        "large": kinds.Tensor(shape=(), dtype=np.uint64),
+        "contact": kinds.Tensor(shape=(2,), dtype=np.bool_),
+        "jpeg": kinds.Image(shape=(24, 32, 3), encoding_format="jpeg"),
+        "png": kinds.Image(shape=(24, 32, 3), encoding_format="png"),
+        "grey": kinds.Image(shape=(24, 32, 1)),
+        "depth": kinds.Image(shape=(24, 32, 1), dtype=np.uint16, encoding_format="png"),
+        "metres": kinds.Image(shape=(24, 32, 1), dtype=np.float32, encoding_format="png"),
+    }
+    of_step = {"observation": observed | {"points": kinds.Sequence(np.int32)}, "reward": np.float32}
+    of_step |= dict.fromkeys(["is_first", "is_last", "is_terminal"], np.bool_)
+    of_step |= {
+        "action": {
+            "move": kinds.Tensor(shape=(1,), dtype=np.float32),
+            "grip": kinds.ClassLabel(num_classes=2),
+        }
+    }
+    features = {"steps": kinds.Dataset(of_step | {"language_instruction": kinds.Text()}), "number": np.int64}
+
+    def noise(feature):
+        dtype = np.dtype(feature.np_dtype)
+        if dtype.kind in "iu":
+            return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, feature.shape, dtype)
+        return (
+            random.random(feature.shape) < 0.5 if dtype.kind == "b" else random.random(feature.shape)
+        ).astype(dtype)
+
+    def rows(one):
+        for t, obs in enumerate(one["obs"]):
+            last = t == len(one["rewards"])
+            yield {
+                "observation": {key: noise(kind) for key, kind in observed.items()}
+                | {"state": obs, "points": [1] * t},
+                "action": {"move": obs[:1] + 0.5, "grip": t % 2},
+                "reward": 0 if last else one["rewards"][t],
+                "is_first": t == 0,
+                "is_last": last,
+                "is_terminal": last and bool(one["terminated"][-1]),
+                "language_instruction": f"öffne {obs[0]}",
+            }
+
+    identity = tfds.core.DatasetIdentity("made", tfds.core.Version("1.0.0"), str(tmp_path), "")
+    info = tfds.core.DatasetInfo(builder=identity, features=kinds.FeaturesDict(features))
+    writer = tfds.core.SequentialWriter(info, max_examples_per_shard=5)
+    writer.initialize_splits(["train"])
+    writer.add_examples(
+        {"train": [{"steps": list(rows(one)), "number": i} for i, one in enumerate(episodes(*CLOSED))]}
+    )
+    writer.close_all()
+
+    config = tfds.ReadConfig(interleave_cycle_length=1)
+    dataset = tfds.builder_from_directory(tmp_path).as_dataset("train", read_config=config)
+    theirs = [(one["number"], *pair) for one in tfds.as_numpy(dataset) for pair in pairwise(one["steps"])]
+    buffer = load(tmp_path, extras=["task", "number"])
+    got = held(buffer, fields=["obs", "next_obs", "action", "reward", "terminated", "truncated", "number"])
+    assert len(buffer) == len(theirs) == 30
+    assert list(got["obs"]) == sorted(observed)
+    assert buffer.column("task").strings() == [step["language_instruction"].decode() for _, step, _ in theirs]
+    for row, (number, step, after) in enumerate(theirs):
+        for side, frame in (("obs", step["observation"]), ("next_obs", after["observation"])):
+            for key in observed.keys() - {"jpeg"}:
+                assert_same(got[side][key][row], frame[key])
+            # By default TensorFlow decodes JPEG by a faster and less accurate method.
+            assert np.abs(got[side]["jpeg"][row] - np.int16(frame["jpeg"])).max() <= 8
+        assert_same({key: part[row] for key, part in got["action"].items()}, step["action"])
+        assert (got["reward"][row], got["number"][row]) == (step["reward"], number)
+        assert got["terminated"][row] == after["is_terminal"]
+        assert got["truncated"][row] == (after["is_last"] and not after["is_terminal"])
+
+
+def test_aloha(tmp_path):
+    """Its scripts are no package and need a robot. They leave the images to OpenCV, in both directions."""
+    cv2, h5py = pytest.importorskip("cv2"), pytest.importorskip("h5py")
+    images = np.random.default_rng(0).integers(0, 256, (5, 48, 64, 3), np.uint8)
+    jpegs = [cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 50])[1] for image in images]
+    padded = np.array([np.pad(jpeg, (0, max(map(len, jpegs)) - len(jpeg))) for jpeg in jpegs])
+    with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
+        file.attrs.update(sim=False, compress=True)
+        file.update(
+            {"observations/images/cam_high": padded, "observations/qpos": np.eye(5), "action": np.eye(5)}
+        )
+    got = held(load(tmp_path, keep_last=True))["obs"]["images"]["cam_high"]
+    assert_same(got, np.array([cv2.imdecode(row, cv2.IMREAD_COLOR) for row in padded]))
+
+
+def test_isaac_lab(tmp_path, torch):
+    """Its recorder needs a simulator. The terms are added here in the order in which that adds them."""
+    datasets, path = pytest.importorskip("isaaclab.utils.datasets"), str(tmp_path / "demos.hdf5")
+    handler = datasets.HDF5DatasetFileHandler()
+    handler.create(path, "Made-v0")
+    for one in episodes(*CLOSED):
+        episode, obs = datasets.EpisodeData(), torch.from_numpy(one["obs"])
+        episode.add("initial_state", {"articulation": {"robot": {"joint_position": obs[0]}}})
+        for t, action in enumerate(torch.from_numpy(one["actions"])):
+            episode.add("actions", action)
+            episode.add("obs", {"eef_pos": obs[t]})
+            episode.add("states", {"articulation": {"robot": {"joint_position": obs[t + 1]}}})
+        episode.success = bool(one["terminated"][-1])
+        episode.pre_export()
+        handler.write_episode(episode)
+    handler.close()
+
+    assert steps(load(path), "eef_pos", rewards=False) == expected(*unflagged(CLOSED), final=False)
+    got = held(load(path, keys={"obs": "states/articulation/robot/joint_position", "terminated": "success"}))
+    handler.open(path)
+    row = 0
+    for number in range(handler.get_num_episodes()):
+        episode = handler.load_episode(f"demo_{number}", "cpu")
+        state = episode.get_initial_state()
+        while (action := episode.get_next_action()) is not None:  # as its replay does
+            after = episode.get_next_state()
+            pair = [
+                listed(side["articulation"]["robot"]["joint_position"].reshape(-1)) for side in (state, after)
+            ]
+            assert [listed(got[name][row]) for name in ("obs", "next_obs", "action")] == [
+                *pair,
+                listed(action),
+            ]
+            state, row = after, row + 1
+        assert got["terminated"][row - 1] == episode.success
+    assert row == len(got["reward"])

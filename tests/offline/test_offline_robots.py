@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
 from episodes import PLAN, episodes, expected, load, notes, steps, unflagged
+from lerobot_files import lerobot
 from support import assert_same, held, listed
-from test_offline_formats import hdf5, lerobot, recognised  # noqa: F401 (a fixture)
+from test_offline_formats import hdf5, recognised  # noqa: F401 (a fixture)
 from tfds_files import encoded, write_rlds
 
 import fastbuf
 from fastbuf import Field
+from fastbuf.offline import columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastbuf.offline.DatasetWarning")
 
@@ -30,7 +33,7 @@ def pictures(obs):
 def rlds_episode(one, last_is_a_step=False):
     rows = np.arange(len(one["obs"]) - last_is_a_step)
     obs, last = one["obs"][rows], rows == rows[-1]
-    columns = {
+    of_steps = {
         "observation": {
             "state": obs,
             "image": pictures(obs),
@@ -44,7 +47,7 @@ def rlds_episode(one, last_is_a_step=False):
         "is_terminal": last & one["terminated"][-1],
         "count": np.int32(-rows),
     }
-    return {"steps": columns, "episode_metadata": {"number": int(obs[0, 0]) // 100}}
+    return {"steps": of_steps, "episode_metadata": {"number": int(obs[0, 0]) // 100}}
 
 
 @pytest.fixture
@@ -120,7 +123,9 @@ def write_aloha(path, one, compress, **more):
     images = pictures(obs)
     if compress:  # by OpenCV, which takes the first channel for blue
         jpegs = [encoded(image[..., ::-1], "JPEG") for image in images]
-        images = np.array([np.frombuffer(jpeg.ljust(900 + len(obs), b"\0"), np.uint8) for jpeg in jpegs])
+        images = np.array(
+            [np.frombuffer(jpeg.ljust(max(map(len, jpegs)) + 9, b"\0"), np.uint8) for jpeg in jpegs]
+        )
         more["compress_len"] = np.float32([list(map(len, jpegs))])
     with pytest.importorskip("h5py").File(path, "w") as file:
         file.attrs.update({"sim": False} | ({"compress": True} if compress else {}))
@@ -286,3 +291,31 @@ def test_a_space_that_lerobots_columns_do_not_fill(tmp_path):
         load(lerobot(tmp_path, 3), observation_space=space)
     with pytest.raises(ValueError, match="whose scale is not known"):
         load(tmp_path, observation_space={"top": Field(CAMERA.shape)})
+
+
+@pytest.mark.parametrize("kind", ["rlds", "aloha"])
+def test_images_stream_into_a_compressed_buffer_on_disk(tmp_path, monkeypatch, capsys, kind):
+    for module in ("lz4", "tqdm"):
+        pytest.importorskip(module)
+    monkeypatch.setattr(
+        f"{__name__}.pictures", lambda obs, small=pictures: np.tile(small(obs % 100), (1, 8, 8, 1))
+    )
+    parts, folder = episodes(*[(20, "T")] * 16), tmp_path / "data"
+    if kind == "rlds":
+        write_rlds(folder, {"train": [list(map(rlds_episode, parts))]})
+    else:
+        folder.mkdir()
+        for number, one in enumerate(parts):
+            write_aloha(folder / f"episode_{number}.hdf5", one, True)
+    options = {"keep_last": True, "compress": True, "storage_dir": tmp_path, "progress": True}
+    monkeypatch.setattr(columns, "CHUNK_BYTES", 1 << 18)
+    load(folder, capacity=1, **options)  # compiling takes memory too
+    tracemalloc.start()
+    try:
+        buffer = load(folder, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(buffer) == 320
+    assert peak < 320 * pictures(parts[0]["obs"])[0].nbytes / 8
+    assert "320/320" in capsys.readouterr().err

@@ -1,7 +1,9 @@
 """`load_dataset` on tables, folders and iterables, and what loading them costs."""
 
+import csv
 import dataclasses
 import io
+import json
 import tracemalloc
 from collections import namedtuple
 
@@ -307,6 +309,19 @@ def write_parquet(path):
     return path
 
 
+def write_log(path, kind):
+    pytest.importorskip("pyarrow")
+    with path.open("w") as file:
+        writer = csv.writer(file)
+        if kind == "csv":
+            writer.writerow(next(large_episodes()))
+        for row in (
+            {name: one[name][t].tolist() for name in one} for one in large_episodes() for t in range(50)
+        ):
+            writer.writerow(row.values()) if kind == "csv" else print(json.dumps(row), file=file)
+    return path
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -315,10 +330,12 @@ def write_parquet(path):
         write_zarr_groups,
         write_zarr,
         write_parquet,
+        lambda path: write_log(path, "csv"),
+        lambda path: write_log(path, "jsonl"),
         lambda path: large_episodes(),
         lambda path: ({name: one[name][t] for name in one} for one in large_episodes() for t in range(50)),
     ],
-    ids=["groups", "npz groups", "zarr groups", "zarr", "parquet", "episodes", "transitions"],
+    ids=["groups", "npz groups", "zarr groups", "zarr", "parquet", "csv", "jsonl", "episodes", "transitions"],
 )
 def test_loading_streams(tmp_path, monkeypatch, make):
     """Into scratch files, so that all that is traced is beyond the buffer."""

@@ -6,8 +6,9 @@ import json
 import numpy as np
 import pytest
 from episodes import PLAN, episodes, expected, flat, load, steps, transitions, with_next, without_final
+from lerobot_files import lerobot
 from support import listed
-from test_offline_formats import hdf5, lerobot  # noqa: F401 (a fixture)
+from test_offline_formats import hdf5  # noqa: F401 (a fixture)
 from test_offline_robots import rewritten, rlds  # noqa: F401 (a fixture)
 
 import fastbuf
@@ -47,7 +48,9 @@ def test_text_in_transitions_tables_and_logs():
         {name: value.tolist() for name, value in step.items()} | {"task": task}
         for step, task in zip(transitions(episodes(*PLAN)), ROWS, strict=True)
     ]
-    frame = pandas.DataFrame(rows)
+    frame = pandas.DataFrame(rows).rename(columns=str.title)
+    with pytest.raises(ValueError, match="'Task' is not in UTF-8"):
+        load(io.BytesIO(frame.to_csv().encode("latin-1", "ignore")), extras=["task"])
     files = (frame.to_csv().encode(), frame.to_parquet(), "\n".join(map(json.dumps, rows)).encode())
     for source in (rows, frame, pa.Table.from_pylist(rows), *map(io.BytesIO, files)):
         assert_tasks(load(source, extras=["task"]))

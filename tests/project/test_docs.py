@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from offline.lerobot_files import lerobot
 
 import fastbuf
 
@@ -27,6 +28,20 @@ def played(envs, **options):
     for _ in range(100):
         envs.step(envs.action_space.sample())
     return buffer
+
+
+class Arm(gym.Env):
+    """With the spaces of an env that LeRobot records."""
+
+    pixels = gym.spaces.Dict(top=gym.spaces.Box(0, 255, (16, 32, 3), np.uint8))
+    observation_space = gym.spaces.Dict(agent_pos=gym.spaces.Box(-999, 999, (2,)), pixels=pixels)
+    action_space = gym.spaces.Box(-999, 999, (1,))
+
+    def reset(self, **options):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, False, False, {}
 
 
 def given(page, torch):
@@ -65,6 +80,8 @@ def given(page, torch):
         robot = {"observation.state": obs, "images/top": obs, "success": flags, "infos/action_log_probs": obs}
         with pytest.importorskip("h5py").File("lift.hdf5", "w") as file:
             file.update({"data/demo_0/obs": obs, "data/demo_0/actions": obs, "mask/train": ["demo_0"]})
+        lerobot(Path("lerobot/pick_cube"), 3)
+        names["envs"] = gym.vector.SyncVectorEnv([Arm] * 2)
         np.savez("robot.npz", **robot, actions=columns["actions"], rewards=columns["rewards"])
     return names if page in ("checkpoints", "offline", "scaling") else {}
 

@@ -35,6 +35,8 @@ def _numbers(cells: Any, shape: Shape, decimal_comma: bool) -> Array | None:
     pa, compute = require("pyarrow", "CSV"), require("pyarrow.compute", "CSV")
     rows = len(cells)
     if shape:
+        if compute.any(compute.match_substring_regex(cells, r"^\([^\s()]*[^\s,()]\)$")).as_py():
+            return None  # no tuple: spreadsheets write negative numbers so
         outlines = compute.replace_substring_regex(cells, r"[^\[\]()]+", "")
         lists = compute.utf8_split_whitespace(
             compute.utf8_trim_whitespace(compute.replace_substring_regex(cells, r"[\[\](),]", " "))

@@ -18,15 +18,16 @@ from fastbuf.offline.containers import arrow, cells
 from fastbuf.offline.scratch import ScratchColumn, ScratchFile
 
 _SEPARATORS = ",;\t| "
-_TOP_BYTES, _TOP_LINES = 1 << 20, 100  # in which the header must lie
+_TOP_BYTES, _TOP_LINES = 1 << 16, 100  # within which the header must start
 _DECIMAL_COMMA = re.compile(rb'(?:^|;)[ "]*-?\d+,\d+(?:[eE][-+]?\d+)?[ "\r]*(?:;|$)', re.MULTILINE)
+_NOT_JSON = re.compile(rb'("(?:[^"\\\n]|\\.)*")|NaN|-?Infinity')
 _NAME = re.compile(r"[\W_]*(?!(true|false|nan|inf)$)[^\W\d]", re.IGNORECASE)
 
 
 def tree(file: IO[bytes], name: str, stack: ExitStack) -> Tree:
     """Lines above the header, or above the first JSON object, are a title."""
     file.seek(0)
-    top = file.read(_TOP_BYTES)
+    top = file.read(_TOP_BYTES) + file.readline() + file.readline()
     start = len(codecs.BOM_UTF8) * top.startswith(codecs.BOM_UTF8)
     lines = top[start:].splitlines(keepends=True)[:_TOP_LINES]
     objects = [number for number, line in enumerate(lines) if line.lstrip().startswith(b"{")]
@@ -98,8 +99,9 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
     decimal_comma = False
     for block in _blocks(file, quoted=True):
         whole = reader.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=labels)
+        valid = block.decode(errors="replace").encode()  # other bytes matter only in a column that is read
         try:
-            table = reader.read_csv(pa.py_buffer(block.decode(errors="replace").encode()), whole, **options)
+            table = reader.read_csv(pa.py_buffer(valid), whole, **options)
         except pa.ArrowInvalid as error:
             raise ValueError(
                 f"A row of {name} does not fit its header, which has {len(header)} names between "
@@ -110,6 +112,8 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
         filled = np.any([compute.binary_length(text).to_numpy() for text in texts.values()], axis=0)
         for label, text in texts.items() if filled.any() else ():
             column = found[label]
+            if valid != block and compute.any(compute.match_substring(text, "\ufffd")).as_py():
+                column.refuse("is not in UTF-8")
             column.append(*cells.values(text.filter(filled), column.rows, decimal_comma))
     twice = [title for title, count in Counter(header).items() if title and count > 1]
     return {column.name: column.column() for column in found.values()} | {
@@ -123,12 +127,14 @@ def _json_lines(file: IO[bytes], name: str, scratch: ScratchFile) -> Tree:
     found: dict[str, ScratchColumn] = {}
     rows = 0
     for block in _blocks(file, quoted=False):
+        if b"NaN" in block or b"Infinity" in block:  # which Python writes, and JSON lacks
+            block = _NOT_JSON.sub(lambda match: match[1] or b"null", block)
         try:
             table = reader.read_json(pa.py_buffer(block), reader.ReadOptions(False, len(block) + 1))
         except pa.ArrowInvalid as error:
             raise ValueError(
                 f"{name} is not JSON Lines with one type for each name ({error}, counting from row "
-                f"{rows:,}). Repair that row, or parse the file yourself and pass the transitions."
+                f"{rows:,}). Repair that row, or pass map(json.loads, open(path))."
             ) from None
         table = (
             table.filter(np.any([c.is_valid().to_numpy() for c in table.columns], axis=0))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.offline.columns import Deferred, NestedNames, column_of, find, refused, tree_of
+from fastbuf.offline.columns import Deferred, NestedNames, column_of, refused, tree_of
 from fastbuf.offline.containers import damaged, folders, tfds, tfrecord
+from fastbuf.offline.roles import EXTRA
 from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import listing
 
@@ -61,6 +62,13 @@ class RldsEpisodes:
         for role, group in (("obs", "observation"), ("action", "action")):
             if role not in request.keys:
                 self._choose_parts(role, group)
+        for extra in request.extras or ():
+            spellings = (extra, *_INSTRUCTIONS) if extra == "task" else (extra,)
+            places = (
+                group + name for name in spellings for group in ("", "observation/", "episode_metadata/")
+            )
+            if place := next((place for place in places if place in self._steps or place in features), None):
+                self._roles[EXTRA + extra] = place
         is_step = _LAST_IS_A_STEP in self._steps.get("reward", {}).get("description", "")
         self._alignment = request.alignment or ("next_row" if is_step else "final_row")
 
@@ -100,14 +108,6 @@ class RldsEpisodes:
         known = [*named, "is_first", "discount"]  # which is 1 on a terminal step in most datasets
         named |= {name: node(name, feature, True) for name, feature in self._steps.items()}
         tree = dict(tree_of(named))
-        for extra in self._request.extras or ():
-            spellings = _INSTRUCTIONS if extra == "task" else (extra,)
-            places = (
-                f"{group}{name}" for name in spellings for group in ("", "observation/", "episode_metadata/")
-            )
-            if find(tree, extra) is None and (place := next((p for p in places if p in named), None)):
-                tree[extra] = named[place]
-                known.append(extra)
         notes = []
         if not self._request.alignment and self._alignment == "final_row" and "reward" in named:
             last = column_of(named["reward"], "reward").read(rows - 1, rows)
