@@ -2,16 +2,17 @@
 
 from functools import partial
 from itertools import repeat
+from time import process_time
 from timeit import timeit
 
 import numpy as np
 import pytest
-from offline.tfds_files import write_rlds
 
 from fastbuf.offline import load_dataset
+from tests.offline.tfds_files import write_rlds
 
 pytestmark = [
-    pytest.mark.benchmark(group="offline"),
+    pytest.mark.benchmark(group="offline", timer=process_time),
     pytest.mark.filterwarnings("ignore::fastbuf.offline.DatasetWarning"),
 ]
 
@@ -94,9 +95,14 @@ def load(source):
 
 
 def ratio(benchmark, ours, other):
-    """Of the least times of two calls that take turns, so that both meet the same noise."""
+    """Of the least CPU times of two calls that take turns, so that both meet the same noise."""
     others = []
-    benchmark.pedantic(ours, setup=lambda: others.append(timeit(other, number=1)), rounds=5, warmup_rounds=1)
+    benchmark.pedantic(
+        ours,
+        setup=lambda: others.append(timeit(other, timer=process_time, number=1)),
+        rounds=5,
+        warmup_rounds=1,
+    )
     benchmark.extra_info["ratio"] = result = benchmark.stats["min"] / min(others)
     print(f"{benchmark.name}: {result:.2f} times {min(others):.3f} s")
     return result
@@ -168,5 +174,7 @@ def test_ten_times_the_episodes(benchmark, request, tmp_path, form):
             np.savez(tmp_path / str(count) / f"{number}.npz", **one)
         return partial(load, tmp_path / str(count))
 
-    count = max(1, round(500 * request.config.getoption("scale")))
-    assert ratio(benchmark, source(10 * count), source(count)) < 12
+    count = max(1, round((50 if form in ("aloha", "folder") else 300) * request.config.getoption("scale")))
+    # The small buffers stay alive, or else they would reuse their memory while the large one takes new pages.
+    small = source(count)
+    assert ratio(benchmark, source(10 * count), lambda: [small() for _ in range(10)]) < 1.2

@@ -55,7 +55,7 @@ def _hidden_starts(chunk: StepChunk, spec: Spec) -> Array:
     rows = np.flatnonzero(chunk.starts[1:] & ~(values["terminated"] | values["truncated"])[:-1]) + 1
     leaves = (flatten(spec, values[name], name) for name in ("obs", "next_obs"))
     for field, obs, next_obs in zip(leaves_of(spec), *leaves, strict=True):
-        if obs is None or field.varying or not len(rows):  # left to its default, or text
+        if obs is None or field.dtype.kind in "OU" or not len(rows):  # left to its default, or text
             continue
         first, before = (_as_stored(part, field) for part in (obs[rows], next_obs[rows - 1]))
         rows = rows[(first == before).all(axis=1)]

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,16 @@ class ScratchFile:
 
     def put(self, array: Array) -> Callable[[], Array]:
         """Returns the function that reads the array back."""
-        is_text = array.dtype == object
-        data = json.dumps(array.tolist()).encode() if is_text else array.tobytes()
-        offset, shape, dtype, size = self._file.seek(0, os.SEEK_END), array.shape, array.dtype, len(data)
+        data = json.dumps(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        offset = self._file.seek(0, os.SEEK_END)
         self._file.write(data)
+        return partial(self._get, offset, len(data), array.shape, array.dtype)
 
-        def get() -> Array:
-            self._file.seek(offset)
-            data = self._file.read(size)
-            return (np.array(json.loads(data), dtype) if is_text else np.frombuffer(data, dtype)).reshape(
-                shape
-            )
-
-        return get
+    def _get(self, offset: int, size: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        self._file.seek(offset)
+        data = self._file.read(size)
+        values = np.array(json.loads(data), dtype) if dtype.hasobject else np.frombuffer(data, dtype)
+        return values.reshape(shape)
 
 
 class ScratchColumn:
