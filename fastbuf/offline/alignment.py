@@ -99,28 +99,6 @@ def choose(
     return chosen
 
 
-def dummies(chosen: str | None, columns: RoleColumns, request: LoadOptions, questions: Questions) -> Array:
-    """A bool for each row. In the alignment "dummy_row", a reward of NaN marks an episode's first."""
-    reward, none = columns.get("reward"), np.zeros(columns.rows, bool)
-    if reward is None or reward.dtype.kind != "f" or not reward.rows:
-        return none
-    if chosen == "dummy_row":
-        return np.concatenate([np.isnan(b).reshape(len(b), -1).all(axis=1) for b in reward.blocks()])
-    if chosen == "next_row" and not request.alignment and np.isnan(reward.read(0, 1)).all():
-        questions.ask(f"The first row of {reward.name!r} is NaN.", *_answers("next_row", "dummy_row"))
-    return none
-
-
-def check_one_episode(columns: RoleColumns, flagged: Array, questions: Questions) -> None:
-    """One further observation stands for one episode, in which flags may stay set but not be cleared."""
-    if (flagged[:-1] & ~flagged[1:]).any():
-        questions.ask(
-            f"{columns['obs'].name!r} has one more row than the steps, which have a flag in their midst.",
-            ({"alignment": "next_row"}, "if the observation after a flag is the next episode's first"),
-            ({"alignment": "extra_obs"}, "if all is one episode, which goes on after its flags"),
-        )
-
-
 def check(
     chosen: str | None, columns: RoleColumns, episodes: int, request: LoadOptions, questions: Questions
 ) -> None:
@@ -144,13 +122,12 @@ def check(
 def plan(
     alignment: str | None,
     endings: Endings,
-    ends: Array,
     obs_rows: int,
     keep_last: bool,
     report: DatasetReport,
 ) -> RowChoice:
     """Apply an alignment, and report the rows that it drops."""
-    terminated, truncated, last = endings
+    terminated, truncated, last, ends = endings
     starts = np.roll(last, 1)
     keep = has_next = np.ones(len(last), bool)
     if alignment == "next_row":

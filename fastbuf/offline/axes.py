@@ -7,9 +7,9 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.nesting import leaves_of
-from fastbuf.offline import views
+from fastbuf.offline import names, rings, roles, views
 from fastbuf.offline.columns import Column, RoleColumns, Tree
-from fastbuf.offline.questions import Questions
+from fastbuf.offline.questions import Questions, asking
 from fastbuf.offline.steps import LoadOptions, Table
 
 AXES = (("step",), ("episode", "step"), ("env", "step"), ("step", "env"))
@@ -38,14 +38,21 @@ def check(columns: RoleColumns, request: LoadOptions, questions: Questions) -> N
         )
 
 
-def tables(tree: Tree, action: Column, axes: tuple[str, ...]) -> list[Table]:
+def tables(tree: Tree, request: LoadOptions) -> list[Table]:
     """One table of all episodes, or one for each env."""
+    tree, axes = rings.with_attributes(tree), request.axes
+    found = names.assign(tree, request, Questions())
+    if not {"obs", "action"} <= found.keys():
+        return [Table(tree)]  # which asks for them
+    action = roles.first_column(tree, found["action"])
     if len(action.shape) < 2 or not action.shape[0] * action.shape[1]:
         raise ValueError(f"{action.name!r} has the shape {action.shape}, which does not fit axes={axes}.")
     if axes[0] == "episode":
-        episodes, steps = action.shape[:2]
-        ends = steps * np.arange(1, episodes + 1)
-        return [Table(views.mapped(tree, partial(_flattened, steps=steps)), ends=ends)]
+        with asking("The data", tree) as questions:
+            table = rings.written(Table(tree), found, request, questions)
+        episodes, steps = roles.rows_of(table.tree, found["action"]), action.shape[1]
+        flat = views.mapped(table.tree, partial(_flattened, steps=steps))
+        return [replace(table, tree=flat, ends=steps * np.arange(1, episodes + 1))]
     axis = axes.index("env")
     whole = views.mapped(tree, lambda column: replace(column, read=cache(lambda *_: views.unpacked(column))))
 

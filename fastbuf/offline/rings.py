@@ -1,15 +1,18 @@
 """A hand-written ring buffer that was saved whole, with the counters that say which rows are written."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
-from fastbuf.nesting import leaves_of, map_leaves
+from fastbuf.nesting import leaves_of
 from fastbuf.offline import views
-from fastbuf.offline.columns import RoleColumns, Tree, children, find, readable
-from fastbuf.offline.names import plain
+from fastbuf.offline.columns import Column, NestedNames, Tree, children, columns_in, find, readable
+from fastbuf.offline.containers import hdf5
+from fastbuf.offline.names import RING, plain
 from fastbuf.offline.questions import Questions
+from fastbuf.offline.roles import rows_of
+from fastbuf.offline.steps import LoadOptions, Table
 
 _CURSORS = {"ptr", "pointer", "cursor", "top", "insertindex", "nextidx", "memcntr", "memcounter"}
 _NAMES = {
@@ -19,13 +22,20 @@ _NAMES = {
 }
 
 
+def with_attributes(tree: Tree) -> Tree:
+    """The tree, and the attributes of an HDF5 file that are named as counters."""
+    attributes, spellings = hdf5.attributes(tree), set().union(*_NAMES.values())
+    return {name: attributes[name] for name in attributes if plain(name) in spellings} | dict(tree.items())
+
+
 def written(
-    columns: RoleColumns, tree: Tree, keys: Mapping[str, object], questions: Questions
-) -> tuple[RoleColumns, str | None]:
-    """The written rows, oldest first, and a note if that is not simply all of them."""
-    rows, names = columns.rows, _counters(tree, keys, columns.rows)
-    if not names or any(column.rows != rows for column in leaves_of(columns.nested)):
-        return columns, None
+    table: Table, found: Mapping[str, NestedNames], request: LoadOptions, questions: Questions
+) -> Table:
+    """The table with only the written rows, oldest first. A row may be a step or an episode."""
+    tree, rows = table.tree, rows_of(table.tree, found["action"])
+    keys = {role: name for role, name in request.keys.items() if role in RING}
+    if not (names := _counters(tree, keys, rows)):
+        return table
     counts = {role: _count(tree, name) for role, name in names.items()}
     cursor, said = counts.get("cursor"), " and ".join(f"{names[role]}={n:,}" for role, n in counts.items())
     size = counts.get("size", rows if counts.get("full", "size" in keys) else cursor)
@@ -35,7 +45,7 @@ def written(
     agree = "cursor" in counts and len(counts) > 1 and counts.get("size", size) in (rows, cursor)
     # Some rings call their capacity `size`, and then the rows at the end were never written.
     is_told = "size" in keys or (keys and counts.keys() & {"size", "full"})
-    if not (is_told or is_plain or (agree and not (size == rows and _ends_in_zeros(columns)))):
+    if not (is_told or is_plain or (agree and not (size == rows and _ends_in_zeros(tree, found)))):
         count, place = names.get("size", names.get("cursor")), names.get("cursor")
         questions.ask(
             f"It has {rows:,} rows and {said}, as a ring buffer would.",
@@ -45,9 +55,13 @@ def written(
             ({"keys": {"size": None, "cursor": None}}, "if all rows are steps, in their order"),
         )
     if is_plain or questions:
-        return columns, None
+        return table
+
+    def change(column: Column) -> Column:
+        return views.sliced(column, spans) if column.rows == rows else column
+
     note = f"It is a ring of {rows:,} rows with {said}, so {size:,} are read, oldest first."
-    return RoleColumns(map_leaves(partial(views.sliced, spans=spans), columns.nested)), note
+    return replace(table, tree=views.mapped(tree, change), notes=[*table.notes, note])
 
 
 def _counters(tree: Tree, keys: Mapping[str, object], rows: int) -> dict[str, str]:
@@ -76,6 +90,7 @@ def _count(tree: Tree, name: str) -> int:
     return int(count)
 
 
-def _ends_in_zeros(columns: RoleColumns) -> bool:
-    parts = leaves_of({role: columns.nested[role] for role in ("obs", "action")})
-    return not any(np.any(column.read(column.rows - 1, column.rows)) for column in parts)
+def _ends_in_zeros(tree: Tree, found: Mapping[str, NestedNames]) -> bool:
+    names = leaves_of((found["obs"], found["action"]))
+    columns = leaves_of(tuple(columns_in(find(tree, name), name) for name in names))
+    return not any(np.any(column.read(column.rows - 1, column.rows)) for column in columns)

@@ -232,6 +232,19 @@ def test_counters_that_do_not_settle_a_ring(counters):
     assert len(load(data, **no_ring)) == 100
 
 
+def test_a_ring_of_episodes_or_of_envs(tmp_path):
+    plan = ((3, "T"), (3, "t"), (3, ""))
+    ordered = stacked(dict, plan=plan)
+    part = {name: np.concatenate([column, np.zeros_like(column)]) for name, column in ordered.items()}
+    wrapped = {name: np.roll(column, 1, 0) for name, column in ordered.items()}
+    for data in (part | {"current_size": 3, "idx": 3}, wrapped | {"current_size": 3, "idx": 1}):
+        assert steps(load(data, axes=("episode", "step"))) == expected(*plan)
+    with pytest.importorskip("h5py").File(tmp_path / "ring.h5", "w") as file:
+        file.update({name: np.stack([column] * 2, 1) for name, column in ring(10, 100).items()})
+        file.attrs.update(pos=10, full=False)
+    assert steps(load(tmp_path / "ring.h5", axes=("step", "env"))) == expected(*PLAN) * 2
+
+
 def test_counters_under_other_names_and_numbers_that_are_none():
     assert steps(load(ring(10, 7) | {"n": 10}, keys={"size": "n", "cursor": "n"})) == expected(*PLAN)[3:]
     assert len(answers(ring(10, 7) | {"n": 3}, keys={"cursor": "n"})[0]) == 3

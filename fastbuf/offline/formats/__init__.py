@@ -5,11 +5,10 @@ from pathlib import Path
 
 from fastbuf._util.options import brief
 from fastbuf.nesting import leaves_of
-from fastbuf.offline import axes, names, roles
+from fastbuf.offline import axes, names
 from fastbuf.offline.columns import Tree, contents, find
 from fastbuf.offline.formats import aloha, dreamer, flat, grouped, lerobot, minari, ogbench, torchrl
 from fastbuf.offline.formats.source import DatasetTree
-from fastbuf.offline.questions import Questions
 from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import listing
 
@@ -36,6 +35,7 @@ _NAMES = sorted(" ".join([*_OF_GROUPS, *_OF_COLUMNS, "rlds stablebaselines3"]).s
 
 
 def read_name(name: object) -> str:
+    name = "stablebaselines3" if isinstance(name, str) and name.lower() == "sb3" else name
     if not isinstance(name, str) or names.plain(name) not in _NAMES:
         raise ValueError(
             f"format must be one of {listing(_NAMES, len(_NAMES))}, but got {brief(name)}. The type of a "
@@ -52,9 +52,7 @@ def tables(mapping: Tree, request: LoadOptions) -> list[Table]:
     """The tables of the first format that fits, or else the tree as it is."""
     source = DatasetTree(mapping, request.episodes)
     if len(request.axes) > 1 and _may_be("d4rl", request):
-        if action := names.assign(source.tree, request, Questions()).get("action"):
-            return axes.tables(source.tree, roles.first_column(source.tree, action), request.axes)
-        return [Table(source.tree)]
+        return axes.tables(source.tree, request)
     # Keys that lead from the root into one group ask for just that group.
     given = [name for name in leaves_of(request.keys) if name]
     from_root = request.episodes is None and any(find(source.tree, name) is not None for name in given)

@@ -18,7 +18,9 @@ def table(source: DatasetTree, request: LoadOptions) -> Table | None:
     is_ours = keys & _TELLING and keys <= _NEEDED | _TASK | _TELLING | {"next_observations"}
     if not (request.format or (is_ours and len(keys & _TASK) != 1 and not is_settled)):
         return None
-    if not keys >= _NEEDED or not (terminals := source.column("terminals")) or len(terminals.shape) != 1:
+    if not keys >= _NEEDED or not (terminals := source.column("terminals")):
+        return None
+    if not terminals.shape or not terminals.is_one_for_each_of(terminals.rows):
         return None
     last = flags = read_bools(terminals, "truncated")
     if valids := source.column("valids"):  # 0 on an episode's last row, and `terminals` is 1 on its last two

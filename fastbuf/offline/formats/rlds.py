@@ -32,6 +32,8 @@ def folder_in(folder: Path) -> Path | None:
     """The folder with the dataset's files: this one, or the one for its version."""
     if (folder / _FEATURES).is_file() and (folder / _INFO).is_file():
         return folder
+    if any(folder.glob("*.tfrecord-*-of-*")):  # which is then refused for what it lacks
+        return folder
     versions = sorted(path.parent.name for path in folder.glob(f"[0-9]*.*.*/{_FEATURES}"))
     if len(versions) > 1:
         raise ValueError(f"{folder} holds the versions {listing(versions)}. Pass the folder of one.")
