@@ -7,7 +7,7 @@ import numpy as np
 from fastbuf.arrays import Array
 from fastbuf.offline import boundaries
 from fastbuf.offline.boundaries import changes
-from fastbuf.offline.columns import RoleColumns
+from fastbuf.offline.columns import Column, RoleColumns
 from fastbuf.offline.flags import read_bools
 from fastbuf.offline.questions import Answer, Code, Questions
 
@@ -25,18 +25,18 @@ def from_marks(columns: RoleColumns, ends: Array | None, seams: Array | None) ->
     known = [np.array([columns.rows]), *(part for part in (ends, seams) if part is not None)]
     last = boundaries.last_rows(np.concatenate(known), columns.rows)
     for role in columns.keys() & {"episode", "segment"}:
-        last |= changes(columns[role].whole())
+        last |= changes(_ids(columns[role]))
     return EpisodeMarks(_with_restarts(columns, last, slice(None)), ends is not None or "segment" in columns)
 
 
 def from_ids(columns: RoleColumns, flagged: Array, questions: Questions) -> EpisodeMarks:
     """For rows of several envs or episodes that may take turns. Episodes keep the order of their starts."""
     roles = [role for role in ("episode", "env") if role in columns]
-    ids = [np.unique(columns[role].whole(), return_inverse=True)[1] for role in roles]
+    ids = [np.unique(_ids(columns[role]), return_inverse=True)[1] for role in roles]
     order = np.lexsort(ids)
     last = np.any([changes(numbers[order]) for numbers in ids], axis=0)
     if "segment" in columns:
-        last |= changes(columns["segment"].whole()[order])
+        last |= changes(_ids(columns["segment"])[order])
     last = _with_restarts(columns, last, order)
     if "episode" in columns:
         place = np.argsort(np.argsort(ids[1], kind="stable"))[order] if "env" in columns else order
@@ -48,6 +48,16 @@ def from_ids(columns: RoleColumns, flagged: Array, questions: Questions) -> Epis
     by_start = np.argsort(order[firsts][np.cumsum(firsts) - 1], kind="stable")
     order = order[by_start]
     return EpisodeMarks(last[by_start], complete, order if (np.diff(order) != 1).any() else None)
+
+
+def _ids(column: Column) -> Array:
+    ids = column.whole()
+    if (blank := np.flatnonzero(ids == "" if ids.dtype.kind in "OU" else ids != ids)).size:
+        raise ValueError(
+            f"{column.name!r} has no id in row {blank[0]:,}. Give every row one, or name another column "
+            "with keys=."
+        )
+    return ids
 
 
 def _check_paused(columns: RoleColumns, paused: Array, flagged: Array, questions: Questions) -> None:

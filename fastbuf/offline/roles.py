@@ -16,6 +16,7 @@ from fastbuf.offline.columns import (
     NestedNames,
     RoleColumns,
     Tree,
+    children,
     column_of,
     columns_in,
     find,
@@ -155,6 +156,8 @@ def _drop_lookalikes(tree: Tree, found: dict[str, NestedNames], request: LoadOpt
         if not isinstance(name := found.get(role), str) or role in request.keys:
             continue
         column, word = readable(find(tree, name), name), names.plain(name)
+        if column is None and role != "mask" and children(find(tree, name)) is None:
+            continue  # to be refused: a missing value must not take a column's role away
         each_step = column is not None and column.is_one_for_each_of(rows)
         if role in ("ends", "lengths"):  # with a row for each step, these are a flag and a statistic
             fits = not each_step or (rows == 1 and column is not None and column.dtype != bool)

@@ -105,6 +105,11 @@ UNCLEAR = {
         r"holds '\[ 101\. \.\.\. \]'",
     ),
     "longer list": (SAME["lists"].replace("[101.5]", '"[101.5, 1]"'), "'actions'.* in row 4"),
+    "id once": (
+        written([row | {"episode": "" if i % 3 else i} for i, row in enumerate(WIDE)]),
+        "'episode' (has no id|is empty) in row 1",
+    ),
+    "jsonl, no id": (JSONL.replace("}", ', "episode": 0}', 9), "'episode'.*missing.*row 9"),
     "json list": (json.dumps(ROWS), "one JSON list"),
     "jsonl, cut": (JSONL[:-9], "not JSON Lines"),
     "jsonl, null": (JSONL.replace('"rewards": 102.0', '"rewards": null'), "'rewards' has missing.*row 4"),
@@ -173,3 +178,10 @@ def test_logs_in_a_folder_count_only_without_other_data(tmp_path):
 
 def test_a_header_without_rows_is_an_empty_buffer():
     assert len(load_text(HEADER)) == 0
+
+
+def test_json_lines_with_an_episode_in_each():
+    lines = [json.dumps({name: column.tolist() for name, column in one.items()}) for one in episodes(*PLAN)]
+    with pytest.raises(ValueError, match=r"map\(json\.loads|shape .* in row 1"):
+        load_text("\n".join(lines))
+    assert steps(load(map(json.loads, lines))) == expected(*PLAN)

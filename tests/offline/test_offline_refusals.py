@@ -46,6 +46,8 @@ REFUSALS = {
         {},
         "2 rows, for 7 steps in 3 episodes",
     ),
+    "nan id": (d4rl(episode=[0, 0, np.nan, 1, 1, 2, 2]), {}, "'episode' has no id in row 2"),
+    "none id": (d4rl(episode=[None, *"aabbcc"]), {}, "'episode' does not hold numbers"),
     "no split": (d4rl(), {"split": "train"}, "lists no splits"),
     "no groups": (d4rl(), {"episodes": "demo_*"}, "No group matches.*'observations'"),
     "first flags": (d4rl(), {"flags": "first"}, "'all' or 'last'"),

@@ -184,7 +184,8 @@ def _to_numpy(piece: Any, name: str) -> Array:
 
 def _ragged(name: str) -> ValueError:
     return ValueError(
-        f"The rows of {name!r} differ in length. If each row is an episode, pass table.to_pylist(). "
+        f"The rows of {name!r} differ in length. If each row is an episode, pass table.to_pylist(), or "
+        "for JSON Lines map(json.loads, open(path)). "
         "Otherwise pad them, or choose other columns with keys=."
     )
 
