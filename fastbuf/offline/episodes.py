@@ -31,6 +31,10 @@ def from_marks(columns: RoleColumns, ends: Array | None, seams: Array | None) ->
 
 def from_ids(columns: RoleColumns, flagged: Array, questions: Questions) -> EpisodeMarks:
     """For rows of several envs or episodes that may take turns. Episodes keep the order of their starts."""
+    if "env" not in columns:  # usually no id comes back, and nothing needs sorting
+        runs = (values := _ids(columns["episode"]))[changes(values)]
+        if len(np.unique(runs)) == len(runs):
+            return from_marks(columns, None, None)._replace(complete=True)
     roles = [role for role in ("episode", "env") if role in columns]
     ids = [np.unique(_ids(columns[role]), return_inverse=True)[1] for role in roles]
     order = np.lexsort(ids)
