@@ -11,6 +11,7 @@ import numpy as np
 
 from fastbuf._storage.schema import read_reward
 from fastbuf._util import options
+from fastbuf.errors import add_note
 from fastbuf.fields import Spec, read_named_specs, read_spec
 from fastbuf.nesting import map_leaves
 from fastbuf.offline import formats, names
@@ -97,9 +98,10 @@ def load_dataset(
                 size or max(steps, 1), specs.obs, specs.action, extras=specs.extras, **buffer_options
             )
         except MemoryError as error:
-            error.add_note(
+            add_note(
+                error,
                 f"The source has {steps:,} steps. Pass storage_dir= to keep them on disk, capacity= to keep "
-                "the newest, or keys= to choose fewer columns."
+                "the newest, or keys= to choose fewer columns.",
             )
             raise
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastbuf._util.options import check_path
+from fastbuf.errors import add_note
 from fastbuf.nesting import map_leaves
 from fastbuf.offline import formats, progress, records
 from fastbuf.offline.columns import Tree
@@ -150,7 +151,7 @@ def _part(source: object, number: int, request: LoadOptions) -> Iterator[Dataset
             yield None if is_empty else open_source(source, replace(request, listed=True), stack)
     except (TypeError, ValueError) as error:
         path = f" ({source})" if isinstance(source, str | os.PathLike) else ""
-        error.add_note(f"In source {number} of the list{path}.")
+        add_note(error, f"In source {number} of the list{path}.")
         raise
 
 
