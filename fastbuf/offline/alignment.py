@@ -7,7 +7,7 @@ import numpy as np
 
 from fastbuf.arrays import Array
 from fastbuf.offline import roles
-from fastbuf.offline.columns import NestedNames, RoleColumns, has_rows
+from fastbuf.offline.columns import NestedNames, RoleColumns, has_rows, ranges
 from fastbuf.offline.endings import Endings
 from fastbuf.offline.names import plain, role_of
 from fastbuf.offline.questions import Answer, Code, Questions, key
@@ -26,6 +26,7 @@ ALIGNMENTS = {
 # Datasets with these columns have a row for each observation, and differ in which step shares it.
 _TELLTALES = {"discount", "discounts", "islast", "isfirst", "valids"}
 _MARKS = {"truncated", "done", "start", "episode", "segment", "ends", "lengths", "step"}
+_PROBE_BYTES = 1 << 11  # counted for a row, to read few at first: the first rewards usually settle it
 
 
 class RowChoice(NamedTuple):
@@ -119,6 +120,45 @@ def check(
         )
 
 
+def check_rewards(
+    table: Table,
+    chosen: str | None,
+    columns: RoleColumns,
+    endings: Endings,
+    request: LoadOptions,
+    questions: Questions,
+) -> None:
+    """Ask before dropping last rows that hold all the rewards, or any in RLDS, whose writers differ."""
+    reward, is_rlds = columns.get("reward"), table.format == "RLDS"
+    if reward is None or request.alignment or not (is_rlds or chosen == "next_row"):
+        return
+    dropped = endings.last if chosen == "final_row" else ~_next_rows(endings, columns["obs"].rows)[1]
+    if (request.keep_last and chosen == "next_row") or not dropped.any():
+        return
+    is_lost = False
+    for start, stop in ranges(reward.rows, _PROBE_BYTES):
+        earns = np.nan_to_num(reward.read(start, stop)).reshape(stop - start, -1).any(axis=1)
+        if not is_rlds and (earns & ~dropped[start:stop]).any():
+            return
+        is_lost |= bool((earns & dropped[start:stop]).any())
+    if is_lost and (is_rlds or not dropped.all()):
+        questions.ask(
+            f"{reward.name!r} has {'a reward' if is_rlds else 'all its rewards'} in an episode's last row, "
+            "which has no next observation.",
+            ({"alignment": "next_row", "keep_last": True}, "if that row is a step, to keep it"),
+            ({"alignment": "next_row"}, "to keep it only if it is terminated"),
+            *_answers("late_reward", "final_row"),
+        )
+
+
+def _next_rows(endings: Endings, obs_rows: int) -> tuple[Array, Array]:
+    """Under "next_row": the rows that have a next observation, and those that are steps."""
+    has_next = ~endings.last
+    if obs_rows > len(has_next):  # after a flag, the one further observation may come from a reset
+        has_next[-1:] = ~(endings.terminated[-1:] | endings.truncated[-1:])
+    return has_next, has_next | endings.terminated
+
+
 def plan(
     alignment: str | None,
     endings: Endings,
@@ -131,10 +171,8 @@ def plan(
     starts = np.roll(last, 1)
     keep = has_next = np.ones(len(last), bool)
     if alignment == "next_row":
-        has_next = ~last
-        if obs_rows > len(last):  # after a flag, the one further observation may come from a reset
-            has_next[-1:] = ~(terminated[-1:] | truncated[-1:])
-        keep = has_next | terminated | keep_last
+        has_next, keep = _next_rows(endings, obs_rows)
+        keep |= keep_last
         if not keep_last and (keep & ~has_next).any():
             report.inferred.append(
                 "Terminated steps have no final observation. They are kept, since their discount is 0, and "

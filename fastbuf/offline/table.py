@@ -53,6 +53,7 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
         _check_size(columns, specs, request)
         columns, ended = endings.read(table, columns, chosen, request, questions, inferred)
         alignment.check(chosen, columns, len(ended.ends), request, questions)
+        alignment.check_rewards(table, chosen, columns, ended, request, questions)
 
     report = DatasetReport(description, columns.rows, inferred=[*table.notes, *inferred], format=table.format)
     used = {name.strip("/") for name in leaves_of(found)}

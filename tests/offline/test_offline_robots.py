@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from episodes import PLAN, episodes, expected, load, notes, steps, unflagged
+from episodes import PLAN, answers, episodes, expected, flat, load, notes, steps, unflagged
 from lerobot_files import lerobot
 from support import assert_same, held, listed
 from test_offline_formats import hdf5, recognised  # noqa: F401 (a fixture)
@@ -66,7 +66,6 @@ def test_rlds(rlds):
     assert (got["action"].dtype, got["count"].dtype) == (np.float64, np.int32)
     assert listed(100 * got["number"] - got["count"]) == listed(got["obs"]["state"][:, 0])
     assert "'train', 'val' are loaded together" in notes(buffer)
-    assert "not loaded" not in notes(buffer)
 
 
 def test_parts_of_an_rlds_dataset(rlds):
@@ -89,9 +88,28 @@ def test_rlds_whose_last_row_is_a_step(tmp_path):
     splits = {"train": [[rlds_episode(one, True) for one in episodes(*ENDED)]]}
     right = expected(*ENDED, final=False)
     declared = write_rlds(tmp_path / "a", splits, "Reward if provided, 1 on final step for demos.")
-    assert steps(load(declared), "state") == right
-    assert "alignment='next_row'" in notes(load(write_rlds(tmp_path / "b", splits)))
-    assert steps(load(tmp_path / "b", alignment="next_row"), "state") == right
+    assert steps(load(declared, alignment="next_row"), "state") == right
+    assert len(load(declared, keep_last=True)) == 10
+    assert answers(declared)  # the truncated episodes would lose a reward
+    ended = {"train": [splits["train"][0][::2]]}
+    declared = write_rlds(tmp_path / "c", ended, "1 on final step")
+    assert listed(load(declared).column("reward")) == [1, 2, 3, 201]
+    ((kept, terminated, late, final),) = answers(plain := write_rlds(tmp_path / "b", splits))
+    assert steps(load(plain, **terminated), "state") == right
+    rewards = [[1, 2, 3], [101, 102, 103, 104], [201], [301, 302]]
+    for options, part in ((kept, slice(None)), (late, slice(1, None)), (final, slice(-1))):
+        assert listed(load(plain, **options).column("reward")) == [r for one in rewards for r in one[part]]
+
+
+def test_the_only_rewards_are_not_dropped_unasked():
+    demo = {"obs": np.arange(3.0), "action": np.ones(3), "reward": [0, 0, 1], "terminated": [0, 0, 0]}
+    demo |= {"truncated": [0, 0, 1]}
+    for source in ([demo, demo], flat([demo, demo]), {"demo_0": demo, "demo_1": demo}):
+        ((kept, dropped, *_),) = answers(source)
+        assert listed(load(source, **kept).column("reward")) == [0, 0, 1] * 2
+        assert listed(load(source, **dropped).column("reward")) == [0, 0] * 2
+    assert listed(load(demo | {"reward": [0, 2, 1]}).column("reward")) == [0, 2]
+    assert listed(load(demo | {"terminated": [0, 0, 1]}).column("reward")) == [0, 0, 1]
 
 
 def test_invalid_rlds_episodes_are_left_out(tmp_path):

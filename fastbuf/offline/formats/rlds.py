@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbuf.offline.columns import Deferred, NestedNames, column_of, refused, tree_of
+from fastbuf.offline.columns import Deferred, NestedNames, refused, tree_of
 from fastbuf.offline.containers import damaged, folders, tfds, tfrecord
 from fastbuf.offline.roles import EXTRA
 from fastbuf.offline.steps import LoadOptions, Table
@@ -18,10 +18,6 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction")
 # How the builder of most Open X datasets, and DROID's, describe their reward.
 _LAST_IS_A_STEP = "1 on final step"
-_LOST_REWARD = (
-    "By RLDS's rules an episode's last row holds only its final observation, so a reward there was not "
-    "loaded. If that row is a step, pass alignment='next_row'."
-)
 
 
 def is_shard(path: Path) -> bool:
@@ -109,14 +105,14 @@ class RldsEpisodes:
         named = {name: node(name, feature, False) for name, feature in self._features.items()}
         known = [*named, "is_first", "discount"]  # which is 1 on a terminal step in most datasets
         named |= {name: node(name, feature, True) for name, feature in self._steps.items()}
-        tree = dict(tree_of(named))
-        notes = []
-        if not self._request.alignment and self._alignment == "final_row" and "reward" in named:
-            last = column_of(named["reward"], "reward").read(rows - 1, rows)
-            notes = [_LOST_REWARD] * bool(np.nan_to_num(last).any())
-        ends, split = np.array([rows]), self._request.split
         return Table(
-            tree, "RLDS", self._roles, known, ends, alignment=self._alignment, notes=notes, split=split
+            dict(tree_of(named)),
+            "RLDS",
+            self._roles,
+            known,
+            np.array([rows]),
+            alignment=self._alignment,
+            split=self._request.split,
         )
 
 
