@@ -185,3 +185,27 @@ def test_json_lines_with_an_episode_in_each():
     with pytest.raises(ValueError, match=r"map\(json\.loads|shape .* in row 1"):
         load_text("\n".join(lines))
     assert steps(load(map(json.loads, lines))) == expected(*PLAN)
+
+
+NOTED = written([row | {"note": f"n{i}"} for i, row in enumerate(WIDE)])
+LOSSES = {
+    "a header that came late": (BODY + CSV, "Line 1 .* above the header"),
+    "a column that came late": (CSV + written([r | {"timeout": 0} for r in WIDE]), "Line 2 .* the header"),
+    "a first object that is cut": (JSONL[5:], "Line 1 .* above the first whole object"),
+    "a mark after the title": ("Run 3\n\ufeff" + JSONL, "Line 2 .* above the first whole object"),
+    "an open quote": (NOTED.replace("n3", '"n3'), "quote before b'n3'"),
+    "two stray quotes": (NOTED.replace("n3", '"n3').replace("n5", '5" bolt'), "quote before b'n3'"),
+}
+
+
+@pytest.mark.parametrize("case", LOSSES)
+def test_rows_pass_for_neither_a_title_nor_a_cell(case):
+    text, message = LOSSES[case]
+    with pytest.raises(ValueError, match=message):
+        load_text(text)
+
+
+@pytest.mark.parametrize("title", ["gamma,0.99\n", "# 1,2,3\n", 'config: {"seed": 3}\n', "2024-05-01\n"])
+def test_a_title_may_hold_settings(title):
+    for text in (CSV, JSONL):
+        assert steps(load_text(title + text)) == expected(*PLAN)

@@ -21,6 +21,8 @@ _SEPARATORS = ",;\t| "
 _TOP_BYTES, _TOP_LINES = 1 << 16, 100  # within which the header must start
 _DECIMAL_COMMA = re.compile(rb'(?:^|;)[ "]*-?\d+,\d+(?:[eE][-+]?\d+)?[ "\r]*(?:;|$)', re.MULTILINE)
 _NOT_JSON = re.compile(rb'("(?:[^"\\\n]|\\.)*")|NaN|-?Infinity')
+_KEY = re.compile(rb'"[^"]*"\s*:')
+_NUMBER = re.compile(r'[\s"\[(]*([-+]?\.?\d[-+\d.,e\s]*|true|false|nan)[\s"\])]*', re.IGNORECASE)
 _NAME = re.compile(r"[\W_]*(?!(true|false|nan|inf)$)[^\W\d]", re.IGNORECASE)
 
 
@@ -32,11 +34,30 @@ def tree(file: IO[bytes], name: str, stack: ExitStack) -> Tree:
     lines = top[start:].splitlines(keepends=True)[:_TOP_LINES]
     objects = [number for number, line in enumerate(lines) if line.lstrip().startswith(b"{")]
     if objects:
-        file.seek(start + sum(map(len, lines[: objects[0]])))
+        title, keys = lines[: objects[0]], _KEY.findall(lines[objects[0]])
+        _check_title(name, [key in line for line in title for key in keys[-1:]], "the first whole object")
+        file.seek(start + sum(map(len, title)))
         return _json_lines(file, name, ScratchFile(stack))
-    skipped, separator, header = _header([line.decode(errors="replace") for line in lines], name)
+    texts = [line.decode(errors="replace") for line in lines]
+    skipped, separator, header = _header(texts, name)
+    _check_title(name, [_is_row(line, separator) for line in texts[: skipped - 1]], "the header")
     file.seek(start + sum(map(len, lines[:skipped])))
     return _csv(file, name, separator, header, ScratchFile(stack))
+
+
+def _is_row(line: str, separator: str) -> bool:
+    """A step has three values or more, and most are numbers."""
+    values = [cell for cell in line.split(separator) if cell.strip()]
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in values)
+    return len(values) > 2 and 2 * numbers > len(values) and not line.startswith("#")
+
+
+def _check_title(name: str, is_data: list[bool], start: str) -> None:
+    if any(is_data):
+        raise ValueError(
+            f"Line {is_data.index(True) + 1} of {name} holds data, but lies above {start}. Repair or remove "
+            "it. If files were joined, pass them as a list."
+        )
 
 
 def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
@@ -79,6 +100,17 @@ def _blocks(file: IO[bytes], quoted: bool) -> Iterator[bytes]:
             yield block
 
 
+def _check_quotes(block: bytes, name: str, separator: str) -> None:
+    """A quote that is never closed would turn the rows after it into one cell."""
+    mark = re.escape(separator).encode()
+    for cell in re.finditer(rb'(?<![^%b\r\n])"([^"]*(?:""[^"]*)*)(" *(?![^%b\r\n]))?' % (mark, mark), block):
+        if not cell[2] and len(lines := cell[1].splitlines()) > 1:
+            raise ValueError(
+                f"In {name}, the quote before {lines[0][:40]!r} is not closed where a cell ends. Close it, "
+                "and double each quote inside a cell."
+            )
+
+
 def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch: ScratchFile) -> Tree:
     pa, reader, compute = (
         require(f"pyarrow{m}", f"The CSV file {name}", "parquet") for m in ("", ".csv", ".compute")
@@ -107,6 +139,8 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
                 f"A row of {name} does not fit its header, which has {len(header)} names between "
                 f"{separator!r} ({re.sub(r'Row #[0-9]+: ', '', str(error))}). Repair or remove that row."
             ) from None
+        if b'"' in block and len(block.splitlines()) > len(table):
+            _check_quotes(block, name, separator)
         decimal_comma = decimal_comma or (separator == ";" and bool(_DECIMAL_COMMA.search(block)))
         texts = {label: compute.utf8_trim_whitespace(table[label].combine_chunks()) for label in found}
         filled = np.any([compute.binary_length(text).to_numpy() for text in texts.values()], axis=0)
