@@ -84,6 +84,7 @@ def resolve_names(table: Table, request: LoadOptions, questions: Questions) -> d
 def columns_of(table: Table, found: Mapping[str, NestedNames], request: LoadOptions) -> RoleColumns:
     specs = {"obs": request.obs, "next_obs": request.obs, "action": request.action}
     specs |= {EXTRA + name: spec for name, spec in (request.extras or {}).items()}
+    is_typed = table.format in ("Minari", "RLDS")
 
     def checked(role: str, column: Column) -> Column:
         if role.startswith(EXTRA):
@@ -93,7 +94,7 @@ def columns_of(table: Table, found: Mapping[str, NestedNames], request: LoadOpti
                 text.as_text(column) if column.dtype == object and text.is_text(column) else with_rows(column)
             )
         if role in specs or role.startswith(EXTRA):
-            return text.numbers_or_text(specs.get(role), role.startswith(EXTRA), column)
+            return text.numbers_or_text(specs.get(role), role.startswith(EXTRA), is_typed, column)
         return of_numbers(column)
 
     def column(role: str, name: str) -> Any:

@@ -12,6 +12,8 @@ from fastbuf.nesting import leaves_of
 from fastbuf.offline.columns import Column, of_numbers
 
 _PRINTED = re.compile(r"[\s\[(+-.]*\d[\s\[\]().,\deE+-]*")  # a number or an array
+_REPR = re.compile(r"[\s\[(]*(array|Array|tensor|np\.\w+)\(")
+_EXPORTED = ("observations", "next_observations", "actions")  # by `to_dict`, as NumPy's strings
 
 
 def is_text(column: Column) -> bool:
@@ -22,15 +24,16 @@ def is_text(column: Column) -> bool:
     return isinstance(column.read(0, 1).flat[0], str | bytes)
 
 
-def numbers_or_text(spec: "Spec | None", is_extra: bool, column: Column) -> Column:
-    """`spec` is what the caller has declared for the whole observation, action or extra."""
+def numbers_or_text(spec: "Spec | None", is_extra: bool, is_typed: bool, column: Column) -> Column:
+    """`spec` is what the caller has declared for the whole field. An `is_typed` format means its text."""
     if not is_text(column) or (spec is not None and not any(field.is_text for field in leaves_of(spec))):
         return of_numbers(column)
     text = as_text(column)
-    if spec is None:
+    if spec is None and not (is_typed or (column.dtype.kind == "U" and column.name in _EXPORTED)):
         # Text may be numbers that were damaged in a CSV file, or printed into a DataFrame's cells.
         is_suspect = column.no_number or (not is_extra and "/" not in column.name)
-        printed = is_suspect and any(map(_PRINTED.fullmatch, text.read(0, min(2, text.rows))))
+        cells = text.read(0, min(2, text.rows)) if is_suspect else ()
+        printed = any(_PRINTED.fullmatch(cell) or _REPR.match(cell) for cell in cells)
         if printed or (column.no_number and not is_extra):
             problem = column.no_number or f"holds text such as {brief(text.read(0, 1)[0])}"
             raise ValueError(

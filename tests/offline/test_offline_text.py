@@ -113,3 +113,22 @@ def test_rlds_instructions(rlds):  # noqa: F811
     whole = load(rlds, keys={"obs": "observation"})
     assert whole.column("next_obs")[name].strings() == ["gö"] * 10
     assert steps(load(rlds), "state")[:3] == expected((3, "T"))
+
+
+def test_text_that_looks_like_numbers(hdf5):  # noqa: F811
+    text = Field((), "str")
+    buffer = fastbuf.ReplayBuffer(9, text, text, output="numpy")
+    buffer.add("1 + 2", "3", 1, "3 + 4", False)
+    buffer.add("3 + 4", "7", 1, "", True)
+    one = {"observations": [b"1 + 2", b"3 + 4", b""], "actions": [b"3", b"7"], "rewards": [1, 1]}
+    minari = hdf5({"episode_0": one | {"terminations": [0, 1], "truncations": [0, 0]}})
+    for source in (buffer.to_dict(), minari):
+        assert load(source).column("obs").strings() == ["1 + 2", "3 + 4"]
+        assert load(source).column("action").strings() == ["3", "7"]
+
+
+@pytest.mark.parametrize("cell", ["tensor([0.5, 1.0])", "(array([1.]), {})", "[np.float32(1.0)]", "[1. 2.]"])
+def test_printed_arrays_are_no_text(cell):
+    data = {"obs": [cell], "action": [1], "reward": [1], "next_obs": [cell], "terminated": [1]}
+    with pytest.raises(ValueError, match="'obs' holds text such as"):
+        load(data)
