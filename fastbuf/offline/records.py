@@ -54,7 +54,9 @@ def is_transition(item: object, request: LoadOptions) -> bool:
         return not item.batch_size and _shape(find(record, "next/reward")) == (1,)
     flags = [shape for role in (*FLAGS, "episode") for shape in _shapes(record, role, request)]
     has_step_values = bool(shapes["next_obs"]) or "frame_index" in record
-    return shapes["action"] == [()] or (has_step_values and bool(flags) and not any(flags))
+    is_text = any(isinstance(node, str) and role_of(str(name)) == "action" for name, node in record.items())
+    is_single = shapes["action"] == [()] or (is_text and not shapes["action"])
+    return is_single or (has_step_values and bool(flags) and not any(flags))
 
 
 def _shapes(record: Tree, role: str, request: LoadOptions) -> list[Shape]:

@@ -60,6 +60,7 @@ SAME = {
     "cr": CSV.replace("\n", "\r"),
     "empty rows": "\n" + CSV.replace("\n", "\n\n  \n,,,,,,,\n,,\n"),
     "title": "Run 3, with state, action and reward\nsep=,\n\n" + CSV,
+    "settings as a title": '{"env": "maze", "seed": 3}\n' + CSV,
     "padded title": "Run 3,,,,,,,\n" + CSV,
     "quoted": written(WIDE, quoting=csv.QUOTE_ALL),
     "whole numbers": re.sub(r"\.0\b", "", CSV),

@@ -132,3 +132,10 @@ def test_printed_arrays_are_no_text(cell):
     data = {"obs": [cell], "action": [1], "reward": [1], "next_obs": [cell], "terminated": [1]}
     with pytest.raises(ValueError, match="'obs' holds text such as"):
         load(data)
+
+
+def test_transitions_of_only_text():
+    rows = [
+        {"obs": room, "action": "go", "next_obs": "hall", "terminated": True} for room in ("attic", "den")
+    ]
+    assert load(rows, keys={"reward": None}).column("obs").strings() == ["attic", "den"]

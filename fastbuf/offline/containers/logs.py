@@ -33,7 +33,9 @@ def tree(file: IO[bytes], name: str, stack: ExitStack) -> Tree:
     start = len(codecs.BOM_UTF8) * top.startswith(codecs.BOM_UTF8)
     lines = top[start:].splitlines(keepends=True)[:_TOP_LINES]
     objects = [number for number, line in enumerate(lines) if line.lstrip().startswith(b"{")]
-    if objects:
+    # Settings may stand in one object above a CSV file's header.
+    is_title = len(objects) == 1 and lines[objects[0]].strip().endswith(b"}")
+    if objects and not (is_title and sum(bool(line.strip()) for line in lines[objects[0] :]) > 2):
         title, keys = lines[: objects[0]], _KEY.findall(lines[objects[0]])
         _check_title(name, [key in line for line in title for key in keys[-1:]], "the first whole object")
         file.seek(start + sum(map(len, title)))
