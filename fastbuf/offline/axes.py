@@ -78,8 +78,7 @@ def _flattened(column: Column, steps: int) -> Column:
 
     def read(start: int, stop: int) -> Array:
         first = start // length
-        return column.read(first, -(-stop // length)).reshape(-1, *rest)[
-            start % length : stop - first * length
-        ]
+        rows = column.read(first, -(-stop // length)).reshape(-1, *rest)
+        return rows[start % length : stop - first * length]
 
     return Column(column.name, (episodes * length, *rest), column.dtype, read)

@@ -50,13 +50,6 @@ def declared_ends(columns: RoleColumns) -> Array | None:
     return None
 
 
-def last_rows(ends: Array, rows: int) -> Array:
-    """A bool for each row: whether it is its episode's last."""
-    last = np.zeros(rows, bool)
-    last[ends[ends > 0] - 1] = True
-    return last
-
-
 def changes(ids: Array) -> Array:
     """For each row, whether the next has another value or there is none."""
     return np.append(ids[1:] != ids[:-1], True)[: len(ids)]

@@ -22,8 +22,9 @@ class EpisodeMarks(NamedTuple):
 
 def from_marks(columns: RoleColumns, ends: Array | None, seams: Array | None) -> EpisodeMarks:
     """For rows that are in order. `ends` are those of episodes, and `seams` those of envs."""
-    known = [np.array([columns.rows]), *(part for part in (ends, seams) if part is not None)]
-    last = boundaries.last_rows(np.concatenate(known), columns.rows)
+    known = np.concatenate([[columns.rows], *(part for part in (ends, seams) if part is not None)])
+    last = np.zeros(columns.rows, bool)
+    last[known[known > 0] - 1] = True
     for role in columns.keys() & {"episode", "segment"}:
         last |= changes(_ids(columns[role]))
     return EpisodeMarks(_with_restarts(columns, last, slice(None)), ends is not None or "segment" in columns)

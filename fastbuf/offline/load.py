@@ -106,12 +106,13 @@ def load_dataset(
             raise
 
     given = names.read_keys({} if keys is None else keys, wanted or ())
+    reward_space = buffer_options.get("reward_space")
     no_limit = isinstance(max_episode_steps, float) and max_episode_steps == math.inf
     request = LoadOptions(
         format=None if format is None else formats.read_name(format),
         keys=map_leaves(lambda name: tuple(name) if isinstance(name, list) else name, given),
         vectors=given,
-        axes=_read_axes(axes),
+        axes=() if axes is None else _read_axes(axes),
         extras=wanted,
         obs=None if observation_space is None else read_spec(observation_space, "obs"),
         action=None if action_space is None else read_spec(action_space, "action"),
@@ -124,9 +125,7 @@ def load_dataset(
         keep_last=options.flag("keep_last", keep_last),
         progress=None if progress is None else options.flag("progress", progress),
         make_buffer=make_buffer,
-        reward_shape=()
-        if (space := buffer_options.get("reward_space")) is None
-        else read_reward(space).shape,
+        reward_shape=() if reward_space is None else read_reward(reward_space).shape,
     )
     with ExitStack() as stack:
         steps = open_source(source, request, stack)
@@ -151,10 +150,9 @@ def _text(name: str, value: object, example: str) -> str | None:
 
 
 def _read_axes(axes: object) -> tuple[str, ...]:
-    is_names = isinstance(axes, list | tuple) and all(isinstance(name, str) for name in axes)
-    if axes is not None and not (is_names and isinstance(axes, Sequence) and tuple(axes) in AXES):
-        raise ValueError(f"axes must be {' or '.join(map(str, AXES))}, but got {options.brief(axes)}")
-    return tuple(axes) if isinstance(axes, Sequence) else ()
+    if isinstance(axes, list | tuple) and tuple(map(str, axes)) in AXES:
+        return tuple(axes)
+    raise ValueError(f"axes must be {' or '.join(map(str, AXES))}, but got {options.brief(axes)}")
 
 
 def _read_extras(extras: object) -> "dict[str, Spec | None]":

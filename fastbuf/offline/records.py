@@ -125,20 +125,15 @@ class _Leaf:
         if column.problem:
             return 0
         value = False if value is None and self._is_sparse else value
+        dtype = object if isinstance(value, str) else None
         try:
             # A copy, because a generator may yield the same array again with other values.
-            array = (
-                np.array(value, object)
-                if isinstance(value, str)
-                else np.array(arrays.as_array(column.name, value))
-            )
+            array = np.array(arrays.as_array(column.name, value) if dtype is None else value, dtype)
         except (TypeError, ValueError):
             problem = "is missing" if value is None else "holds no numbers"
             column.refuse(f"{problem} in row {column.rows + len(waiting):,}")
             return 0
-        if waiting and (
-            array.shape != waiting[0].shape or (array.dtype == object) != (waiting[0].dtype == object)
-        ):
+        if waiting and (array.shape, array.dtype.hasobject) != (waiting[0].shape, waiting[0].dtype.hasobject):
             self.flush()
         self._waiting.append(array)
         return array.nbytes + _OBJECT_BYTES

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import views
-from fastbuf.offline.columns import Column, NestedNames, Tree, children, columns_in, find, readable
+from fastbuf.offline.columns import Column, NestedNames, Tree, columns_in, find, readable
 from fastbuf.offline.containers import hdf5
 from fastbuf.offline.names import RING, plain
 from fastbuf.offline.questions import Questions
@@ -69,7 +69,7 @@ def _counters(tree: Tree, keys: Mapping[str, object], rows: int) -> dict[str, st
     found = {}
     for role, spellings in _NAMES.items():
         for name in (name for name in tree if isinstance(name, str) and plain(name) in spellings):
-            one = readable(tree[name], name) if children(tree[name]) is None else None
+            one = readable(tree[name], name)
             if one and one.dtype.kind in "biuf" and one.shape in ((), (1,) * (rows > 1)):
                 found[role] = name
     if len(found) == 1 and "size" not in found and plain(*found.values()) not in _CURSORS:

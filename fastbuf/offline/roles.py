@@ -90,9 +90,8 @@ def columns_of(table: Table, found: Mapping[str, NestedNames], request: LoadOpti
         if role.startswith(EXTRA):
             column = _for_each_step(column, table.ends, rows_of(table.tree, found["action"]))
         if role in _IDS:
-            return (
-                text.as_text(column) if column.dtype == object and text.is_text(column) else with_rows(column)
-            )
+            is_text = column.dtype == object and text.is_text(column)
+            return text.as_text(column) if is_text else with_rows(column)
         if role in specs or role.startswith(EXTRA):
             return text.numbers_or_text(specs.get(role), role.startswith(EXTRA), is_typed, column)
         return of_numbers(column)

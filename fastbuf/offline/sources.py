@@ -121,11 +121,8 @@ def _several(source: Iterable[object], request: LoadOptions, stack: ExitStack) -
     items = iter(source)
     first = next(items, _NOTHING)
     if first is not _NOTHING and records.is_transition(first, request):
-        return _read(
-            records.as_columns(chain([first], items), stack),
-            name,
-            replace(request, is_episode=request.listed),
-        )
+        tree = records.as_columns(chain([first], items), stack)
+        return _read(tree, name, replace(request, is_episode=request.listed))
     if request.listed or (isinstance(first, list | tuple) and not _is_nested_source(first, request)):
         raise TypeError(
             "A source in the list is itself a list. Pass one flat list. If each is a transition, name its "

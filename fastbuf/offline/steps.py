@@ -29,11 +29,9 @@ class LoadOptions:
     keep_last: bool
     progress: bool | None
     make_buffer: "Callable[[Specs, int], object]"
-    format: str | None = None  # without letter case or punctuation
-    axes: tuple[str, ...] = ()
-    vectors: Mapping[str, object] = field(
-        default_factory=dict
-    )  # the keys that hold lists, as they were given
+    format: str | None  # without letter case or punctuation
+    axes: tuple[str, ...]
+    vectors: Mapping[str, object]  # the keys that hold lists, as they were given
     listed: bool = False  # the source is one of several
     is_episode: bool = False  # its name or its place in a list says that it is one episode
     reward_shape: tuple[int, ...] = ()  # of one step's reward, as reward_space gives it

@@ -195,7 +195,3 @@ def unnested(table: Any, key: str) -> tuple[object, Array]:
     pa, compute = _pyarrow(), _pyarrow(module="pyarrow.compute")
     items = tree(pa.table({key: compute.list_flatten(table[key])}))
     return items[key], compute.list_value_length(table[key]).to_numpy()
-
-
-def holds_lists(table: Any, key: str) -> bool:
-    return hasattr(table.schema.field(key).type, "value_field")

@@ -99,9 +99,8 @@ def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
         notes = _note_held_out(found)
         if not found:
             found = [path for path in entries if path.is_dir() and files_in(path, (*suffixes, *also))]
-            notes = [f"The subfolders {listing([p.name for p in found], 5)} are loaded together."] * (
-                len(found) > 1
-            )
+            together = f"The subfolders {listing([path.name for path in found], 5)} are loaded together."
+            notes = [together] * (len(found) > 1)
         if found:
             return found, [path.name for path in sorted({*entries} - {*found})], notes
     holds = f"It has {listing([path.name for path in entries], 5)}" if entries else "It is empty"

@@ -172,13 +172,10 @@ def _json_lines(file: IO[bytes], name: str, scratch: ScratchFile) -> Tree:
                 f"{name} is not JSON Lines with one type for each name ({error}, counting from row "
                 f"{rows:,}). Repair that row, or pass map(json.loads, open(path))."
             ) from None
-        table = (
-            table.filter(np.any([c.is_valid().to_numpy() for c in table.columns], axis=0))
-            if table.columns
-            else table
-        )
-        if not (table.columns and len(table)):
+        filled = np.any([column.is_valid().to_numpy() for column in table.columns], axis=0)
+        if not filled.any():
             continue
+        table = table.filter(filled)
         leaves = dict(leaf for key, node in arrow.tree(table, rows).items() for leaf in leaves_in(node, key))
         for key in [key for key in leaves if key not in found]:
             found[key] = ScratchColumn(key, scratch)

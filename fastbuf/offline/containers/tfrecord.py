@@ -38,9 +38,8 @@ def _example_class() -> Any:
         for number, (name, label, kind) in enumerate(fields, 1):
             of_type = {"type_name": kind} if kind in _MESSAGES else {"type": f"TYPE_{kind}"}
             described.field.add(name=name, number=number, label=f"LABEL_{label}", **of_type)
-    pool = _need(
-        "google.protobuf.descriptor_pool"
-    ).DescriptorPool()  # its own, so as not to meet TensorFlow's
+    # A pool of its own, so as not to meet TensorFlow's.
+    pool = _need("google.protobuf.descriptor_pool").DescriptorPool()
     pool.Add(file)
     return _need("google.protobuf.message_factory").GetMessageClass(pool.FindMessageTypeByName("Example"))
 

@@ -29,9 +29,8 @@ def table(source: DatasetTree, request: LoadOptions) -> Table | None:
         return Table(source.tree, "DreamerV3", roles, known, alignment="late_reward")
     name = "DrQ" if source.has("observation") and not source.has("is_first") else "Dreamer"
     if request.format:
-        return Table(
-            source.tree, "DrQ" if request.format == "drq" else "Dreamer", roles, known, alignment="dummy_row"
-        )
+        name = "DrQ" if request.format == "drq" else "Dreamer"
+        return Table(source.tree, name, roles, known, alignment="dummy_row")
     marks, is_rlds = source.column("is_first", "discount"), source.has("observation", "is_last")
     if not marks or is_rlds or not all(c.is_one_for_each_of(action.rows) for c in (marks, reward)):
         return None

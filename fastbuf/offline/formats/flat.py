@@ -71,7 +71,8 @@ def imitation(source: DatasetTree, request: LoadOptions) -> Table | None:
     if not {"obs", "acts", "terminal"} <= {*source.keys}:
         return None
     tree, table = dict(source.tree), source.given.table if isinstance(source.given, arrow.ArrowTree) else None
-    if table is not None and "infos" in tree and arrow.holds_lists(table, "infos"):  # a row for each episode
+    # Lists of infos show that a row is an episode.
+    if table is not None and "infos" in tree and hasattr(table["infos"].type, "value_field"):
         for key in {"obs", "acts", "rews"} & tree.keys():
             tree[key], lengths = arrow.unnested(table, key)
             if key == "acts":

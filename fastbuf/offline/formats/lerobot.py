@@ -127,11 +127,7 @@ def folder_table(folder: Path, request: LoadOptions) -> Table | None:
         if details.get("is_depth_map") or details.get("video.is_depth_map"):
             left_out[key] = "a quantized depth video"
             tree[key] = refused(f"{key!r} is {left_out[key]}, which only LeRobot decodes. Leave it out.")
-    if (
-        "task_index" in tree
-        and "task" not in tree
-        and "task" in {*(request.extras or ()), *leaves_of(request.keys)}
-    ):
+    if "task_index" in tree and "task" in {*(request.extras or ()), *leaves_of(request.keys)} - tree.keys():
         tree["task"] = Deferred(cache(partial(_tasks, folder / "meta", tree["task_index"])))
     cameras = [
         key for key, one in info["features"].items() if one["dtype"] in ("image", "video") and key in tree

@@ -1,5 +1,6 @@
 """RLDS, as TFDS writes it for Open X-Embodiment and DROID: TFRecord files with an episode in each record."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbuf.nesting import map_leaves
 from fastbuf.offline.columns import Deferred, NestedNames, refused, tree_of
 from fastbuf.offline.containers import damaged, folders, tfds, tfrecord
 from fastbuf.offline.roles import EXTRA
@@ -74,7 +76,7 @@ class RldsEpisodes:
         parts = {name: feature for name, feature in self._steps.items() if name.startswith(f"{group}/")}
         kept = [name for name, one in parts.items() if tfds.is_readable(one) and not tfds.is_text(one)]
         if kept and len(kept) < len(parts):
-            self._roles[role] = _nested({name.removeprefix(f"{group}/"): name for name in kept})
+            self._roles[role] = map_leaves(str, tree_of({name: name for name in kept})[group])
             others = listing([name for name in parts if name not in kept])
             self.notes.append(f"{others} is text or of varying size, and is left out of the {group}.")
 
@@ -105,22 +107,8 @@ class RldsEpisodes:
         named = {name: node(name, feature, False) for name, feature in self._features.items()}
         known = [*named, "is_first", "discount"]  # which is 1 on a terminal step in most datasets
         named |= {name: node(name, feature, True) for name, feature in self._steps.items()}
-        return Table(
-            dict(tree_of(named)),
-            "RLDS",
-            self._roles,
-            known,
-            np.array([rows]),
-            alignment=self._alignment,
-            split=self._request.split,
-        )
-
-
-def _nested(named: Mapping[str, str]) -> Any:
-    def plain(node: object) -> object:
-        return {key: plain(part) for key, part in node.items()} if isinstance(node, dict) else node
-
-    return plain(tree_of(named))
+        ends, split = np.array([rows]), self._request.split
+        return Table(tree_of(named), "RLDS", self._roles, known, ends, alignment=self._alignment, split=split)
 
 
 def _shards(folder: Path, split: str | None, only: Path | None) -> tuple[dict[Path, int], list[str]]:
@@ -134,18 +122,12 @@ def _shards(folder: Path, split: str | None, only: Path | None) -> tuple[dict[Pa
     declared = {}
     for name, one in splits.items() if split is None else [(split, splits[split])]:
         lengths = one.get("shardLengths", ())
+        parts = {"DATASET": info.get("name"), "SPLIT": name, "FILEFORMAT": "tfrecord"}
+        count = f"{len(lengths):05}"
         for number, length in enumerate(lengths):
-            index, count = (f"{n:0{max(5, len(str(len(lengths))))}d}" for n in (number, len(lengths)))
-            parts = {
-                "DATASET": info.get("name"),
-                "SPLIT": name,
-                "FILEFORMAT": "tfrecord",
-                "SHARD_INDEX": index,
-            }
-            parts |= {"NUM_SHARDS": count, "SHARD_X_OF_Y": f"{index}-of-{count}"}
-            file = one.get("filepathTemplate", _TEMPLATE)
-            for part, text in parts.items():
-                file = file.replace(f"{{{part}}}", str(text))
+            index = str(number).zfill(len(count))
+            parts |= {"SHARD_INDEX": index, "NUM_SHARDS": count, "SHARD_X_OF_Y": f"{index}-of-{count}"}
+            file = one.get("filepathTemplate", _TEMPLATE).format_map(defaultdict(str, parts))
             declared[folder / file] = int(length)
     found = {path: n for path, n in declared.items() if path.is_file() and only in (None, path)}
     if not found:

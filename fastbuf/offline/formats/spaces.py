@@ -32,11 +32,9 @@ def names_for(spec: Spec, tree: Tree, parts: Sequence[str], cameras: Collection[
         if not path:  # one array, which only its shape identifies
             is_image = len(part.shape) == 3 and bool(cameras)
             fitting = [name for name in parts if (name in cameras) == is_image]
-            fitting = [
-                n
-                for n in fitting
-                if is_image or squeezed(column_of(tree[n], n).shape[1:]) == squeezed(part.shape)
-            ]
+            if not is_image:
+                shape = squeezed(part.shape)
+                fitting = [n for n in fitting if squeezed(column_of(tree[n], n).shape[1:]) == shape]
             return fitting[0] if len(fitting) == 1 else NAME
         dotted, inside = ".".join(path), ".".join(path[path[0] == "pixels" :])
         spellings = (
