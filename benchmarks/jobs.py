@@ -1,5 +1,6 @@
 """The calls that are timed. Each function turns a full buffer into a `Job`."""
 
+import ctypes
 from itertools import cycle, repeat
 
 import numpy as np
@@ -10,10 +11,22 @@ from .data import leaves, single_steps, trajectory
 from .timing import Job
 
 
-def add(buffer, form=lambda step: step):
-    """Add one step of every env. `form` changes the types in which the step comes."""
-    packed = [buffer.pack(form(step)) for step in single_steps(buffer.setup)]
-    return Job(buffer.add, cycle(packed), lambda: check_sample(buffer))
+def add(buffer, form=lambda step: step, cached=False):
+    """Add one step of every env. `form` changes the types in which the step comes.
+
+    With `cached`, every contender gets two steps over and over, which then stay in the processor's cache, as
+    a simulator's fresh output does. Otherwise it gets a whole episode's.
+    """
+    steps = single_steps(buffer.setup)
+    if not cached:
+        return Job(
+            buffer.add, cycle([buffer.pack(form(step)) for step in steps]), lambda: check_sample(buffer)
+        )
+    there = steps[0]
+    resets = there.terminated | there.truncated
+    back = steps[1]._replace(next_obs=there.obs.copy(), terminated=resets, truncated=resets & False)
+    # The step back is not the trajectory's, so what the buffer holds cannot be compared with that.
+    return Job(buffer.add, cycle([buffer.pack(there), buffer.pack(back)]))
 
 
 def as_python(step):
@@ -38,10 +51,11 @@ def add_tensors(buffer):
     return Job(convert_and_add, cycle(steps), lambda: check_sample(buffer))
 
 
-def extend(buffer):
-    """Add a whole episode in one call."""
-    packed = buffer.pack_many(trajectory(buffer.setup))
-    return Job(buffer.extend, repeat(packed), lambda: check_sample(buffer))
+def extend(buffer, copies=1):
+    """Add a whole episode in one call. Many `copies` of it do not stay in the processor's cache."""
+    steps = trajectory(buffer.setup)
+    packed = [buffer.pack_many(steps.map(np.copy)) for _ in range(copies)]
+    return Job(buffer.extend, cycle(packed), lambda: check_sample(buffer))
 
 
 def sample(buffer, size, reuse=False):
@@ -86,6 +100,33 @@ def copy(setup, size, source_bytes=0):
     sources = np.ones((max(1, source_bytes // batch_bytes), batch_bytes), np.uint8)
     target = np.empty(batch_bytes, np.uint8)
     return Job(lambda source: np.copyto(target, source), cycle(sources))
+
+
+def compare_and_copy(setup, cached=False):
+    """The limit for one thread that stores each observation once, and checks that it may.
+
+    It compares `obs` with the last `next_obs`, keeps the new one, and appends `obs` and the action. Each of
+    those is one call of the C library. It writes no links, rewards or flags.
+    """
+    steps, ring = (
+        single_steps(setup),
+        np.ones((setup.length, 2, setup.num_envs, *setup.obs_space.shape), np.float32),
+    )
+    steps = [steps[0], steps[1]._replace(next_obs=steps[0].obs.copy())] if cached else steps
+    head, rows, memcmp = steps[0].obs.copy(), cycle(ring), ctypes.CDLL(None).memcmp
+    memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+    def call(step):
+        row = next(rows)
+        memcmp(head.ctypes.data, step.obs.ctypes.data, head.nbytes)
+        row[0], row[1].reshape(-1)[: step.action.size], head[:] = (
+            step.obs,
+            step.action.reshape(-1),
+            step.next_obs,
+        )
+
+    # Without resets, which would end the comparison early.
+    return Job(call, cycle([step._replace(obs=steps[t - 1].next_obs.copy()) for t, step in enumerate(steps)]))
 
 
 def check_sample(buffer, size=256):

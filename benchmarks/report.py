@@ -17,6 +17,7 @@ CHART = "performance.png"
 TIMES = "\N{MULTIPLICATION SIGN}"
 LABELS = {
     "cold-copy": "cold copy",
+    "compare": "compare and copy",
     "bare-env": "bare env",
     "at-1M": "fastbuf at 1M rows",
     "plain": "the plain way",
@@ -79,8 +80,8 @@ def headline(rows, machine):
     return (
         f"{table(header, lines)}\n\n"
         "Above 1\N{MULTIPLICATION SIGN}, fastbuf is ahead, and it is behind where the ratio is bold. The "
-        f"libraries are SB3, cpprb, Tianshou and TorchRL, measured in the same run on {hardware(machine)}. "
-        "[docs/performance.md](docs/performance.md) has the method and every figure."
+        f"libraries are SB3, cpprb, Tianshou, TorchRL and Flashbax, measured in the same run on "
+        f"{hardware(machine)}. [docs/performance.md](docs/performance.md) has the method and every figure."
     )
 
 

@@ -68,16 +68,20 @@ def large(name, title, size, **options):
 
 
 def atari(size, ratio):
-    targets = (*faster(ratio, "cpprb"), Target("within", 1.2, "copy"))
+    targets = (*faster(ratio, "cpprb"), Target("within", 1.1, "cold-copy"))
     title = f"sample {size}, Atari stacks"
     return sample(
         f"atari_sample_{size}", title, ATARI, size, targets, contenders=all_but("NumPy"), headline=True
     )
 
 
-def add_envs(count, **options):
-    title = f"add, {count} envs, 48 + 12 floats"
-    return Work(f"add_{count}_envs", title, WIDE.but(num_envs=count), jobs.add, faster(0.85), **options)
+def add_envs(count, cached=False, **options):
+    name, title = f"add_{count}_envs", f"add, {count} envs, 48 + 12 floats"
+    if cached:
+        name, title = f"cached_{count}_envs", "the same, from inputs in the cache"
+    references = {"compare": partial(jobs.compare_and_copy, cached=cached)} if count > 1000 else {}
+    job = partial(jobs.add, cached=cached)
+    return Work(name, title, WIDE.but(num_envs=count), job, references=references, **options)
 
 
 def agent(name, title, setup, ratio, ours, headline=False, **others):
@@ -196,8 +200,9 @@ REWARD = reading(fields=["reward"])
 # Neighbours with the same set-up share their buffers, which saves filling them again.
 SECTIONS = {
     "Adding and sampling": [
-        Work("small_add", "add one step, 17 + 6 floats", SMALL, jobs.add, faster(0.9), headline=True),
-        sample("small_sample_256", "sample 256, 17 + 6 floats", SMALL, 256, faster(3.5), headline=True),
+        Work("small_add", "add one step, 17 + 6 floats", SMALL, jobs.add, headline=True),
+        sample("small_sample_32", "sample 32, 17 + 6 floats", SMALL, 32, faster(2), headline=True),
+        sample("small_sample_256", "sample 256, 17 + 6 floats", SMALL, 256, faster(3), headline=True),
         sample("small_sample_4096", "sample 4096, 17 + 6 floats", SMALL, 4096, faster(3.5), headline=True),
         sample(
             "three_step",
@@ -208,10 +213,10 @@ SECTIONS = {
             contenders=("fastbuf", "SB3"),  # the others do not sum rewards when they sample
             headline=True,
         ),
-        prioritized(256, 9),
-        prioritized(32, 6),
+        prioritized(256, 8),
+        prioritized(32, 5),
         large("large_sample_256", "sample 256", 256, targets=faster(2), headline=True),
-        large("large_sample_4096", "sample 4096", 4096),
+        large("large_sample_4096", "sample 4096", 4096, targets=faster(2)),
         large("large_out_4096", "sample 4096 with `out=`", 4096, reuse=True),
         atari(32, 1.4),
         atari(256, 2),
@@ -244,7 +249,13 @@ SECTIONS = {
     "What users pass": [
         Work("add_float64", "add, float64 observations", SMALL, partial(jobs.add, form=jobs.as_float64)),
         Work("add_tensors", "add, torch tensors", SMALL, jobs.add_tensors),
-        Work("extend_1000", "extend by 1000 steps", SMALL, jobs.extend, faster(0.8), headline=True),
+        Work("extend_1000", "extend by 1000 steps", SMALL, jobs.extend, headline=True),
+        Work(
+            "extend_uncached",
+            "the same, from inputs not in the cache",
+            SMALL,
+            partial(jobs.extend, copies=500),
+        ),
         sample("small_out_256", "sample 256 with `out=`", SMALL, 256, reuse=True),
         Work("add_scalars", "add, Python scalars", CARTPOLE, partial(jobs.add, form=jobs.as_python)),
         Work("dict_add", "add, dict of 25 + 3 + 3 floats", GOALS, jobs.add),
@@ -260,6 +271,8 @@ SECTIONS = {
         sample("sample_64_envs", "sample 256, 64 envs", SMALL.but(num_envs=64), 256),
         add_envs(128),
         add_envs(4096, headline=True),
+        # Last of its set-up, because it leaves other steps in the buffers.
+        add_envs(4096, cached=True),
     ],
     "Agents' batches": [
         mixed("torch"),

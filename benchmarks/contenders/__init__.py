@@ -2,10 +2,10 @@
 
 from importlib import import_module
 
-LIBRARIES = ("SB3", "cpprb", "Tianshou", "TorchRL")
+LIBRARIES = ("SB3", "cpprb", "Tianshou", "TorchRL", "Flashbax")
 BY_HAND = ("NumPy", "torch")
 PEERS = (*LIBRARIES, *BY_HAND)  # ratios are to the fastest of these
-CONTENDERS = ("fastbuf", *LIBRARIES, "Flashbax", "NumPy")
+CONTENDERS = ("fastbuf", *LIBRARIES, "NumPy")
 ADAPTERS = {"transitions": "Adapter", "sequences": "SequenceAdapter", "hindsight": "HindsightAdapter"}
 
 

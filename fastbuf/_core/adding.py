@@ -39,7 +39,8 @@ def extend(core: Core[Schema], values: Columns, rows: int, env: int) -> Any:
     with core.lock:
         aliased = _checked(core, values, (rows,), env)
         ids, core.aliased = core.store.add(values, rows, env), aliased
-        core.changed()
+        if core.watchers:
+            core.changed()
     core.count(rows, 1)
     return ids
 

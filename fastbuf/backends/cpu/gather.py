@@ -1,6 +1,16 @@
 """Copy the rows of a batch out of the ring, following links for n-step returns, next_obs and frames."""
 
-from fastbuf._storage.layout import CACHE_LINE, DISCOUNT, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
+from fastbuf._storage.layout import (
+    CACHE_LINE,
+    DISCOUNT,
+    IS_PLACEHOLDER,
+    IS_TRUNCATED,
+    REWARD,
+    STEPS,
+    TERMINATED,
+    TRUNCATED,
+    WEIGHT,
+)
 from fastbuf._storage.structs import Bytes, Leaf, Span, State
 from fastbuf.backends.cpu.intake import intake_at
 from fastbuf.backends.cpu.jobs import JOB_WORDS, claim, open_job, wait_for
@@ -13,6 +23,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     copy_each,
     ints_at,
     part,
+    prefetch,
     prefetch_to_write,
     release_gil,
     restore_gil,
@@ -30,7 +41,6 @@ from fastbuf.backends.cpu.rows import (
     history_of,
     is_truncated,
     pool_entry,
-    prefetch_bytes,
     return_goes_on,
     row_after,
     row_bytes,
@@ -44,7 +54,6 @@ DRAW, PLACED, HELP = range(3)
 # Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
 _LARGE_ROW_BYTES = 4096
 _MAX_HOPS, _MAX_HISTORY_HOPS = 5, 12
-_LEAD = 24  # the draws that are copied while a row arrives
 
 
 def fill(
@@ -99,65 +108,117 @@ def bytes_of(out: Outputs) -> int:
 def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_step: int, gamma: float) -> None:
     """Copy draws `first` to `stop`, a block at a time and in it a leaf at a time, so that loops are short.
 
-    Memory is what a gather waits for. So with each draw the row of a later one is asked for, and for some in
-    between the next link is followed, from a row that has had time to arrive.
+    Memory is what a gather waits for. So with each block the rows of a later one are asked for, and for some
+    in between the next links are followed, from rows that have had time to arrive.
     """
     # Kept in locals, since the compiler must assume that any store changes a struct.
-    ring, row_size, capacity, origin, linked = s.rows, s.row_size, s.capacity, s.origin, len(s.obs) > 0
-    outputs, places = out.columns, out.places
-    rewards, discounts = as_float32s(outputs[REWARD]), as_float32s(outputs[DISCOUNT])
-    ends, limits = outputs[TERMINATED * linked], outputs[TRUNCATED * linked]
-    steps = as_ints(outputs[STEPS])  # until a draw is copied: the furthest row that was asked for
-    entries, starts, next_starts, lasts = block_of_ints(), block_of_ints(), block_of_ints(), block_of_ints()
+    ring, row_size, linked, outputs = s.rows, s.row_size, len(s.obs) > 0, out.columns
+    furthest = as_ints(outputs[STEPS])  # until a draw is copied: the last row that was asked for
+    entries, starts, next_starts = block_of_ints(), block_of_ints(), block_of_ints()
+    lasts = starts if n_step == 1 else block_of_ints()
     own_end, obs_end = _wanted_ends(s, outputs)
-    size, lead = (1, 1) if max(own_end, obs_end) > _LARGE_ROW_BYTES else (BLOCK, _LEAD)
-    most = _LARGE_ROW_BYTES if s.history else PREFETCHED_BYTES  # the hardware does not foresee terms
-    own_end, obs_end = min(own_end, most), min(obs_end, most)
     hops, between = min(n_step, _MAX_HOPS) if linked else 0, HEADER_SIZE
     if s.history and obs_end > HEADER_SIZE:  # each later row of a history has a part of it
-        size, lead, hops, between = 1, 1, min(n_step + s.history - 1, _MAX_HISTORY_HOPS), obs_end
+        hops, between = min(n_step + s.history - 1, _MAX_HISTORY_HOPS), obs_end
+    size, lead = _pace(own_end + obs_end + between * max(hops - 1, 0))
+    if max(own_end, obs_end) > _LARGE_ROW_BYTES:  # the hardware follows on by itself
+        size, lead, between = 1, 1, HEADER_SIZE
+        own_end, obs_end = min(own_end, PREFETCHED_BYTES), min(obs_end, PREFETCHED_BYTES)
     # A single env's steps lie side by side, so no link needs to be followed to find them.
     beside = hops if len(s.heads) == 1 else 0
     hops -= beside
 
-    for start in range(first - -(-(hops + 1) * lead // size) * size, stop, size):
-        count, irregular = min(size, stop - start), False  # whether a next_obs is in a head or the pool
-        for i in range(start, start + count):
-            ahead = i + (hops + 1) * lead
-            if first <= ahead < stop:
-                row = ids[ahead] - origin
-                row -= capacity * (row >= capacity)
-                prefetch_bytes(ring, row * row_size, own_end)
-                for hop in range(1, min(beside + 1, capacity - row)):
-                    prefetch_bytes(ring, (row + hop) * row_size, obs_end if hop == beside else between)
-                if hops:
-                    steps[places[ahead] if len(places) else ahead] = row
-            for hop in range(1, hops + 1):
-                ahead -= lead
-                if first <= ahead < stop:
-                    at = places[ahead] if len(places) else ahead
-                    row = steps[at] + header_at(ring, steps[at] * row_size).next
-                    steps[at] = row = row - capacity * (row >= capacity)
-                    prefetch_bytes(ring, row * row_size, obs_end if hop == hops else between)
-            if i < first:
+    for start in range(first - (hops + 1) * lead, stop, size):
+        for hop in range(hops + 1):
+            ahead = start + (hops + 1 - hop) * lead
+            if not first <= ahead < stop:
                 continue
-            row = ids[i] - origin
-            row -= capacity * (row >= capacity)
-            at = entries[i - start] = places[i] if len(places) else i
-            starts[i - start] = row * row_size
-            if linked:
-                row, rewards[at], discounts[at], steps[at] = n_step_return(
-                    ring, row_size, capacity, row, n_step, gamma
-                )
-                header = header_at(ring, row * row_size)
-                ends[at], limits[at], after = header.terminated, is_truncated(header), row + header.next
-                after -= capacity * (after >= capacity)
-                lasts[i - start], next_starts[i - start] = row, after * row_size
-                irregular |= (after == row) | header_at(ring, after * row_size).broke
+            some = part(starts, 0, min(size, stop - ahead))
+            _find_rows(s, out, part(ids, ahead, len(some)), ahead, entries, some)
+            for j in range(len(some) if hop else 0):
+                some[j] = _linked(ring, row_size, furthest[entries[j]])
+            for j in range(len(some) if hop < hops else 0):
+                furthest[entries[j]] = some[j]
+            _ask_for(ring, some, 0, own_end if hop == 0 else obs_end if hop == hops else between, row_size)
+            for step in range(1, beside + 1):
+                _ask_for(ring, some, step * row_size, obs_end if step == beside else between, row_size)
         if start >= first:
-            _copy_block(
-                s, outputs, entries, part(starts, 0, count), part(next_starts, 0, count), lasts, irregular
-            )
+            some = part(starts, 0, min(size, stop - start))
+            _find_rows(s, out, part(ids, start, len(some)), start, entries, some)
+            irregular = linked and _put_returns(s, outputs, entries, some, next_starts, lasts, n_step, gamma)
+            _copy_block(s, outputs, entries, some, part(next_starts, 0, len(some)), lasts, irregular)
+
+
+@kernel
+def _pace(nbytes: int) -> tuple[int, int]:
+    """For draws that read so much: those in a block, and those that are copied while a row arrives.
+
+    A core can wait for only so many cache lines, and a request beyond those stalls it.
+    """
+    if nbytes <= 256:
+        return BLOCK, 2 * BLOCK
+    return (8, 32) if nbytes <= 1024 else (4, 8)
+
+
+@kernel
+def _find_rows(
+    s: State, out: Outputs, ids: Span[int], first: int, entries: Span[int], starts: Span[int]
+) -> None:
+    """For the draws from `first` on: their entries in the batch, and where their rows start in the ring."""
+    origin, capacity, row_size, places = s.origin, s.capacity, s.row_size, out.places
+    for j in range(len(ids)):
+        row = ids[j] - origin
+        starts[j] = (row - capacity * (row >= capacity)) * row_size
+        entries[j] = places[first + j] if len(places) else first + j
+
+
+@kernel
+def _linked(ring: Bytes, row_size: int, start: int) -> int:
+    """Where the same env's next row starts, or this one if there is none."""
+    start += header_at(ring, start).next * row_size
+    return start - len(ring) * (start >= len(ring))
+
+
+@kernel
+def _ask_for(ring: Bytes, starts: Span[int], offset: int, size: int, row_size: int) -> None:
+    """So many bytes from an offset in each row. All rows get as many requests, so no branch is missed."""
+    for j in range(len(starts)):
+        at, last = starts[j] + offset, starts[j] + offset + size - 1
+        while at < last:
+            prefetch(ring, at)
+            at += CACHE_LINE
+        if row_size % CACHE_LINE:
+            prefetch(ring, last)
+
+
+@inlined
+def _put_returns(
+    s: State,
+    outputs: Span[Bytes],
+    entries: Span[int],
+    starts: Span[int],
+    next_starts: Span[int],
+    lasts: Span[int],
+    n_step: int,
+    gamma: float,
+) -> bool:
+    """Also note where each one's last row and its successor start. True if a next_obs lies elsewhere."""
+    ring, row_size, irregular = s.rows, s.row_size, False
+    rewards, discounts = as_float32s(outputs[REWARD]), as_float32s(outputs[DISCOUNT])
+    steps, ends, limits = as_ints(outputs[STEPS]), outputs[TERMINATED], outputs[TRUNCATED]
+    for j in range(len(starts) if n_step == 1 else 0):  # the usual case, in half the instructions
+        at, header, after = entries[j], header_at(ring, starts[j]), _linked(ring, row_size, starts[j])
+        terminated, marks = header.terminated, header.marks
+        irregular |= (header.next == 0) | header_at(ring, after).broke
+        rewards[at], discounts[at] = header.reward, 0.0 if terminated | marks & IS_PLACEHOLDER else gamma
+        steps[at], ends[at], limits[at], next_starts[j] = 1, terminated, marks & IS_TRUNCATED, after
+    for j in range(len(starts) if n_step > 1 else 0):
+        at = entries[j]
+        last, rewards[at], discounts[at], steps[at] = n_step_return(ring, row_size, starts[j], n_step, gamma)
+        header, after = header_at(ring, last), _linked(ring, row_size, last)
+        ends[at], limits[at], lasts[j], next_starts[j] = header.terminated, is_truncated(header), last, after
+        irregular |= (after == last) | header_at(ring, after).broke
+    return irregular
 
 
 @kernel
@@ -184,18 +245,18 @@ def _copy_block(
     irregular: bool,
 ) -> None:
     for j in range(len(starts) if s.has_next and len(outputs[s.has_next]) else 0):
-        outputs[s.has_next][entries[j]] = has_next(header_of(s, lasts[j]))
+        outputs[s.has_next][entries[j]] = has_next(header_at(s.rows, lasts[j]))
     for k in range(len(s.plain)):
         _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], entries, starts)
     for k in range(len(s.obs)):
         leaf = s.obs[k]
         for after in (False, True):
             output = outputs[leaf.next_column if after else leaf.column]
-            if not (s.stacked or (irregular and after)):
+            if not s.stacked:
                 _copy_leaf(s, leaf, output, entries, next_starts if after else starts)
-            elif len(output):
-                for j in range(len(starts)):
-                    row = lasts[j] if after else starts[j] // s.row_size
+            for j in range(len(starts) if len(output) and (s.stacked or (irregular and after)) else 0):
+                if s.stacked or next_starts[j] == lasts[j] or header_at(s.rows, next_starts[j]).broke:
+                    row = (lasts[j] if after else starts[j]) // s.row_size
                     if len(leaf.terms):
                         _prefetch_entry(output, entries[j] + 1, leaf.size)
                     copy_obs(s, leaf, row, after, part(output, entries[j] * leaf.size, leaf.size))
@@ -214,23 +275,22 @@ def _copy_leaf(s: State, leaf: Leaf, output: Bytes, entries: Span[int], starts: 
         copy_each(output, entries, source, starts, leaf.size)
 
 
-@kernel
+@inlined
 def n_step_return(
-    ring: Bytes, row_size: int, capacity: int, row: int, n_step: int, gamma: float
+    ring: Bytes, row_size: int, start: int, n_step: int, gamma: float
 ) -> tuple[int, float, float, int]:
-    """Sum up to `n_step` steps that continue each other: the last one's row, reward, discount and steps."""
-    header = header_at(ring, row * row_size)
+    """Sum up to `n_step` steps that continue each other: the last one's start, reward, discount and steps."""
+    header = header_at(ring, start)
     reward, discount, steps = header.reward, gamma, 1
     while steps < n_step and header.next:
-        following = row + header.next
-        following -= capacity * (following >= capacity)
-        if not return_goes_on(header, header_at(ring, following * row_size)):
+        following = _linked(ring, row_size, start)
+        if not return_goes_on(header, header_at(ring, following)):
             break
-        row, header = following, header_at(ring, following * row_size)
+        start, header = following, header_at(ring, following)
         reward += discount * header.reward
         discount *= gamma
         steps += 1
-    return row, reward, 0.0 if header.terminated or not has_next(header) else discount, steps
+    return start, reward, 0.0 if header.terminated or not has_next(header) else discount, steps
 
 
 @kernel

@@ -10,13 +10,14 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     BLOCK,
     as_ints,
     block_of_ints,
+    copy,
     multiply_high,
     part,
     prefetch,
 )
 from fastbuf.backends.cpu.lowering.jit import Object
 from fastbuf.backends.cpu.outputs import extra, outputs_at, point_columns
-from fastbuf.backends.cpu.rows import HEADER_SIZE, id_of, prefetch_row, row_of, state_at
+from fastbuf.backends.cpu.rows import HEADER_SIZE, id_of, prefetch_row, row_bytes, row_of, state_at
 from fastbuf.backends.cpu.sampling import random_bits, random_fraction
 from fastbuf.backends.cpu.tracks import ends_on_placeholder, hop, keeps_pace, likely_row, steps_after
 
@@ -51,7 +52,11 @@ def put_goals(
             for k in range(len(s.obs)):
                 leaf = s.obs[k]
                 target = part(extra(out, FIRST_GOAL + k), at * leaf.size, leaf.size)
-                copy_obs(s, leaf, rows[at % BLOCK], afters[at % BLOCK] != 0, target)
+                row, after = rows[at & (BLOCK - 1)], afters[at & (BLOCK - 1)] != 0
+                if s.stacked or after:
+                    copy_obs(s, leaf, row, after, target)
+                else:
+                    copy(target, part(row_bytes(s, row), leaf.offset, leaf.size))
         at = i - 2 * _LEAD
         if 0 <= at < len(ids):
             row = own = goals[at]
@@ -61,7 +66,7 @@ def put_goals(
             goals[at] = id_of(s, row)
             if after and steps[at] <= steps_after(index, own):  # so it is the next step's obs
                 row, after = hop(s, index, row, 1), False
-            rows[at % BLOCK], afters[at % BLOCK] = row, after
+            rows[at & (BLOCK - 1)], afters[at & (BLOCK - 1)] = row, after
             prefetch_row(s, row, obs_end)
         at = i - _LEAD
         if 0 <= at < len(ids):

@@ -28,7 +28,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     part,
     python_int,
 )
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
 from fastbuf.backends.cpu.objects import C_CONTIGUOUS, HEADER, SWAPPED, TUPLE_ITEMS, ArrayBody, DtypeBody
 from fastbuf.fields import SPACE_TOLERANCE, as_held, held_name, held_values, is_halved
@@ -200,7 +200,7 @@ def read_inputs(intake: Intake, address: int, rows: int, partial: bool, describe
     return True
 
 
-@kernel
+@inlined
 def _read_value(
     intake: Intake, value: int, expected: Expected, source: HostInput, rows: int, is_id: bool
 ) -> bool:
@@ -224,7 +224,20 @@ def _read_value(
     if scalar_type == expected.scalar_type:
         source.data = bytes_at(data, rows * expected.size)
         return True
+    return _read_cast(intake, value, scalar_type, data, expected, source, rows, is_id)
 
+
+@kernel
+def _read_cast(
+    intake: Intake,
+    value: int,
+    scalar_type: int,
+    data: int,
+    expected: Expected,
+    source: HostInput,
+    rows: int,
+    is_id: bool,
+) -> bool:
     if expected.type_code == OTHER or intake.scratch_used + rows * expected.size > len(intake.scratch):
         return False
     source.data = part(intake.scratch, intake.scratch_used, rows * expected.size)

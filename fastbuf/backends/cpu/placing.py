@@ -17,13 +17,14 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import Outputs, copied_ids, extra, first_entry, outputs_at, point_columns
-from fastbuf.backends.cpu.rows import following, header_at, header_of, id_of, row_of, state_at
+from fastbuf.backends.cpu.rows import following, header_at, header_of, id_of, prefetch_bytes, row_of, state_at
 from fastbuf.backends.cpu.tracks import hop, steps_before
 
 # In place of the draw whose id cannot be read.
 ACCEPTED = -1
 # This many windows take a step before any takes the next, so that their cache misses overlap.
 _ABREAST = BLOCK
+_SMALL_ROW_BYTES = 256
 
 
 def check(state: int, outputs: int, array: Object) -> int:
@@ -103,6 +104,7 @@ def _walk_on(s: State, out: Outputs, starts: Span[int], first: int) -> None:
     ids, copied, inner = as_ints(out.columns[IDS]), copied_ids(out), out.inner
     is_first, valid = as_flags(extra(out, IS_FIRST)), as_flags(extra(out, VALID))
     length, across = out.grid.width - out.grid.before, out.grid.across
+    wanted = row_size if row_size <= _SMALL_ROW_BYTES else 1  # the gather will want the rest
     entries, coming, counts = block_of_ints(), block_of_ints(), block_of_ints()
     for w in range(len(starts)):
         entries[w], coming[w], counts[w] = _start_of(out, first + w), starts[w], 0
@@ -118,8 +120,9 @@ def _walk_on(s: State, out: Outputs, starts: Span[int], first: int) -> None:
                 if begins and t and not across:
                     id_, begins, distance = -1, False, 0
                 coming[w] = id_ + distance if distance else -1
-                if t + 1 < length and row + distance < capacity:
+                if t + 1 < length:  # the links are mostly evenly spaced
                     prefetch(ring, (row + distance) * row_size)
+                    prefetch_bytes(ring, (row + min(2, length - 1 - t) * distance) * row_size, wanted)
             ids[at], valid[at], is_first[at] = id_, id_ >= 0, begins
             copied[at] = id_ if id_ >= 0 else copied[at - inner]
             counts[w] += id_ >= 0

@@ -46,6 +46,7 @@ from fastbuf.backends.cpu.rows import (
     header_of,
     history_of,
     pool_entry,
+    prefetch_bytes,
     row_of,
     state_at,
 )
@@ -60,8 +61,8 @@ LONG_CALL_BYTES = 1 << 19
 
 _SKIPPED = -1
 # Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
-_RUN_ROWS = 12
-_AHEAD_BYTES = 2048
+_RUN_ROWS, _RUN_BYTES = 32, 2048
+_AHEAD_BYTES = 4096
 
 
 @struct
@@ -254,23 +255,27 @@ def write_rows(
 ) -> None:
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
     id_, i, size = s.count, 0, s.row_size
+    most = min(_RUN_BYTES // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
     while i < len(plans):
         env = plans[i].env
         if env == _SKIPPED:
-            ids[i] = -1
             i += 1
             continue
         row = row_of(s, id_) if id_ >= s.oldest else -1
         count = _run_length(
-            sources, plans, i, min(_RUN_ROWS, s.capacity - row if row >= 0 else s.oldest - id_), one_env
+            sources, plans, i, min(most, s.capacity - row if row >= 0 else s.oldest - id_), one_env
         )
         if len(s.obs):
+            ahead = row * size + _AHEAD_BYTES
+            for at in range(ahead, ahead + min(count * size, _AHEAD_BYTES), CACHE_LINE):
+                prefetch_to_write(s.rows, at)
             _link_steps(s, sources, part(plans, i, count), i, id_, row, one_env)
         if row >= 0:
             for k in range(len(s.obs) + len(s.plain)):
                 leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
                 source, target = sources[leaf.column], _from(s.rows, row * size + leaf.offset)
                 values = _from(source.data, i * source.stride)
+                _ask_for_run(source, i + count, count)
                 if len(leaf.terms):
                     _copy_oldest_readings(leaf, target, size, values, source.stride, count)
                 else:
@@ -282,12 +287,21 @@ def write_rows(
                 source = sources[leaf.next_column]
                 target = _from(s.head_obs, env * s.obs_size + leaf.obs_offset)
                 values = _from(source.data, first * source.stride)
+                _ask_for_run(source, i + count, count)
                 copy_rows(target, s.obs_size, values, source.stride, leaf.size, i + count - first)
-        for j in range(count):
-            ids[i + j] = id_ + j
         id_ += count
         i += count
-    s.count = id_
+    id_, s.count = s.count, id_
+    for i in range(len(ids)):
+        added = plans[i].env != _SKIPPED
+        ids[i], id_ = id_ if added else -1, id_ + added
+
+
+@kernel
+def _ask_for_run(source: HostInput, first: int, count: int) -> None:
+    """The hardware does not foresee the next run of an input, since several take turns."""
+    start = first * source.stride
+    prefetch_bytes(source.data, start, min(count * source.stride, len(source.data) - start, _AHEAD_BYTES))
 
 
 @kernel
@@ -320,7 +334,7 @@ def _link_steps(
             s.double_endings += truncated and terminated
         if row >= 0:
             reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
-            header = _new_header(ring, (row + j) * size, size, position, step, env, reward)
+            header = _new_header(ring, (row + j) * size, position, step, env, reward)
             header.terminated, header.marks = terminated, IS_TRUNCATED * truncated
             header.broke, header.unshifted = broke, unshifted
             if head.started and head.newest >= oldest:
@@ -340,7 +354,7 @@ def _link_steps(
                     break
                 header.next, j, step = 1, j + 1, step + 1
                 reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
-                header = _new_header(ring, (row + j) * size, size, position, step, env, reward)
+                header = _new_header(ring, (row + j) * size, position, step, env, reward)
         head.newest = id_ + j
         head.steps = step + 1
         head.started = True
@@ -362,12 +376,8 @@ def _mark(s: State, has_next: HostInput, head: Head, i: int, row: int) -> None:
 
 
 @inlined
-def _new_header(ring: Bytes, at: int, size: int, pool: int, step: int, env: int, reward: float) -> Header:
-    """Write a header with no flags and no link, and ask for the memory of a later row."""
-    ahead, stop = at + _AHEAD_BYTES, min(at + _AHEAD_BYTES + min(size, 1024), len(ring))
-    while ahead < stop:
-        prefetch_to_write(ring, ahead)
-        ahead += CACHE_LINE
+def _new_header(ring: Bytes, at: int, pool: int, step: int, env: int, reward: float) -> Header:
+    """Write a header with no flags and no link."""
     header = header_at(ring, at)
     header.pool, header.step, header.next, header.env, header.reward = pool, step, 0, env, reward
     header.terminated, header.marks, header.broke, header.unshifted = False, 0, False, False

@@ -227,8 +227,9 @@ def _copy_steps(
             as_ints(target)[j * inner] = 1
     for j in range(done, min(count, wanted - t)):
         last, reward, discount, steps = n_step_return(
-            s.rows, s.row_size, s.capacity, row + j * distance, n_step, gamma
+            s.rows, s.row_size, (row + j * distance) * s.row_size, n_step, gamma
         )
+        last //= s.row_size
         _put(as_float32s(_slots(out, REWARD, window, 4, t + j, 1)[0]), reward)
         _put(as_float32s(_slots(out, DISCOUNT, window, 4, t + j, 1)[0]), discount)
         _put(as_ints(_slots(out, STEPS, window, 8, t + j, 1)[0]), steps)

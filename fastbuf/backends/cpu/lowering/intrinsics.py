@@ -206,7 +206,9 @@ def _prefetcher(for_writing: bool) -> Callable[[object, int], None]:
     def ask(builder: IRBuilder, span: SpanValue, index: Value) -> None:
         into_every_cache, data = I32(3), I32(1)
         hints = (I32(int(for_writing)), into_every_cache, data)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), span.pointer_to(index), *hints)
+        # A prefetch never faults, so it may lie beyond the span.
+        pointer = builder.gep(span.address, [builder.mul(index, I64(span.type.item_size))])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
 
     return ask
 
