@@ -71,7 +71,12 @@ BUGS = {
     "a window skips the pool": ("uneven", "if not s.stacked:", "if leaf.frame == leaf.size:"),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),
-    "a page is reused with a frame held": ("paged/adding", ".last < oldest", ".last <= oldest"),
+    "a page is reused with a frame held": ("paged/queues", ".last < oldest", ".last <= oldest"),
+    "a time limit zeroes one step's discount": (
+        "gather",
+        "terminated | marks & IS_PLACEHOLDER",
+        "terminated | marks",
+    ),
     "large integers are rounded": ("intake", "if abs(number) >= EXACT_INTEGERS:", "if False:"),
 }
 
