@@ -57,8 +57,9 @@ def seconds(request):
 
 @pytest.mark.benchmark(timer=CLOCK.read)
 @pytest.mark.parametrize("call", GOALS)
-def test_host_time(benchmark, record_property, seconds, call):
+def test_host_time(benchmark, request, record_property, seconds, call):
     least, unit = min(seconds[call]), min(seconds["unit"])  # other programs only ever add time
     record_property(f"units of {unit * 1e6:.2f} µs, with a goal of {GOALS[call]}", least / unit)
     CLOCK.play(benchmark, seconds[call])
-    assert least / unit <= GOALS[call]
+    if request.config.getoption("scale") == 1:  # a smoke run has too few rounds to tell
+        assert least / unit <= GOALS[call]
