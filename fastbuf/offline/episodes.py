@@ -62,6 +62,11 @@ def _ids(column: Column) -> Array:
             f"{column.name!r} has no id in row {blank[0]:,}. Give every row one, or name another column "
             "with keys=."
         )
+    if ids.dtype == np.float64 and (np.abs(ids) >= 2**53).any():
+        raise ValueError(
+            f"{column.name!r} has ids too large to tell apart as floats. Number them from 0, or start each "
+            "with a letter."
+        )
     return ids
 
 

@@ -35,7 +35,7 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
         raise ValueError(f"The format {table.format} says what the axes are. Leave out axes=.")
     request = roles.with_format(request, table)
     table = replace(table, tree=rings.with_attributes(tree_of(table.tree)))
-    table = roles.as_one_episode(table if table.format else vectors.merged(table), request)
+    table = roles.as_one_episode(table if table.format else vectors.merged(table, request.keys), request)
     is_plain, inferred = not table.format and table.ends is None, list[str]()
 
     with asking(description, table.tree) as questions:

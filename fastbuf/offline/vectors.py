@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,13 +15,17 @@ from fastbuf.report import listing
 _NUMBERED = re.compile(r"(.*?[^\W_])[\W_]*(\d{1,6})\]?")
 
 
-def merged(table: Table) -> Table:
+def merged(table: Table, keys: Collection[str]) -> Table:
     """The table with a further column for each set of numbered ones, which then play no role of their own."""
     tree, families = table.tree, defaultdict(list)
     for name, node in tree.items():
         match = _NUMBERED.fullmatch(name) if isinstance(name, str) else None
-        if match and match[1] not in tree and children(node) is None and has_rows(node):
+        if not match or children(node) is not None or not has_rows(node):
+            continue
+        if match[1] not in tree:
             families[match[1]].append((int(match[2]), name))
+        elif name in (f"{match[1]}.1", f"{match[1]}_1") and role_of(match[1]) not in keys:
+            _check_not_first(tree, match[1], name)
     parts = {stem: [name for _, name in sorted(family)] for stem, family in families.items()}
     numbered = {name for family in parts.values() for name in family}
     taken = {role_of(name) for name in tree if isinstance(name, str) and name not in numbered}
@@ -39,6 +44,16 @@ def merged(table: Table) -> Table:
     stems = [stem for stem in parts if is_vector(stem)]
     added = {stem: Deferred(cache(partial(_joined, tree, stem, sorted(families[stem])))) for stem in stems}
     return replace(table, tree={**tree, **added}, known=[*table.known, *(n for s in stems for n in parts[s])])
+
+
+def _check_not_first(tree: Tree, stem: str, second: str) -> None:
+    """pandas names the columns under one heading `obs`, `obs.1` and `obs.2`, which looks like a next one."""
+    role, first = role_of(stem), readable(tree[stem], stem)
+    if role in ("obs", "action") and first and first.shape and first.is_one_for_each_of(first.rows):
+        raise ValueError(
+            f"{stem!r} and {second!r} may be parts of one vector. If so, list them all, as in "
+            f"keys={{{role!r}: {[stem, second]}}}. If not, pass keys={{{role!r}: {stem!r}}}."
+        )
 
 
 def _joined(tree: Tree, stem: str, family: list[tuple[int, str]]) -> Column:

@@ -210,3 +210,25 @@ def test_rows_pass_for_neither_a_title_nor_a_cell(case):
 def test_a_title_may_hold_settings(title):
     for text in (CSV, JSONL):
         assert steps(load_text(title + text)) == expected(*PLAN)
+
+
+def test_a_vector_whose_first_part_has_no_number():
+    text = "obs,obs.1,obs.2,action,reward,terminated,truncated\n1,2,3,0,1,1,0\n"
+    with pytest.raises(ValueError, match=r"'obs' and 'obs\.1' may be parts of one vector"):
+        load_text(text)
+    assert listed(load_text(text, keys={"obs": ["obs", "obs.1", "obs.2"]}).column("obs")) == [[1, 2, 3]]
+
+
+def test_long_ids_stay_apart():
+    def with_ids(first):
+        rows = (f"{row},0,1,0,{first + row // 2}\n" for row in range(4))
+        return "obs,action,reward,terminated,episode\n" + "".join(rows)
+
+    assert listed(load_text(with_ids(2**63)).column("next_obs")) == [1, 3]
+    with pytest.raises(ValueError, match="too large to tell apart"):
+        load_text(with_ids(10**20))
+
+
+def test_decimal_commas_in_a_list_do_not_separate():
+    with pytest.raises(ValueError, match=r"'obs' holds '\[0,5 1,5\]'"):
+        load_text("obs;action;reward;next_obs;terminated\n[0,5 1,5];1;0,5;[1,5 2,5];0\n")

@@ -37,6 +37,8 @@ def _numbers(cells: Any, shape: Shape, decimal_comma: bool) -> Array | None:
     if shape:
         if compute.any(compute.match_substring_regex(cells, r"^\([^\s()]*[^\s,()]\)$")).as_py():
             return None  # no tuple: spreadsheets write negative numbers so
+        if compute.any(compute.match_substring_regex(cells, r"\d,\d+\s+-?\d")).as_py():
+            return None  # the commas of "[0,5 1,5]" do not separate
         outlines = compute.replace_substring_regex(cells, r"[^\[\]()]+", "")
         lists = compute.utf8_split_whitespace(
             compute.utf8_trim_whitespace(compute.replace_substring_regex(cells, r"[\[\](),]", " "))
@@ -48,7 +50,7 @@ def _numbers(cells: Any, shape: Shape, decimal_comma: bool) -> Array | None:
         if compute.any(compute.match_substring(cells, ".")).as_py():
             return None  # it may separate thousands
         cells = compute.replace_substring(cells, ",", ".")
-    for dtype in ("int64", "float64", "bool", "mixed"):
+    for dtype in ("int64", "uint64", "float64", "bool", "mixed"):
         if dtype == "mixed":  # such as Blackjack's (14, 10, False)
             for number, word in enumerate(("false", "true")):
                 cells = compute.replace_substring_regex(cells, f"(?i)^{word}$", str(number))
