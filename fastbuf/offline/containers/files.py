@@ -6,7 +6,6 @@ import zipfile
 from contextlib import ExitStack
 from typing import IO
 
-from fastbuf.errors import add_note
 from fastbuf.offline.columns import Tree
 from fastbuf.offline.containers import IS_POINTER, LFS, arrow, hdf5, logs, npz, reading, zarr
 
@@ -58,10 +57,9 @@ def _open_path(path: str) -> IO[bytes]:
     try:
         return open(path, "rb")
     except FileNotFoundError as error:
-        add_note(
-            error,
+        error.strerror = (
             "Nothing is downloaded. For a Minari dataset, pass minari.load_dataset(its id). For one on a "
-            "hub, pass the folder that you have downloaded it to.",
+            f"hub, pass the folder that you have downloaded it to. {error.strerror}"
         )
         raise
 
