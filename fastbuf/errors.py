@@ -32,5 +32,7 @@ def add_note(error: BaseException, note: str) -> None:
     """Python 3.10 has no notes, so there it becomes part of the message."""
     if sys.version_info >= (3, 11):
         error.add_note(note)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror += f". {note}"
     else:
         error.args = (f"{error}\n{note}",)

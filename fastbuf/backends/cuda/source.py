@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from enum import EnumType
+from enum import EnumMeta
 from importlib import resources
 from typing import Any, get_args, get_origin
 
@@ -78,7 +78,7 @@ def _constants() -> list[str]:
         if name.isupper() and not name.startswith("_") and type(value) is int
     }
     for names in vars(arguments).values():
-        if isinstance(names, EnumType):
+        if isinstance(names, EnumMeta):
             values |= {name: int(member) for name, member in dict[str, Any](names.__members__).items()}
     return [f"[[maybe_unused]] constexpr i64 {name} = {value};" for name, value in values.items()]
 
