@@ -259,10 +259,11 @@ def _read_shape(shape: Any) -> Shape:
     is_list = isinstance(shape, tuple | list | range) or getattr(shape, "ndim", None) == 1
     given = shape if is_list else (shape,)
     name = f"each length in shape {brief(shape)}"
-    varies = is_list and len(given) > 0 and given[0] is None
-    if is_list and any(length is None for length in given[1 : arrays.MAX_AXES + 1]):
-        raise ValueError(f"Only the first length may be None, but got {brief(shape)}. Put that axis first.")
-    fixed = given[varies : arrays.MAX_AXES + 1]
+    given = list(given[: arrays.MAX_AXES + 1])
+    if is_list and any(length is None for length in given[1:]):
+        raise ValueError(f"Only the first length may be None, but shape is {brief(shape)}. Put it first.")
+    varies = is_list and any(length is None for length in given)
+    fixed = given[varies:]
     lengths: tuple[Any, ...] = (None,) * varies + tuple(options.whole(name, n, 0, MAX_LENGTH) for n in fixed)
     arrays.check_axes("shape", lengths)
     return lengths

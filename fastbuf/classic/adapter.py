@@ -16,7 +16,9 @@ SCALAR = Field((1,))  # so that batches have it as (B, 1)
 def sized(name: str, dim: object, dtype: str = "float32") -> Field:
     """The field for an argument such as `state_dim`."""
     try:
-        return Field(dim, dtype)
+        if (field := Field(dim, dtype)).varies:
+            raise ValueError("each length must be a number. For one that varies, use fastbuf.Buffer.")
+        return field
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
 
