@@ -14,9 +14,10 @@ from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
 from fastbuf.backends.cpu.paged.collating import delivering
 from fastbuf.backends.cpu.rewards import summing
-from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.batch import Batch
 
+# Waking another thread for a smaller batch costs more than it saves.
+_SHARED_BYTES = 1 << 20
 # Padding in steps of more bytes is not worth copying before it gets its zeros.
 _LARGE_STEP_BYTES = 1024
 # From this many steps on, copying a window in runs is quicker.
@@ -48,7 +49,7 @@ class CpuPlan:
         self._memory = HostMemory()
         self._struct = new_outputs(batch, self._memory)
         self.outputs = ctypes.addressof(self._struct)
-        self.shared_draws = max(2, LONG_CALL_BYTES // batch.draw_size) if threads else 2**63
+        self.shared_draws = max(2, _SHARED_BYTES // batch.draw_size) if threads else 2**63
         zeros = batch.may_pad and not self._struct.grid.edge
         by_entry = batch.uneven or (zeros and batch.draw_size > _LARGE_STEP_BYTES * batch.width)
         by_entry |= batch.width >= _LONG_WINDOW and not self._struct.grid.across
