@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fastbuf.errors import add_note
-
 from .contenders import CONTENDERS, Unavailable, full_buffer
 from .data import Setup
 from .timing import time_in_turns
@@ -62,8 +60,7 @@ def in_turns(work, names, setup, rounds):
         try:
             jobs[name].check()
         except AssertionError as error:
-            add_note(error, f"in a batch from {name}")
-            raise
+            raise AssertionError(f"in a batch from {name}: {error}") from error
         results[name] = Result(seconds)
     return results
 
