@@ -27,6 +27,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     prefetch_to_write,
     release_gil,
     restore_gil,
+    stay_scalar,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.outputs import Outputs, copied_ids, outputs_at, point_columns
@@ -111,6 +112,7 @@ def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_ste
     Memory is what a gather waits for. So with each block the rows of a later one are asked for, and for some
     in between the next links are followed, from rows that have had time to arrive.
     """
+    stay_scalar()
     # Kept in locals, since the compiler must assume that any store changes a struct.
     ring, row_size, linked, outputs = s.rows, s.row_size, len(s.obs) > 0, out.columns
     furthest = as_ints(outputs[STEPS])  # until a draw is copied: the last row that was asked for
@@ -165,6 +167,7 @@ def _find_rows(
     s: State, out: Outputs, ids: Span[int], first: int, entries: Span[int], starts: Span[int]
 ) -> None:
     """For the draws from `first` on: their entries in the batch, and where their rows start in the ring."""
+    stay_scalar()
     origin, capacity, row_size, places = s.origin, s.capacity, s.row_size, out.places
     for j in range(len(ids)):
         row = ids[j] - origin

@@ -37,6 +37,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     prefetch_to_write,
     release_gil,
     restore_gil,
+    stay_scalar,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
@@ -254,6 +255,7 @@ def write_rows(
     s: State, sources: Span[HostInput], plans: Span[RowPlan], ids: Span[int], one_env: bool
 ) -> None:
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
+    stay_scalar()
     id_, i, size = s.count, 0, s.row_size
     most = min(_RUN_BYTES // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
     while i < len(plans):

@@ -240,6 +240,12 @@ def call_lz4(builder: IRBuilder, function: Value, source: SpanValue, target: Spa
     return builder.sext(written, I64)
 
 
+@Intrinsic[[], None]()
+def stay_scalar(builder: IRBuilder) -> None:
+    """Keep LLVM from vectorizing a kernel's short loops, after which reads would wait for masked stores."""
+    builder.function.attributes.add("noimplicitfloat")
+
+
 @Intrinsic[[], Span[Int]]()
 def block_of_ints(builder: IRBuilder) -> Value:
     """Space for BLOCK integers on the stack."""

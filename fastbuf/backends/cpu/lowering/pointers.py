@@ -150,9 +150,7 @@ class SpanValue:
         """The address of `count` items from `start`. Every access passes through here, and so is checked."""
         builder = self._builder
         # Loops over spans are short or wait on memory. Unrolling gains nothing, and doubles compile time.
-        # Vectorizing them loses: the next loop's reads must wait for its masked stores.
         builder.function.attributes.add("optsize")
-        builder.function.attributes.add("noimplicitfloat")
         if CHECKED:
             negative = builder.icmp_signed("<", builder.or_(start, count), I64(0))
             beyond = builder.icmp_signed(">", builder.add(start, count), self.count)
