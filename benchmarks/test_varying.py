@@ -118,6 +118,8 @@ def test_sample(benchmark, request, record_property, full):
 def test_add(benchmark, request, record_property, kind):
     buffer = fastbuf.ReplayBuffer(10_000, SPECS[kind], fastbuf.Field((), "int64"))
     steps = list(zip(*episode(kind, np.random.default_rng(0))[1], strict=True))
+    for step in steps * (buffer.capacity // EPISODE):
+        buffer.add(*step)
     timed(benchmark, request, record_property, {"fastbuf": Job(lambda step: buffer.add(*step), cycle(steps))})
 
 

@@ -142,6 +142,13 @@ def _advise(addresses: range, advice: int) -> None:
     _libc().madvise(start, addresses.stop - start, advice)
 
 
+def give_back(addresses: range) -> None:
+    """Return the whole pages among these to the system. The C library would keep them after a free."""
+    start, stop = addresses.start + -addresses.start % mmap.PAGESIZE, addresses.stop & -mmap.PAGESIZE
+    if hasattr(mmap, "MADV_DONTNEED") and start < stop:
+        _advise(range(start, stop), mmap.MADV_DONTNEED)
+
+
 def _after_fork() -> None:
     while _live:
         _live.pop()._disown()

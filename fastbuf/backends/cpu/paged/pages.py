@@ -14,7 +14,7 @@ from fastbuf._util.options import size_text
 from fastbuf.arrays import Array
 from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.lowering.jit import compiled
-from fastbuf.backends.cpu.mapped import MappedMemory
+from fastbuf.backends.cpu.mapped import MappedMemory, give_back
 from fastbuf.backends.cpu.paged import collating, queues
 from fastbuf.backends.cpu.paged.adding import LEAST_GROWTH
 from fastbuf.backends.cpu.paged.queues import Page, Queue
@@ -75,7 +75,7 @@ class FramePages:
     def _grow(self, queue: Queue, missing: int) -> None:
         """New pages go right after the one being written, which is where the oldest values begin."""
         size = min(max((queue.capacity + missing) // self._pages, self.struct.least_page), _MOST_PAGE_BYTES)
-        count = -(-missing // size)
+        count = max(-(-missing // size), queue.capacity // LEAST_GROWTH // size)
         if isinstance(self._bulk, HostMemory):
             held = self._fixed + self.struct.rows.capacity + self.struct.pool.capacity
             fix = "Its frames do not compress enough" if self.struct.encode else "Its values are too large"
@@ -107,7 +107,8 @@ class FramePages:
                     before, spare = page, spare - page.capacity
                 else:
                     before.next, queue.capacity = page.next, queue.capacity - page.capacity
-                    self._bulk.free(address - page.capacity)
+                    give_back(held := range(address - page.capacity, address))
+                    self._bulk.free(held.start)
 
     def read(self, refs: Array) -> Array:
         data: Array = collating.concatenated(refs.view(np.uint8).reshape(-1, REF_BYTES).copy()).values
