@@ -42,7 +42,7 @@ class Setup:
         return replace(self, **changes)
 
     def scaled(self, scale):
-        """This set-up at `scale` times the capacity, with equal room for each env, and enough for every work."""
+        """This set-up at `scale` times the capacity, with equal room for each env, enough for any work."""
         least = min(-(-5000 // self.num_envs), self.length) if scale else 0
         length = max(round(self.length * scale), self.episode_length, least)
         return self.but(capacity=length * self.num_envs)
