@@ -12,10 +12,10 @@ from fastbuf.backends.cpu.lowering import jit
 
 
 def start(code, **variables):
-    paths = {"PYTHONPATH": str(Path(fastbuf.__file__).parents[1])}
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", code],  # or a checkout in the working folder would hide the wheel
-        env={**os.environ, **paths, **variables},
+        [sys.executable, "-c", code],
+        cwd=Path(fastbuf.__file__).parents[1],  # or a checkout in the working folder would hide the wheel
+        env={**os.environ, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
