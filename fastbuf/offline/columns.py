@@ -41,6 +41,7 @@ class Column:
     array: Array | None = None  # the whole column, if its rows can be read in any order
     doubt: str = ""  # what the report says if the column is used
     no_number: str = ""  # of text from a CSV file, which may be damaged numbers: where it first is none
+    from_csv: bool = False  # so its numbers may have been meant as text
 
     @property
     def rows(self) -> int:

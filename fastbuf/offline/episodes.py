@@ -67,6 +67,11 @@ def _ids(column: Column) -> Array:
             f"{column.name!r} has ids too large to tell apart as floats. Number them from 0, or start each "
             "with a letter."
         )
+    if column.from_csv and ids.dtype.kind == "f" and (ids % 1).any():
+        raise ValueError(
+            f"{column.name!r} has ids with a fraction, and as numbers 1.1 and 1.10 would be one episode. "
+            "Number them from 0, or start each with a letter."
+        )
     return ids
 
 

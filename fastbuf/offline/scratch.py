@@ -39,9 +39,9 @@ class ScratchFile:
 class ScratchColumn:
     """The rows of one name, in blocks. If they make no column, that matters only once it is needed."""
 
-    def __init__(self, name: str, scratch: ScratchFile) -> None:
+    def __init__(self, name: str, scratch: ScratchFile, from_csv: bool = False) -> None:
         self.name, self.rows, self.problem = name, 0, ""
-        self._scratch, self._no_number = scratch, ""
+        self._scratch, self._no_number, self._from_csv = scratch, "", from_csv
         self._shape: Shape | None = None
         self._blocks: list[tuple[int, np.dtype[Any], Callable[[], Array]]] = []
 
@@ -82,4 +82,4 @@ class ScratchColumn:
             block = getters[number]()
             return replace(like, read=lambda start, stop: block[start:stop])
 
-        return replace(views.joined(like, lengths, part), no_number=self._no_number)
+        return replace(views.joined(like, lengths, part), no_number=self._no_number, from_csv=self._from_csv)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastbuf._util.options import brief
 from fastbuf.arrays import Array
-from fastbuf.fields import Spec
+from fastbuf.fields import Field, Spec
 from fastbuf.nesting import leaves_of
 from fastbuf.offline.columns import Column, of_numbers
 
@@ -26,6 +26,11 @@ def is_text(column: Column) -> bool:
 
 def numbers_or_text(spec: "Spec | None", is_extra: bool, is_typed: bool, column: Column) -> Column:
     """`spec` is what the caller has declared for the whole field. An `is_typed` format means its text."""
+    if column.from_csv and column.dtype != object and isinstance(spec, Field) and spec.is_text:
+        raise ValueError(
+            f"{column.name!r} is declared as text, but every cell of it reads as a number or a bool. Declare "
+            "it so, or save the log as JSON Lines or Parquet, which keep text apart."
+        )
     if not is_text(column) or (spec is not None and not any(field.is_text for field in leaves_of(spec))):
         return of_numbers(column)
     text = as_text(column)

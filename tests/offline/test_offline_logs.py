@@ -229,6 +229,23 @@ def test_long_ids_stay_apart():
         load_text(with_ids(10**20))
 
 
+def test_ids_with_a_fraction_are_refused_since_two_may_be_one_number():
+    def with_ids(*ids):
+        rows = (f"{row},0,1,0,{ids[row // 2]}\n" for row in range(4))
+        return "obs,action,reward,terminated,episode\n" + "".join(rows)
+
+    for ids in [("1.0", "2.0"), ("r1.1", "r1.10")]:
+        assert listed(load_text(with_ids(*ids)).column("next_obs")) == [1, 3]
+    with pytest.raises(ValueError, match="'episode' has ids with a fraction"):
+        load_text(with_ids("1.1", "1.10"))
+
+
+def test_digits_that_are_declared_as_text_name_the_cause():
+    text = "obs,action,reward,next_obs,terminated,code\n0,0,1,1,1,007\n"
+    with pytest.raises(ValueError, match="'code' is declared as text, but every cell"):
+        load_text(text, extras={"code": Field((), "str")})
+
+
 def test_decimal_commas_in_a_list_do_not_separate():
     with pytest.raises(ValueError, match=r"'obs' holds '\[0,5 1,5\]'"):
         load_text("obs;action;reward;next_obs;terminated\n[0,5 1,5];1;0,5;[1,5 2,5];0\n")

@@ -119,7 +119,9 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
     )
     labels = [str(number) for number in range(len(header))]
     found = {
-        label: ScratchColumn(title, scratch) for label, title in zip(labels, header, strict=True) if title
+        label: ScratchColumn(title, scratch, from_csv=True)
+        for label, title in zip(labels, header, strict=True)
+        if title
     }
     options = {
         "parse_options": reader.ParseOptions(
