@@ -229,6 +229,20 @@ def test_long_ids_stay_apart():
         load_text(with_ids(10**20))
 
 
+@pytest.mark.parametrize("line", ["{:>9}" * 6, "{:<9}" * 6, "{:>4} {:>3} {:>6} {:>6} {:>8} {:>4}"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_columns_may_be_aligned_with_spaces(line, end):
+    rows = [
+        ("note", "obs", "action", "reward", "next_obs", "done"),
+        ('"a  b"', 9, 0, 1, 10, 0),
+        ("c", 10, 1, -2, 11, 1),
+    ]
+    text = "".join(line.format(*row) + end for row in rows)
+    buffer = load_text(text, extras={"note": Field((), "str")}, keys={"terminated": "done"})
+    assert [listed(buffer.column(name)) for name in ("obs", "reward")] == [[9, 10], [1, -2]]
+    assert buffer.column("note").strings() == ["a  b", "c"]
+
+
 def test_ids_with_a_fraction_are_refused_since_two_may_be_one_number():
     def with_ids(*ids):
         rows = (f"{row},0,1,0,{ids[row // 2]}\n" for row in range(4))

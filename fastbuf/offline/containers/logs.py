@@ -17,7 +17,9 @@ from fastbuf.offline.columns import Tree, column_of, leaves_in, refused
 from fastbuf.offline.containers import arrow, cells
 from fastbuf.offline.scratch import ScratchColumn, ScratchFile
 
-_SEPARATORS = ",;\t| "
+_ALIGNED = "  "  # stands for runs of spaces. With single ones, a run would hold empty cells.
+_SEPARATORS = (*",;\t| ", _ALIGNED)
+_PADDING = re.compile(r'("[^"]*")|^ +| +(?=[ \r]|$)', re.MULTILINE)
 _TOP_BYTES, _TOP_LINES = 1 << 16, 100  # within which the header must start
 _DECIMAL_COMMA = re.compile(rb'(?:^|;)[ "]*-?\d+,\d+(?:[eE][-+]?\d+)?[ "\r]*(?:;|$)', re.MULTILINE)
 _NOT_JSON = re.compile(rb'("(?:[^"\\\n]|\\.)*")|NaN|-?Infinity')
@@ -42,7 +44,7 @@ def tree(file: IO[bytes], name: str, stack: ExitStack) -> Tree:
         return _json_lines(file, name, ScratchFile(stack))
     texts = [line.decode(errors="replace") for line in lines]
     skipped, separator, header = _header(texts, name)
-    _check_title(name, [_is_row(line, separator) for line in texts[: skipped - 1]], "the header")
+    _check_title(name, [_is_row(line, separator[0]) for line in texts[: skipped - 1]], "the header")
     file.seek(start + sum(map(len, lines[:skipped])))
     return _csv(file, name, separator, header, ScratchFile(stack))
 
@@ -66,28 +68,32 @@ def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
     """The line and the separator that give most known names: its number, that separator, and all names."""
     candidates = []
     for separator in _SEPARATORS:
-        reader = csv.reader(lines, delimiter=separator)
+        reader = csv.reader((_unpadded(line, separator) for line in lines), delimiter=separator[0])
         try:
             rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
         except csv.Error:
             continue
         for number, (line, row) in enumerate(rows):
-            row = row[1:] if row[0] == "#" and separator == " " else row  # as numpy.savetxt writes it
+            row = row[1:] if row[0] == "#" and separator[0] == " " else row  # as numpy.savetxt writes it
             row = [cell.strip().removeprefix("# ") for cell in row]
             known = sum(
                 bool(names.role_of(cell) or names.role_of(cell.rstrip("]0123456789"))) for cell in row
             )
             fits = all(len(after) == len(row) for _, after in islice(rows, number + 1, number + 2))
-            if len(row) > 1 and (separator != " " or (known and fits)):
-                score = known, fits, sum(bool(_NAME.match(cell)) for cell in row)
+            if len(row) > 1 and (separator[0] != " " or (known and fits)):
+                score = known, fits, sum(bool(_NAME.match(cell)) for cell in row), all(row)
                 candidates.append((score, (line, separator, row)))
     score, found = max(candidates, key=lambda candidate: candidate[0], default=((0, False, 0), None))
-    if found is None or not score[-1]:
+    if found is None or not score[2]:
         raise ValueError(
             f"{name} is text, but neither JSON Lines nor CSV with a header in its first {_TOP_LINES} lines. "
             "Add a line that names the columns, as in 'obs_0,obs_1,action,reward,terminated,truncated'."
         )
     return found
+
+
+def _unpadded(text: str, separator: str) -> str:
+    return _PADDING.sub(r"\1", text) if separator == _ALIGNED else text
 
 
 def _blocks(file: IO[bytes], quoted: bool) -> Iterator[bytes]:
@@ -125,7 +131,7 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
     }
     options = {
         "parse_options": reader.ParseOptions(
-            delimiter=separator,
+            delimiter=separator[0],
             newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip(f"{separator} \t") else "skip",
         ),
@@ -135,7 +141,9 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
     decimal_comma = False
     for block in _blocks(file, quoted=True):
         whole = reader.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=labels)
-        valid = block.decode(errors="replace").encode()  # other bytes matter only in a column that is read
+        decoded = block.decode(errors="replace")  # other bytes matter only in a column that is read
+        is_damaged = decoded.encode() != block
+        valid = _unpadded(decoded, separator).encode()
         try:
             table = reader.read_csv(pa.py_buffer(valid), whole, **options)
         except pa.ArrowInvalid as error:
@@ -144,13 +152,13 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
                 f"{separator!r} ({re.sub(r'Row #[0-9]+: ', '', str(error))}). Repair or remove that row."
             ) from None
         if b'"' in block and len(block.splitlines()) > len(table):
-            _check_quotes(block, name, separator)
+            _check_quotes(valid, name, separator[0])
         decimal_comma = decimal_comma or (separator == ";" and bool(_DECIMAL_COMMA.search(block)))
         texts = {label: compute.utf8_trim_whitespace(table[label].combine_chunks()) for label in found}
         filled = np.any([compute.binary_length(text).to_numpy() for text in texts.values()], axis=0)
         for label, text in texts.items() if filled.any() else ():
             column = found[label]
-            if valid != block and compute.any(compute.match_substring(text, "\ufffd")).as_py():
+            if is_damaged and compute.any(compute.match_substring(text, "\ufffd")).as_py():
                 column.refuse("is not in UTF-8")
             column.append(*cells.values(text.filter(filled), column.rows, decimal_comma))
     twice = [title for title, count in Counter(header).items() if title and count > 1]
