@@ -83,7 +83,7 @@ def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
             if len(row) > 1 and (separator[0] != " " or (known and fits)):
                 score = known, fits, sum(bool(_NAME.match(cell)) for cell in row), all(row)
                 candidates.append((score, (line, separator, row)))
-    score, found = max(candidates, key=lambda candidate: candidate[0], default=((0, False, 0), None))
+    score, found = max(candidates, key=lambda candidate: candidate[0], default=((0, False, 0, False), None))
     if found is None or not score[2]:
         raise ValueError(
             f"{name} is text, but neither JSON Lines nor CSV with a header in its first {_TOP_LINES} lines. "
