@@ -74,8 +74,8 @@ BUGS = {
     "a page is reused with a frame held": ("paged/queues", ".last < oldest", ".last <= oldest"),
     "a time limit zeroes one step's discount": (
         "gather",
-        "terminated | marks & IS_PLACEHOLDER",
-        "terminated | marks",
+        "header.terminated | header.marks & IS_PLACEHOLDER",
+        "header.terminated | header.marks",
     ),
     "large integers are rounded": ("intake", "if abs(number) >= EXACT_INTEGERS:", "if False:"),
 }

@@ -40,7 +40,6 @@ from fastbuf.backends.cpu.rows import (
     header_at,
     header_of,
     history_of,
-    is_truncated,
     pool_entry,
     return_goes_on,
     row_after,
@@ -52,8 +51,9 @@ from fastbuf.backends.cpu.sampling import count_draws, draw
 # What a call of `fill` does: draw ids, take those that were placed in the batch, or share another's copying.
 DRAW, PLACED, HELP = range(3)
 
-# Larger rows go one by one, so that a stack's frames are still in the cache for its next_obs.
-_LARGE_ROW_BYTES = 4096
+# A row has arrived by the time that so many draws, or so many bytes, are copied.
+_LEAD, _LEAD_BYTES = 12, 8192
+_PAGE_BYTES = 4096
 _MAX_HOPS, _MAX_HISTORY_HOPS = 5, 12
 
 
@@ -107,175 +107,113 @@ def bytes_of(out: Outputs) -> int:
 
 @kernel
 def _gather(s: State, out: Outputs, ids: Span[int], first: int, stop: int, n_step: int, gamma: float) -> None:
-    """Copy draws `first` to `stop`, a block at a time and in it a leaf at a time, so that loops are short.
+    """Copy draws `first` to `stop`.
 
-    Memory is what a gather waits for. So with each block the rows of a later one are asked for, and for some
-    in between the next links are followed, from rows that have had time to arrive.
+    Memory is what a gather waits for. So with each draw the row of a later one is asked for, and for some in
+    between the next link is followed, from a row that has had time to arrive. The requests come evenly,
+    because a core drops those that it has no room for.
     """
     stay_scalar()
     # Kept in locals, since the compiler must assume that any store changes a struct.
-    ring, row_size, linked, outputs = s.rows, s.row_size, len(s.obs) > 0, out.columns
-    furthest = as_ints(outputs[STEPS])  # until a draw is copied: the last row that was asked for
-    entries, starts, next_starts = block_of_ints(), block_of_ints(), block_of_ints()
-    lasts = starts if n_step == 1 else block_of_ints()
-    own_end, obs_end = _wanted_ends(s, outputs)
-    hops, between = min(n_step, _MAX_HOPS) if linked else 0, HEADER_SIZE
-    if s.history and obs_end > HEADER_SIZE:  # each later row of a history has a part of it
-        hops, between = min(n_step + s.history - 1, _MAX_HISTORY_HOPS), obs_end
-    size, lead = _pace(own_end + obs_end + between * max(hops - 1, 0))
-    if max(own_end, obs_end) > _LARGE_ROW_BYTES:  # the hardware follows on by itself
-        size, lead, between = 1, 1, HEADER_SIZE
-        own_end, obs_end = min(own_end, PREFETCHED_BYTES), min(obs_end, PREFETCHED_BYTES)
-    # A single env's steps lie side by side, so no link needs to be followed to find them.
-    beside = hops if len(s.heads) == 1 else 0
-    hops -= beside
+    ring, row_size, origin, linked, stacked = s.rows, s.row_size, s.origin, len(s.obs) > 0, s.stacked
+    outputs, places, moves = out.columns, out.places, out.moves
+    rewards, discounts = as_float32s(outputs[REWARD]), as_float32s(outputs[DISCOUNT])
+    ends, limits = outputs[TERMINATED if linked else 0], outputs[TRUNCATED if linked else 0]
+    nexts = outputs[s.has_next] if s.has_next else part(ring, 0, 0)
+    steps = as_ints(outputs[STEPS])  # until a draw is copied: where the last row that was asked for starts
+    hops, lead, own_bytes, between, last_bytes = _requests(s, out, n_step)
 
-    for start in range(first - (hops + 1) * lead, stop, size):
-        for hop in range(hops + 1):
-            ahead = start + (hops + 1 - hop) * lead
-            if not first <= ahead < stop:
-                continue
-            some = part(starts, 0, min(size, stop - ahead))
-            _find_rows(s, out, part(ids, ahead, len(some)), ahead, entries, some)
-            for j in range(len(some) if hop else 0):
-                some[j] = _linked(ring, row_size, furthest[entries[j]])
-            for j in range(len(some) if hop < hops else 0):
-                furthest[entries[j]] = some[j]
-            _ask_for(ring, some, 0, own_end if hop == 0 else obs_end if hop == hops else between, row_size)
-            for step in range(1, beside + 1):
-                _ask_for(ring, some, step * row_size, obs_end if step == beside else between, row_size)
-        if start >= first:
-            some = part(starts, 0, min(size, stop - start))
-            _find_rows(s, out, part(ids, start, len(some)), start, entries, some)
-            irregular = linked and _put_returns(s, outputs, entries, some, next_starts, lasts, n_step, gamma)
-            _copy_block(s, outputs, entries, some, part(next_starts, 0, len(some)), lasts, irregular)
+    for i in range(first - (hops + 1) * lead, stop):
+        ahead = i + (hops + 1) * lead
+        if ahead < stop:
+            start = _wrapped(ring, (ids[ahead] - origin) * row_size)
+            _ask_for(ring, start, own_bytes)
+            if hops:
+                steps[places[ahead] if len(places) else ahead] = start
+        for hop in range(hops):
+            ahead -= lead
+            if first <= ahead < stop:
+                at = places[ahead] if len(places) else ahead
+                steps[at] = start = _linked(ring, row_size, steps[at])
+                _ask_for(ring, start, last_bytes if hop == hops - 1 else between)
+        if i < first:
+            continue
+
+        at, scattered = places[i] if len(places) else i, False
+        start = last = after = _wrapped(ring, (ids[i] - origin) * row_size)
+        if linked:
+            if n_step == 1:  # the usual case, in half the instructions
+                header = header_at(ring, start)
+                rewards[at], steps[at] = header.reward, 1
+                discounts[at] = 0.0 if header.terminated | header.marks & IS_PLACEHOLDER else gamma
+            else:
+                summed = n_step_return(ring, row_size, start, n_step, gamma)
+                last, rewards[at], discounts[at], steps[at] = summed
+                header = header_at(ring, last)
+            after = _linked(ring, row_size, last)
+            ends[at], limits[at] = header.terminated, header.marks & IS_TRUNCATED
+            scattered = stacked | (after == last) | header_at(ring, after).broke
+            if len(nexts):
+                nexts[at] = has_next(header)
+        for k in range(len(moves)):
+            move, size = moves[k], moves[k].size
+            source = part(ring, (after if move.after else start) + move.offset, size)
+            copy(part(outputs[move.column], at * size, size), source)
+        if scattered:
+            _collect_obs(s, outputs, at, start // row_size, last // row_size)
 
 
 @kernel
-def _pace(nbytes: int) -> tuple[int, int]:
-    """For draws that read so much: those in a block, and those that are copied while a row arrives.
-
-    A core can wait for only so many cache lines, and a request beyond those stalls it.
-    """
-    if nbytes <= 256:
-        return BLOCK, 2 * BLOCK
-    return (8, 32) if nbytes <= 1024 else (4, 8)
+def _requests(s: State, out: Outputs, n_step: int) -> tuple[int, int, int, int, int]:
+    """The links to follow ahead and the draws between two; the bytes of the first, middle and last rows."""
+    own, between, last = out.own_bytes, HEADER_SIZE, out.next_bytes
+    hops, most = min(n_step, _MAX_HOPS) if len(s.obs) else 0, PREFETCHED_BYTES
+    if s.history and last > HEADER_SIZE:  # each later row of a history has a part of it
+        hops, between, most = min(n_step + s.history - 1, _MAX_HISTORY_HOPS), last, _PAGE_BYTES
+    lead = max(1, min(_LEAD, _LEAD_BYTES // (own + last + between * max(hops - 1, 0))))
+    if len(s.heads) == 1 and hops * s.row_size + last <= 2 * most:  # one env's steps lie side by side
+        hops, own, most = 0, hops * s.row_size + last, 2 * most
+    # All rows get as many requests, wherever in a cache line they start, so that no branch is missed.
+    slack = CACHE_LINE - min(s.row_size & -s.row_size, CACHE_LINE)
+    return hops, lead, min(own + slack, most), min(between + slack, most), min(last + slack, most)
 
 
 @kernel
-def _find_rows(
-    s: State, out: Outputs, ids: Span[int], first: int, entries: Span[int], starts: Span[int]
-) -> None:
-    """For the draws from `first` on: their entries in the batch, and where their rows start in the ring."""
-    stay_scalar()
-    origin, capacity, row_size, places = s.origin, s.capacity, s.row_size, out.places
-    for j in range(len(ids)):
-        row = ids[j] - origin
-        starts[j] = (row - capacity * (row >= capacity)) * row_size
-        entries[j] = places[first + j] if len(places) else first + j
+def _wrapped(ring: Bytes, start: int) -> int:
+    return start - len(ring) * (start >= len(ring))
 
 
 @kernel
 def _linked(ring: Bytes, row_size: int, start: int) -> int:
     """Where the same env's next row starts, or this one if there is none."""
-    start += header_at(ring, start).next * row_size
-    return start - len(ring) * (start >= len(ring))
+    return _wrapped(ring, start + header_at(ring, start).next * row_size)
 
 
 @kernel
-def _ask_for(ring: Bytes, starts: Span[int], offset: int, size: int, row_size: int) -> None:
-    """So many bytes from an offset in each row. All rows get as many requests, so no branch is missed."""
-    for j in range(len(starts)):
-        at, last = starts[j] + offset, starts[j] + offset + size - 1
-        while at < last:
-            prefetch(ring, at)
-            at += CACHE_LINE
-        if row_size % CACHE_LINE:
-            prefetch(ring, last)
-
-
-@inlined
-def _put_returns(
-    s: State,
-    outputs: Span[Bytes],
-    entries: Span[int],
-    starts: Span[int],
-    next_starts: Span[int],
-    lasts: Span[int],
-    n_step: int,
-    gamma: float,
-) -> bool:
-    """Also note where each one's last row and its successor start. True if a next_obs lies elsewhere."""
-    ring, row_size, irregular = s.rows, s.row_size, False
-    rewards, discounts = as_float32s(outputs[REWARD]), as_float32s(outputs[DISCOUNT])
-    steps, ends, limits = as_ints(outputs[STEPS]), outputs[TERMINATED], outputs[TRUNCATED]
-    for j in range(len(starts) if n_step == 1 else 0):  # the usual case, in half the instructions
-        at, header, after = entries[j], header_at(ring, starts[j]), _linked(ring, row_size, starts[j])
-        terminated, marks = header.terminated, header.marks
-        irregular |= (header.next == 0) | header_at(ring, after).broke
-        rewards[at], discounts[at] = header.reward, 0.0 if terminated | marks & IS_PLACEHOLDER else gamma
-        steps[at], ends[at], limits[at], next_starts[j] = 1, terminated, marks & IS_TRUNCATED, after
-    for j in range(len(starts) if n_step > 1 else 0):
-        at = entries[j]
-        last, rewards[at], discounts[at], steps[at] = n_step_return(ring, row_size, starts[j], n_step, gamma)
-        header, after = header_at(ring, last), _linked(ring, row_size, last)
-        ends[at], limits[at], lasts[j], next_starts[j] = header.terminated, is_truncated(header), last, after
-        irregular |= (after == last) | header_at(ring, after).broke
-    return irregular
+def _ask_for(ring: Bytes, at: int, size: int) -> None:
+    stop = at + size
+    while at < stop:
+        prefetch(ring, at)
+        at += CACHE_LINE
 
 
 @kernel
-def _wanted_ends(s: State, outputs: Span[Bytes]) -> tuple[int, int]:
-    """How many bytes are wanted of a drawn row, and of the row that has its next_obs."""
-    own_end = obs_end = HEADER_SIZE if len(s.obs) else 1
-    for k in range(len(s.obs)):
-        end = s.obs[k].offset + s.obs[k].frame
-        own_end = max(own_end, end if len(outputs[s.obs[k].column]) else 0)
-        obs_end = max(obs_end, end if len(outputs[s.obs[k].next_column]) else 0)
-    for k in range(len(s.plain)):
-        own_end = max(own_end, s.plain[k].offset + s.plain[k].size if len(outputs[s.plain[k].column]) else 0)
-    return own_end, obs_end
-
-
-@inlined
-def _copy_block(
-    s: State,
-    outputs: Span[Bytes],
-    entries: Span[int],
-    starts: Span[int],
-    next_starts: Span[int],
-    lasts: Span[int],
-    irregular: bool,
-) -> None:
-    for j in range(len(starts) if s.has_next and len(outputs[s.has_next]) else 0):
-        outputs[s.has_next][entries[j]] = has_next(header_at(s.rows, lasts[j]))
-    for k in range(len(s.plain)):
-        _copy_leaf(s, s.plain[k], outputs[s.plain[k].column], entries, starts)
+def _collect_obs(s: State, outputs: Span[Bytes], at: int, row: int, last: int) -> None:
+    """Copy the observations that no row holds whole: stacks, and a next_obs in a head or in the pool."""
     for k in range(len(s.obs)):
         leaf = s.obs[k]
         for after in (False, True):
             output = outputs[leaf.next_column if after else leaf.column]
-            if not s.stacked:
-                _copy_leaf(s, leaf, output, entries, next_starts if after else starts)
-            for j in range(len(starts) if len(output) and (s.stacked or (irregular and after)) else 0):
-                if s.stacked or next_starts[j] == lasts[j] or header_at(s.rows, next_starts[j]).broke:
-                    row = (lasts[j] if after else starts[j]) // s.row_size
-                    if len(leaf.terms):
-                        _prefetch_entry(output, entries[j] + 1, leaf.size)
-                    copy_obs(s, leaf, row, after, part(output, entries[j] * leaf.size, leaf.size))
+            if len(output) and (after or s.stacked):
+                if len(leaf.terms):
+                    _prefetch_entry(output, at + 1, leaf.size)
+                copy_obs(s, leaf, last if after else row, after, part(output, at * leaf.size, leaf.size))
 
 
 @kernel
 def _prefetch_entry(output: Bytes, entry: int, size: int) -> None:
-    for at in range(entry * size, min(entry * size + min(size, _LARGE_ROW_BYTES), len(output)), CACHE_LINE):
+    for at in range(entry * size, min(entry * size + min(size, _PAGE_BYTES), len(output)), CACHE_LINE):
         prefetch_to_write(output, at)
-
-
-@kernel
-def _copy_leaf(s: State, leaf: Leaf, output: Bytes, entries: Span[int], starts: Span[int]) -> None:
-    if len(output):  # or the caller does not want it
-        source = part(s.rows, leaf.offset, len(s.rows) - leaf.offset)
-        copy_each(output, entries, source, starts, leaf.size)
 
 
 @inlined

@@ -4,13 +4,24 @@ import ctypes
 
 from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.derived import COPIED
-from fastbuf._storage.layout import IDS
+from fastbuf._storage.layout import IDS, Layout
 from fastbuf._storage.state import Memory, new_grid, table
-from fastbuf._storage.structs import Bytes, Grid, Int, Span, Struct, struct
+from fastbuf._storage.structs import Bytes, Flag, Grid, Int, Span, Struct, struct
 from fastbuf.backends.cpu.intake import array_bytes, tuple_items
 from fastbuf.backends.cpu.lowering.intrinsics import as_ints
 from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at
+from fastbuf.backends.cpu.rows import HEADER_SIZE
+
+
+@struct
+class Move(Struct):
+    """A wanted column whose values lie whole in a row."""
+
+    column: Int
+    offset: Int
+    size: Int
+    after: Flag  # whether that is the row after the return's last step, and not the drawn one
 
 
 @struct
@@ -20,17 +31,29 @@ class Outputs(Struct):
     grid: Grid
     item_sizes: Span[Int]
     columns: Span[Bytes]
+    moves: Span[Move]
+    own_bytes: Int  # how much is wanted of a drawn row, from its start
+    next_bytes: Int  # likewise of the row that has its next_obs
     inner: Int  # how many windows lie side by side at each position: 1, unless time comes first
     # For a part of a mix: the ids that it has drawn, and their entries in the mix's batch. Otherwise empty.
     drawn: Span[Int]
     places: Span[Int]
 
 
-def new_outputs(batch: BatchLayout, memory: Memory) -> Outputs:
+def new_outputs(layout: Layout, batch: BatchLayout, memory: Memory) -> Outputs:
+    own = [leaf for leaf in layout.obs + layout.plain if batch.positions[leaf.column]]
+    later = [leaf for leaf in layout.obs if batch.positions[leaf.next_column]]
+    # Beside a stack, any leaf of an observation may lie only in the pool.
+    moves = [Move(x.column, x.offset, x.size, False) for x in own if not (layout.stacked and x.next_column)]
+    moves += [Move(x.next_column, x.offset, x.size, True) for x in later if not layout.stacked]
+    header = HEADER_SIZE if layout.obs else 0
     return Outputs(
         grid=new_grid(batch, memory),
         item_sizes=table(memory, [ctypes.c_int64(field.dtype.itemsize) for field in batch.fields]),
         columns=table(memory, [Span()] * len(batch.fields)),
+        moves=table(memory, moves),
+        own_bytes=max([header or 1, *(leaf.offset + leaf.frame for leaf in own)]),
+        next_bytes=max([header, *(leaf.offset + leaf.frame for leaf in later)]),
         inner=1,
     )
 

@@ -47,7 +47,7 @@ class CpuPlan:
     def __init__(self, layout: Layout, batch: BatchLayout, handoff: HostHandoff, threads: bool) -> None:
         self.batch, self.handoff = batch, handoff
         self._memory = HostMemory()
-        self._struct = new_outputs(batch, self._memory)
+        self._struct = new_outputs(layout, batch, self._memory)
         self.outputs = ctypes.addressof(self._struct)
         self.shared_draws = max(2, _SHARED_BYTES // batch.draw_size) if threads else 2**63
         zeros = batch.may_pad and not self._struct.grid.edge

@@ -5,7 +5,7 @@ import ctypes
 from fastbuf._storage.layout import CACHE_LINE, IS_PLACEHOLDER, IS_TRUNCATED
 from fastbuf._storage.structs import Bytes, Header, Leaf, Span, State
 from fastbuf.backends.cpu.lowering.intrinsics import as_float32s, part, prefetch
-from fastbuf.backends.cpu.lowering.jit import kernel
+from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import struct_at, viewer
 
 HEADER_SIZE = ctypes.sizeof(Header)
@@ -70,7 +70,7 @@ def has_next(header: Header) -> bool:
     return header.marks & IS_PLACEHOLDER == 0
 
 
-@kernel
+@inlined
 def return_goes_on(header: Header, later: Header) -> bool:
     """Whether a return takes in the env's next step. A placeholder's helps only if it is terminated."""
     if not header.terminated | header.marks | later.marks:  # as for most steps
