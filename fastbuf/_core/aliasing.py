@@ -64,13 +64,13 @@ def is_mutable(value: Any) -> bool:
 def _same_memory(a: Any, b: Any) -> bool:
     if a is b:
         return True
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):  # neighbouring rows of one array overlap too
+        return np.may_share_memory(a, b) and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
     if hasattr(a, "edge_links") and hasattr(b, "edge_links"):
         return all(map(_same_memory, (a.nodes, a.edges, a.edge_links), (b.nodes, b.edges, b.edge_links)))
     if type(a) is type(b) is list:  # of one array for each env
         pairs = zip(a, b, strict=False)
         return len(a) == len(b) > 0 and all(is_mutable(x) and _same_memory(x, y) for x, y in pairs)
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):  # neighbouring rows of one array overlap too
-        return np.may_share_memory(a, b) and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
     return 0 != _address(a) == _address(b)
 
 

@@ -6,7 +6,6 @@ instructions.
 """
 
 from fastbuf._storage.layout import (
-    CACHE_LINE,
     ENV_IDS,
     IS_PLACEHOLDER,
     IS_TRUNCATED,
@@ -34,7 +33,6 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     copy_rows,
     differing,
     part,
-    prefetch_to_write,
     release_gil,
     restore_gil,
     stay_scalar,
@@ -47,7 +45,6 @@ from fastbuf.backends.cpu.rows import (
     header_of,
     history_of,
     pool_entry,
-    prefetch_bytes,
     row_of,
     state_at,
 )
@@ -62,8 +59,7 @@ LONG_CALL_BYTES = 1 << 19
 
 _SKIPPED = -1
 # Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
-_RUN_ROWS, _RUN_BYTES = 32, 2048
-_AHEAD_BYTES = 4096
+_RUN_ROWS, _RUN_BYTES = 32, 1024
 
 
 @struct
@@ -257,7 +253,7 @@ def write_rows(
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
     stay_scalar()
     id_, i, size = s.count, 0, s.row_size
-    most = min(_RUN_BYTES // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
+    most = min((_RUN_BYTES << one_env) // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
     while i < len(plans):
         env = plans[i].env
         if env == _SKIPPED:
@@ -268,16 +264,12 @@ def write_rows(
             sources, plans, i, min(most, s.capacity - row if row >= 0 else s.oldest - id_), one_env
         )
         if len(s.obs):
-            ahead = row * size + _AHEAD_BYTES
-            for at in range(ahead, ahead + min(count * size, _AHEAD_BYTES), CACHE_LINE):
-                prefetch_to_write(s.rows, at)
             _link_steps(s, sources, part(plans, i, count), i, id_, row, one_env)
         if row >= 0:
             for k in range(len(s.obs) + len(s.plain)):
                 leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
                 source, target = sources[leaf.column], _from(s.rows, row * size + leaf.offset)
                 values = _from(source.data, i * source.stride)
-                _ask_for_run(source, i + count, count)
                 if len(leaf.terms):
                     _copy_oldest_readings(leaf, target, size, values, source.stride, count)
                 else:
@@ -289,21 +281,16 @@ def write_rows(
                 source = sources[leaf.next_column]
                 target = _from(s.head_obs, env * s.obs_size + leaf.obs_offset)
                 values = _from(source.data, first * source.stride)
-                _ask_for_run(source, i + count, count)
                 copy_rows(target, s.obs_size, values, source.stride, leaf.size, i + count - first)
         id_ += count
         i += count
     id_, s.count = s.count, id_
-    for i in range(len(ids)):
+    every = s.count - id_ == len(ids)
+    for i in range(len(ids) if every else 0):
+        ids[i] = id_ + i
+    for i in range(0 if every else len(ids)):
         added = plans[i].env != _SKIPPED
         ids[i], id_ = id_ if added else -1, id_ + added
-
-
-@kernel
-def _ask_for_run(source: HostInput, first: int, count: int) -> None:
-    """The hardware does not foresee the next run of an input, since several take turns."""
-    start = first * source.stride
-    prefetch_bytes(source.data, start, min(count * source.stride, len(source.data) - start, _AHEAD_BYTES))
 
 
 @kernel

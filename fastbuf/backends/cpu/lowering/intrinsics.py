@@ -31,7 +31,8 @@ I32 = ir.IntType(32)
 # Up to this size a few inline moves beat a call to the C library.
 _INLINE_BYTES = 256
 _WIDEST = 32
-# The rows that a gather takes through each of its stages at a time.
+_AHEAD_BYTES = 2048
+# The rows that a kernel takes through each of its stages at a time.
 BLOCK = 16
 
 as_flags = viewer(Flag)
@@ -105,8 +106,18 @@ def _wide(builder: IRBuilder, pointer: Value, offset: Value, width: int) -> Valu
     return builder.bitcast(builder.gep(pointer, [offset]), word.as_pointer())
 
 
-def _move(builder: IRBuilder, target: Value, source: Value, size: Value, cover: Cover) -> None:
+def _prefetch(builder: IRBuilder, pointer: Value, for_writing: bool) -> None:
+    """It never faults, so it may lie beyond any span."""
+    into_every_cache, data = I32(3), I32(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), into_every_cache, data)
+
+
+def _move(
+    builder: IRBuilder, target: Value, source: Value, size: Value, cover: Cover, ahead: int = 0
+) -> None:
     def piece(offset: Value, width: int) -> None:
+        if ahead and width >= 16:
+            _prefetch(builder, builder.gep(target, [builder.add(offset, I64(ahead))]), True)
         value = builder.load(_wide(builder, source, offset, width), align=1)
         builder.store(value, _wide(builder, target, offset, width), align=1)
 
@@ -156,11 +167,12 @@ def copy_rows(
     size: Value,
     count: Value,
 ) -> None:
-    """Copy `count` evenly spaced values of `size` bytes."""
+    """Copy `count` evenly spaced values of `size` bytes, and ask for the target's next lines meanwhile."""
 
     def copy_one(index: Value, cover: Cover) -> None:
         row = target.pointer_to(builder.mul(index, target_stride), size)
-        _move(builder, row, source.pointer_to(builder.mul(index, source_stride), size), size, cover)
+        value = source.pointer_to(builder.mul(index, source_stride), size)
+        _move(builder, row, value, size, cover, _AHEAD_BYTES)
 
     _loop_by_size(builder, size, count, copy_one)
 
@@ -204,11 +216,8 @@ def differing(
 def _prefetcher(for_writing: bool) -> Callable[[object, int], None]:
     @Intrinsic[[object, int], None]()
     def ask(builder: IRBuilder, span: SpanValue, index: Value) -> None:
-        into_every_cache, data = I32(3), I32(1)
-        hints = (I32(int(for_writing)), into_every_cache, data)
-        # A prefetch never faults, so it may lie beyond the span.
-        pointer = builder.gep(span.address, [builder.mul(index, I64(span.type.item_size))])
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+        offset = builder.mul(index, I64(span.type.item_size))
+        _prefetch(builder, builder.gep(span.address, [offset]), for_writing)
 
     return ask
 
