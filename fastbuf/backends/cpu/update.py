@@ -64,19 +64,20 @@ def _update_fields(s: State, sources: Span[HostInput], ids: Span[int]) -> None:
 def _update_priorities(s: State, intake: Intake, ids: Span[int], source: HostInput) -> None:
     tree, leaves, largest = s.tree, masses(s.tree), 0.0
     for first in range(0, len(ids), len(intake.nodes)):
-        held = 0
-        for i in range(first, min(first + len(intake.nodes), len(ids))):
+        held, stop = 0, min(first + len(intake.nodes), len(ids))
+        for i in range(first, stop):  # the masses are worked out while their places arrive
             if ids[i] >= s.oldest:
                 row = row_of(s, ids[i])
                 prefetch(tree.priorities, row)
                 prefetch(leaves, row)
                 intake.nodes[held] = row
-                intake.numbers[held] = priority_of(source, i)
-                largest = max(largest, intake.numbers[held])
+                intake.numbers[i - first] = mass_of(s, priority_of(source, i))
                 held += 1
-        for k in range(held):
-            tree.priorities[intake.nodes[k]] = intake.numbers[k]
-            leaves[intake.nodes[k]] = mass_of(s, intake.numbers[k])
+        for i in range(first, stop):
+            if ids[i] >= s.oldest:
+                row, priority = row_of(s, ids[i]), priority_of(source, i)
+                tree.priorities[row], leaves[row] = priority, intake.numbers[i - first]
+                largest = max(largest, priority)
         refresh_leaves(tree, part(intake.nodes, 0, held))
     if largest > s.max_priority:
         for i in range(len(ids)):  # read back, because a duplicate that lost was never stored
