@@ -1,6 +1,5 @@
 """The calls that are timed. Each function turns a full buffer into a `Job`."""
 
-import ctypes
 from itertools import cycle, repeat
 
 import numpy as np
@@ -100,33 +99,6 @@ def copy(setup, size, source_bytes=0):
     sources = np.ones((max(1, source_bytes // batch_bytes), batch_bytes), np.uint8)
     target = np.empty(batch_bytes, np.uint8)
     return Job(lambda source: np.copyto(target, source), cycle(sources))
-
-
-def compare_and_copy(setup, cached=False):
-    """The limit for one thread that stores each observation once, and checks that it may.
-
-    It compares `obs` with the last `next_obs`, keeps the new one, and appends `obs` and the action. Each of
-    those is one call of the C library. It writes no links, rewards or flags.
-    """
-    steps, ring = (
-        single_steps(setup),
-        np.ones((setup.length, 2, setup.num_envs, *setup.obs_space.shape), np.float32),
-    )
-    steps = [steps[0], steps[1]._replace(next_obs=steps[0].obs.copy())] if cached else steps
-    head, rows, memcmp = steps[0].obs.copy(), cycle(ring), ctypes.CDLL(None).memcmp
-    memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-
-    def call(step):
-        row = next(rows)
-        memcmp(head.ctypes.data, step.obs.ctypes.data, head.nbytes)
-        row[0], row[1].reshape(-1)[: step.action.size], head[:] = (
-            step.obs,
-            step.action.reshape(-1),
-            step.next_obs,
-        )
-
-    # Without resets, which would end the comparison early.
-    return Job(call, cycle([step._replace(obs=steps[t - 1].next_obs.copy()) for t, step in enumerate(steps)]))
 
 
 def check_sample(buffer, size=256):

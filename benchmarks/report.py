@@ -17,7 +17,7 @@ CHART = "performance.png"
 TIMES = "\N{MULTIPLICATION SIGN}"
 LABELS = {
     "cold-copy": "cold copy",
-    "compare": "compare and copy",
+    "ideal": "ideal C",
     "bare-env": "bare env",
     "at-1M": "fastbuf at 1M rows",
     "plain": "the plain way",

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from fastbuf.samplers import Distinct, Recent
 
-from . import agents, episodes, fresh, jobs, loops
+from . import agents, episodes, fresh, ideal, jobs, loops
 from .contenders import CONTENDERS, full_buffer
 from .contenders.fastbuf import five_fields
 from .data import Setup
@@ -53,6 +53,8 @@ def sample(name, title, setup, size, targets=Work.targets, reuse=False, **option
         "copy": partial(jobs.copy, size=size),
         "cold-copy": partial(jobs.copy, size=size, source_bytes=256 << 20),
     }
+    if targets != Work.targets:
+        references["ideal"] = partial(ideal.sample, size=size)
     job = partial(jobs.sample, size=size, reuse=reuse)
     return Work(name, title, setup, job, targets, references=references, **options)
 
@@ -60,7 +62,8 @@ def sample(name, title, setup, size, targets=Work.targets, reuse=False, **option
 def prioritized(size, ratio):
     title = f"prioritized sample + update {size}, 17 + 6 floats"
     job = partial(jobs.sample_prioritized, size=size)
-    return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio, LIBRARY), headline=True)
+    options = {"references": {"ideal": partial(ideal.prioritized, size=size)}, "headline": True}
+    return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio, LIBRARY), **options)
 
 
 def large(name, title, size, **options):
@@ -79,7 +82,7 @@ def add_envs(count, cached=False, **options):
     name, title = f"add_{count}_envs", f"add, {count} envs, 48 + 12 floats"
     if cached:
         name, title = f"cached_{count}_envs", "the same, from inputs in the cache"
-    references = {"compare": partial(jobs.compare_and_copy, cached=cached)} if count > 1000 else {}
+    references = {} if cached else {"ideal": ideal.add}
     job = partial(jobs.add, cached=cached)
     return Work(name, title, WIDE.but(num_envs=count), job, references=references, **options)
 
@@ -249,7 +252,14 @@ SECTIONS = {
     "What users pass": [
         Work("add_float64", "add, float64 observations", SMALL, partial(jobs.add, form=jobs.as_float64)),
         Work("add_tensors", "add, torch tensors", SMALL, jobs.add_tensors),
-        Work("extend_1000", "extend by 1000 steps", SMALL, jobs.extend, headline=True),
+        Work(
+            "extend_1000",
+            "extend by 1000 steps",
+            SMALL,
+            jobs.extend,
+            references={"ideal": ideal.add},
+            headline=True,
+        ),
         Work(
             "extend_uncached",
             "the same, from inputs not in the cache",
@@ -293,6 +303,7 @@ SECTIONS = {
             partial(agents.fast_td3, size=32_768),
             NumPy=partial(agents.n_step_by_hand, size=32_768, library=np),
             torch=partial(agents.n_step_by_hand, size=32_768, library=torch),
+            ideal=partial(ideal.sample, size=32_768),
         ),
         agent(
             "drq",
@@ -301,6 +312,7 @@ SECTIONS = {
             2,
             partial(agents.drq, size=256),
             NumPy=partial(agents.n_step_by_hand, size=256, library=np),
+            ideal=partial(ideal.sample, size=256),
         ),
         agent(
             "td_mpc",
@@ -318,8 +330,24 @@ SECTIONS = {
             agents.diffusion,
             NumPy=agents.diffusion_by_hand,
         ),
-        agent("qmix", "QMIX: 32 episodes of 100 steps", SHORT, 1, agents.qmix, NumPy=agents.qmix_by_hand),
-        agent("ogbench", "OGBench: 1024 with goals", SMALL, 2, agents.ogbench, NumPy=agents.ogbench_by_hand),
+        agent(
+            "qmix",
+            "QMIX: 32 episodes of 100 steps",
+            SHORT,
+            1,
+            agents.qmix,
+            NumPy=agents.qmix_by_hand,
+            ideal=partial(ideal.episodes, count=32),
+        ),
+        agent(
+            "ogbench",
+            "OGBench: 1024 with goals",
+            SMALL,
+            2,
+            agents.ogbench,
+            NumPy=agents.ogbench_by_hand,
+            ideal=partial(ideal.with_goals, size=1024),
+        ),
     ],
     "Ways of reading, against the plain way": [
         option("recent_256", "`Recent(100_000)`; `sample(256)`", SMALL, RECENT, ("within", 2), reading()),
