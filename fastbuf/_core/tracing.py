@@ -17,6 +17,7 @@ import numpy as np
 
 from fastbuf._delivery import to_jax
 from fastbuf._storage.schema import Schema
+from fastbuf._util.untraced import is_recorded, refuse_recording
 from fastbuf.arrays import Array, as_array
 
 if TYPE_CHECKING:
@@ -37,25 +38,6 @@ def is_compiling() -> bool:
     return (torch := modules.get("torch")) is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
-def _is_recorded() -> bool:
-    """Whether `torch.jit.trace` or a non-strict `torch.export` is running this thread's code."""
-    if (torch := modules.get("torch")) is None:
-        return False
-    # The flag is the whole process's, but only the thread that exports has fake tensors.
-    return torch._C._is_tracing() or (
-        getattr(torch.compiler, "_is_compiling_flag", True)
-        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    )
-
-
-def refuse_recording() -> None:
-    if _is_recorded():
-        raise RuntimeError(
-            "A buffer cannot be used under torch.jit.trace or a non-strict torch.export, which would make "
-            "the call once and keep its result for ever. Make it outside, or use torch.compile."
-        )
-
-
 def refuse() -> None:
     """Before a call that a trace would make only once."""
     refuse_recording()
@@ -63,7 +45,7 @@ def refuse() -> None:
 
 
 def _is_traced() -> bool:
-    if "torch" in modules and (is_compiling() or _is_recorded()):
+    if "torch" in modules and (is_compiling() or is_recorded()):
         return True
     return "jax" in modules and to_jax.is_tracing()
 
@@ -75,7 +57,7 @@ def _quick_detector(torch: ModuleType) -> Callable[[], bool]:
     is_dynamo_compiling = compiler.is_dynamo_compiling
 
     def is_traced() -> bool:
-        if is_dynamo_compiling() or is_jit_tracing() or (compiler._is_compiling_flag and _is_recorded()):
+        if is_dynamo_compiling() or is_jit_tracing() or (compiler._is_compiling_flag and is_recorded()):
             return True
         return "jax" in modules and to_jax.is_tracing()
 

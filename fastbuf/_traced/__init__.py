@@ -8,8 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from fastbuf._core.tracing import Handle, is_compiling, refuse_recording
+from fastbuf._core.tracing import Handle, is_compiling
 from fastbuf._storage.batches import WINDOW_OPTIONS
+from fastbuf._util.untraced import refuse_recording
 from fastbuf.batch import Batch
 
 

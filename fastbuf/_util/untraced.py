@@ -1,4 +1,4 @@
-"""Keep `torch.compile` out of a function, without importing torch."""
+"""Keep torch's tracers out of a function, without importing torch."""
 
 import contextlib
 import functools
@@ -20,6 +20,25 @@ def untraced(function: F) -> F:
 @functools.cache
 def _disabled(function: Callable[..., Any]) -> Any:
     return sys.modules["torch"].compiler.disable(function)
+
+
+def is_recorded() -> bool:
+    """Whether `torch.jit.trace` or a non-strict `torch.export` is running this thread's code."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    # The flag is the whole process's, but only the thread that exports has fake tensors.
+    return torch._C._is_tracing() or (
+        getattr(torch.compiler, "_is_compiling_flag", True)
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
+def refuse_recording() -> None:
+    if is_recorded():
+        raise RuntimeError(
+            "A buffer cannot be used under torch.jit.trace or a non-strict torch.export, which would make "
+            "the call once and keep its result for ever. Make it outside, or use torch.compile."
+        )
 
 
 C = TypeVar("C", bound=type)
