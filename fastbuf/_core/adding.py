@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 def add_watched(core: Core[Schema], values: Columns, rows: int | None) -> Any:
     """An early add, one whose obs is its next_obs, or one that is due for a review."""
+    core.refuse_tracing()
     shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
     with core.lock:
         aliased = _checked(core, values, shape, env)

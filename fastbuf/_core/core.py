@@ -145,6 +145,7 @@ class Core(Source[S]):
     # Reading
 
     def sample_plain(self, rows: int, beta: object, out: Batch | None) -> Batch:
+        tracing.refuse_redrawing()
         if self.seeding.due or self.copy_flag:
             self.refuse_stale()
             self.settle_seed()

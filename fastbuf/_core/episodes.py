@@ -9,6 +9,7 @@ import numpy as np
 
 from fastbuf._core.columns import on_host
 from fastbuf._core.core import Core
+from fastbuf._core.tracing import refuse_redrawing
 from fastbuf._read.protocol import MANY_DRAWS
 from fastbuf._storage.schema import Steps
 from fastbuf._storage.structs import Head
@@ -106,6 +107,7 @@ class EpisodeTable:
 
         During a large draw, `check_length` gets the longest so far, and may refuse.
         """
+        refuse_redrawing()
         start, unfit = self._incomplete(core)
         count, group = self._size - start - len(unfit), shape[-1]
         if not count:

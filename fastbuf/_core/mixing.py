@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastbuf._core import tracing
 from fastbuf._core.core import Core
 from fastbuf._core.source import Source
 from fastbuf._delivery.handoff import Handoff, is_host
@@ -110,6 +111,7 @@ class Mixer:
         n_step: object,
         out: Batch | None,
     ) -> Batch:
+        tracing.refuse_redrawing()
         if self._needs_host and self._has_cupy:
             for part in self.parts:
                 part.source.refuse_capture(f"A mix with {self._needs_host}")

@@ -80,7 +80,11 @@ class Source(ABC, Generic[S]):
         """`prepare` must not refer to this source, or only the garbage collector could free its memory."""
         self._planner = Planner(self.layout, self.schema, self.batch.narrow, prepare, self.lock)
         self.plain, self.device = plain, plain.handoff.device
-        self.tracing, self.tracing_add = tracing.detector(), tracing.add_detector(self.place.output)
+        plain_cpu = self.place.backend == "numba" and not self.layout.varying
+        self.tracing, self.tracing_add = (
+            tracing.detector(),
+            tracing.add_detector(self.place.output, plain_cpu),
+        )
 
     # Reading
 
@@ -141,6 +145,7 @@ class Source(ABC, Generic[S]):
         step: GoalStep | None,
     ) -> Request:
         """Needs the lock. The user's own sampler runs here. Any other choice is left to the backend."""
+        tracing.refuse_redrawing()
         steps = self.read_n_step(n_step)
         if self.seeding.due:
             self.settle_seed()

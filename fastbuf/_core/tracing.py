@@ -69,11 +69,23 @@ def detector() -> Callable[[], bool]:
     return _quick_detector(torch) if (torch := modules.get("torch")) else _is_traced
 
 
-def add_detector(output: str) -> Callable[[], bool]:
-    """Likewise for `add`, which looks for fewer tracers: all would cost it 10%, or 30% beside JAX."""
-    if output == "torch":
-        return modules["torch"].compiler.is_dynamo_compiling  # type: ignore[no-any-return]
-    return detector() if output == "jax" else is_compiling
+def add_detector(output: str, plain_cpu: bool) -> Callable[[], bool]:
+    """Likewise for `add`. Looking for all tracers would cost the CPU's 10%, or 30% beside JAX.
+
+    Its store looks for the others itself, once it finds a value that is neither NumPy's nor Python's.
+    """
+    if output == "jax" or not plain_cpu:
+        return detector()
+    return modules["torch"].compiler.is_dynamo_compiling if output == "torch" else is_compiling
+
+
+def refuse_redrawing() -> None:
+    """Before a draw. `torch.utils.checkpoint` restores torch's generators, but cannot know of a buffer's."""
+    if (torch := modules.get("torch")) is not None and torch._C._current_graph_task_id() != -1:
+        raise RuntimeError(
+            "A buffer cannot draw in a backward pass: under torch.utils.checkpoint, the gradient would be "
+            "another batch's. Draw outside the checkpointed function or the hook, and pass the batch in."
+        )
 
 
 class Handle:

@@ -367,11 +367,62 @@ def test_torchs_other_tracers_are_refused(torch, recorder, output):
     RECORDERS[recorder](torch, in_another_thread)
 
 
-def test_an_export_cannot_add_its_input(in_torch, torch):
-    buffer = plain(in_torch)
-    with pytest.raises(ValueError, match="x cannot be read"):
-        RECORDERS["export"](torch, lambda x: (buffer.add(x=x.sum()), x + 1)[1])
-    assert len(buffer) == 1
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*is deprecated")
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_torchs_other_tracers_cannot_add_their_values(torch, backend, recorder, output):
+    steps = make_replay(backend, 999, Field((2,)), output=output)
+    records = fastbuf.Buffer(9, {"x": Field((2,))}, backend=backend, output=output)
+    cases = [
+        (steps, lambda x: steps.add(x, 0, 0, x + 1, False)),
+        (steps, lambda x: steps.add(np.zeros(2, "f4"), 0, x.sum(), np.ones(2, "f4"), False)),
+        (records, lambda x: records.add(x=x)),
+    ]
+    if backend == "numba":
+        lists = fastbuf.Buffer(9, {"x": fastbuf.Field((None,))}, output=output)
+        cases.append((lists, lambda x: lists.add(x=x)))
+    for buffer, add in cases:
+        for _ in range(2):  # the first adds take another way than later ones
+            added = buffer.stats()["added"]
+            with pytest.raises(RuntimeError, match=r"or use torch\.compile"):
+                RECORDERS[recorder](torch, lambda x, add=add: (add(x), x + 1)[1])
+            assert buffer.stats()["added"] == added
+            for _ in range(150):
+                add(torch.zeros(2))
+
+
+DRAWS = {
+    "sample": lambda buffer: buffer.sample(3),
+    "sampler": lambda buffer: buffer.sample(3, sampler=lambda *_: [3, 4, 5]),
+    "sequences": lambda buffer: buffer.sample_sequences(3, 1),
+    "episodes": lambda buffer: buffer.sample_episodes(3, replace=True, max_length=1),
+    "goals": lambda buffer: fastbuf.Goals(buffer).sample(3),
+    "mix": lambda buffer: Mix([(buffer, 1)]).sample(3),
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_an_eager_draw_is_never_made_again_for_a_gradient(torch, draw, reentrant):
+    def gradient(read):
+        scale = torch.ones(3, requires_grad=True)
+        loss = checkpoint(
+            lambda s: ((read().reward.flatten() * s) ** 2).sum(), scale, use_reentrant=reentrant
+        )
+        loss.backward()
+        return listed(scale.grad)
+
+    checkpoint = import_module("torch.utils.checkpoint").checkpoint
+    buffer, twin = (walked(SimpleNamespace(output="torch")) for _ in range(2))
+    buffer.end_episode()
+    twin.end_episode()
+    with pytest.raises(RuntimeError, match="cannot draw in a backward pass"):
+        gradient(lambda: DRAWS[draw](buffer))
+    first = DRAWS[draw](twin)
+    assert_alike(buffer, twin)
+    assert gradient(lambda: buffer.get(first.ids, n_step=1)) == listed(
+        2 * twin.get(first.ids, n_step=1).reward.flatten() ** 2
+    )
 
 
 def test_a_strict_export_draws_at_every_run(in_torch, torch):

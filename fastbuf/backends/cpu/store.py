@@ -18,6 +18,7 @@ from fastbuf._storage.protocol import Columns, Counters, Generator
 from fastbuf._storage.state import counters_of, new_state, table
 from fastbuf._storage.structs import Head, Span, State
 from fastbuf._util.host_memory import check_fits, check_growth
+from fastbuf._util.untraced import refuse_recording
 from fastbuf.arrays import Array, Shape, is_tensor
 from fastbuf.backends.cpu import ring, update
 from fastbuf.backends.cpu.allocation import HostMemory
@@ -102,6 +103,7 @@ class CpuStore:
 
     def _add_again(self, result: int, given: Columns, ids: Array, shape: Shape, env: int) -> int:
         """Remove whatever kept the kernel from adding, by the quickest remedy that works."""
+        refuse_recording()  # every tensor comes this way
         values, described, declines = given, False, 0
         while result in (DECLINED, NEEDS_PAGES):
             if result == NEEDS_PAGES:
