@@ -285,14 +285,14 @@ class CpuReader:
 
     def pick(self, window: Window | None, shape: Shape, how: Pick) -> Array:
         seed, newest, envs, distinct, per_env, half_life = how
-        ids, tracks = np.empty(shape, np.int64), 0
+        ids = np.empty(shape, np.int64)
         if per_env:
             envs = envs_in_blocks(shape, self.layout.envs)
-        starts = self.index((*rule, False)) if window and (rule := window.rule) else 0
-        if envs is not None:
+        elif envs is not None:
             envs = inputs.read_integers("env_ids", envs)
             inputs.check_envs(envs, self.layout.envs, distinct=False)
-            tracks = self.index(OF_TRACKS)
+        starts = self.index((*rule, False)) if window and (rule := window.rule) else 0
+        tracks = 0 if envs is None else self.index(OF_TRACKS)
         if half_life:
             failed = compiled(decay.pick_decayed)(self.state, ids, starts, half_life, seed)
         elif distinct or (starts and not newest and not tracks):
