@@ -9,6 +9,7 @@ import numpy as np
 from typing_extensions import Self
 
 from fastbuf._core import Core
+from fastbuf._core.tracing import refuse_redrawing
 from fastbuf._read import requests
 from fastbuf._read.protocol import ReadPlan
 from fastbuf._storage.schema import Records, Schema
@@ -56,6 +57,7 @@ class BaseBuffer(ReadableBuffer):
         core, shape = self._core, requests.read_shape(batch_size)
         shuffle, drop_last = options.flag("shuffle", shuffle), options.flag("drop_last", drop_last)
         plan, n_step = core.plan(fields), None if n_step is None else core.read_n_step(n_step)
+        refuse_redrawing()
         with core.lock:
             held = core.held()
             seed = core.random_words() if shuffle else None
@@ -70,6 +72,7 @@ class BaseBuffer(ReadableBuffer):
         core, rows = self._core, math.prod(shape)
         while True:
             core.refuse_tracing()
+            refuse_redrawing()
             with core.lock:
                 oldest, window = core.held().start, rows
                 while len(held := np.flatnonzero(order[:window] >= oldest)) < rows and window < len(order):

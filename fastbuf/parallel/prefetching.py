@@ -127,6 +127,7 @@ class Prefetcher(Generic[T]):
 
     def __next__(self) -> T:
         tracing.refuse()
+        tracing.refuse_redrawing()
         return self._worker.take()
 
     def close(self) -> None:

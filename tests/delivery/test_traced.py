@@ -398,6 +398,7 @@ DRAWS = {
     "episodes": lambda buffer: buffer.sample_episodes(3, replace=True, max_length=1),
     "goals": lambda buffer: fastbuf.Goals(buffer).sample(3),
     "mix": lambda buffer: Mix([(buffer, 1)]).sample(3),
+    "epoch": lambda buffer: next(buffer.epoch(3)),
 }
 
 
@@ -423,6 +424,17 @@ def test_an_eager_draw_is_never_made_again_for_a_gradient(torch, draw, reentrant
     assert gradient(lambda: buffer.get(first.ids, n_step=1)) == listed(
         2 * twin.get(first.ids, n_step=1).reward.flatten() ** 2
     )
+
+
+@pytest.mark.parametrize("source", ["epoch", "prefetch"])
+def test_an_iterator_does_not_move_on_for_a_gradient(torch, source):
+    buffer, scale = walked(SimpleNamespace(output="torch")), torch.ones(2, requires_grad=True)
+    batches = buffer.epoch(2) if source == "epoch" else fastbuf.prefetch(buffer, 2)
+    checkpoint = import_module("torch.utils.checkpoint").checkpoint
+    loss = checkpoint(lambda s: ((next(batches).reward * s) ** 2).sum(), scale, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="cannot draw in a backward pass"):
+        loss.backward()
+    batches.close()
 
 
 def test_a_strict_export_draws_at_every_run(in_torch, torch):
