@@ -32,6 +32,7 @@ from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import listing
 
 _SPLIT_GROUPS = ("mask", "splits")
+_SEARCHED_LEVELS = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,16 @@ class EpisodeGroups:
     tree: Callable[[str], Tree]
     keys: Callable[[str], Sequence[object]]  # the top-level names of its tree, without opening any
     column: Callable[[str, str], Column | None]  # one array of its tree, by name
+
+
+class _Model(NamedTuple):
+    """The first episode that has a set of names."""
+
+    label: str
+    found: dict[str, NestedNames]
+    obs: str  # this and `action` are arrays whose rows are counted
+    action: str
+    groups: dict[str, set[object]]  # what each group in its observations and actions holds
 
 
 class _Episode(NamedTuple):
@@ -85,16 +96,35 @@ def is_group(root: Tree, path: str) -> bool:
     return hdf5.has_group(root, path) if is_hdf5(root) else children(find(root, path)) is not None
 
 
-def in_groups(root: Tree, paths: Sequence[str], split: str | None) -> EpisodeGroups:
-    """The episodes in these groups, or those that `root` lists under the name `split`."""
-    if split is not None:
-        paths = _of_split(root, paths, split)
+def in_groups(root: Tree, paths: Sequence[str], request: LoadOptions) -> EpisodeGroups:
+    """The episodes in these groups, or those that `root` lists under the name of the split."""
+    if request.split is not None:
+        paths = _of_split(root, paths, request.split)
+    elif request.episodes is None and (other := next(_other_episodes(root, {*paths}, request), None)):
+        own, both = re.sub(r"\d+$", "*", paths[0]), "/".join("*" * len(other.split("/")))
+        raise ValueError(
+            f"The group {other!r} holds steps too, but is not named like {paths[0]!r}. Pass "
+            f"episodes={own!r} to leave it out, or a pattern for all that you want, such as {both!r}."
+        )
     return EpisodeGroups(
         paths,
         lambda path: children(find(root, path)) or {},
         partial(keys_at, root),
         lambda path, name: column_at(root, f"{path}/{name}", name),
     )
+
+
+def _other_episodes(root: Tree, chosen: set[str], request: LoadOptions) -> Iterator[str]:
+    """The groups with actions that are not chosen, and are numbered or lie beside those that are."""
+    homes, folders = {path.rpartition("/")[0] for path in chosen}, [""]
+    named = {name.strip("/").partition("/")[0] for name in leaves_of(request.keys.get("action") or ())}
+    for _ in range(_SEARCHED_LEVELS):
+        inside = (f"{folder}/{key}".lstrip("/") for folder in folders for key in keys_at(root, folder))
+        folders = [path for path in inside if path not in chosen and is_group(root, path)]
+        for path in folders:
+            has_actions = any(k in named or names.role_of(str(k)) == "action" for k in keys_at(root, path))
+            if has_actions and (path[-1].isdigit() or path.rpartition("/")[0] in homes):
+                yield path
 
 
 def _of_split(root: Tree, paths: Sequence[str], split: str) -> list[str]:
@@ -148,30 +178,61 @@ def _survey(
 ) -> Iterator[_Episode]:
     """The episodes that have steps."""
     request = replace(request, extras={})
-    # For each set of names: an array of actions and one of observations, whose rows are counted.
-    probes: dict[frozenset[object], list[str]] = {}
+    models: dict[frozenset[object], _Model] = {}
     for label in episodes.labels:
         advance(1)
         keys = frozenset(episodes.keys(label))
-        if keys not in probes:
+        if keys not in models:
             tree = dict(episodes.tree(label).items())
             if _is_unused(tree, request):
                 continue
-            questions = Questions()
-            found = roles.resolve_names(replace(like, tree=tree, ends=np.zeros(0, int)), request, questions)
-            if not {"obs", "action"} <= found.keys():
-                raise ValueError(questions.message(f"The episode {label!r}", tree))
-            wanted = ["action"] if "next_obs" in found else ["action", "obs"]
-            probes[keys] = [_first_leaf(tree, found[role]) for role in wanted]
-        steps, *obs = (_column(episodes, label, name, rows=True).rows for name in probes[keys])
-        spare = obs[0] - steps if obs else 0
-        if steps and spare not in (0, 1):
+            models[keys] = _model(episodes, label, replace(like, tree=tree, ends=np.zeros(0, int)), request)
+            _check_roles(next(iter(models.values())), models[keys])
+        model = models[keys]
+        steps, has_next = _column(episodes, label, model.action, rows=True).rows, "next_obs" in model.found
+        obs = steps if steps and has_next else _column(episodes, label, model.obs, rows=True).rows
+        if obs - steps not in (0, 1):
             raise ValueError(
-                f"The episode {label!r} has {obs[0]:,} observations for {steps:,} actions: expected as many, "
+                f"The episode {label!r} has {obs:,} observations for {steps:,} actions: expected as many, "
                 "or one more. Repair or remove it, or choose the others with episodes=."
             )
+        for group, parts in model.groups.items() if steps else ():
+            if more := [f"{group}/{key}" for key in episodes.keys(f"{label}/{group}") if key not in parts]:
+                raise ValueError(_lacks(model.label, more[0]))
         if steps:
-            yield _Episode(label, keys, steps, spare if obs else None)
+            yield _Episode(label, keys, steps, None if has_next else obs - steps)
+
+
+def _model(episodes: EpisodeGroups, label: str, table: Table, request: LoadOptions) -> _Model:
+    tree, questions = table.tree, Questions()
+    for role in table.roles:
+        for name in leaves_of(request.keys.get(role) or ()):
+            if find(tree, name) is None:
+                raise ValueError(_lacks(label, name))
+    found = roles.resolve_names(table, request, questions)
+    if not {"obs", "action"} <= found.keys():
+        raise ValueError(questions.message(f"The episode {label!r}", tree))
+    groups = {}
+    for name in leaves_of((found["obs"], found["action"])):
+        for path, _ in leaves_in(find(tree, name), name.strip("/")):
+            while (path := path.rpartition("/")[0]) not in groups and len(path) >= len(name.strip("/")):
+                groups[path] = {*episodes.keys(f"{label}/{path}")}
+    return _Model(label, found, _first_leaf(tree, found["obs"]), _first_leaf(tree, found["action"]), groups)
+
+
+def _check_roles(first: _Model, other: _Model) -> None:
+    """Rewards or flags that only some episodes have would be zeros in the rest."""
+    for role in ("reward", *names.FLAGS):
+        if (role in first.found) != (role in other.found):
+            has, lacks = (first, other) if role in first.found else (other, first)
+            raise ValueError(_lacks(lacks.label, str(has.found[role])))
+
+
+def _lacks(label: str, name: str) -> str:
+    return (
+        f"The episode {label!r} has no array {name!r}. Name columns that all episodes have with keys=, or "
+        "choose the others with episodes=."
+    )
 
 
 def _is_unused(tree: Tree, request: LoadOptions) -> bool:
@@ -193,10 +254,7 @@ def _first_leaf(tree: Tree, given: NestedNames) -> str:
 def _column(episodes: EpisodeGroups, label: str, name: str, rows: bool = False) -> Column:
     column = episodes.column(label, name)
     if column is None or (rows and not column.shape):
-        raise ValueError(
-            f"The episode {label!r} has no array {name!r}. Name columns that all episodes have with keys=, "
-            "or choose the others with episodes=."
-        )
+        raise ValueError(_lacks(label, name))
     return column
 
 

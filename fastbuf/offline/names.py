@@ -18,14 +18,16 @@ INFO_GROUPS = ("infos", "info")
 RING = ("size", "cursor")
 FLAGS = ("terminated", "truncated", "done", "mask")
 
+PRIME = "['\N{PRIME}\N{RIGHT SINGLE QUOTATION MARK}]"
+_PRIMED = re.compile(rf"^([a-z]+){PRIME}(?![a-z])")
 _OBS_FAMILIES = ("obs obses observation", "state s")
 _NEXT_PATTERNS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
 
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
-    """A name without letter case or punctuation."""
-    return re.sub(r"[\W_]", "", name.lower())
+    """A name without letter case or punctuation, but for the prime of `s'`."""
+    return re.sub(r"[\W_]", "", _PRIMED.sub(r"\1prime", name.lower()))
 
 
 def _spellings(words: str) -> frozenset[str]:
@@ -48,7 +50,10 @@ _ROLES: dict[str, list[Collection[str]]] = {
     "action": [_spellings("action act ac"), {"a"}],
     "reward": [_spellings("reward rew"), {"r", "nextreward"}],
     "terminated": [_spellings("terminal terminated termination term isterminal"), {"isterminated"}],
-    "truncated": [_spellings("timeout truncated truncation trunc timelimittruncated"), {"istruncated"}],
+    "truncated": [
+        _spellings("timeout truncated truncation trunc timelimittruncated"),
+        {"istruncated", "infotimelimittruncated", "infostimelimittruncated"},
+    ],
     "done": [_spellings("done donesfloat islast"), {"d", "nextdone"}, {"episodeterminals"}],
     "mask": [{"masks"}, _spellings("discount"), {"notdonesnomax"}, _spellings("notdone")],
     "start": [_spellings("episodestart isfirst")],
@@ -180,13 +185,15 @@ def _successors(
     """The columns that follow these very observations: `next_state` does not follow `obs` beside `state`."""
     if obs is None:
         return None
+    # `obs.2` is a part, and no next observation, beside an `obs.1` that is not the observation.
+    whole = [n for n in free if not (n.endswith("2") and (first := f"{n[:-1]}1") in tree and first != obs)]
 
     def successor(name: str) -> str | None:
         if find(tree, nested := f"{_as_spelled(tree, 'next')}/{name}") is not None:
             return nested
         top, slash, rest = name.partition("/")
         stems = next((s for s in _ROLES["obs"] if plain(top) in s), {plain(top)})
-        others = unused if re.search(r"\d", top) else free  # a numbered column follows a numbered one
+        others = unused if re.search(r"\d", top) else whole  # a numbered column follows a numbered one
         found = _only("next_obs", _among(others, _next_spellings(stems)), questions)
         return found + slash + rest if found and find(tree, found + slash + rest) is not None else None
 
@@ -199,7 +206,7 @@ def _successors(
             "keys={'next_obs': ...}, or use none with keys={'next_obs': None}."
         )
     others = [name for name in free if role_of(name) == "obs" and name not in leaves_of(obs)]
-    candidates = [] if others else [name for name in free if role_of(name) == "next_obs"]
+    candidates = [] if others else [name for name in whole if role_of(name) == "next_obs"]
     return _only("next_obs", candidates, questions)
 
 

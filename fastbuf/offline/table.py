@@ -9,7 +9,7 @@ from fastbuf._util import options
 from fastbuf._util.host_memory import check_fits, memory_limit
 from fastbuf.fields import Field, Spec
 from fastbuf.nesting import leaves_of, map_leaves
-from fastbuf.offline import alignment, axes, endings, names, rings, roles, vectors
+from fastbuf.offline import alignment, axes, endings, leftovers, names, rings, roles, vectors
 from fastbuf.offline.chunks import HAS_NEXT, read_chunks
 from fastbuf.offline.columns import Column, RoleColumns, tree_of
 from fastbuf.offline.questions import asking
@@ -43,6 +43,8 @@ def read_table(table: Table, description: str, request: LoadOptions) -> DatasetS
         chosen = alignment.choose(table, found, request, questions, inferred)
         if not {"obs", "action"} <= found.keys():
             raise ValueError(questions.message(description, table.tree))
+        if is_plain:
+            leftovers.check(table, found, request, questions)
         if is_plain and chosen != "extra_obs":
             table = rings.written(table, found, request, questions)
         columns = roles.columns_of(table, found, request)

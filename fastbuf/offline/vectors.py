@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, partial
+from itertools import count, takewhile
 
 from fastbuf.offline import views
 from fastbuf.offline.columns import Column, Deferred, Tree, children, column_of, has_rows, readable
-from fastbuf.offline.names import role_of
+from fastbuf.offline.names import PRIME, role_of
 from fastbuf.offline.steps import Table
 from fastbuf.report import listing
 
-_NUMBERED = re.compile(r"(.*?[^\W_])[\W_]*(\d{1,6})\]?")
+_NUMBERED = re.compile(rf"(.*?[^\W_]{PRIME}?)[\W_]*(\d{{1,6}})\]?")
 
 
 def merged(table: Table, keys: Collection[str]) -> Table:
@@ -46,13 +47,19 @@ def merged(table: Table, keys: Collection[str]) -> Table:
     return replace(table, tree={**tree, **added}, known=[*table.known, *(n for s in stems for n in parts[s])])
 
 
+def stem_of(name: str) -> str | None:
+    """The vector that a numbered column would be a part of."""
+    return match[1] if (match := _NUMBERED.fullmatch(name)) else None
+
+
 def _check_not_first(tree: Tree, stem: str, second: str) -> None:
     """pandas names the columns under one heading `obs`, `obs.1` and `obs.2`, which looks like a next one."""
     role, first = role_of(stem), readable(tree[stem], stem)
+    parts = [stem, *takewhile(tree.__contains__, (f"{second[:-1]}{number}" for number in count(1)))]
     if role in ("obs", "action") and first and first.shape and first.is_one_for_each_of(first.rows):
         raise ValueError(
             f"{stem!r} and {second!r} may be parts of one vector. If so, list them all, as in "
-            f"keys={{{role!r}: {[stem, second]}}}. If not, pass keys={{{role!r}: {stem!r}}}."
+            f"keys={{{role!r}: {parts}}}. If not, pass keys={{{role!r}: {stem!r}}}."
         )
 
 

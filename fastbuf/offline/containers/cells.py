@@ -28,7 +28,10 @@ def values(cells: Any, first_row: int, decimal_comma: bool) -> tuple[Array, str]
         )
     cell = cells[good].as_py()
     problem = f"holds {brief(cell)}" if cell else "is empty"
-    return cells.to_numpy(zero_copy_only=False), f"{problem} in row {first_row + good:,} of the data"
+    problem += f" in row {first_row + good:,} of the data"
+    if not decimal_comma and re.fullmatch(r"-?\d+,\d+", cell):
+        problem += " (decimal commas need ';' between the cells)"
+    return cells.to_numpy(zero_copy_only=False), problem
 
 
 def _numbers(cells: Any, shape: Shape, decimal_comma: bool) -> Array | None:

@@ -18,6 +18,7 @@ from fastbuf.report import listing
 
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".pq", ".arrow", ".feather", ".zarr", ".zarr.zip")
 _LOGS = (".csv", ".tsv", ".jsonl", ".ndjson")
+_PACKED = re.compile(r"(.+?)(?=\.)(\.\d+)?(\.(gz|bz2|xz|zst|zip))?", re.IGNORECASE)
 _HIDDEN = (".", "__MACOSX")
 _TENSORDICT = "meta.json"
 
@@ -97,6 +98,7 @@ def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
     for suffixes, also in ((_SUFFIXES, (".npy", ".memmap", "dataset_info.json", *zarr.MARKERS)), (_LOGS, ())):
         found = [path for path in entries if _is_data(path, suffixes)]
         notes = _note_held_out(found)
+        _check_packed(found, entries)
         if not found:
             found = [path for path in entries if path.is_dir() and files_in(path, (*suffixes, *also))]
             together = f"The subfolders {listing([path.name for path in found], 5)} are loaded together."
@@ -109,6 +111,18 @@ def data_files(folder: Path) -> tuple[list[Path], list[str], list[str]]:
         "files that have other names. Pickles and .pt files are never opened: pass a generator that "
         "loads them."
     )
+
+
+def _check_packed(found: list[Path], entries: list[Path]) -> None:
+    """Logs that were compressed or rotated are data too, unless they lie unpacked beside it."""
+    kinds, names = tuple({path.suffix.lower() for path in found}), {path.name for path in found}
+    for path in entries:
+        packed = _PACKED.fullmatch(path.name)
+        if packed and packed[1].lower().endswith(kinds) and (packed[2] or not {path.name, packed[1]} & names):
+            raise ValueError(
+                f"{path} is compressed or rotated, and would be left out. Unpack it, and pass a list of the "
+                "files that you want, oldest first."
+            )
 
 
 def _note_held_out(paths: list[Path]) -> list[str]:

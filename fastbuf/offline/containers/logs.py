@@ -129,6 +129,13 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
         for label, title in zip(labels, header, strict=True)
         if title
     }
+    # Columns before the first heading are an index. Any other without one may lie under a merged heading.
+    untitled, heading = {}, None
+    for label in labels:
+        if label in found:
+            heading = label
+        elif heading:
+            untitled[label] = heading
     options = {
         "parse_options": reader.ParseOptions(
             delimiter=separator[0],
@@ -155,6 +162,9 @@ def _csv(file: IO[bytes], name: str, separator: str, header: list[str], scratch:
             _check_quotes(valid, name, separator[0])
         decimal_comma = decimal_comma or (separator == ";" and bool(_DECIMAL_COMMA.search(block)))
         texts = {label: compute.utf8_trim_whitespace(table[label].combine_chunks()) for label in found}
+        for label, titled in untitled.items():
+            if compute.any(compute.match_substring_regex(table[label], r"\S")).as_py():
+                found[titled].refuse("is followed by values without a heading, which may belong to it")
         filled = np.any([compute.binary_length(text).to_numpy() for text in texts.values()], axis=0)
         for label, text in texts.items() if filled.any() else ():
             column = found[label]

@@ -23,7 +23,7 @@ def robomimic(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     """robomimic, and LIBERO and Isaac Lab, which follow it: `data/demo_i/{obs, actions, rewards, dones}`."""
     if not (paths := source.episodes("data/demo")):
         return None
-    episodes = groups.in_groups(source.tree, paths, request.split)
+    episodes = groups.in_groups(source.tree, paths, request)
     # Isaac Lab may start with a demo that has no steps.
     first, last = (DatasetTree(episodes.tree(episodes.labels[i])) for i in (0, -1))
     dones = first.name("dones") or last.name("dones")
@@ -45,7 +45,7 @@ def maniskill(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     """ManiSkill: `traj_i/{obs, actions, terminated, truncated, env_states}`, with one more observation."""
     if not (paths := source.episodes("traj")):
         return None
-    episodes = groups.in_groups(source.tree, paths, request.split)
+    episodes = groups.in_groups(source.tree, paths, request)
     first = DatasetTree(episodes.tree(episodes.labels[0]))
     if not (request.format or (first.has("actions") and first.name("env_states", "success", "terminated"))):
         return None
@@ -96,7 +96,7 @@ def numbered(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     paths = source.chosen or _numbered_paths(source)
     if not paths:
         return None
-    return groups.tables(groups.in_groups(source.tree, paths, request.split), Table({}), request)
+    return groups.tables(groups.in_groups(source.tree, paths, request), Table({}), request)
 
 
 def _numbered_paths(source: DatasetTree) -> list[str]:

@@ -27,7 +27,7 @@ def tables(source: DatasetTree, request: LoadOptions) -> list[Table] | None:
     names = ("observations", "terminations", "truncations")
     if not paths or not (request.format or DatasetTree(first or {}).has(*names)):
         return None
-    episodes, declared = groups.in_groups(source.tree, paths, request.split), _declared_images(source.tree)
+    episodes, declared = groups.in_groups(source.tree, paths, request), _declared_images(source.tree)
 
     def column(label: str, name: str) -> Column | None:
         found = episodes.column(label, name)
