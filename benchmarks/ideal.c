@@ -78,8 +78,10 @@ void with_goals(void) {
     for (int i = 0; i < SIZE; i++) {
         int64_t kind = below(10), id = batch.ids[i];
         goals[i] = kind < 2 ? id : below(DRAWN);
-        if (kind >= 2 && kind < 7)
-            goals[i] = MIN(id + 1 + (int64_t)(logf((below(1 << 24) + 1) * 0x1p-24f) / logf(0.99f)), DRAWN);
+        if (kind >= 2 && kind < 7) {
+            int64_t later = id + 1 + (int64_t)(logf((below(1 << 24) + 1) * 0x1p-24f) / logf(0.99f));
+            goals[i] = MIN(later, DRAWN);
+        }
         ask_for(ring + goals[i], 32 + FRAME);
     }
     for (int i = 0; i < SIZE; i++) copy_obs(batch.goal + i * OBS, ring + goals[i]);
@@ -116,7 +118,8 @@ void by_priority(void) {
         for (int i = 0; i < SIZE; i++) {
             double *node = tree + 8 * nodes[i], before[8] = {0};
             int child = 0;
-            for (int k = 1; k < 8; k++) before[k] = before[k - 1] + node[k - 1], child += targets[i] >= before[k];
+            for (int k = 1; k < 8; k++) before[k] = before[k - 1] + node[k - 1];
+            for (int k = 1; k < 8; k++) child += targets[i] >= before[k];
             targets[i] -= before[child], nodes[i] = 8 * nodes[i] + child;
             if (8 * level < LEAVES) __builtin_prefetch(tree + 8 * nodes[i]);
         }
