@@ -17,6 +17,7 @@ from support import assert_same, host, listed, make_buffer, make_replay, proport
 import fastbuf
 from fastbuf import EmptyBufferError, Field, Mix, Terms
 from fastbuf._core import core_of
+from fastbuf.parallel import prefetch
 from fastbuf.samplers import Decay, Distinct, PerEnv, Recent
 
 OBS = {"a": Field((2,)), "b": (Field((), "uint8"), Field((3,), "bfloat16"))}
@@ -429,7 +430,7 @@ def test_an_eager_draw_is_never_made_again_for_a_gradient(torch, draw, reentrant
 @pytest.mark.parametrize("source", ["epoch", "prefetch"])
 def test_an_iterator_does_not_move_on_for_a_gradient(torch, source):
     buffer, scale = walked(SimpleNamespace(output="torch")), torch.ones(2, requires_grad=True)
-    batches = buffer.epoch(2) if source == "epoch" else fastbuf.prefetch(buffer, 2)
+    batches = buffer.epoch(2) if source == "epoch" else prefetch(buffer, 2)
     checkpoint = import_module("torch.utils.checkpoint").checkpoint
     loss = checkpoint(lambda s: ((next(batches).reward * s) ** 2).sum(), scale, use_reentrant=False)
     with pytest.raises(RuntimeError, match="cannot draw in a backward pass"):
