@@ -40,7 +40,7 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def all_but(name):
-    """The largest set-ups leave out one contender, never a peer, to keep the run within 18 GB."""
+    """The largest set-ups leave out one contender, never a peer, to keep the run within 19 GB."""
     return tuple(other for other in CONTENDERS if other != name)
 
 
