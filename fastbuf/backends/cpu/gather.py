@@ -171,7 +171,9 @@ def _requests(s: State, out: Outputs, n_step: int) -> tuple[int, int, int, int, 
     if s.history and last > HEADER_SIZE:  # each later row of a history has a part of it
         hops, between, most = min(n_step + s.history - 1, _MAX_HISTORY_HOPS), last, _PAGE_BYTES
     lead = max(1, min(_LEAD, _LEAD_BYTES // (own + last + between * max(hops - 1, 0))))
-    if len(s.heads) == 1 and hops * s.row_size + last <= 2 * most:  # one env's steps lie side by side
+    # One env's steps lie side by side. Ask for them in one piece, unless it has lines that nothing reads.
+    dense = hops < 2 or s.row_size < between + CACHE_LINE
+    if len(s.heads) == 1 and dense and hops * s.row_size + last <= 2 * most:
         hops, own, most = 0, hops * s.row_size + last, 2 * most
     # All rows get as many requests, wherever in a cache line they start, so that no branch is missed.
     slack = CACHE_LINE - min(s.row_size & -s.row_size, CACHE_LINE)
