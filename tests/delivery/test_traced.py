@@ -764,8 +764,19 @@ def test_jit_is_refused_by_a_buffer_with_another_output(torch, jax, output):
     for call in calls_of_any_output():
         with pytest.raises(RuntimeError, match=r"cannot be made inside jax\.jit"):
             jax.jit(lambda call=call: call(buffer) is None)()
+
+    def add(buffer, t, reward):
+        return buffer.add(obs_at(t), [0, 0], reward, obs_at(t + 1), [False] * 2)
+
+    # Early adds ask JAX whether it is tracing. Later ones have no time to, and meet the tracer.
+    with pytest.raises(RuntimeError, match=r"cannot be made inside jax\.jit"):
+        jax.jit(lambda reward: add(buffer, 12, reward))(np.ones(2))
+    assert_alike(buffer, twin)
+    for t in range(12, 100):
+        for each in (buffer, twin):
+            add(each, t, np.ones(2))
     with pytest.raises(ValueError, match="reward cannot be read"):
-        jax.jit(lambda reward: buffer.add(obs_at(0), [0, 0], reward, obs_at(1), [False] * 2))(np.ones(2))
+        jax.jit(lambda reward: add(buffer, 100, reward))(np.ones(2))
     assert_alike(buffer, twin)
 
 
