@@ -9,7 +9,7 @@ from fastbuf.arrays import Array
 from fastbuf.offline import roles
 from fastbuf.offline.columns import NestedNames, RoleColumns, has_rows, ranges
 from fastbuf.offline.endings import Endings
-from fastbuf.offline.names import plain, role_of
+from fastbuf.offline.names import EPISODE_MARKS, plain, role_of
 from fastbuf.offline.questions import Answer, Code, Questions, key
 from fastbuf.offline.report import count_dropped
 from fastbuf.offline.steps import LoadOptions, Table
@@ -25,7 +25,7 @@ ALIGNMENTS = {
 
 # Datasets with these columns have a row for each observation, and differ in which step shares it.
 _TELLTALES = {"discount", "discounts", "islast", "isfirst", "valids"}
-_MARKS = {"truncated", "done", "start", "episode", "segment", "ends", "lengths", "step"}
+_MARKS = {"truncated", "done", *EPISODE_MARKS}
 _PROBE_BYTES = 1 << 11  # counted for a row, to read few at first: the first rewards usually settle it
 
 

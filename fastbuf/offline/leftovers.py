@@ -7,7 +7,7 @@ from itertools import takewhile
 from fastbuf.nesting import leaves_of
 from fastbuf.offline import roles, vectors
 from fastbuf.offline.columns import NestedNames, readable
-from fastbuf.offline.names import plain, role_of
+from fastbuf.offline.names import EPISODE_MARKS, plain, role_of
 from fastbuf.offline.questions import Questions, key
 from fastbuf.offline.steps import LoadOptions, Table
 from fastbuf.report import listing
@@ -17,7 +17,6 @@ _IDS = {
     "env": re.compile(f"(env|environment|worker|actor|agent){_NUMBER}"),
     "episode": re.compile(f"(ep|episode|traj|trajectory|demo|rollout|trial|game){_NUMBER}"),
 }
-_MARK_EPISODES = {"episode", "segment", "start", "step", "ends", "lengths"}
 # What agents log about an action or an observation, as in `action_log_prob`.
 _ABOUT = re.compile(
     "(mask|valid|(log)?(p|prob)|logit|entropy|mean|(log)?std|noise|value|name|time.*|next|prev)s?"
@@ -35,7 +34,7 @@ def check(table: Table, found: Mapping[str, NestedNames], request: LoadOptions, 
     free = [name for name in table.tree if isinstance(name, str) and name not in taken]
     marked = {*found, *request.keys}
     for role, pattern in _IDS.items() if "next_obs" not in found else ():
-        if role in marked or (role == "episode" and marked & _MARK_EPISODES):
+        if role in marked or (role == "episode" and marked & EPISODE_MARKS):
             continue
         if ids := [name for name in free if pattern.fullmatch(plain(name)) and is_number(name)]:
             questions.ask(

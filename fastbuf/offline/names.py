@@ -17,6 +17,7 @@ from fastbuf.report import listing
 INFO_GROUPS = ("infos", "info")
 RING = ("size", "cursor")
 FLAGS = ("terminated", "truncated", "done", "mask")
+EPISODE_MARKS = frozenset({"episode", "segment", "start", "step", "ends", "lengths"})
 
 PRIME = "['\N{PRIME}\N{RIGHT SINGLE QUOTATION MARK}]"
 _PRIMED = re.compile(rf"^([a-z]+){PRIME}(?![a-z])")
