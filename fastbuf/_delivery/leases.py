@@ -1,17 +1,17 @@
 """The host memory that a buffer keeps for its batches, and lends to one batch at a time.
 
-Fresh arrays cost an allocation each, and large ones page faults. So a block is used again, but only after
-the death of its lease: an array that is made anew for each batch, and that is the base of every view which
-the caller can reach. A tensor, a view of it or an autograd graph holds such a view through DLPack. Whatever
-else may refer to a lease, such as a debugger, can only put off its death.
+Fresh arrays cost an allocation each, and large ones page faults. So a block is used again, but only when
+nothing else refers to its lease or to its views. A batch holds the lease. Every array that the caller can
+reach has one of the views as its base, and a tensor or an autograd graph holds one through DLPack. Whatever
+else may refer to them, such as a debugger, can only put off the reuse.
 """
 
 import ctypes
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any
-from weakref import ref
+from sys import getrefcount
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,47 +26,44 @@ BUDGET = 256 << 20
 MAX_BLOCKS = 12
 
 
-def _nobody() -> None:
-    return None
+# A batch's columns for kernels to fill, which are never handed out, their views, and their addresses.
+Lease: TypeAlias = tuple[Columns, Any, Any]
+# The references to an item that one tuple alone holds. A real block could be counted under a debugger.
+UNSHARED = sum(map(getrefcount, (object(),)))
 
 
 class Block:
     """Memory for one batch.
 
     Attributes:
-        arrays: Its columns, for kernels to fill. They are never handed out.
-        addresses: Where each column lies.
-        holder: Returns None when nothing uses the memory any more.
+        counted: Its lease, and then the views.
+        unused: The references that these have in all while the block is not lent.
+        busy: Tells whether a device still reads it.
         nbytes: What it takes of the budget.
         owner: Whatever the memory came from.
     """
 
-    __slots__ = ("addresses", "arrays", "holder", "layout", "memory", "nbytes", "owner", "record", "shape")
+    __slots__ = ("busy", "counted", "layout", "nbytes", "owner", "shape", "unused")
 
     def __init__(
         self, layout: BatchLayout, shape: Shape, offsets: list[int], data: Array, nbytes: int, owner: Any
     ) -> None:
         self.layout, self.shape, self.nbytes, self.owner = layout, shape, nbytes, owner
-        # With ctypes in between, NumPy makes the lease the base of its views, and not the array behind it.
-        self.memory: Any = (ctypes.c_uint8 * len(data)).from_buffer(data.data)
-        names = column_keys(layout)
-        formats = [(field.dtype, layout.shape_of(shape, c)) for c, field in enumerate(layout.fields)]
-        self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets[:-1]})
-        whole = np.ndarray((), self.record, data)
-        self.arrays: Columns = tuple([whole[name] for name in names])
-        self.addresses = [ctypes.addressof(self.memory) + offset for offset in offsets]
-        self.holder: Callable[[], object] = _nobody
+        # With ctypes in between, NumPy makes a view the base of its own views, and not the array behind it.
+        memory: Any = (ctypes.c_uint8 * len(data)).from_buffer(data.data)
+        forms = [
+            (layout.shape_of(shape, c), f.dtype, memory, offsets[c]) for c, f in enumerate(layout.fields)
+        ]
+        arrays, views = (tuple([np.ndarray(*form) for form in forms]) for _ in range(2))
+        self.counted: tuple[Any, ...] = (
+            (arrays, views, [ctypes.addressof(memory) + at for at in offsets]),
+            *views,
+        )
+        self.unused = UNSHARED + (UNSHARED + 1) * len(views)
+        self.busy: Callable[[], bool] = bool
 
-    def lease(self) -> Array:
-        """One record with a field for each column, which is the quickest way to views of them."""
-        lease = np.ndarray((), self.record, self.memory)
-        self.holder = ref(lease)
-        return lease
-
-
-def column_keys(layout: BatchLayout) -> list[str]:
-    """The name of each column in a lease."""
-    return [str(column) for column in range(len(layout.fields))]
+    def is_lent(self) -> bool:
+        return sum(map(getrefcount, self.counted)) != self.unused or self.busy()
 
 
 class KeptMemory:
@@ -87,7 +84,7 @@ class KeptMemory:
 
     def idle(self, layout: BatchLayout, shape: Shape) -> Block | None:
         for block in self.blocks:
-            if block.holder() is None and block.shape == shape and block.layout is layout:
+            if block.layout is layout and block.shape == shape and not block.is_lent():
                 return block
         return None
 
@@ -100,7 +97,7 @@ class KeptMemory:
         if (id(layout), shape) not in self._missed:  # a size that is asked for once is not worth keeping
             self._missed.append((id(layout), shape))
             return False
-        lent = [block for block in self.blocks if block.holder() is not None]
+        lent = [block for block in self.blocks if block.is_lent()]
         if not nbytes or len(lent) >= MAX_BLOCKS or sum(block.nbytes for block in lent) + nbytes > BUDGET:
             return False
         while len(self.blocks) >= MAX_BLOCKS or self.nbytes + nbytes > BUDGET:

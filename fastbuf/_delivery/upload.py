@@ -7,8 +7,8 @@ import numpy as np
 
 from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf._delivery.handoff import Handoff, Wrap, import_output, is_host
-from fastbuf._delivery.host import BatchArrays, InPlace, RawHostArrays
-from fastbuf._delivery.leases import Block, KeptMemory
+from fastbuf._delivery.host import InPlace, RawHostArrays
+from fastbuf._delivery.leases import Block, KeptMemory, Lease
 from fastbuf._storage.batches import BatchLayout
 from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch
@@ -23,7 +23,7 @@ class Upload(Handoff):
         self._kept = kept
         super().__init__(layout, output, device)
 
-    def take(self, shape: Shape, out: Batch | None) -> BatchArrays:
+    def take(self, shape: Shape, out: Batch | None) -> Lease:
         """Arrays to gather a batch into, all within one block on the host, and that block's bytes."""
         if self._capturing():
             raise RuntimeError(
@@ -39,11 +39,11 @@ class Upload(Handoff):
             layout.check_fits(shape)
             block = self._new_block(shape, offsets)
         if block is not None:
-            return block.arrays, block.owner, (block, block.lease())
+            return block.counted[0][0], block.owner, (block, block.counted[0])
         staged = np.empty(offsets[-1], np.uint8)
         return tuple([layout.view(staged, shape, c) for c in range(len(layout.fields))]), staged, (None, None)
 
-    def deliver(self, memory: BatchArrays, shape: Shape, out: Batch | None) -> Batch:
+    def deliver(self, memory: Lease, shape: Shape, out: Batch | None) -> Batch:
         _, staged, (block, _) = memory
         data = self._send(staged, block, None if out is None else self.data_of(out, shape))
         return self.batch(data, shape) if out is None else self.refilled(out)
@@ -126,7 +126,7 @@ class UploadToTorch(Upload):
                 return target.copy_(torch.from_numpy(staged), non_blocking=self._is_gpu)
             target.copy_(staged, non_blocking=True)
         copied = torch.cuda.current_stream(self._device).record_event()
-        block.holder = lambda: None if copied.query() else copied
+        block.busy = lambda: not copied.query()
         return target
 
 

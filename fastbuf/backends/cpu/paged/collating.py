@@ -53,7 +53,7 @@ class Collating:
                 columns[c] = (
                     _collate(field, arrays[c], np.asarray) if target == "backend" else _objects(arrays[c])
                 )
-            return Lent(tuple(columns), memory[1])
+            return Lent(tuple(columns), memory)
         values = {c: _collate(field, arrays[c], handoff.send) for c, field in self._batch.varying.items()}
         return put_leaves(handoff.deliver(memory, shape, out), values)
 
