@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numba
-from llvmlite.ir import Value
+from llvmlite.ir import IntType, Value
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.typeconv import Conversion
 from numba.extending import NativeValue, lower_cast, models, register_jitable, register_model, unbox
@@ -28,23 +29,32 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no
 Object: TypeAlias = Any
 
 
-class _Address(numba.types.Type):  # type: ignore[misc]
+class _Word(numba.types.Type):  # type: ignore[misc]
+    """An argument that kernels see as an int64: an object's address, or an integer."""
+
     def can_convert_to(self, context: object, other: numba.types.Type) -> Conversion | None:
         return Conversion.safe if other == numba.int64 else None
 
 
-def _unbox_address(_: _Address, value: Value, c: Any) -> NativeValue:
-    is_none = c.builder.icmp_unsigned("==", value, c.pyapi.borrow_none())
-    return NativeValue(c.builder.select(is_none, value.type(None), value))
+def _unbox_word(kind: _Word, value: Value, c: Any) -> NativeValue:
+    builder, word = c.builder, IntType(64)
+    if kind.name == "address":
+        is_none = builder.icmp_unsigned("==", value, c.pyapi.borrow_none())
+        return NativeValue(builder.select(is_none, word(0), builder.ptrtoint(value, word)))
+    # Numba's own way takes three times as long, and most kernels have many such arguments.
+    number = c.pyapi.number_as_ssize_t(value)
+    failed = cgutils.alloca_once_value(builder, cgutils.false_bit)
+    with cgutils.if_unlikely(builder, builder.icmp_signed("==", number, word(-1))):
+        builder.store(c.pyapi.c_api_error(), failed)
+    return NativeValue(number, is_error=builder.load(failed))
 
 
-register_model(_Address)(models.OpaqueModel)
-unbox(_Address)(_unbox_address)
-lower_cast(_Address, numba.int64)(
-    lambda c, builder, _, to, value: builder.ptrtoint(value, c.get_value_type(to))
-)
+register_model(_Word)(lambda manager, kind: models.PrimitiveModel(manager, kind, IntType(64)))
+unbox(_Word)(_unbox_word)
+lower_cast(_Word, numba.int64)(lambda context, builder, given, to, value: value)
 
-_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean, Object: _Address("address")}
+_RESULTS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+_ARGUMENTS = _RESULTS | {int: _Word("integer"), Object: _Word("address")}
 
 
 def kernel(function: F) -> F:
@@ -62,15 +72,15 @@ def _compile(function: F) -> F:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("fastbuf's kernels only run compiled. Unset NUMBA_DISABLE_JIT.")
     signature = inspect.signature(function)
-    arguments = [_TYPES[parameter.annotation] for parameter in signature.parameters.values()]
+    arguments = [_ARGUMENTS[parameter.annotation] for parameter in signature.parameters.values()]
     # Numba names a cache file after the function and watches only that function's source file. With the
     # fingerprint in the name, an edit to any kernel, or turning the checks on, cannot load stale code.
     function.__qualname__ = f"{function.__name__}_{_fingerprint()}"
-    addresses = {name: numba.int64 for name, p in signature.parameters.items() if p.annotation is Object}
-    dispatcher = numba.njit(locals=addresses, **_OPTIONS)(function)
+    words = {name: numba.int64 for name, p in signature.parameters.items() if p.annotation in (int, Object)}
+    dispatcher = numba.njit(locals=words, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: compile in each process
         dispatcher._cache = _Cache(function)
-    return cast(F, dispatcher.compile(_TYPES[signature.return_annotation](*arguments)))
+    return cast(F, dispatcher.compile(_RESULTS[signature.return_annotation](*arguments)))
 
 
 compiled = _compile if TYPE_CHECKING else functools.cache(_compile)
