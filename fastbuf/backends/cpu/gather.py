@@ -175,9 +175,7 @@ def _requests(s: State, out: Outputs, n_step: int) -> tuple[int, int, int, int, 
     dense = hops < 2 or s.row_size < between + CACHE_LINE
     if len(s.heads) == 1 and dense and hops * s.row_size + last <= 2 * most:
         hops, own, most = 0, hops * s.row_size + last, 2 * most
-    # All rows get as many requests, wherever in a cache line they start, so that no branch is missed.
-    slack = CACHE_LINE - min(s.row_size & -s.row_size, CACHE_LINE)
-    return hops, lead, min(own + slack, most), min(between + slack, most), min(last + slack, most)
+    return hops, lead, min(own, most), min(between, most), min(last, most)
 
 
 @kernel
@@ -193,10 +191,12 @@ def _linked(ring: Bytes, row_size: int, start: int) -> int:
 
 @kernel
 def _ask_for(ring: Bytes, at: int, size: int) -> None:
-    stop = at + size
-    while at < stop:
+    """All rows get as many requests, wherever in a cache line they start, so that no branch is missed."""
+    last = at + size - 1
+    while at < last:
         prefetch(ring, at)
         at += CACHE_LINE
+    prefetch(ring, last)
 
 
 @kernel
