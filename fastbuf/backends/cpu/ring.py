@@ -16,7 +16,7 @@ from fastbuf._storage.layout import (
     WHERE,
 )
 from fastbuf._storage.protocol import EACH_ENV
-from fastbuf._storage.structs import Bytes, Flag, Head, Header, Int32, Leaf, Span, State, Struct, struct
+from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, struct
 from fastbuf.backends.cpu.intake import (
     HostInput,
     array_bytes,
@@ -27,12 +27,16 @@ from fastbuf.backends.cpu.intake import (
     value_of,
 )
 from fastbuf.backends.cpu.lowering.intrinsics import (
+    address_of,
     as_float32s,
     as_ints,
+    block_of_ints,
+    bytes_at,
     copy,
     copy_rows,
     differing,
     part,
+    prefetch_to_write,
     release_gil,
     restore_gil,
     stay_scalar,
@@ -40,6 +44,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
 from fastbuf.backends.cpu.rows import (
+    HEADER_SIZE,
     head_obs,
     header_at,
     header_of,
@@ -58,6 +63,8 @@ NEEDS_PAGES = -3
 LONG_CALL_BYTES = 1 << 19
 
 _SKIPPED = -1
+# How far ahead to prefetch: in rows, and in bytes.
+_LINKS_AHEAD, _INPUTS_AHEAD = 16, 1024
 # Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
 _RUN_ROWS, _RUN_BYTES = 32, 1024
 
@@ -74,6 +81,7 @@ class RowPlan(Struct):
 
 
 as_plans = viewer(RowPlan)
+_USUAL = int.from_bytes(bytes(RowPlan(matches=True)), "little")  # with its env added, a whole plan
 
 
 def add(
@@ -111,8 +119,9 @@ def check_rows(s: State, sources: Span[HostInput], plans: Span[RowPlan], env: in
         return -1
     s.calls += 1
     if not (where.given or env_ids.given or priority.given):
-        for i in range(len(plans)):
-            _assume_usual(plans[i], i if env == EACH_ENV else env)
+        words, usual = as_ints(plans), _USUAL + max(env, 0)
+        for i in range(len(words)):
+            words[i] = usual + i * (env == EACH_ENV)
         return len(plans)
     added = 0
     for i in range(len(plans)):
@@ -127,14 +136,9 @@ def check_rows(s: State, sources: Span[HostInput], plans: Span[RowPlan], env: in
             if not 0 <= row_env < len(s.heads) or s.heads[row_env].mark == s.calls:
                 return -1
             s.heads[row_env].mark = s.calls
-        _assume_usual(plans[i], row_env)
+        as_ints(plans)[i] = _USUAL + row_env
         added += 1
     return added
-
-
-@kernel
-def _assume_usual(plan: RowPlan, env: int) -> None:
-    plan.env, plan.matches, plan.broke, plan.unshifted, plan.padding = env, True, False, False, False
 
 
 @kernel
@@ -200,7 +204,9 @@ def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int,
                 if chained
                 else _from(s.head_obs, env * stride + leaf.obs_offset)
             )
-            differ |= differing(own, obs.stride, before, stride, leaf.size, count)
+            dense = count > 1 and obs.stride == stride == leaf.size  # so one comparison may do for all
+            if not dense or differing(own, 0, before, 0, count * leaf.size, 1):
+                differ |= differing(own, obs.stride, before, stride, leaf.size, count)
             if leaf.frame < leaf.size:
                 unshifted |= not_shifted(leaf, obs, after, i, count)
         for j in range(count if differ | unshifted else 0):
@@ -252,7 +258,7 @@ def write_rows(
 ) -> None:
     """Carry the plans out. Rows that this same call evicts are counted, but not written."""
     stay_scalar()
-    id_, i, size = s.count, 0, s.row_size
+    id_, i, size, plain = s.count, 0, s.row_size, not sources[s.has_next].given
     most = min((_RUN_BYTES << one_env) // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
     while i < len(plans):
         env = plans[i].env
@@ -263,8 +269,14 @@ def write_rows(
         count = _run_length(
             sources, plans, i, min(most, s.capacity - row if row >= 0 else s.oldest - id_), one_env
         )
-        if len(s.obs):
-            _link_steps(s, sources, part(plans, i, count), i, id_, row, one_env)
+        j = 0 if len(s.obs) else count
+        while j < count:
+            if plain and row >= 0:
+                rest = (s, sources, part(plans, i + j, count - j), i + j, id_ + j, row + j)
+                j += _link_one_env(*rest) if one_env else _link_envs(*rest)
+            if j < count:
+                _link_step(s, sources, plans[i + j], i + j, id_ + j, row + j if row >= 0 else -1, one_env)
+                j += 1
         if row >= 0:
             for k in range(len(s.obs) + len(s.plain)):
                 leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
@@ -273,17 +285,10 @@ def write_rows(
                 if len(leaf.terms):
                     _copy_oldest_readings(leaf, target, size, values, source.stride, count)
                 else:
-                    copy_rows(target, size, values, source.stride, leaf.frame, count)
-        if not one_env or i + count == len(plans):  # of one env's steps, only the last is left in its head
-            first = i + count - 1 if one_env else i
-            for k in range(len(s.obs)):
-                leaf = s.obs[k]
-                source = sources[leaf.next_column]
-                target = _from(s.head_obs, env * s.obs_size + leaf.obs_offset)
-                values = _from(source.data, first * source.stride)
-                copy_rows(target, s.obs_size, values, source.stride, leaf.size, i + count - first)
+                    copy_rows(target, size, values, source.stride, leaf.frame, count, _INPUTS_AHEAD)
         id_ += count
         i += count
+    _renew_heads(s, sources, plans, one_env)
     id_, s.count = s.count, id_
     every = s.count - id_ == len(ids)
     for i in range(len(ids) if every else 0):
@@ -293,75 +298,104 @@ def write_rows(
         ids[i], id_ = id_ if added else -1, id_ + added
 
 
+@inlined
+def _renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], one_env: bool) -> None:
+    i = max(len(plans) - 1, 0) if one_env else 0  # of one env's steps, only the last is left in its head
+    while i < len(plans):
+        env = plans[i].env
+        count = 1 if env == _SKIPPED else _run_length(sources, plans, i, len(plans), one_env)
+        for k in range(0 if env == _SKIPPED else len(s.obs)):
+            leaf = s.obs[k]
+            source, target = sources[leaf.next_column], _from(s.head_obs, env * s.obs_size + leaf.obs_offset)
+            copy_rows(
+                target, s.obs_size, _from(source.data, i * source.stride), source.stride, leaf.size, count, 0
+            )
+        i += count
+
+
 @kernel
 def _copy_oldest_readings(leaf: Leaf, rows: Bytes, size: int, values: Bytes, stride: int, count: int) -> None:
     for k in range(len(leaf.terms)):
         term = leaf.terms[k]
-        copy_rows(_from(rows, term.offset), size, _from(values, term.start), stride, term.width, count)
-
-
-@inlined
-def _link_steps(
-    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int, one_env: bool
-) -> None:
-    """Write a run's headers from `row` on, unless that is -1, the links to them, and their pool entries."""
-    ring, size, heads, oldest, origin, capacity = s.rows, s.row_size, s.heads, s.oldest, s.origin, s.capacity
-    rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
-    ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
-    limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    position, j, unusual = s.pool.end, 0, sources[s.has_next].given or s.flags_go_on
-    while j < len(run):
-        plan, i = run[j], first + j
-        env, broke, unshifted = plan.env, plan.broke, plan.unshifted
-        head, terminated, truncated = heads[env], ends[i * end_stride] != 0, limits[i * limit_stride] != 0
-        step = head.steps if head.open and plan.matches else 0
-        if step == 0 or truncated or unshifted:
-            s.episodes += step == 0
-            s.breaks += step == 0 and head.open
-            s.unshifted += unshifted
-            s.truncations += truncated
-            s.double_endings += truncated and terminated
-        if row >= 0:
-            reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
-            header = _new_header(ring, (row + j) * size, position, step, env, reward)
-            header.terminated, header.marks = terminated, IS_TRUNCATED * truncated
-            header.broke, header.unshifted = broke, unshifted
-            if head.started and head.newest >= oldest:
-                before = head.newest - origin
-                header_at(ring, (before - capacity if before >= capacity else before) * size).next = (
-                    id_ + j - head.newest
-                )
-            if broke or unshifted:
-                _write_pool(s, sources, plan, i, one_env and i > 0)
-                position = s.pool.end
-            # Most of one env's steps just go on from the one before, and need not pass through its head.
-            while one_env and j + 1 < len(run) and not (terminated or truncated or unusual):
-                i += 1
-                if ends[i * end_stride] | limits[i * limit_stride] | run[j + 1].unshifted:
-                    break
-                if not run[j + 1].matches:
-                    break
-                header.next, j, step = 1, j + 1, step + 1
-                reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
-                header = _new_header(ring, (row + j) * size, position, step, env, reward)
-        head.newest = id_ + j
-        head.steps = step + 1
-        head.started = True
-        head.open = not (terminated or truncated)
-        if unusual:
-            _mark(s, sources[s.has_next], head, i, row + j if row >= 0 else -1)
-        j += 1
+        copy_rows(_from(rows, term.offset), size, _from(values, term.start), stride, term.width, count, 0)
 
 
 @kernel
-def _mark(s: State, has_next: HostInput, head: Head, i: int, row: int) -> None:
-    """What few adds need for input row i: mark a placeholder, or let an episode go on after a flag."""
-    head.open = head.open or s.flags_go_on
-    if has_next.given and not flag_of(has_next, i):
-        head.open = False
-        s.placeholders += 1
-        if row >= 0:
-            header_of(s, row).marks |= IS_PLACEHOLDER
+def _link_one_env(
+    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int
+) -> int:
+    """`_link_step` for as many of a run's steps as just go on from a held one. Returns how many they are."""
+    stay_scalar()
+    ring, size, env, head = s.rows, s.row_size, run[0].env, s.heads[run[0].env]
+    rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
+    ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
+    limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
+    model, step, j = bytes_at(address_of(block_of_ints()), HEADER_SIZE), head.steps, 0
+    _new_header(model, 0, s.pool.end, 0, env, 0.0).next = 1
+    most = len(run) if head.open and s.oldest <= head.newest == id_ - 1 else 0
+    while j < most:
+        i, at = first + j, (row + j) * size
+        if ends[i * end_stride] | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env:
+            break
+        copy(part(ring, at, HEADER_SIZE), model)
+        header = header_at(ring, at)
+        header.step, header.reward = step + j, as_float32s(part(rewards, i * reward_stride, 4))[0]
+        j += 1
+    if j:
+        header_of(s, row_of(s, id_ - 1)).next, header_of(s, row + j - 1).next = 1, 0
+        head.newest, head.steps = id_ + j - 1, step + j
+    return j
+
+
+@kernel
+def _link_envs(s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int) -> int:
+    """Likewise for neighbouring envs."""
+    stay_scalar()
+    ring, size, env, heads, oldest, position = s.rows, s.row_size, run[0].env, s.heads, s.oldest, s.pool.end
+    rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
+    ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
+    limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
+    for j in range(len(run)):
+        i, at, head = first + j, (row + j) * size, heads[env + j]
+        if ends[i * end_stride] | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env + j:
+            return j
+        if not head.open or head.newest < oldest:
+            return j
+        distance = id_ + j - head.newest
+        before = at - distance * size + len(ring) * (distance > row + j)
+        header_at(ring, before).next = distance
+        prefetch_to_write(ring, before + _LINKS_AHEAD * size)
+        reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
+        _new_header(ring, at, position, head.steps, env + j, reward)
+        head.newest, head.steps = id_ + j, head.steps + 1
+    return len(run)
+
+
+@kernel
+def _link_step(
+    s: State, sources: Span[HostInput], plan: RowPlan, i: int, id_: int, row: int, one_env: bool
+) -> None:
+    """Write input row i's header to `row`, unless that is -1, the link to it, and its pool entries."""
+    head, has_next = s.heads[plan.env], sources[s.has_next]
+    terminated, truncated = flag_of(sources[TERMINATED], i), flag_of(sources[TRUNCATED], i)
+    placeholder = has_next.given and not flag_of(has_next, i)
+    step = head.steps if head.open and plan.matches else 0
+    s.episodes += step == 0
+    s.breaks += step == 0 and head.open
+    s.unshifted += plan.unshifted
+    s.truncations += truncated
+    s.double_endings += truncated and terminated
+    s.placeholders += placeholder
+    if row >= 0:
+        reward = as_float32s(value_of(sources[REWARD], i, 4))[0]
+        header = _new_header(s.rows, row * s.row_size, s.pool.end, step, plan.env, reward)
+        header.terminated, header.marks = terminated, IS_TRUNCATED * truncated + IS_PLACEHOLDER * placeholder
+        header.broke, header.unshifted = plan.broke, plan.unshifted
+        if head.started and head.newest >= s.oldest:
+            header_of(s, row_of(s, head.newest)).next = id_ - head.newest
+        _write_pool(s, sources, plan, i, one_env and i > 0)
+    head.newest, head.steps, head.started = id_, step + 1, True
+    head.open = (s.flags_go_on or not (terminated or truncated)) and not placeholder
 
 
 @inlined

@@ -4,7 +4,7 @@ A window's rows are mostly evenly spaced, so each column is copied in runs. If p
 a run is one step.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastbuf._storage.derived import VALID
 from fastbuf._storage.layout import DISCOUNT, IS_TRUNCATED, REWARD, STEPS, TERMINATED, TRUNCATED, WEIGHT
@@ -40,6 +40,10 @@ from fastbuf.backends.cpu.sampling import count_draws
 _REWARD, _TERMINATED, _MARKS = (offset_of(Header, name) for name in ("reward", "terminated", "marks"))
 _PREFETCHED_STEPS = 8
 
+# Evenly spaced steps: their window, their first place in it, their count, their first row, the rows from one
+# to the next, and the bytes from their window to the next, which is asked for while they are copied.
+Run: TypeAlias = tuple[int, int, int, int, int, int]
+
 
 def fill(
     state: int,
@@ -72,7 +76,7 @@ def fill(
             later = first_entry(out, min(window + 2, stop - 1), out.grid.width)
             for t in range(min(out.grid.width, _PREFETCHED_STEPS)):
                 prefetch_row(s, row_of(s, copied_ids(out)[later + t * out.inner]), s.row_size)
-            _copy_window(s, out, window, n_step, gamma)
+            _copy_window(s, out, window, min(window + 1, stop - 1), n_step, gamma)
         first, stop = claim(job, stop - first)
     if task != HELP:
         wait_for(job)
@@ -97,9 +101,10 @@ def _reach(out: Outputs, column: int, t: int) -> int:
 
 
 @kernel
-def _copy_window(s: State, out: Outputs, window: int, n_step: int, gamma: float) -> None:
+def _copy_window(s: State, out: Outputs, window: int, coming: int, n_step: int, gamma: float) -> None:
     grid, inner, entry = out.grid, out.inner, first_entry(out, window, out.grid.width)
     ids, valid = copied_ids(out), as_flags(extra(out, VALID))
+    gap = (row_of(s, ids[first_entry(out, coming, grid.width)]) - row_of(s, ids[entry])) * s.row_size
     first, stop = 0, grid.width  # the valid positions
     while stop and not valid[entry + (stop - 1) * inner]:
         stop -= 1
@@ -114,12 +119,11 @@ def _copy_window(s: State, out: Outputs, window: int, n_step: int, gamma: float)
         most = min(end - t, (s.capacity - 1 - row) // distance + 1) if distance else end - t
         while count < most and not len(grid.lists) and ids[at + count * inner] == ids[at] + count * distance:
             count += 1
+        run = (window, t, count, row, distance, gap)
         for k in range(len(s.plain)):
-            _copy_run(
-                s, out, s.plain[k].column, s.plain[k].offset, s.plain[k].size, window, t, count, row, distance
-            )
+            _copy_run(s, out, s.plain[k].column, s.plain[k].offset, s.plain[k].size, run)
         if len(s.obs):
-            _copy_steps(s, out, window, t, count, row, distance, n_step, gamma)
+            _copy_steps(s, out, run, n_step, gamma)
         t += count
     for k in range(len(s.obs) if grid.last_obs else 0):
         leaf, last = s.obs[k], row_of(s, ids[entry + (stop - 1) * inner])
@@ -145,45 +149,25 @@ def _blank(out: Outputs, window: int, first: int, stop: int) -> None:
 
 
 @kernel
-def _copy_run(
-    s: State,
-    out: Outputs,
-    column: int,
-    offset: int,
-    size: int,
-    window: int,
-    t: int,
-    count: int,
-    row: int,
-    distance: int,
-) -> None:
-    """Copy the bytes at `offset` in `count` rows that are `distance` apart."""
+def _copy_run(s: State, out: Outputs, column: int, offset: int, size: int, run: Run) -> None:
+    """Copy the bytes at `offset` in its rows."""
+    window, t, count, row, distance, gap = run
     target, count = _slots(out, column, window, size, t, count)
     start = row * s.row_size + offset
-    copy_rows(
-        target, out.inner * size, part(s.rows, start, len(s.rows) - start), distance * s.row_size, size, count
-    )
+    values = part(s.rows, start, len(s.rows) - start)
+    copy_rows(target, out.inner * size, values, distance * s.row_size, size, count, gap)
 
 
 @kernel
-def _copy_steps(
-    s: State,
-    out: Outputs,
-    window: int,
-    t: int,
-    count: int,
-    row: int,
-    distance: int,
-    n_step: int,
-    gamma: float,
-) -> None:
+def _copy_steps(s: State, out: Outputs, run: Run, n_step: int, gamma: float) -> None:
     """What transitions have beyond records."""
+    window, t, count, row, distance, gap = run
     inner, wanted = out.inner, max(_reach(out, DISCOUNT, t), _reach(out, STEPS, t))
     for k in range(len(s.obs)):
         leaf = s.obs[k]
         wanted = max(wanted, _reach(out, leaf.next_column, t))
         if not s.stacked:  # or any leaf of an unshifted row may be only in the pool
-            _copy_run(s, out, leaf.column, leaf.offset, leaf.size, window, t, count, row, distance)
+            _copy_run(s, out, leaf.column, leaf.offset, leaf.size, run)
         else:
             target, some = _slots(out, leaf.column, window, leaf.size, t, count)
             for j in range(some):
@@ -196,7 +180,7 @@ def _copy_steps(
             (TERMINATED, _TERMINATED, 1),
             (TRUNCATED, _MARKS, 1),
         ):
-            _copy_run(s, out, column, offset, size, window, t, count, row, distance)
+            _copy_run(s, out, column, offset, size, run)
         target, some = _slots(out, TRUNCATED, window, 1, t, count)
         for j in range(some if s.placeholders else 0):
             target[j * inner] &= IS_TRUNCATED
@@ -205,20 +189,9 @@ def _copy_steps(
     # Each step goes on in the next row.
     if n_step == 1 and distance and not (s.stacked or out.grid.across or nexts):
         done = count - 1
+        successors = (window, t, done, row + distance * (done > 0), distance, gap)
         for k in range(len(s.obs)):
-            leaf = s.obs[k]
-            _copy_run(
-                s,
-                out,
-                leaf.next_column,
-                leaf.offset,
-                leaf.size,
-                window,
-                t,
-                done,
-                row + distance * (done > 0),
-                distance,
-            )
+            _copy_run(s, out, s.obs[k].next_column, s.obs[k].offset, s.obs[k].size, successors)
         target, some = _slots(out, DISCOUNT, window, 4, t, done)
         for j in range(some):
             as_float32s(target)[j * inner] = 0.0 if header_of(s, row + j * distance).terminated else gamma

@@ -157,7 +157,7 @@ def zero(builder: IRBuilder, target: SpanValue) -> None:
     cgutils.memset(builder, target.address, target.count, 0)
 
 
-@Intrinsic[[Bytes, int, Bytes, int, int, int], None]()
+@Intrinsic[[Bytes, int, Bytes, int, int, int, int], None]()
 def copy_rows(
     builder: IRBuilder,
     target: SpanValue,
@@ -166,15 +166,24 @@ def copy_rows(
     source_stride: Value,
     size: Value,
     count: Value,
+    later: Value,
 ) -> None:
-    """Copy `count` evenly spaced values of `size` bytes, and ask for the target's next lines meanwhile."""
+    """Copy `count` evenly spaced values of `size` bytes.
+
+    Meanwhile it asks for the target's next lines, and for what lies so many bytes `later` than each value.
+    """
 
     def copy_one(index: Value, cover: Cover) -> None:
         row = target.pointer_to(builder.mul(index, target_stride), size)
         value = source.pointer_to(builder.mul(index, source_stride), size)
+        _prefetch(builder, builder.gep(value, [later]), False)
         _move(builder, row, value, size, cover, _AHEAD_BYTES)
 
-    _loop_by_size(builder, size, count, copy_one)
+    # Values with no gaps between them are copied as one.
+    dense = builder.and_(*[builder.icmp_signed("==", each, size) for each in (target_stride, source_stride)])
+    dense = builder.and_(dense, builder.icmp_signed(">", count, I64(1)))
+    size = builder.select(dense, builder.mul(size, count), size)
+    _loop_by_size(builder, size, builder.select(dense, I64(1), count), copy_one)
 
 
 @Intrinsic[[Bytes, int, Bytes, int, int, int], int]()
