@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +26,8 @@ def add_watched(core: Core[Schema], values: Columns, rows: int | None) -> Any:
     core.refuse_tracing()
     shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
     with core.lock:
-        aliased = _checked(core, values, shape, env)
+        shared = core.layout.has_next and aliasing.shared_leaves(core.layout, values)
+        aliased = checked(core, shared, [values], shape, env) if shared else None
         ids = core.store.add_one(values) if rows is None else core.store.add(values, rows, env)
         core.aliased = aliased
         core.changed()
@@ -36,22 +37,13 @@ def add_watched(core: Core[Schema], values: Columns, rows: int | None) -> Any:
     return ids
 
 
-def extend(core: Core[Schema], values: Columns, rows: int, env: int) -> Any:
-    with core.lock:
-        aliased = _checked(core, values, (rows,), env)
-        ids, core.aliased = core.store.add(values, rows, env), aliased
-        if core.watchers:
-            core.changed()
-    core.count(rows, 1)
-    return ids
-
-
 def extend_block(core: Core[Schema], values: Columns) -> Any:
     core.store.refuse_capture("extend with env_id=None")
     cut = functools.partial(blocks.as_adds, core.layout, values, core.schema.first_given, core.num_envs)
     (count, envs), calls = cut(core.place.backend == "cupy")
     with core.lock:
-        aliased = _checked(core, values, (envs,), EACH_ENV, lambda: cut()[1])
+        shared = core.layout.has_next and aliasing.shared_leaves(core.layout, values)
+        aliased = checked(core, shared, cut()[1], (envs,), EACH_ENV) if shared else None
         ids = core.store.empty((count * envs,), np.dtype(np.int64))
         for t, call in enumerate(calls):
             core.store.put(ids, t * envs, core.store.add(call, envs, EACH_ENV))
@@ -61,18 +53,12 @@ def extend_block(core: Core[Schema], values: Columns) -> Any:
     return ids.reshape(count, envs)
 
 
-def _checked(
-    core: Core[Schema],
-    values: Columns,
-    shape: Shape,
-    env: int,
-    calls: Callable[[], Iterable[Columns]] | None = None,
+def checked(
+    core: Core[Schema], shared: list[int], calls: Iterable[Columns], shape: Shape, env: int
 ) -> aliasing.Aliased | None:
     """Needs the lock. As `aliasing.follow`, for one add, or for a block that makes several `calls`."""
-    if not (core.layout.has_next and (shared := aliasing.shared_leaves(core.layout, values))):
-        return None
     core.store.refuse_capture("An add whose obs and next_obs are the same array")
-    return aliasing.follow(core.layout, core.aliased, shared, calls() if calls else [values], shape, env)
+    return aliasing.follow(core.layout, core.aliased, shared, calls, shape, env)
 
 
 def count_envs(core: Core[Schema], env_ids: object) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import may_share_memory, ndarray
 
 from fastbuf import arrays
 from fastbuf._storage import inputs
@@ -42,17 +43,20 @@ class Aliased(NamedTuple):
 def shared_leaves(layout: Layout, values: Columns) -> list[int]:
     """The columns of obs that are arrays, if `next_obs` has every one of them in the same memory."""
     columns = []
-    for leaf in layout.obs:  # every `extend` asks, and nearly always the first leaf answers
-        if leaf.size and is_mutable(obs := values[leaf.column]):
-            if not _same_memory(obs, values[leaf.next_column]):
+    for column, next_column in layout.obs_columns:  # every `extend` asks, and nearly always the first answers
+        obs, next_obs = values[column], values[next_column]
+        if type(obs) is type(next_obs) is ndarray and obs.ndim and not may_share_memory(obs, next_obs):
+            return []
+        if is_mutable(obs):
+            if not _same_memory(obs, next_obs):
                 return []
-            columns.append(leaf.column)
+            columns.append(column)
     return columns
 
 
 def probe(layout: Layout, values: Columns) -> tuple[int, int]:
     """A leaf's columns in obs and next_obs, for later adds to compare. A goal may always be shared."""
-    pairs = [(x.column, x.next_column) for x in layout.obs if x.size and is_mutable(values[x.column])]
+    pairs = [pair for pair in layout.obs_columns if is_mutable(values[pair[0]])]
     return min(pairs, key=lambda pair: values[pair[0]] is values[pair[1]], default=NO_PROBE)
 
 
@@ -64,8 +68,10 @@ def is_mutable(value: Any) -> bool:
 def _same_memory(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):  # neighbouring rows of one array overlap too
-        return np.may_share_memory(a, b) and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
+    if isinstance(a, ndarray) and isinstance(b, ndarray):
+        # Neighbouring rows of one array overlap too. Looking at the first spares them the slow `ctypes`.
+        overlap = may_share_memory(a[:1], b[:1]) if a.ndim and b.ndim else may_share_memory(a, b)
+        return overlap and (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
     if hasattr(a, "edge_links") and hasattr(b, "edge_links"):
         return all(map(_same_memory, (a.nodes, a.edges, a.edge_links), (b.nodes, b.edges, b.edge_links)))
     if type(a) is type(b) is list:  # of one array for each env
@@ -76,7 +82,7 @@ def _same_memory(a: Any, b: Any) -> bool:
 
 def _address(value: Any) -> int:
     """0 for what has none."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, ndarray):
         return value.ctypes.data
     if arrays.is_tensor(value):
         return int(value.data_ptr()) if "strided" in str(value.layout) and not value.is_nested else 0

@@ -82,12 +82,21 @@ class Core(Source[S]):
 
     def extend(self, values: Columns, env_id: object = 0) -> Any:
         """Add consecutive rows of one env, or for None a block of all envs, and return their ids."""
-        self.refuse_tracing()
+        if self.tracing():
+            tracing.refuse()
         if env_id is None:
             return adding.extend_block(self, values)
-        env = options.whole("env_id", env_id, 0, max(self.layout.envs - 1, 0))
-        rows = inputs.leading_length(self.layout, values, self.schema.first_given)
-        return adding.extend(self, values, rows, env)
+        layout = self.layout
+        env = options.whole("env_id", env_id, 0, (layout.envs or 1) - 1)
+        rows = inputs.leading_length(layout, values, self.schema.first_given)
+        shared = layout.has_next and aliasing.shared_leaves(layout, values)
+        with self.lock:
+            aliased = adding.checked(self, shared, [values], (rows,), env) if shared else None
+            ids, self.aliased = self.store.add(values, rows, env), aliased
+            if self.watchers:
+                self.changed()
+        self.count(rows, 1)
+        return ids
 
     def add_unwatched(self, values: Columns, rows: int, env: int) -> Any:
         """`Store.add`, for a caller that looks for overwritten arrays itself, and will `count` the rows."""

@@ -68,6 +68,7 @@ class Layout:
 
     Attributes:
         has_next: That column, or 0 if there is none. The header holds it.
+        obs_columns: Of each leaf that is not empty, its columns in obs and next_obs.
         paged: The leaves that lie in pages, by their place in `obs + plain`. Each has the size of a frame, or
             0 if that varies. To the ring, the pool and the heads, such a leaf is a stack of `FrameRef`s.
         compressed: Those of them that are.
@@ -136,6 +137,7 @@ class Layout:
             Leaf(c, sizes[c], offsets[c], frames[c], c + len(stacks), obs_offsets[c], run, frames=k)
             for c, run, k in zip(obs, runs, stacks, strict=True)
         ]
+        self.obs_columns = [(leaf.column, leaf.next_column) for leaf in self.obs if leaf.size]
         self.plain = [Leaf(c, sizes[c], plain_offsets[c], sizes[c], frames=1) for c in plain]
         for leaf in self.obs + self.plain:
             field = self.inputs[leaf.column].field
