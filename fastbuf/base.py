@@ -1,21 +1,17 @@
 """What `Buffer` and `ReplayBuffer` share, and a sharded buffer lacks."""
 
-import math
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import Any, Literal
 
-import numpy as np
 from typing_extensions import Self
 
 from fastbuf._core import Core
-from fastbuf._core.tracing import refuse_redrawing
+from fastbuf._core.epochs import Epoch
 from fastbuf._read import requests
-from fastbuf._read.protocol import ReadPlan
 from fastbuf._storage.schema import Records, Schema
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
-from fastbuf.arrays import Array
 from fastbuf.batch import Batch, describe
 from fastbuf.readable import ReadableBuffer, Size
 
@@ -57,35 +53,7 @@ class BaseBuffer(ReadableBuffer):
         core, shape = self._core, requests.read_shape(batch_size)
         shuffle, drop_last = options.flag("shuffle", shuffle), options.flag("drop_last", drop_last)
         plan, n_step = core.plan(fields), None if n_step is None else core.read_n_step(n_step)
-        refuse_redrawing()
-        with core.lock:
-            held = core.held()
-            seed = core.random_words() if shuffle else None
-        order = np.arange(held.start, held.stop, dtype=np.int64)
-        if seed is not None:
-            np.random.default_rng(seed).shuffle(order)
-        return self._batches(order, shape, drop_last, plan, n_step)
-
-    def _batches(
-        self, order: Array, shape: tuple[int, ...], drop_last: bool, plan: ReadPlan, n_step: int | None
-    ) -> Iterator[Batch]:
-        core, rows = self._core, math.prod(shape)
-        while True:
-            core.refuse_tracing()
-            refuse_redrawing()
-            with core.lock:
-                oldest, window = core.held().start, rows
-                while len(held := np.flatnonzero(order[:window] >= oldest)) < rows and window < len(order):
-                    window *= 2
-                if len(held) < (rows if drop_last else 1):
-                    return
-                if len(held) < rows:
-                    group = min(len(held), shape[-1])
-                    shape = (*[1] * (len(shape) - 2), len(held) // group, group)[-len(shape) :]
-                held = held[: math.prod(shape)]
-                batch = core.get(plan, order[held].reshape(shape), n_step)
-            order = order[held[-1] + 1 :]
-            yield batch
+        return Epoch(core, plan, shape, shuffle, drop_last, n_step)
 
     def check(self) -> None:
         """Raise the error of an earlier call that could not be checked at once. On the CPU there is none."""

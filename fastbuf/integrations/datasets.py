@@ -1,8 +1,8 @@
 """`torch_dataset`: batches for a `DataLoader`."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -13,6 +13,7 @@ from fastbuf._read import requests
 from fastbuf._storage.schema import Schema
 from fastbuf._util import options as checks
 from fastbuf._util.locks import holding, in_order
+from fastbuf._util.untraced import eager
 from fastbuf.mix import Mix, sources_of
 
 
@@ -30,8 +31,25 @@ class Batches(IterableDataset):  # type: ignore[misc]
         # Ranks often share a seed. Buffers that have none differ anyway.
         if (rank := workers.rank()) and (cores := [c for c in _cores_of(self.source) if c.seeding.given]):
             draw = partial(holding, in_order(core.lock for core in cores), _draw_as, rank, cores, draw)
-        for _ in count() if self._batches is None else range(first, self._batches, step):
-            yield draw()
+        return _Draws(draw, math.inf if self._batches is None else len(range(first, self._batches, step)))
+
+
+@eager
+class _Draws:
+    """No generator, because a refused `next` would end one."""
+
+    def __init__(self, draw: Callable[[], Any], count: float) -> None:
+        self._draw, self._left = draw, count
+
+    def __iter__(self) -> "_Draws":
+        return self
+
+    def __next__(self) -> Any:
+        if not self._left:
+            raise StopIteration
+        batch = self._draw()
+        self._left -= 1
+        return batch
 
 
 def _cores_of(source: object) -> list[Source[Schema]]:

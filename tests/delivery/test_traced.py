@@ -8,6 +8,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -427,15 +428,23 @@ def test_an_eager_draw_is_never_made_again_for_a_gradient(torch, draw, reentrant
     )
 
 
-@pytest.mark.parametrize("source", ["epoch", "prefetch"])
-def test_an_iterator_does_not_move_on_for_a_gradient(torch, source):
-    buffer, scale = walked(SimpleNamespace(output="torch")), torch.ones(2, requires_grad=True)
-    batches = buffer.epoch(2) if source == "epoch" else prefetch(buffer, 2)
-    checkpoint = import_module("torch.utils.checkpoint").checkpoint
+ITERATORS = {
+    "epoch": lambda buffer: buffer.epoch(2),
+    "prefetch": lambda buffer: prefetch(buffer, 2),
+    "dataset": lambda buffer: iter(fastbuf.torch_dataset(buffer, 2, batches=3)),
+}
+
+
+@pytest.mark.parametrize("source", ITERATORS)
+def test_an_iterator_neither_moves_on_nor_ends_for_a_gradient(torch, source):
+    batches, twins = (ITERATORS[source](walked(SimpleNamespace(output="torch"))) for _ in range(2))
+    checkpoint, scale = import_module("torch.utils.checkpoint").checkpoint, torch.ones(2, requires_grad=True)
     loss = checkpoint(lambda s: ((next(batches).reward * s) ** 2).sum(), scale, use_reentrant=False)
     with pytest.raises(RuntimeError, match="cannot draw in a backward pass"):
         loss.backward()
-    batches.close()
+    later = [listed(batch.ids) for batch in islice(batches, 2)]
+    assert later == [listed(batch.ids) for batch in islice(twins, 1, 3)]
+    assert len(later) == 2
 
 
 def test_a_strict_export_draws_at_every_run(in_torch, torch):
