@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fastbuf._util import options
 from fastbuf._util.untraced import eager
 from fastbuf.arrays import Array
@@ -128,17 +126,6 @@ class ReplayMem(Adapter[Buffer]):
         obs, act = sized("obs_dim", obs_dim, "float64"), sized("act_dim", act_dim, "float64")
         fields = {"obs": obs, "act": act, "rwd": Field((), "float64"), "end": Field((), "uint8")}
         super().__init__(Buffer(memory_size, fields, backend=backend, output="numpy", seed=seed))
-        self._start_generator()
-
-    def _start_generator(self) -> None:
-        """Seed NumPy's generator from the buffer's. With a `sampler=`, a batch takes 1.16 times as long."""
-        self._random = np.random.default_rng(self._inner.random_words())
-        self._random_key = self._inner.stored_key()
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
-        if "_random_key" not in state:  # from version 0.1
-            self._random_key = self._inner.stored_key()
 
     @property
     def memory_size(self) -> int:
@@ -168,9 +155,8 @@ class ReplayMem(Adapter[Buffer]):
                 raise EmptyBufferError(
                     f"A batch of {batch_size} needs {needed} steps, but {len(held)} are held. Add more first."
                 )
-            key, draws, _ = self._inner.generator()
-            if key != self._random_key or not draws:  # in another process, or after `buffer.seed`
-                self._start_generator()
-            ids = self._random.integers(held.start, held.stop - 1, batch_size)
-            pairs = self.buffer.get(np.array((ids, ids + 1)))  # one call costs less than two
-        return pairs.obs[0], pairs.act[0], pairs.rwd[0], pairs.end[0], pairs.obs[1]
+            while True:  # with no more draws than steps, a quarter of the batches or more miss the newest
+                batch = self.buffer.sample(batch_size)
+                if (later := batch.ids + 1)[later.argmax()] < held.stop:
+                    next_obs = self.buffer.get(later, fields=["obs"]).obs
+                    return batch.obs, batch.act, batch.rwd, batch.end, next_obs

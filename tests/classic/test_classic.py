@@ -165,6 +165,14 @@ def test_replay_mem_takes_the_next_added_obs_even_after_an_end(backend):
     assert np.array_equal([obs[:, 0], rwd, end, next_obs[:, 1]], [i + 0.1, i + 0.3, i % 3 == 0, i + 1 + 0.1])
 
 
+def test_replay_mem_draws_every_step_but_the_newest_equally_often():
+    memory = classic.ReplayMem(1, 1, 4, seed=0)
+    for t in range(6):
+        memory.add_sample([t], [0], t, 0)
+    steps = np.concatenate([memory.get_batch(4)[2] for _ in range(1500)]).astype(int)
+    assert np.bincount(steps, minlength=6) == pytest.approx([0, 0, 2000, 2000, 2000, 0], rel=0.06)
+
+
 @pytest.mark.parametrize(("size", "steps", "batch_size"), [(5, 0, 1), (5, 1, 1), (5, 3, 4), (1, 9, 1)])
 def test_replay_mem_raises_with_too_few_steps(backend, size, steps, batch_size):
     memory = classic.ReplayMem(1, 1, size, backend=backend)
