@@ -25,7 +25,7 @@ typedef struct {
 } Columns;
 
 Row* ring;
-Columns batch, inputs[1000];
+Columns batches[2], batch, inputs[1000];
 char heads[ENVS][OBS];
 double tree[8 << 19];  // node i has the children 8i to 8i + 7, and the root is 1
 float errors[SIZE];
@@ -48,7 +48,10 @@ static void copy_obs(char* target, Row* row) {
     for (int k = 0; k < FRAMES; k++) memcpy(target + k * FRAME, row[k * ENVS].frame, FRAME);
 }
 
+static void next_batch(void) { batch = batches[++calls % 2]; }
+
 void draw(void) {
+    next_batch();
     for (int i = 0; i < SIZE; i++) batch.ids[i] = below(DRAWN);
 }
 
@@ -89,6 +92,7 @@ void with_goals(void) {
 
 // SIZE rows in episodes of EPISODE steps.
 void episodes(void) {
+    next_batch();
     for (int i = 0; i < SIZE; i += EPISODE) {
         int64_t first = below(DRAWN / EPISODE) * EPISODE;
         for (int t = 0; t < EPISODE; t++) {
@@ -112,6 +116,7 @@ void fill_tree(void) {
 void by_priority(void) {
     static double targets[SIZE];
     double least = tree[1];
+    next_batch();
     int64_t* nodes = batch.ids;
     for (int i = 0; i < SIZE; i++) nodes[i] = 1, targets[i] = (random_bits() >> 12) * 0x1p-52 * tree[1];
     for (int64_t level = 1; level < LEAVES; level *= 8)

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
+from itertools import cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ SHARED_BYTES = 1 << 20  # from here on, fastbuf too uses a second thread
 
 
 class Ideal:
-    """The compiled loops as `c`, with a full `ring` of random rows and the arrays of a `batch`."""
+    """The compiled loops as `c`, with a full `ring` of random rows and the arrays of two `batches`."""
 
     def __init__(self, setup, size):
         if not shutil.which("cc"):
@@ -43,8 +43,9 @@ class Ideal:
         self.ring[:, HEADER] = np.random.default_rng(0).integers(256, size=setup.capacity)
         ctypes.c_void_p.in_dll(self.c, "ring").value = self.ring.ctypes.data
         widths = (step.obs.nbytes, step.action.nbytes, step.obs.nbytes, 4, 4, 4, 8, step.obs.nbytes)
-        self.batch = {name: _aligned(size, width) for name, width in zip(COLUMNS, widths, strict=True)}
-        self.point("batch", [self.batch.values()])
+        # A batch lives until the next one arrives, so two take turns.
+        self.batches = [[_aligned(size, width) for width in widths] for _ in range(2)]
+        self.point("batches", self.batches)
 
     def point(self, name, tables):
         addresses = np.array([[array.ctypes.data for array in arrays] for arrays in tables])
@@ -53,19 +54,21 @@ class Ideal:
 
     def reading(self, fill, names=COLUMNS[:5], then=None):
         """A job that calls `fill`, and makes a tensor of each of these columns in the quickest known way."""
-        arrays, to_tensor = [self.batch[name] for name in names], torch._C._from_dlpack
+        turns = cycle([[batch[COLUMNS.index(name)] for name in names] for batch in self.batches[::-1]])
+        to_tensor = torch._C._from_dlpack
 
-        def call(_):
+        def call(arrays):
             fill()
             batch = touch([to_tensor(array.__dlpack__()) for array in arrays])
             return then() if then else batch
 
         def check():
-            rows = self.ring[self.batch["ids"].view(np.int64)[:, 0], HEADER:]
-            assert np.array_equal(self.batch["obs"][:, : self.frame], rows[:, : self.frame])
-            assert self.batch["obs"].any()
+            for batch in (dict(zip(COLUMNS, arrays, strict=True)) for arrays in self.batches):
+                rows = self.ring[batch["ids"].view(np.int64)[:, 0], HEADER:]
+                assert np.array_equal(batch["obs"][:, : self.frame], rows[:, : self.frame])
+                assert batch["obs"].any()
 
-        return Job(call, repeat(None), check)
+        return Job(call, turns, check)
 
 
 def _row_size(setup):
@@ -98,7 +101,7 @@ def sample(setup, size):
         ideal.c.first_half()
         other.result()
 
-    return ideal.reading(shared if 2 * ideal.batch["obs"].nbytes >= SHARED_BYTES else ideal.c.sample)
+    return ideal.reading(shared if 2 * ideal.batches[0][0].nbytes >= SHARED_BYTES else ideal.c.sample)
 
 
 def with_goals(setup, size):
