@@ -177,8 +177,9 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         With `env_id=None` they are a `(T, num_envs, ...)` block, which is added as by T calls of `add`.
         """
         core = self._core
-        step = (obs, action, reward, next_obs, terminated, truncated)
-        return core.extend(core.schema.values(*step, extras, priority, has_next=has_next), env_id)
+        values = core.schema.values(obs, action, reward, next_obs, terminated, truncated, extras, priority,
+                                    None, None, has_next)  # fmt: skip
+        return core.extend(values, env_id)
 
     def end_episode(self, env_ids: object = None, *, where: object = None) -> None:
         """Make the next step of these envs (by default, all) start a new episode. Stored flags stay.
@@ -217,14 +218,18 @@ class ReplayBuffer(BaseBuffer, HasReturns):
         """
         core, shape, replace = self._core, requests.read_shape(n, "n"), options.flag("replace", replace)
         most = core.layout.capacity if max_length is None else options.whole("max_length", max_length, 1)
-        window, fields = core.read_window(1, "pad", 0, last_obs, time_major), requests.rereadable(fields)
+        window = core.read_window(1, "pad", 0, last_obs, time_major)
         core.refuse_tracing()
         n_step = 1 if n_step is None else core.read_n_step(n_step)
-
-        least = requests.reach(fields, most)
+        least, lengths = 1, None
+        if fields is not None and type(fields) is not list:
+            fields = requests.rereadable(fields)
+            if isinstance(fields, Mapping):
+                least, lengths = requests.reach(fields, most), fields
 
         def plan_for(length: int) -> ReadPlan:
-            return core.plan(requests.cut_to(fields, length), Window(length, *window[1:]), ("lengths",))
+            wanted = requests.cut_to(lengths, length) if lengths else fields
+            return core.plan(wanted, Window(length, *window[1:]), ("lengths",))
 
         def check_length(longest: int) -> None:
             if out is None:

@@ -1,7 +1,7 @@
 """A table of a buffer's episodes. It lives on the host, and catches up with new rows when it is used."""
 
-import ctypes
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,14 +12,13 @@ from fastbuf._core.core import Core
 from fastbuf._core.tracing import refuse_redrawing
 from fastbuf._read.protocol import MANY_DRAWS
 from fastbuf._storage.schema import Steps
-from fastbuf._storage.structs import Head
+from fastbuf._storage.structs import EpisodeRow
 from fastbuf._util.host_memory import check_fits
 from fastbuf.arrays import Array
 from fastbuf.errors import EmptyBufferError
 
 _CHUNK_ROWS = 1 << 16
-# The table's columns: the first id that was taken in and its timestep, the env, the last id and the steps.
-_FIRST, _SKIPPED, _ENV, _LAST, _STEPS = range(5)
+_FIRST, _SKIPPED, _ENV, _LAST, _STEPS = range(len(EpisodeRow.members))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,52 +51,43 @@ class EpisodeTable:
     """Every method needs the core's lock. Get one from `table_of`."""
 
     def __init__(self, envs: int, start: int) -> None:
-        self.count = start  # the ids below it are taken in
-        self._columns, self._size = np.empty((5, 16), np.int64), 0  # in the order of _FIRST
+        from fastbuf.backends.cpu import episodes  # which needs Numba
+        from fastbuf.backends.cpu.lowering.jit import compiled
+
+        self._take_in, self._draw = compiled(episodes.take_in), compiled(episodes.draw)
+        self.oldest = self.count = start  # the ids below `count` are taken in
+        self._rows, self._size = np.empty((16, len(EpisodeRow.members)), np.int64), 0  # by their first ids
         self._latest = np.full(envs, -1)  # each env's row in the table
         self._headless = np.empty(0, np.int64)  # the rows of those whose first step was never seen
         self._unfit: tuple[object, int, Array] = (None, 0, self._headless)
 
-    def take_in(self, envs: Array, timesteps: Array, oldest: int) -> None:
+    def take_in(self, envs: Array, timesteps: Array) -> None:
         """The rows from `count` on."""
-        order = envs.argsort(kind="stable")
-        envs, timesteps, ids = envs[order], timesteps[order], order + self.count
-        begins = timesteps == 0
-        begins[0] = True
-        begins[1:] |= envs[1:] != envs[:-1]
-        firsts = np.flatnonzero(begins)  # of each run of one episode's steps
-        lasts = np.append(firsts[1:], len(ids)) - 1
-        if self._size + len(firsts) > self._columns.shape[1]:
-            self._make_room(len(firsts), oldest)
-        rows = self._latest[envs[firsts]]
-        new = np.flatnonzero((timesteps[firsts] == 0) | (rows < 0))
-        new = new[ids[firsts[new]].argsort()]
-        rows[new] = np.arange(self._size, self._size + len(new))
-        self._columns[:_LAST, rows[new]] = ids[firsts[new]], timesteps[firsts[new]], envs[firsts[new]]
-        self._columns[_LAST:, rows] = ids[lasts], timesteps[lasts] + 1
-        self._headless = np.append(self._headless, rows[new][timesteps[firsts[new]] > 0])
-        np.maximum.at(self._latest, envs[firsts], rows)
-        self._size += len(new)
-        self.count += len(ids)
+        most = len(envs) - int(np.count_nonzero(timesteps)) + min(len(envs), len(self._latest))
+        if self._size + most > len(self._rows):
+            self._make_room(most)
+        size = self._take_in(self._rows, self._size, self._latest, envs, timesteps, self.count)
+        if len(headless := self._rows[self._size : size, _SKIPPED].nonzero()[0]):
+            self._headless = np.append(self._headless, self._size + headless)
+        self._size, self.count = size, self.count + len(envs)
 
-    def _make_room(self, more: int, oldest: int) -> None:
-        kept = self._columns[_LAST, : self._size] >= oldest
+    def _make_room(self, more: int) -> None:
+        kept = self._rows[: self._size, _LAST] >= self.oldest
         moved = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)  # so that -1 stays
-        columns = self._columns[:, : self._size][:, kept]
-        self._size, self._latest = columns.shape[1], moved[self._latest]
-        self._columns = np.empty((5, 2 * (self._size + more)), np.int64)
-        self._columns[:, : self._size] = columns
-        self._headless = np.flatnonzero(columns[_SKIPPED])
+        rows = self._rows[: self._size][kept]
+        self._size, self._latest = len(rows), moved[self._latest]
+        self._rows = np.empty((2 * (self._size + more), rows.shape[1]), np.int64)
+        self._rows[: self._size] = rows
+        self._headless = np.flatnonzero(rows[:, _SKIPPED])
 
     def _incomplete(self, core: Core[Steps]) -> tuple[int, Array]:
         """The first row whose first id is held, and the later rows that are not complete all the same."""
-        s, heads = core.store.state(), np.empty(len(self._latest) * ctypes.sizeof(Head), np.uint8)
-        core.store.read(s.heads.address, heads)
-        is_open = heads[Head.open.offset :: ctypes.sizeof(Head)]  # type: ignore[attr-defined]
-        if (key := (s.oldest, s.count, is_open.tobytes())) != self._unfit[0]:
-            start = int(self._columns[_FIRST, : self._size].searchsorted(s.oldest))
-            rows = np.union1d(self._latest[is_open != 0], self._headless)
-            self._unfit = key, start, rows[rows >= start]
+        is_open = core.store.open_envs()
+        if (key := (self.oldest, self.count, is_open.tobytes())) != self._unfit[0]:
+            start = bisect_left(self._rows[: self._size, _FIRST], self.oldest)
+            rows = np.concatenate([self._latest[is_open], self._headless])
+            rows = rows[rows >= start]
+            self._unfit = key, start, np.unique(rows) if len(rows) > 1 else rows
         return self._unfit[1:]
 
     def draw(
@@ -121,21 +111,20 @@ class EpisodeTable:
                 f"{group:,} episodes were asked for, but only {count:,} complete ones are held. Ask for "
                 f"fewer, or pass replace=True."
             )
-        random = core.seeding.generator(*core.generator()[:2])
-        check_fits("A draw of so many episodes", 32 * math.prod(shape), "Ask for fewer at a time.")
-        ids, longest = np.empty(shape, np.int64), 0
-        calls = ids.reshape(-1) if replace else ids.reshape(-1, group)
-        step = MANY_DRAWS if replace else max(MANY_DRAWS // group, 1)
-        for first in range(0, len(calls), step):
-            rows = calls[first : first + step]
-            for one_call in np.atleast_2d(rows):
-                one_call[:] = random.choice(count, len(one_call), replace)
-            rows += start
-            if len(unfit):
-                rows += (unfit - np.arange(len(unfit))).searchsorted(rows, "right")
-            if (steps := int(self._columns[_STEPS][rows].max())) > longest and len(calls) > step:
-                check_length(steps)
-            rows[:], longest = self._columns[_FIRST][rows], max(longest, steps)
+        (key, number, _), size = core.generator(), math.prod(shape)
+        if size >= MANY_DRAWS:
+            nbytes = 32 * size + (0 if replace else 64 * group)
+            check_fits("A draw of so many episodes", nbytes, "Ask for fewer at a time.")
+        ids = np.empty(shape, np.int64)
+        moved = None if replace else np.empty(4 << (group - 1).bit_length(), np.int64)
+        if size <= MANY_DRAWS:
+            return ids, self._draw(self._rows, start, count, unfit, ids, group, moved, key, number)
+        longest, step = 0, MANY_DRAWS if replace else max(MANY_DRAWS // group, 1) * group
+        for first in range(0, size, step):
+            some = ids.reshape(-1)[first : first + step]
+            steps = self._draw(self._rows, start, count, unfit, some, group, moved, key, number + first)
+            if steps > longest:
+                check_length(longest := steps)
         return ids, longest
 
     def spans(self, core: Core[Steps]) -> tuple[Array, Array, Array, Array, Array]:
@@ -143,8 +132,8 @@ class EpisodeTable:
         (start, unfit), held = self._incomplete(core), core.store.held()
         complete = np.arange(self._size) >= start
         complete[unfit] = False
-        rows = np.flatnonzero(self._columns[_LAST, : self._size] >= held.start)
-        firsts, skipped, envs, lasts, steps = self._columns[:, rows]
+        rows = np.flatnonzero(self._rows[: self._size, _LAST] >= held.start)
+        firsts, skipped, envs, lasts, steps = self._rows[rows].T
         cut = np.flatnonzero(firsts < held.start)  # an env has at most one of these
         while len(cut):
             found, timesteps = on_host(core, held[: _CHUNK_ROWS // 16], "env_id", "timestep")
@@ -163,9 +152,10 @@ def table_of(core: Core[Steps]) -> EpisodeTable:
     table, core.episodes = core.episodes, None  # one that Ctrl-C has left half done is built again
     if table is None or table.count < held.start:
         table = EpisodeTable(core.layout.envs, held.start)
+    table.oldest = held.start
     while table.count < held.stop:
         envs, timesteps = on_host(core, range(table.count, held.stop)[:_CHUNK_ROWS], "env_id", "timestep")
-        table.take_in(envs, timesteps, held.start)
+        table.take_in(envs, timesteps)
     core.episodes = table
     return table  # type: ignore[no-any-return]
 

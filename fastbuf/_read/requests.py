@@ -21,9 +21,11 @@ _LISTED_LEAVES = 64
 
 
 def read_shape(batch_size: Any, name: str = "batch_size") -> Shape:
+    if type(batch_size) is int and 0 < batch_size <= options.MAX_CAPACITY:
+        return (batch_size,)
     if type(batch_size) is tuple and len(batch_size) == 1:
         batch_size = batch_size[0] if type(batch_size[0]) is int else batch_size
-    if type(batch_size) is int or not isinstance(batch_size, (tuple, list)):
+    if not isinstance(batch_size, (tuple, list)):
         return (options.whole(name, batch_size, 1),)
     if not 0 < len(batch_size) <= arrays.MAX_AXES:
         raise ValueError(
@@ -160,18 +162,15 @@ def rereadable(fields: Any) -> Any:
     return list(islice(fields, MAX_NAMES + 1)) if isinstance(fields, Iterator) else fields
 
 
-def reach(fields: Any, most: int) -> int:
+def reach(fields: Mapping[Any, Any], most: int) -> int:
     """The length that windows need for the positions that `fields` lists, but at `most` so many."""
-    values = fields.values() if isinstance(fields, Mapping) else ()
-    lists = [_untensored(v, most) for v in values if not isinstance(v, Iterator)]
+    lists = [_untensored(v, most) for v in fields.values() if not isinstance(v, Iterator)]
     listed = [p for v in lists if options.is_iterable(v) for p in islice(v, most) if isinstance(p, Integral)]
     return min(max(map(int, listed), default=0) + 1, most)
 
 
-def cut_to(fields: Any, length: int) -> Any:
+def cut_to(fields: Mapping[Any, Any], length: int) -> Any:
     """`fields` with no more positions than windows turn out to have."""
-    if not isinstance(fields, Mapping):
-        return fields
     return {name: min(n, length) if isinstance(n, Integral) else n for name, n in fields.items()}
 
 

@@ -118,6 +118,9 @@ class Store(Protocol):
     def end_episodes(self, env_ids: object, where: object = None) -> None:
         """Make the next step of these envs (None for all) start an episode, of those that `where` marks."""
 
+    def open_envs(self) -> Array:
+        """On the host, and valid until the next call: whether each env's episode may go on."""
+
     def update(self, ids: object, fields: Sequence[object]) -> None:
         """Overwrite those fields that are not None."""
 

@@ -180,6 +180,17 @@ class Index(Struct):
 
 
 @struct
+class EpisodeRow(Struct):
+    """One episode in the host's table of them."""
+
+    first: Int  # the id of the first step that was taken in
+    skipped: Int  # that step's timestep
+    env: Int
+    last: Int
+    steps: Int
+
+
+@struct
 class Grid(Struct):
     """How the draws of one kind of batch spread over its columns. See `BatchLayout`."""
 

@@ -14,12 +14,26 @@ import fastbuf
 PACKAGE, TESTS = Path(fastbuf.__file__).parent, Path(__file__).parents[1]
 KERNELS = Path("backends", "cpu")
 SUITE = ["replay", "priorities", "frames", "sequences", "hindsight", "inputs", "refusals", "frequencies"]
-SUITE += ["cpu_kernels", "samplers", "compress", "state_machine", "endurance"]
+SUITE += ["cpu_kernels", "samplers", "episodes", "compress", "state_machine", "endurance"]
 
 # The file, the right code, and the wrong code.
 BUGS = {
-    "a link from an evicted row": ("ring", "head.started and head.newest >= oldest", "head.started"),
-    "a time limit does not end an episode": ("ring", "= not (terminated or truncated)", "= not terminated"),
+    "a link from an evicted row": ("ring", "head.started and head.newest >= s.oldest", "head.started"),
+    "an evicted row gets a link among many envs": ("ring", " or head.newest < oldest", ""),
+    "a run links to another env's step": ("ring", "<= head.newest == id_ - 1", "<= head.newest"),
+    "a run's last step keeps its link": ("ring", ".next = 1, 0", ".next = 1, 1"),
+    "many envs go on past a time limit": (
+        "ring",
+        " | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env + j",
+        " or as_ints(run)[j] != _USUAL + env + j",
+    ),
+    "a window spans two short episodes": (
+        "placing",
+        "while header_of(s, row_of(s, last))",
+        "if header_of(s, row_of(s, last))",
+    ),
+    "an open episode is drawn": ("episodes", "skips[middle] - middle <=", "skips[middle] - middle <"),
+    "a time limit does not end an episode": ("ring", "or not (terminated or truncated)", "or not terminated"),
     "only the last leaf is compared": ("ring", "differ |= differing(", "differ = differing("),
     "a wrapped add refreshes half the tree": (
         "ring",
@@ -67,7 +81,11 @@ BUGS = {
         "= (track.key >> index.env_bits) - 1",
     ),
     "envs count as in step too soon": ("tracks", "index.stray <= s.oldest", "index.stray <= s.oldest + 1"),
-    "a run goes on past a time limit": ("ring", " | limits[i * limit_stride] | ", " | "),
+    "a run goes on past a time limit": (
+        "ring",
+        " | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env:",
+        " or as_ints(run)[j] != _USUAL + env:",
+    ),
     "a window skips the pool": ("uneven", "if not s.stacked:", "if leaf.frame == leaf.size:"),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),

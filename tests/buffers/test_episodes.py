@@ -9,7 +9,7 @@ from test_frequencies import fits
 
 import fastbuf
 from fastbuf import EmptyBufferError, Field, Goals
-from fastbuf._core import subsets
+from fastbuf._core import episodes, subsets
 from fastbuf.samplers import PerEnv
 
 
@@ -23,6 +23,15 @@ def test_complete_episodes_are_equally_likely_whatever_their_length(backend, rep
     assert fits(rows.ravel(), table.complete)
     assert_same(batch["lengths"], table.length[rows])
     assert all(len(set(call)) == 4 for call in rows) != replace
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_a_shaped_draw_of_episodes_is_that_of_single_calls_however_it_is_cut(backend, replace, monkeypatch):
+    monkeypatch.setattr(episodes, "MANY_DRAWS", 7)
+    buffer, twin, options = played(backend, 70), played(backend, 70), {"replace": replace, "max_length": 1}
+    calls = [listed(twin.sample_episodes(3, **options).ids) for _ in range(9)]
+    assert listed(buffer.sample_episodes((9, 3), **options).ids) == calls
+    assert len(set(map(str, calls))) > 5
 
 
 def test_impossible_requests_say_what_to_change(backend):

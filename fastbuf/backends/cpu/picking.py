@@ -173,7 +173,7 @@ def pick_ranks(
     for first in range(0, len(ids), group):
         ranks = part(ids, first, group)
         if table:
-            _shuffle_in(ranks, count, as_ints(array_bytes(table, 8)), split_mix(seed, first // group))
+            shuffle_in(ranks, count, as_ints(array_bytes(table, 8)), split_mix(seed, first // group))
         else:
             for i in range(group):
                 ranks[i] = multiply_high(split_mix(seed, first + i), count)
@@ -186,7 +186,7 @@ def pick_ranks(
 
 
 @kernel
-def _shuffle_in(ranks: Span[int], count: int, table: Span[int], seed: int) -> None:
+def shuffle_in(ranks: Span[int], count: int, table: Span[int], seed: int) -> None:
     """The first steps of a Fisher-Yates shuffle of `range(count)`. A hash table has the items that moved."""
     for slot in range(len(table)):
         table[slot] = 0

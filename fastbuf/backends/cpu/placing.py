@@ -17,7 +17,17 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.outputs import Outputs, copied_ids, extra, first_entry, outputs_at, point_columns
-from fastbuf.backends.cpu.rows import following, header_at, header_of, id_of, prefetch_bytes, row_of, state_at
+from fastbuf.backends.cpu.rows import (
+    HEADER_SIZE,
+    following,
+    header_at,
+    header_of,
+    id_of,
+    prefetch_bytes,
+    prefetch_row,
+    row_of,
+    state_at,
+)
 from fastbuf.backends.cpu.tracks import hop, steps_before
 
 # In place of the draw whose id cannot be read.
@@ -79,7 +89,10 @@ def place(
     if out.grid.windows:
         for first in range(0, len(starts), _ABREAST):
             some = part(starts, first, min(_ABREAST, len(starts) - first))
-            _walk_on(s, out, some, first)
+            if len(s.heads) == 1 and not out.grid.across:
+                _count_on(s, out, some, first)
+            else:
+                _walk_on(s, out, some, first)
             if out.grid.before:
                 _walk_back(s, out, index_at(tracks), first, first + len(some))
         return True
@@ -96,6 +109,29 @@ def place(
 def _start_of(out: Outputs, window: int) -> int:
     """The entry of a window's drawn step."""
     return first_entry(out, window, out.grid.width) + out.grid.before * out.inner
+
+
+@kernel
+def _count_on(s: State, out: Outputs, starts: Span[int], first: int) -> None:
+    """`_walk_on` within the episodes of a single env, whose steps lie side by side and need no walk."""
+    ids, copied, inner = as_ints(out.columns[IDS]), copied_ids(out), out.inner
+    is_first, valid = as_flags(extra(out, IS_FIRST)), as_flags(extra(out, VALID))
+    length, lengths = out.grid.width - out.grid.before, as_ints(extra(out, LENGTHS))
+    for w in range(len(starts)):
+        prefetch_row(s, row_of(s, starts[w]), HEADER_SIZE)
+        prefetch_row(s, row_of(s, min(starts[w] + length, s.count) - 1), HEADER_SIZE)
+    for w in range(len(starts)):
+        start, entry = starts[w], _start_of(out, first + w)
+        last = min(start + length, s.count) - 1
+        while header_of(s, row_of(s, last)).step < last - start:  # it is in a later episode
+            last -= header_of(s, row_of(s, last)).step + 1
+        for t in range(length):
+            at, inside = entry + t * inner, start + t <= last
+            ids[at], valid[at], is_first[at] = start + t if inside else -1, inside, False
+            copied[at] = min(start + t, last)
+        is_first[entry] = header_of(s, row_of(s, start)).step == 0
+        if len(lengths):
+            lengths[first + w] = last + 1 - start
 
 
 @kernel

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import empty
 
 from fastbuf._storage import inputs, pool
 from fastbuf._storage.batches import BatchLayout
@@ -29,6 +30,7 @@ from fastbuf.backends.cpu.reader import CpuReader
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.tensors import tensor_describer
 
+_INT64 = np.dtype(np.int64)
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 
 
@@ -95,7 +97,7 @@ class CpuStore:
         return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0)
 
     def add(self, values: Columns, rows: int, env: int) -> Array:
-        ids = np.empty(rows, np.int64)
+        ids = empty(rows, _INT64)
         result = self._add(self._state, self._intake, values, ids, rows, env, False)
         if result < -1:
             self._add_again(result, values, ids, (rows,), env)
@@ -154,6 +156,9 @@ class CpuStore:
         if env_ids is None and where is None:
             return self._open.fill(False)
         self._open[inputs.read_envs(self._layout, env_ids, where)] = False
+
+    def open_envs(self) -> Array:
+        return self._open
 
     def update(self, ids: object, fields: Sequence[object]) -> None:
         self._update((ids, None, None, None, *fields))

@@ -14,7 +14,7 @@ from fastbuf._storage.batches import BatchLayout
 from fastbuf._storage.layout import ENV_IDS, Layout
 from fastbuf._storage.protocol import Columns, Counters, Generator
 from fastbuf._storage.state import counters_of
-from fastbuf._storage.structs import Span, State
+from fastbuf._storage.structs import Head, Span, State
 from fastbuf._util.options import size_text
 from fastbuf.arrays import Array, Shape
 from fastbuf.backends.cuda.arguments import ADD_BLOCKS, AddCall, Kind, Plan, Tally, UpdatePhase
@@ -207,6 +207,11 @@ class CudaStore:
         if rows := math.prod(shape):
             call = session.intake.read((None, envs, where, None), shape, partial=True)
             session.run(session.spread("end_episodes", rows, call.argument, rows))
+
+    def open_envs(self) -> Array:
+        heads = np.empty(self._layout.envs * ctypes.sizeof(Head), np.uint8)
+        self.read(self.state().heads.address, heads)
+        return heads.view(Head)["open"]
 
     @queues
     def is_on_device(self, value: object) -> bool:
