@@ -14,6 +14,7 @@ from fastbuf._util import options
 # A few threads saturate the memory bus.
 _MAX_THREADS = 4
 _IDLE_SECONDS = 2.0
+_SETTLING_CALLS, _TRIAL_CALLS, _PERIOD_CALLS = 3, 10, 200
 
 _tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 _threads: list[threading.Thread] = []
@@ -25,6 +26,31 @@ def helper_count() -> int:
         return options.whole("FASTBUF_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256) - 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, _MAX_THREADS) - 1
+
+
+class Trials:
+    """Finds out by the clock whether to share batches that are barely large enough.
+
+    That gains a fifth on an idle machine, and loses as much on a busy one or between distant cores.
+    """
+
+    def __init__(self) -> None:
+        self._calls, self._seconds, self._pays = 0, [0.0, 0.0], True
+
+    def shares(self) -> bool:
+        """A period starts with a few calls of the way that lost, and as many of the other."""
+        return self._pays != (self._calls < _TRIAL_CALLS)
+
+    def note(self, seconds: float) -> None:
+        """The time for each draw of the call that `shares` was asked about."""
+        trial, call = divmod(self._calls, _TRIAL_CALLS)
+        if trial < 2 and call >= _SETTLING_CALLS:
+            self._seconds[trial] += seconds
+        self._calls += 1
+        if self._calls == 2 * _TRIAL_CALLS:
+            self._pays ^= self._seconds[0] < self._seconds[1]
+        elif self._calls == _PERIOD_CALLS:
+            self._calls, self._seconds = 0, [0.0, 0.0]
 
 
 def offer(task: Callable[[], object], count: int) -> None:

@@ -10,6 +10,7 @@ from fastbuf._storage.layout import AS_BFLOAT16, IDS, REWARD, Layout
 from fastbuf.arrays import Shape
 from fastbuf.backends.cpu import finishing, gather, uneven
 from fastbuf.backends.cpu.allocation import HostMemory
+from fastbuf.backends.cpu.helpers import Trials
 from fastbuf.backends.cpu.lowering.jit import compiled
 from fastbuf.backends.cpu.outputs import new_outputs
 from fastbuf.backends.cpu.paged.collating import delivering
@@ -17,7 +18,7 @@ from fastbuf.backends.cpu.rewards import summing
 from fastbuf.batch import Batch
 
 # Waking another thread for a smaller batch costs more than it saves.
-_SHARED_BYTES = 1 << 20
+_SHARED_BYTES = 1 << 19
 # Padding in steps of more bytes is not worth copying before it gets its zeros.
 _LARGE_STEP_BYTES = 1024
 # From this many steps on, copying a window in runs is quicker.
@@ -39,7 +40,7 @@ class CpuPlan:
         outputs: The address of its `Outputs`.
         destination: What kernels gather for: the `handoff`, or a step on the way to it.
         in_place: Whether they gather into the batch's own arrays.
-        shared_draws: From this many on, threads share the copying.
+        shared_draws: From this many on, threads may share the copying. Below twice as many, `trials` decide.
         blanks: Whether padding still needs its zeros after `fill`.
         copied: The column with the id that each entry is copied from.
     """
@@ -50,6 +51,7 @@ class CpuPlan:
         self._struct = new_outputs(layout, batch, self._memory)
         self.outputs = ctypes.addressof(self._struct)
         self.shared_draws = max(2, _SHARED_BYTES // batch.draw_size) if threads else 2**63
+        self.trials = Trials()
         zeros = batch.may_pad and not self._struct.grid.edge
         by_entry = batch.uneven or (zeros and batch.draw_size > _LARGE_STEP_BYTES * batch.width)
         by_entry |= batch.width >= _LONG_WINDOW and not self._struct.grid.across

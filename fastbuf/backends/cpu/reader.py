@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -245,12 +246,17 @@ class CpuReader:
         beta: float,
     ) -> None:
         """`gather.fill`, which other threads help with if the batch is large."""
-        job = self._offer(plan, n_step, gamma) if draws >= plan.shared_draws else None
+        shares = draws >= plan.shared_draws
+        if on_trial := shares and draws < 2 * plan.shared_draws:
+            shares, start = plan.trials.shares(), perf_counter()
+        job = self._offer(plan, n_step, gamma) if shares else None
         address = 0 if job is None else ctypes.addressof(job)
         if not plan.fill(
             self.state, self.intake, plan.outputs, arrays, task, group, n_step, gamma, beta, address
         ):
             raise inputs.nothing_to_draw(self.held())
+        if on_trial:
+            plan.trials.note((perf_counter() - start) / draws)
 
     def _offer(self, plan: CpuPlan, n_step: int, gamma: float) -> "ctypes.Array[ctypes.c_int64]":
         job = _Job()
