@@ -13,6 +13,7 @@ import pytest
 from support import assert_same, held, listed, make_buffer, make_replay, proportional
 
 from fastbuf import EmptyBufferError, Field
+from fastbuf._core import core_of
 from fastbuf._util import host_memory as memory
 from fastbuf.backends.cpu import helpers
 from fastbuf.backends.cpu.lowering import intrinsics, jit
@@ -107,6 +108,39 @@ def test_tensors_that_only_look_usual_are_read_correctly(torch):
     assert len(buffer) == 6
 
 
+@pytest.mark.parametrize("frames", [None, 2])
+@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
+def test_long_episodes_that_go_past_the_cache_are_stored_as_single_adds_are(frames):
+    random, width, capacity = np.random.default_rng(0), 118, 2**15 + 77  # rows of 512 bytes
+    field, options = Field((frames or 1, width)), {"frame_stack": frames, "num_envs": 2, "n_step": 2}
+    ours, twin = (make_replay("numba", capacity, field, **options) for _ in range(2))
+    assert core_of(ours).layout.row_size == 512
+    for env, length in [(0, 900), (1, 31_000), (1, 17), (0, 2000), (1, 16), (1, 333)]:
+        chain = random.random((length + 2, width), np.float32)
+        stacks = np.stack([chain[:-1], chain[1:]], axis=1)[:, : frames or 1]
+        obs, next_obs, flags = stacks[:-1].copy(), stacks[1:], random.random((3, length)) < 0.004
+        obs[flags[2], 0, -1] += 1  # a reset without a flag
+        steps = (obs, np.arange(length), random.random(length, np.float32), next_obs, *flags[:2])
+        ours.extend(*steps, env_id=env)
+        for t in range(length):
+            twin.add(*[column[t : t + 1] for column in steps], env_ids=[env])
+    assert_same(ours.get(ours.ids()), twin.get(twin.ids()))
+    assert_same(ours.column("timestep"), twin.column("timestep"))
+    sizes = {"nbytes": 0, "pooled": 0}  # an extend pools no next_obs for a step that it evicts
+    assert ours.stats() | sizes == twin.stats() | sizes
+
+
+@pytest.mark.parametrize("seconds", [{True: 1.0, False: 1.2}, {True: 1.2, False: 1.0}])
+def test_trials_settle_on_the_quicker_way_and_follow_a_change(seconds):
+    trials = helpers.Trials()
+    for costs in (seconds, {way: 1 / cost for way, cost in seconds.items()}):
+        ways = []
+        for _ in range(600):
+            ways.append(trials.shares())
+            trials.note(costs[ways[-1]])
+        assert 0.9 < ways[200:].count(min(costs, key=costs.get)) / 400 < 1
+
+
 def large_frames(monkeypatch, threads):
     monkeypatch.setenv("FASTBUF_THREADS", str(threads))
     buffer = make_replay("numba", 50, Field((2, 10_000), "uint8"), frame_stack=2, n_step=2)
@@ -118,7 +152,7 @@ def large_frames(monkeypatch, threads):
 
 def test_threads_that_share_a_copy_give_the_same_batch(monkeypatch):
     alone, together = large_frames(monkeypatch, 1), large_frames(monkeypatch, 4)
-    for size in [27, 100, 300] * 5:
+    for size in [20, 27, 100, 300] * 12:
         assert_same(together.sample(size), alone.sample(size))
     assert_same(held(together), held(alone))
     assert sum(thread.is_alive() for thread in helpers._threads) >= 3

@@ -21,7 +21,7 @@ BUGS = {
     "a link from an evicted row": ("ring", "head.started and head.newest >= s.oldest", "head.started"),
     "an evicted row gets a link among many envs": ("ring", " or head.newest < oldest", ""),
     "a run links to another env's step": ("ring", "<= head.newest == id_ - 1", "<= head.newest"),
-    "a run's last step keeps its link": ("ring", ".next = 1, 0", ".next = 1, 1"),
+    "a run's last step keeps its link": ("ring", ".next = done + some < count", ".next = 1"),
     "many envs go on past a time limit": (
         "ring",
         " | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env + j",
@@ -81,11 +81,8 @@ BUGS = {
         "= (track.key >> index.env_bits) - 1",
     ),
     "envs count as in step too soon": ("tracks", "index.stray <= s.oldest", "index.stray <= s.oldest + 1"),
-    "a run goes on past a time limit": (
-        "ring",
-        " | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env:",
-        " or as_ints(run)[j] != _USUAL + env:",
-    ),
+    "a run goes on past a time limit": ("ring", " | limits[(first + count) * limit_stride]", ""),
+    "streamed rows repeat a reward": ("ring", "(first + done + j) *", "(first + j) *"),
     "a window skips the pool": ("uneven", "if not s.stacked:", "if leaf.frame == leaf.size:"),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),

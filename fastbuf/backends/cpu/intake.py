@@ -43,6 +43,7 @@ _ITEM_SIZES = tuple(np.dtype(scalar_type).itemsize for scalar_type in _CAST_TYPE
 _SCRATCH_BYTES = 1 << 20
 # The tree nodes of this many rows stay in the first-level cache.
 _TREE_CHUNK = 256
+_STAGING_BYTES = 4096
 
 
 @struct
@@ -81,6 +82,7 @@ class Intake(Struct):
     scratch_used: Int
     nodes: Span[Int]  # with `numbers`, scratch for the part of a batch that is on its way through the tree
     numbers: Span[Float]
+    staging: Bytes  # where a few rows are put together on their way to the ring
     # The addresses of Python objects, which differ from one process to the next.
     cast_types: Span[Int]
     ndarray: Int
@@ -123,6 +125,7 @@ def new_intake(layout: Layout, memory: Memory) -> Intake:
         scratch=Span(memory.empty(scratch), scratch),
         nodes=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
         numbers=Span(memory.empty(8 * _TREE_CHUNK), _TREE_CHUNK),
+        staging=Span(memory.empty(_STAGING_BYTES), _STAGING_BYTES),
         cast_types=ints(tuple(map(id, _CAST_TYPES))),
         ndarray=id(np.ndarray),
         float_type=id(float),

@@ -6,6 +6,7 @@ instructions.
 """
 
 from fastbuf._storage.layout import (
+    CACHE_LINE,
     ENV_IDS,
     IS_PLACEHOLDER,
     IS_TRUNCATED,
@@ -35,11 +36,13 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
     copy,
     copy_rows,
     differing,
+    fence,
     part,
     prefetch_to_write,
     release_gil,
     restore_gil,
     stay_scalar,
+    stream,
 )
 from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
@@ -63,6 +66,8 @@ NEEDS_PAGES = -3
 LONG_CALL_BYTES = 1 << 19
 
 _SKIPPED = -1
+# So many bytes for so large a ring go past the cache, which spares reading the lines that they replace.
+_STREAMED_BYTES, _UNCACHED_BYTES = 1 << 13, 1 << 24
 # How far ahead to prefetch: in rows, and in bytes.
 _LINKS_AHEAD, _INPUTS_AHEAD = 16, 1024
 # Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
@@ -104,7 +109,7 @@ def add(
         s.origin = oldest - oldest % s.capacity
         if s.prioritized:
             write_priorities(s, sources[PRIORITY], plans)
-        write_rows(s, sources, plans, ids, env != EACH_ENV)
+        write_rows(s, sources, plans, ids, env != EACH_ENV, intake_at(intake).staging)
     restore_gil(token)
     if not fits:
         return NEEDS_PAGES
@@ -254,11 +259,15 @@ def write_priorities(s: State, source: HostInput, plans: Span[RowPlan]) -> None:
 
 @kernel
 def write_rows(
-    s: State, sources: Span[HostInput], plans: Span[RowPlan], ids: Span[int], one_env: bool
+    s: State, sources: Span[HostInput], plans: Span[RowPlan], ids: Span[int], one_env: bool, staging: Bytes
 ) -> None:
-    """Carry the plans out. Rows that this same call evicts are counted, but not written."""
+    """Carry the plans out. Rows that this same call evicts are counted, but not written.
+
+    Unless `staging` is empty, whole rows may be put together there.
+    """
     stay_scalar()
-    id_, i, size, plain = s.count, 0, s.row_size, not sources[s.has_next].given
+    id_, i, size = s.count, 0, s.row_size
+    plain = len(s.obs) > 0 and not sources[s.has_next].given
     most = min((_RUN_BYTES << one_env) // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
     while i < len(plans):
         env = plans[i].env
@@ -266,26 +275,21 @@ def write_rows(
             i += 1
             continue
         row = row_of(s, id_) if id_ >= s.oldest else -1
-        count = _run_length(
-            sources, plans, i, min(most, s.capacity - row if row >= 0 else s.oldest - id_), one_env
-        )
-        j = 0 if len(s.obs) else count
-        while j < count:
-            if plain and row >= 0:
-                rest = (s, sources, part(plans, i + j, count - j), i + j, id_ + j, row + j)
-                j += _link_one_env(*rest) if one_env else _link_envs(*rest)
-            if j < count:
-                _link_step(s, sources, plans[i + j], i + j, id_ + j, row + j if row >= 0 else -1, one_env)
-                j += 1
-        if row >= 0:
-            for k in range(len(s.obs) + len(s.plain)):
-                leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
-                source, target = sources[leaf.column], _from(s.rows, row * size + leaf.offset)
-                values = _from(source.data, i * source.stride)
-                if len(leaf.terms):
-                    _copy_oldest_readings(leaf, target, size, values, source.stride, count)
-                else:
-                    copy_rows(target, size, values, source.stride, leaf.frame, count, _INPUTS_AHEAD)
+        room = s.capacity - row if row >= 0 else s.oldest - id_
+        quick, count = plain and row >= 0, 0
+        if quick and one_env and len(plans) > 1:
+            count = _go_on(s, sources, part(plans, i, min(room, len(plans) - i)), i, id_, staging)
+        if count == 0:
+            count = _run_length(sources, plans, i, 1 if quick and one_env else min(most, room), one_env)
+            j = 0 if len(s.obs) else count
+            while j < count:
+                if quick:
+                    j += _link_envs(s, sources, part(plans, i + j, count - j), i + j, id_ + j, row + j)
+                if j < count:
+                    _link_step(s, sources, plans[i + j], i + j, id_ + j, row + j if row >= 0 else -1, one_env)
+                    j += 1
+            if row >= 0:
+                _copy_fields(s, sources, _from(s.rows, row * size), i, count, _INPUTS_AHEAD)
         id_ += count
         i += count
     _renew_heads(s, sources, plans, one_env)
@@ -314,42 +318,78 @@ def _renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], one_e
 
 
 @kernel
-def _copy_oldest_readings(leaf: Leaf, rows: Bytes, size: int, values: Bytes, stride: int, count: int) -> None:
-    for k in range(len(leaf.terms)):
-        term = leaf.terms[k]
-        copy_rows(_from(rows, term.offset), size, _from(values, term.start), stride, term.width, count, 0)
+def _copy_fields(s: State, sources: Span[HostInput], rows: Bytes, first: int, count: int, later: int) -> None:
+    """Put so many input rows behind the headers at the start of `rows`. For `later`, see `copy_rows`."""
+    stay_scalar()
+    for k in range(len(s.obs) + len(s.plain)):
+        leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
+        source, target = sources[leaf.column], _from(rows, leaf.offset)
+        values = _from(source.data, first * source.stride)
+        if len(leaf.terms):
+            _copy_oldest_readings(leaf, target, s.row_size, values, source.stride, count)
+        else:
+            copy_rows(target, s.row_size, values, source.stride, leaf.frame, count, later)
 
 
 @kernel
-def _link_one_env(
-    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int
+def _copy_oldest_readings(leaf: Leaf, rows: Bytes, size: int, values: Bytes, stride: int, count: int) -> None:
+    for k in range(len(leaf.terms)):
+        term = leaf.terms[k]
+        copy_rows(
+            _from(rows, term.offset),
+            size,
+            _from(values, term.start),
+            stride,
+            term.width,
+            count,
+            _INPUTS_AHEAD,
+        )
+
+
+@kernel
+def _go_on(
+    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, staging: Bytes
 ) -> int:
-    """`_link_step` for as many of a run's steps as just go on from a held one. Returns how many they are."""
+    """Write as many of one env's steps as just go on from the row before. Returns how many they are."""
     stay_scalar()
-    ring, size, env, head = s.rows, s.row_size, run[0].env, s.heads[run[0].env]
+    size, env, head, count = s.row_size, run[0].env, s.heads[run[0].env], 0
     rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
     ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
     limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    model, step, j = bytes_at(address_of(block_of_ints()), HEADER_SIZE), head.steps, 0
-    _new_header(model, 0, s.pool.end, 0, env, 0.0).next = 1
-    most = len(run) if head.open and s.oldest <= head.newest == id_ - 1 else 0
-    while j < most:
-        i, at = first + j, (row + j) * size
-        if ends[i * end_stride] | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env:
+    if not (head.open and s.oldest <= head.newest == id_ - 1):
+        return 0
+    while count < len(run) and as_ints(run)[count] == _USUAL + env:
+        if ends[(first + count) * end_stride] | limits[(first + count) * limit_stride]:
             break
-        copy(part(ring, at, HEADER_SIZE), model)
-        header = header_at(ring, at)
-        header.step, header.reward = step + j, as_float32s(part(rewards, i * reward_stride, 4))[0]
-        j += 1
-    if j:
-        header_of(s, row_of(s, id_ - 1)).next, header_of(s, row + j - 1).next = 1, 0
-        head.newest, head.steps = id_ + j - 1, step + j
-    return j
+        count += 1
+    streams = count * size >= _STREAMED_BYTES and len(s.rows) >= _UNCACHED_BYTES
+    streams &= (address_of(s.rows) | size) % CACHE_LINE == 0 and size <= len(staging)
+    most = len(staging) // size if streams else min(2 * _RUN_BYTES // size + 1, _RUN_ROWS)
+    model, step = bytes_at(address_of(block_of_ints()), HEADER_SIZE), head.steps
+    _new_header(model, 0, s.pool.end, 0, env, 0.0).next = 1
+    for done in range(0, count, most):
+        some = min(most, count - done)
+        place = part(s.rows, (row_of(s, id_) + done) * size, some * size)
+        rows = part(staging, 0, some * size) if streams else place
+        for j in range(some):
+            copy(part(rows, j * size, HEADER_SIZE), model)
+            header, at = header_at(rows, j * size), (first + done + j) * reward_stride
+            header.step, header.reward = step + done + j, as_float32s(part(rewards, at, 4))[0]
+        header_at(rows, (some - 1) * size).next = done + some < count
+        _copy_fields(s, sources, rows, first + done, some, 0 if streams else _INPUTS_AHEAD)
+        if streams:
+            stream(place, rows)
+    if streams:
+        fence()
+    if count:
+        header_of(s, row_of(s, id_ - 1)).next = 1
+        head.newest, head.steps = id_ + count - 1, step + count
+    return count
 
 
 @kernel
 def _link_envs(s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int) -> int:
-    """Likewise for neighbouring envs."""
+    """`_link_step` for as many neighbouring envs as just go on from a held step. Returns their count."""
     stay_scalar()
     ring, size, env, heads, oldest, position = s.rows, s.row_size, run[0].env, s.heads, s.oldest, s.pool.end
     rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride

@@ -152,6 +152,21 @@ def copy_each(
     _loop_by_size(builder, size, starts.count, copy_one)
 
 
+@Intrinsic[[Bytes, Bytes], None]()
+def stream(builder: IRBuilder, target: SpanValue, source: SpanValue) -> None:
+    """`copy` of whole cache lines, past the cache. Other cores may see them only after a `fence`."""
+    start, hint = target.pointer_to(I64(0), source.count), builder.module.add_metadata([I32(1)])
+    with cgutils.for_range_slice(builder, I64(0), source.count, I64(_WIDEST)) as (offset, _):
+        value = builder.load(_wide(builder, source.address, offset, _WIDEST), align=1)
+        store = builder.store(value, _wide(builder, start, offset, _WIDEST), align=_WIDEST)
+        store.set_metadata("nontemporal", hint)
+
+
+@Intrinsic[[], None]()
+def fence(builder: IRBuilder) -> None:
+    builder.fence("seq_cst")
+
+
 @Intrinsic[[Bytes], None]()
 def zero(builder: IRBuilder, target: SpanValue) -> None:
     cgutils.memset(builder, target.address, target.count, 0)
@@ -170,20 +185,24 @@ def copy_rows(
 ) -> None:
     """Copy `count` evenly spaced values of `size` bytes.
 
-    Meanwhile it asks for the target's next lines, and for what lies so many bytes `later` than each value.
+    Unless `later` is 0, it asks for the target's next lines, and for the source so many bytes later.
     """
 
-    def copy_one(index: Value, cover: Cover) -> None:
+    def copy_one(ahead: int, index: Value, cover: Cover) -> None:
         row = target.pointer_to(builder.mul(index, target_stride), size)
         value = source.pointer_to(builder.mul(index, source_stride), size)
-        _prefetch(builder, builder.gep(value, [later]), False)
-        _move(builder, row, value, size, cover, _AHEAD_BYTES)
+        if ahead:
+            _prefetch(builder, builder.gep(value, [later]), False)
+        _move(builder, row, value, size, cover, ahead)
 
     # Values with no gaps between them are copied as one.
     dense = builder.and_(*[builder.icmp_signed("==", each, size) for each in (target_stride, source_stride)])
     dense = builder.and_(dense, builder.icmp_signed(">", count, I64(1)))
-    size = builder.select(dense, builder.mul(size, count), size)
-    _loop_by_size(builder, size, builder.select(dense, I64(1), count), copy_one)
+    size, count = builder.select(dense, builder.mul(size, count), size), builder.select(dense, I64(1), count)
+    with builder.if_else(cgutils.is_not_null(builder, later)) as branches:
+        for branch, ahead in zip(branches, (_AHEAD_BYTES, 0), strict=True):
+            with branch:
+                _loop_by_size(builder, size, count, partial(copy_one, ahead))
 
 
 @Intrinsic[[Bytes, int, Bytes, int, int, int], int]()

@@ -80,7 +80,7 @@ def add(
             write_priorities(s, sources[PRIORITY], plans)
         obs, plain = s.obs, s.plain
         s.obs, s.plain = p.other_obs, p.other_plain  # so that the references stay as they are
-        write_rows(s, sources, plans, ids, one_env)
+        write_rows(s, sources, plans, ids, one_env, bytes_at(0, 0))
         s.obs, s.plain = obs, plain
     restore_gil(token)
     if not fits:
