@@ -18,14 +18,14 @@ SUITE += ["cpu_kernels", "samplers", "episodes", "compress", "state_machine", "e
 
 # The file, the right code, and the wrong code.
 BUGS = {
-    "a link from an evicted row": ("ring", "head.started and head.newest >= s.oldest", "head.started"),
-    "an evicted row gets a link among many envs": ("ring", " or head.newest < oldest", ""),
-    "a run links to another env's step": ("ring", "<= head.newest == id_ - 1", "<= head.newest"),
-    "a run's last step keeps its link": ("ring", ".next = done + some < count", ".next = 1"),
+    "a link from an evicted row": ("writing", "head.started and head.newest >= s.oldest", "head.started"),
+    "an evicted row gets a link among many envs": ("writing", " or head.newest < oldest", ""),
+    "a run links to another env's step": ("writing", "<= head.newest == id_ - 1", "<= head.newest"),
+    "a run's last step keeps its link": ("writing", ".next = done + some < count", ".next = 1"),
     "many envs go on past a time limit": (
-        "ring",
-        " | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env + j",
-        " or as_ints(run)[j] != _USUAL + env + j",
+        "writing",
+        " | limits[i * limit_stride] or as_ints(run)[j] != USUAL + env + j",
+        " or as_ints(run)[j] != USUAL + env + j",
     ),
     "a window spans two short episodes": (
         "placing",
@@ -33,10 +33,14 @@ BUGS = {
         "if header_of(s, row_of(s, last))",
     ),
     "an open episode is drawn": ("episodes", "skips[middle] - middle <=", "skips[middle] - middle <"),
-    "a time limit does not end an episode": ("ring", "or not (terminated or truncated)", "or not terminated"),
+    "a time limit does not end an episode": (
+        "writing",
+        "or not (terminated or truncated)",
+        "or not terminated",
+    ),
     "only the last leaf is compared": ("ring", "differ |= differing(", "differ = differing("),
     "a wrapped add refreshes half the tree": (
-        "ring",
+        "writing",
         "refresh_range(s.tree, first, s.capacity - 1)",
         "refresh_range(s.tree, first, first)",
     ),
@@ -81,8 +85,8 @@ BUGS = {
         "= (track.key >> index.env_bits) - 1",
     ),
     "envs count as in step too soon": ("tracks", "index.stray <= s.oldest", "index.stray <= s.oldest + 1"),
-    "a run goes on past a time limit": ("ring", " | limits[(first + count) * limit_stride]", ""),
-    "streamed rows repeat a reward": ("ring", "(first + done + j) *", "(first + j) *"),
+    "a run goes on past a time limit": ("writing", " | limits[(first + count) * limit_stride]", ""),
+    "streamed rows repeat a reward": ("writing", "(first + done + j) *", "(first + j) *"),
     "a window skips the pool": ("uneven", "if not s.stacked:", "if leaf.frame == leaf.size:"),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),
     "a shuffle forgets what it has moved": ("picking", "own & 0xFFFFFFFF if own else i", "i"),

@@ -6,18 +6,12 @@ instructions.
 """
 
 from fastbuf._storage.layout import (
-    CACHE_LINE,
     ENV_IDS,
-    IS_PLACEHOLDER,
-    IS_TRUNCATED,
     PRIORITY,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
     WHERE,
 )
 from fastbuf._storage.protocol import EACH_ENV
-from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, struct
+from fastbuf._storage.structs import Leaf, Span, State
 from fastbuf.backends.cpu.intake import (
     HostInput,
     array_bytes,
@@ -28,35 +22,29 @@ from fastbuf.backends.cpu.intake import (
     value_of,
 )
 from fastbuf.backends.cpu.lowering.intrinsics import (
-    address_of,
-    as_float32s,
     as_ints,
-    block_of_ints,
-    bytes_at,
-    copy,
-    copy_rows,
     differing,
-    fence,
-    part,
-    prefetch_to_write,
     release_gil,
     restore_gil,
-    stay_scalar,
-    stream,
 )
-from fastbuf.backends.cpu.lowering.jit import Object, inlined, kernel
-from fastbuf.backends.cpu.lowering.pointers import viewer
+from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.rows import (
-    HEADER_SIZE,
-    head_obs,
-    header_at,
     header_of,
     history_of,
-    pool_entry,
     row_of,
     state_at,
 )
-from fastbuf.backends.cpu.tree import initial_priority, mass_of, masses, refresh_range
+from fastbuf.backends.cpu.writing import (
+    RUN_ROWS,
+    SKIPPED,
+    USUAL,
+    RowPlan,
+    as_plans,
+    bytes_from,
+    run_length,
+    write_priorities,
+    write_rows,
+)
 
 # What `add` returns in place of an id. -1 is the id of a skipped row.
 DECLINED = -2
@@ -64,29 +52,6 @@ NEEDS_PAGES = -3
 
 # Calls that move more than this let other Python threads run meanwhile.
 LONG_CALL_BYTES = 1 << 19
-
-_SKIPPED = -1
-# So many bytes for so large a ring go past the cache, which spares reading the lines that they replace.
-_STREAMED_BYTES, _UNCACHED_BYTES = 1 << 13, 1 << 24
-# How far ahead to prefetch: in rows, and in bytes.
-_LINKS_AHEAD, _INPUTS_AHEAD = 16, 1024
-# Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
-_RUN_ROWS, _RUN_BYTES = 32, 1024
-
-
-@struct
-class RowPlan(Struct):
-    """What to do with one input row. It lies where that row's id will be returned."""
-
-    env: Int32
-    matches: Flag  # obs equals the next_obs of the env's previous step
-    broke: Flag
-    unshifted: Flag
-    padding: Flag
-
-
-as_plans = viewer(RowPlan)
-_USUAL = int.from_bytes(bytes(RowPlan(matches=True)), "little")  # with its env added, a whole plan
 
 
 def add(
@@ -124,14 +89,14 @@ def check_rows(s: State, sources: Span[HostInput], plans: Span[RowPlan], env: in
         return -1
     s.calls += 1
     if not (where.given or env_ids.given or priority.given):
-        words, usual = as_ints(plans), _USUAL + max(env, 0)
+        words, usual = as_ints(plans), USUAL + max(env, 0)
         for i in range(len(words)):
             words[i] = usual + i * (env == EACH_ENV)
         return len(plans)
     added = 0
     for i in range(len(plans)):
         if where.given and not flag_of(where, i):
-            plans[i].env = _SKIPPED
+            plans[i].env = SKIPPED
             continue
         if priority.given and not priority_of(priority, i) <= s.priority_limit:
             return -1
@@ -141,36 +106,9 @@ def check_rows(s: State, sources: Span[HostInput], plans: Span[RowPlan], env: in
             if not 0 <= row_env < len(s.heads) or s.heads[row_env].mark == s.calls:
                 return -1
             s.heads[row_env].mark = s.calls
-        as_ints(plans)[i] = _USUAL + row_env
+        as_ints(plans)[i] = USUAL + row_env
         added += 1
     return added
-
-
-@kernel
-def _previous_next_obs(
-    s: State, sources: Span[HostInput], leaf: Leaf, i: int, env: int, chained: bool
-) -> Bytes:
-    """One leaf of the next_obs of the step before input row i."""
-    if chained:
-        return value_of(sources[leaf.next_column], i - 1, leaf.size)
-    return part(head_obs(s, env), leaf.obs_offset, leaf.size)
-
-
-@kernel
-def _run_length(sources: Span[HostInput], plans: Span[RowPlan], first: int, most: int, one_env: bool) -> int:
-    """How many input rows make a run with the `first`, which is not skipped."""
-    count, env, step = 1, plans[first].env, 0 if one_env else 1
-    most = min(most, len(plans) - first)
-    if not (sources[WHERE].given or sources[ENV_IDS].given):
-        return most
-    while count < most and plans[first + count].env == env + count * step:
-        count += 1
-    return count
-
-
-@kernel
-def _from(data: Bytes, offset: int) -> Bytes:
-    return part(data, offset, len(data) - offset)
 
 
 @kernel
@@ -180,8 +118,8 @@ def not_shifted(leaf: Leaf, obs: HostInput, after: HostInput, i: int, count: int
     for k in range(max(len(leaf.terms), 1)):
         start, width, steps = history_of(leaf, k)
         newer, older = (
-            _from(obs.data, i * obs.stride + start + width),
-            _from(after.data, i * after.stride + start),
+            bytes_from(obs.data, i * obs.stride + start + width),
+            bytes_from(after.data, i * after.stride + start),
         )
         found |= differing(newer, obs.stride, older, after.stride, (steps - 1) * width, count)
     return found
@@ -193,21 +131,21 @@ def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int,
     id_, end, heads, i = s.count, s.pool.end, s.heads, 0
     while i < len(plans):
         env, chained = plans[i].env, one_env and i > 0
-        if env == _SKIPPED:
+        if env == SKIPPED:
             i += 1
             continue
         # Only the first of one env's steps is compared with its head. Terms are short, and so are best
         # read in the order of memory.
-        count = _run_length(sources, plans, i, 1 if (one_env and i == 0) or s.history else _RUN_ROWS, one_env)
+        count = run_length(sources, plans, i, 1 if (one_env and i == 0) or s.history else RUN_ROWS, one_env)
         differ = unshifted = 0
         for k in range(len(s.obs)):
             leaf = s.obs[k]
             obs, after = sources[leaf.column], sources[leaf.next_column]
-            own, stride = _from(obs.data, i * obs.stride), after.stride if chained else s.obs_size
+            own, stride = bytes_from(obs.data, i * obs.stride), after.stride if chained else s.obs_size
             before = (
-                _from(after.data, (i - 1) * stride)
+                bytes_from(after.data, (i - 1) * stride)
                 if chained
-                else _from(s.head_obs, env * stride + leaf.obs_offset)
+                else bytes_from(s.head_obs, env * stride + leaf.obs_offset)
             )
             dense = count > 1 and obs.stride == stride == leaf.size  # so one comparison may do for all
             if not dense or differing(own, 0, before, 0, count * leaf.size, 1):
@@ -231,231 +169,3 @@ def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int,
             return False
     s.pool.start = start
     return True
-
-
-@kernel
-def write_priorities(s: State, source: HostInput, plans: Span[RowPlan]) -> None:
-    priority = initial_priority(s)
-    mass = 0.0 if source.given else mass_of(s, priority)
-    id_ = s.count
-    for i in range(len(plans)):
-        if plans[i].env == _SKIPPED:
-            continue
-        if source.given:
-            priority = priority_of(source, i)
-            mass = mass_of(s, priority)
-            s.max_priority = max(s.max_priority, priority)
-        if id_ >= s.oldest:
-            s.tree.priorities[row_of(s, id_)] = priority
-            masses(s.tree)[row_of(s, id_)] = mass
-        id_ += 1
-    if id_ > s.count:
-        first, last = row_of(s, max(s.count, s.oldest)), row_of(s, id_ - 1)
-        if first > last:
-            refresh_range(s.tree, first, s.capacity - 1)
-            first = 0
-        refresh_range(s.tree, first, last)
-
-
-@kernel
-def write_rows(
-    s: State, sources: Span[HostInput], plans: Span[RowPlan], ids: Span[int], one_env: bool, staging: Bytes
-) -> None:
-    """Carry the plans out. Rows that this same call evicts are counted, but not written.
-
-    Unless `staging` is empty, whole rows may be put together there.
-    """
-    stay_scalar()
-    id_, i, size = s.count, 0, s.row_size
-    plain = len(s.obs) > 0 and not sources[s.has_next].given
-    most = min((_RUN_BYTES << one_env) // max(size, 1) + 1, _RUN_ROWS) if len(plans) > 1 else 1
-    while i < len(plans):
-        env = plans[i].env
-        if env == _SKIPPED:
-            i += 1
-            continue
-        row = row_of(s, id_) if id_ >= s.oldest else -1
-        room = s.capacity - row if row >= 0 else s.oldest - id_
-        quick, count = plain and row >= 0, 0
-        if quick and one_env and len(plans) > 1:
-            count = _go_on(s, sources, part(plans, i, min(room, len(plans) - i)), i, id_, staging)
-        if count == 0:
-            count = _run_length(sources, plans, i, 1 if quick and one_env else min(most, room), one_env)
-            j = 0 if len(s.obs) else count
-            while j < count:
-                if quick:
-                    j += _link_envs(s, sources, part(plans, i + j, count - j), i + j, id_ + j, row + j)
-                if j < count:
-                    _link_step(s, sources, plans[i + j], i + j, id_ + j, row + j if row >= 0 else -1, one_env)
-                    j += 1
-            if row >= 0:
-                _copy_fields(s, sources, _from(s.rows, row * size), i, count, _INPUTS_AHEAD)
-        id_ += count
-        i += count
-    _renew_heads(s, sources, plans, one_env)
-    id_, s.count = s.count, id_
-    every = s.count - id_ == len(ids)
-    for i in range(len(ids) if every else 0):
-        ids[i] = id_ + i
-    for i in range(0 if every else len(ids)):
-        added = plans[i].env != _SKIPPED
-        ids[i], id_ = id_ if added else -1, id_ + added
-
-
-@inlined
-def _renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], one_env: bool) -> None:
-    i = max(len(plans) - 1, 0) if one_env else 0  # of one env's steps, only the last is left in its head
-    while i < len(plans):
-        env = plans[i].env
-        count = 1 if env == _SKIPPED else _run_length(sources, plans, i, len(plans), one_env)
-        for k in range(0 if env == _SKIPPED else len(s.obs)):
-            leaf = s.obs[k]
-            source, target = sources[leaf.next_column], _from(s.head_obs, env * s.obs_size + leaf.obs_offset)
-            copy_rows(
-                target, s.obs_size, _from(source.data, i * source.stride), source.stride, leaf.size, count, 0
-            )
-        i += count
-
-
-@kernel
-def _copy_fields(s: State, sources: Span[HostInput], rows: Bytes, first: int, count: int, later: int) -> None:
-    """Put so many input rows behind the headers at the start of `rows`. For `later`, see `copy_rows`."""
-    stay_scalar()
-    for k in range(len(s.obs) + len(s.plain)):
-        leaf = s.obs[k] if k < len(s.obs) else s.plain[k - len(s.obs)]
-        source, target = sources[leaf.column], _from(rows, leaf.offset)
-        values = _from(source.data, first * source.stride)
-        if len(leaf.terms):
-            _copy_oldest_readings(leaf, target, s.row_size, values, source.stride, count)
-        else:
-            copy_rows(target, s.row_size, values, source.stride, leaf.frame, count, later)
-
-
-@kernel
-def _copy_oldest_readings(leaf: Leaf, rows: Bytes, size: int, values: Bytes, stride: int, count: int) -> None:
-    for k in range(len(leaf.terms)):
-        term = leaf.terms[k]
-        copy_rows(
-            _from(rows, term.offset),
-            size,
-            _from(values, term.start),
-            stride,
-            term.width,
-            count,
-            _INPUTS_AHEAD,
-        )
-
-
-@kernel
-def _go_on(
-    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, staging: Bytes
-) -> int:
-    """Write as many of one env's steps as just go on from the row before. Returns how many they are."""
-    stay_scalar()
-    size, env, head, count = s.row_size, run[0].env, s.heads[run[0].env], 0
-    rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
-    ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
-    limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    if not (head.open and s.oldest <= head.newest == id_ - 1):
-        return 0
-    while count < len(run) and as_ints(run)[count] == _USUAL + env:
-        if ends[(first + count) * end_stride] | limits[(first + count) * limit_stride]:
-            break
-        count += 1
-    streams = count * size >= _STREAMED_BYTES and len(s.rows) >= _UNCACHED_BYTES
-    streams &= (address_of(s.rows) | size) % CACHE_LINE == 0 and size <= len(staging)
-    most = len(staging) // size if streams else min(2 * _RUN_BYTES // size + 1, _RUN_ROWS)
-    model, step = bytes_at(address_of(block_of_ints()), HEADER_SIZE), head.steps
-    _new_header(model, 0, s.pool.end, 0, env, 0.0).next = 1
-    for done in range(0, count, most):
-        some = min(most, count - done)
-        place = part(s.rows, (row_of(s, id_) + done) * size, some * size)
-        rows = part(staging, 0, some * size) if streams else place
-        for j in range(some):
-            copy(part(rows, j * size, HEADER_SIZE), model)
-            header, at = header_at(rows, j * size), (first + done + j) * reward_stride
-            header.step, header.reward = step + done + j, as_float32s(part(rewards, at, 4))[0]
-        header_at(rows, (some - 1) * size).next = done + some < count
-        _copy_fields(s, sources, rows, first + done, some, 0 if streams else _INPUTS_AHEAD)
-        if streams:
-            stream(place, rows)
-    if streams:
-        fence()
-    if count:
-        header_of(s, row_of(s, id_ - 1)).next = 1
-        head.newest, head.steps = id_ + count - 1, step + count
-    return count
-
-
-@kernel
-def _link_envs(s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int) -> int:
-    """`_link_step` for as many neighbouring envs as just go on from a held step. Returns their count."""
-    stay_scalar()
-    ring, size, env, heads, oldest, position = s.rows, s.row_size, run[0].env, s.heads, s.oldest, s.pool.end
-    rewards, reward_stride = sources[REWARD].data, sources[REWARD].stride
-    ends, end_stride = sources[TERMINATED].data, sources[TERMINATED].stride
-    limits, limit_stride = sources[TRUNCATED].data, sources[TRUNCATED].stride
-    for j in range(len(run)):
-        i, at, head = first + j, (row + j) * size, heads[env + j]
-        if ends[i * end_stride] | limits[i * limit_stride] or as_ints(run)[j] != _USUAL + env + j:
-            return j
-        if not head.open or head.newest < oldest:
-            return j
-        distance = id_ + j - head.newest
-        before = at - distance * size + len(ring) * (distance > row + j)
-        header_at(ring, before).next = distance
-        prefetch_to_write(ring, before + _LINKS_AHEAD * size)
-        reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
-        _new_header(ring, at, position, head.steps, env + j, reward)
-        head.newest, head.steps = id_ + j, head.steps + 1
-    return len(run)
-
-
-@kernel
-def _link_step(
-    s: State, sources: Span[HostInput], plan: RowPlan, i: int, id_: int, row: int, one_env: bool
-) -> None:
-    """Write input row i's header to `row`, unless that is -1, the link to it, and its pool entries."""
-    head, has_next = s.heads[plan.env], sources[s.has_next]
-    terminated, truncated = flag_of(sources[TERMINATED], i), flag_of(sources[TRUNCATED], i)
-    placeholder = has_next.given and not flag_of(has_next, i)
-    step = head.steps if head.open and plan.matches else 0
-    s.episodes += step == 0
-    s.breaks += step == 0 and head.open
-    s.unshifted += plan.unshifted
-    s.truncations += truncated
-    s.double_endings += truncated and terminated
-    s.placeholders += placeholder
-    if row >= 0:
-        reward = as_float32s(value_of(sources[REWARD], i, 4))[0]
-        header = _new_header(s.rows, row * s.row_size, s.pool.end, step, plan.env, reward)
-        header.terminated, header.marks = terminated, IS_TRUNCATED * truncated + IS_PLACEHOLDER * placeholder
-        header.broke, header.unshifted = plan.broke, plan.unshifted
-        if head.started and head.newest >= s.oldest:
-            header_of(s, row_of(s, head.newest)).next = id_ - head.newest
-        _write_pool(s, sources, plan, i, one_env and i > 0)
-    head.newest, head.steps, head.started = id_, step + 1, True
-    head.open = (s.flags_go_on or not (terminated or truncated)) and not placeholder
-
-
-@inlined
-def _new_header(ring: Bytes, at: int, pool: int, step: int, env: int, reward: float) -> Header:
-    """Write a header with no flags and no link."""
-    header = header_at(ring, at)
-    header.pool, header.step, header.next, header.env, header.reward = pool, step, 0, env, reward
-    header.terminated, header.marks, header.broke, header.unshifted = False, 0, False, False
-    return header
-
-
-@kernel
-def _write_pool(s: State, sources: Span[HostInput], plan: RowPlan, i: int, chained: bool) -> None:
-    for entry in range(plan.broke + plan.unshifted):
-        target = pool_entry(s, s.pool.end)
-        s.pool.end += 1
-        for k in range(len(s.obs)):
-            leaf = s.obs[k]
-            if entry == 0 and plan.broke:
-                value = _previous_next_obs(s, sources, leaf, i, plan.env, chained)
-            else:
-                value = value_of(sources[leaf.column], i, leaf.size)
-            copy(part(target, leaf.obs_offset, leaf.size), value)

@@ -19,18 +19,9 @@ from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.paged.queues import Queue, append, as_refs, encoded, note_missing
 from fastbuf.backends.cpu.paged.shuffles import shuffle
 from fastbuf.backends.cpu.paged.structs import Paged, PagedLeaf, paged_at
-from fastbuf.backends.cpu.ring import (
-    DECLINED,
-    LONG_CALL_BYTES,
-    NEEDS_PAGES,
-    RowPlan,
-    as_plans,
-    check_rows,
-    not_shifted,
-    write_priorities,
-    write_rows,
-)
+from fastbuf.backends.cpu.ring import DECLINED, LONG_CALL_BYTES, NEEDS_PAGES, check_rows, not_shifted
 from fastbuf.backends.cpu.rows import head_obs, header_of, pool_entry, row_bytes, row_of, state_at
+from fastbuf.backends.cpu.writing import RowPlan, as_plans, write_priorities, write_rows
 
 # A queue grows by at least this part of itself, which is then the most that it wastes.
 LEAST_GROWTH = 64
