@@ -26,7 +26,7 @@ def unpacked(commit):
 
 
 def serve(folder, scale, pipe):
-    """List the works. Then, for each name that comes, send the seconds of a call in one turn."""
+    """List the works. Then, for each name that comes, send the seconds of a call in a turn, or an error."""
     sys.path.insert(0, str(folder))
     from . import measure, timing
     from .works import SECTIONS
@@ -37,13 +37,28 @@ def serve(folder, scale, pipe):
     pipe.send(list(works))
     current = turn = None
     while name := pipe.recv():
-        if name != current:
-            turn = None  # which frees the last work's buffer first
-            current, turn = (
-                name,
-                timing.turns_of(measure.job_of(works[name], "fastbuf", works[name].setup.scaled(scale))),
-            )
-        pipe.send(turn())
+        try:
+            if name != current:
+                turn = None  # which frees the last work's buffer first
+                turn = timing.turns_of(
+                    measure.job_of(works[name], "fastbuf", works[name].setup.scaled(scale))
+                )
+                current = name
+            pipe.send(turn())
+        except Exception as error:  # as when a commit lacks an option
+            pipe.send(repr(error))
+
+
+def compared(name, pipes, rounds):
+    seconds = [[] for _ in pipes]
+    for _ in range(rounds):
+        for number, pipe in enumerate(pipes):
+            pipe.send(name)
+            if isinstance(answer := pipe.recv(), str):
+                return f"fails {('then', 'now')[number % 2]}: {answer}"
+            seconds[number].append(answer)
+    then, now = (median(map(median, seconds[side::2])) for side in range(2))
+    return f"{then * 1e6:12.2f}{now * 1e6:12.2f}{now / then:12.2f}"
 
 
 def main():
@@ -65,13 +80,7 @@ def main():
     for name in names:
         if options.works and not any(part in name for part in options.works):
             continue
-        seconds = [[] for _ in pipes]
-        for _ in range(options.rounds):
-            for pipe, own in zip(pipes, seconds, strict=True):
-                pipe.send(name)
-                own.append(pipe.recv())
-        then, now = (median(map(median, seconds[side::2])) for side in range(2))
-        print(f"{name:32}{then * 1e6:12.2f}{now * 1e6:12.2f}{now / then:12.2f}", flush=True)
+        print(f"{name:32}{compared(name, pipes, options.rounds)}", flush=True)
     for pipe in pipes:
         pipe.send(None)
 
