@@ -226,11 +226,12 @@ def diffusion_by_hand(setup):
     return _shaped(draw, (64, 2), (64, 16))
 
 
-def whole_episodes(buffer):
+def whole_episodes(buffer, count=32, max_length=None):
     """QMIX's batch."""
 
     def draw():
-        batch = buffer.sample_episodes(32, last_obs=True, fields=["obs", "action", "reward", "terminated"])
+        fields = ["obs", "action", "reward", "terminated"]
+        batch = buffer.sample_episodes(count, max_length=max_length, last_obs=True, fields=fields)
         return touch([batch.obs, batch.action, batch.reward, batch.terminated, batch.valid])
 
     return draw
@@ -261,12 +262,12 @@ def qmix_by_hand(setup):
     return _shaped(draw, (32, steps + 1), *[(32, steps)] * 4)
 
 
-def with_goals(buffer):
+def with_goals(buffer, size=1024):
     """OGBench's batch for a value function."""
     goals = fastbuf.Goals(buffer, current=0.2, future=0.5, random=0.3, discount=GAMMA)
 
     def draw():
-        batch = goals.sample(1024)
+        batch = goals.sample(size)
         return touch([batch.obs, batch.action, batch.next_obs, batch.goal])
 
     return draw

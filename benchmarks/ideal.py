@@ -16,14 +16,14 @@ import torch
 
 import fastbuf
 
-from .contenders import Unavailable
+from .contenders import Unavailable, full_buffer
 from .data import single_steps, trajectory
 from .jobs import touch
 from .timing import Job
 
 COLUMNS = ("obs", "action", "next_obs", "reward", "discount", "weight", "ids", "goal")
 HEADER = 32
-SHARED_BYTES = 1 << 20  # from here on, fastbuf too uses a second thread
+SHARED_BYTES = 1 << 20  # from here on, fastbuf always uses a second thread
 
 
 class Ideal:
@@ -46,6 +46,11 @@ class Ideal:
         # A batch lives until the next one arrives, so two take turns.
         self.batches = [[_aligned(size, width) for width in widths] for _ in range(2)]
         self.point("batches", self.batches)
+        if setup.prioritized:
+            self.c.fill_tree()
+            (ctypes.c_float * size).in_dll(self.c, "errors")[:] = abs(
+                np.random.default_rng(0).normal(size=size)
+            )
 
     def point(self, name, tables):
         addresses = np.array([[array.ctypes.data for array in arrays] for arrays in tables])
@@ -104,6 +109,20 @@ def sample(setup, size):
     return ideal.reading(shared if 2 * ideal.batches[0][0].nbytes >= SHARED_BYTES else ideal.c.sample)
 
 
+def called(setup, size, loops, single):
+    """The `loops` for `size` rows, and fastbuf's own job for a `single` one, as if with ideal kernels."""
+    ideal = Ideal(setup, size)
+    job = single(full_buffer("fastbuf", setup.but(capacity=2 * setup.episode_length * setup.num_envs)))
+    loops = [getattr(ideal.c, name) for name in loops.split()]
+
+    def call(argument):
+        for loop in loops:
+            loop()
+        return job.call(argument)
+
+    return Job(call, job.inputs, ideal.reading(None).check)
+
+
 def with_goals(setup, size):
     ideal = Ideal(setup, size)
     return ideal.reading(ideal.c.with_goals, ("obs", "action", "next_obs", "goal"))
@@ -116,8 +135,6 @@ def episodes(setup, count):
 
 def prioritized(setup, size):
     ideal = Ideal(setup, size)
-    ideal.c.fill_tree()
-    (ctypes.c_float * size).in_dll(ideal.c, "errors")[:] = abs(np.random.default_rng(0).normal(size=size))
     return ideal.reading(ideal.c.by_priority, COLUMNS[:6], ideal.c.update_priorities)
 
 

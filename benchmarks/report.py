@@ -18,6 +18,7 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 LABELS = {
     "cold-copy": "cold copy",
     "ideal": "ideal C",
+    "called": "ideal C + call",
     "bare-env": "bare env",
     "at-1M": "fastbuf at 1M rows",
     "plain": "the plain way",

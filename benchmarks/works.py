@@ -48,6 +48,10 @@ def faster(ratio, than=None):
     return (Target("faster", ratio, than),)
 
 
+def called(size, loops, single):
+    return partial(ideal.called, size=size, loops=loops, single=single)
+
+
 def sample(name, title, setup, size, targets=Work.targets, reuse=False, **options):
     references = {
         "copy": partial(jobs.copy, size=size),
@@ -55,6 +59,8 @@ def sample(name, title, setup, size, targets=Work.targets, reuse=False, **option
     }
     if targets != Work.targets:
         references["ideal"] = partial(ideal.sample, size=size)
+        if size <= 256 and setup.obs_space == SMALL.obs_space:  # larger batches may use threads
+            references["called"] = called(size, "sample", partial(jobs.sample, size=1))
     job = partial(jobs.sample, size=size, reuse=reuse)
     return Work(name, title, setup, job, targets, references=references, **options)
 
@@ -62,7 +68,11 @@ def sample(name, title, setup, size, targets=Work.targets, reuse=False, **option
 def prioritized(size, ratio):
     title = f"prioritized sample + update {size}, 17 + 6 floats"
     job = partial(jobs.sample_prioritized, size=size)
-    options = {"references": {"ideal": partial(ideal.prioritized, size=size)}, "headline": True}
+    floor = called(size, "by_priority update_priorities", partial(jobs.sample_prioritized, size=1))
+    options = {
+        "references": {"ideal": partial(ideal.prioritized, size=size), "called": floor},
+        "headline": True,
+    }
     return Work(f"prioritized_{size}", title, PRIORITIZED, job, faster(ratio, LIBRARY), **options)
 
 
@@ -338,6 +348,7 @@ SECTIONS = {
             agents.qmix,
             NumPy=agents.qmix_by_hand,
             ideal=partial(ideal.episodes, count=32),
+            called=called(3200, "episodes", lambda one: agents.job(agents.whole_episodes(one.buffer, 1, 1))),
         ),
         agent(
             "ogbench",
@@ -347,6 +358,7 @@ SECTIONS = {
             agents.ogbench,
             NumPy=agents.ogbench_by_hand,
             ideal=partial(ideal.with_goals, size=1024),
+            called=called(1024, "with_goals", lambda one: agents.job(agents.with_goals(one.buffer, 1))),
         ),
     ],
     "Ways of reading, against the plain way": [
