@@ -28,7 +28,7 @@ class InPlace(Handoff):
 
     def _wrapper(self) -> Wrap:
         if self._torch is None:
-            return lambda memory, shape, column: memory[1][column].view()
+            return lambda memory, shape, column: memory[0][column].view()
         to_tensor = capsule_reader(self._torch)
         return lambda memory, shape, column: to_tensor(memory[1][column].__dlpack__())
 

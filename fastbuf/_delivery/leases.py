@@ -25,8 +25,7 @@ BUDGET = 256 << 20
 # Enough for a loop that prefetches a few batches, or alternates between sizes.
 MAX_BLOCKS = 12
 
-
-# A batch's columns for kernels to fill, which are never handed out, their views, and their addresses.
+# A batch's columns for kernels to fill, the views that count their holders, and their addresses.
 Lease: TypeAlias = tuple[Columns, Any, Any]
 # The references to an item that one tuple alone holds. A real block could be counted under a debugger.
 UNSHARED = sum(map(getrefcount, (object(),)))
@@ -54,13 +53,12 @@ class Block:
         forms = [
             (layout.shape_of(shape, c), f.dtype, memory, offsets[c]) for c, f in enumerate(layout.fields)
         ]
-        arrays, views = (tuple([np.ndarray(*form) for form in forms]) for _ in range(2))
-        self.counted: tuple[Any, ...] = (
-            (arrays, views, [ctypes.addressof(memory) + at for at in offsets]),
-            *views,
-        )
-        self.unused = UNSHARED + (UNSHARED + 1) * len(views)
-        self.busy: Callable[[], bool] = bool
+        views = tuple([np.ndarray(*form) for form in forms])
+        arrays = tuple(map(np.ndarray.view, views))  # untouched by what a caller does to a base
+        addresses = [ctypes.addressof(memory) + offset for offset in offsets]
+        self.counted: tuple[Any, ...] = ((arrays, views, addresses), *views)
+        self.unused = UNSHARED + (UNSHARED + 2) * len(views)  # also in `views`, and as a base
+        self.busy: Callable[[], bool] = lambda: False
 
     def is_lent(self) -> bool:
         return sum(map(getrefcount, self.counted)) != self.unused or self.busy()

@@ -141,6 +141,20 @@ def test_trials_settle_on_the_quicker_way_and_follow_a_change(seconds):
         assert 0.9 < ways[200:].count(min(costs, key=costs.get)) / 400 < 1
 
 
+def test_this_interpreters_reference_counts_tell_when_a_batchs_memory_is_free():
+    buffer = make_buffer("numba", 99)
+    buffer.extend(x=np.arange(99))
+    addresses = [buffer.sample(8).x.ctypes.data for _ in range(9)]
+    kept = buffer.batch_nbytes
+    assert len(set(addresses[1:])) == 1
+    for hold in (lambda batch: batch, lambda batch: batch.weight[2:], lambda batch: memoryview(batch.ids)):
+        holder = hold(buffer.sample(8))
+        assert buffer.sample(8).x.ctypes.data != addresses[1]
+        del holder
+        assert buffer.sample(8).x.ctypes.data == addresses[1]
+    assert buffer.batch_nbytes == 2 * kept
+
+
 def large_frames(monkeypatch, threads):
     monkeypatch.setenv("FASTBUF_THREADS", str(threads))
     buffer = make_replay("numba", 50, Field((2, 10_000), "uint8"), frame_stack=2, n_step=2)

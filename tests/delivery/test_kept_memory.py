@@ -78,6 +78,17 @@ def test_an_unread_batch_stays_intact_however_its_call_was_watched(request, watc
         assert listed(kept.x) == listed(twin.sample(8).x), f"after {stops} stops"
 
 
+def test_changing_the_base_of_a_field_spoils_no_later_batch():
+    buffer = make_buffer("numba", 99)
+    buffer.extend(x=np.arange(99))
+    for _ in range(4):
+        field = buffer.sample(8).x
+        assert (field.shape, field.flags.writeable) == ((8,), True)
+        field.base.shape, field.base.flags.writeable = (2, 4), False
+        del field
+    assert buffer.batch_nbytes > 0
+
+
 @pytest.mark.parametrize("keep", [False, True], ids=["dropped", "one field kept"])
 def test_all_kinds_of_batch_share_one_budget_that_clear_gives_back(monkeypatch, keep):
     monkeypatch.setattr(leases, "BUDGET", 2**20)
