@@ -10,7 +10,7 @@ from fastbuf._storage.layout import (
     TRUNCATED,
     WHERE,
 )
-from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, struct
+from fastbuf._storage.structs import Bytes, Flag, Header, Int32, Leaf, Span, State, Struct, offset_of, struct
 from fastbuf.backends.cpu.intake import (
     HostInput,
     flag_of,
@@ -44,12 +44,13 @@ from fastbuf.backends.cpu.rows import (
 from fastbuf.backends.cpu.tree import initial_priority, mass_of, masses, refresh_range
 
 SKIPPED = -1
+_LINK = offset_of(Header, "next")
 # So many bytes for so large a ring go past the cache, which spares reading the lines that they replace.
 _STREAMED_BYTES, _UNCACHED_BYTES = 1 << 13, 1 << 24
 # How far ahead to prefetch: in rows, and in bytes.
-_LINKS_AHEAD, _INPUTS_AHEAD = 16, 1024
+_LINKS_AHEAD, _INPUTS_AHEAD = 16, 2560
 # Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
-RUN_ROWS, _RUN_BYTES = 32, 1024
+RUN_ROWS, _RUN_BYTES = 32, 1536
 
 
 @struct
@@ -187,7 +188,7 @@ def _renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], one_e
         i += count
 
 
-@kernel
+@inlined
 def _copy_fields(s: State, sources: Span[HostInput], rows: Bytes, first: int, count: int, later: int) -> None:
     """Put so many input rows behind the headers at the start of `rows`. For `later`, see `copy_rows`."""
     stay_scalar()
@@ -257,7 +258,7 @@ def _go_on(
     return count
 
 
-@kernel
+@inlined
 def _link_envs(s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int) -> int:
     """`_link_step` for as many neighbouring envs as just go on from a held step. Returns their count."""
     stay_scalar()
@@ -274,7 +275,7 @@ def _link_envs(s: State, sources: Span[HostInput], run: Span[RowPlan], first: in
         distance = id_ + j - head.newest
         before = at - distance * size + len(ring) * (distance > row + j)
         header_at(ring, before).next = distance
-        prefetch_to_write(ring, before + _LINKS_AHEAD * size)
+        prefetch_to_write(ring, before + _LINKS_AHEAD * size + _LINK)
         reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
         _new_header(ring, at, position, head.steps, env + j, reward)
         head.newest, head.steps = id_ + j, head.steps + 1
