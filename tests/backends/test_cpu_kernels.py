@@ -155,6 +155,55 @@ def test_this_interpreters_reference_counts_tell_when_a_batchs_memory_is_free():
     assert buffer.batch_nbytes == 2 * kept
 
 
+def many_envs(monkeypatch, threads, frames):
+    monkeypatch.setenv("FASTBUF_THREADS", str(threads))
+    monkeypatch.setattr(helpers.Trials, "shares", lambda _: True)
+    options = {"num_envs": 700, "frame_stack": frames, "n_step": 2, "priority": proportional()}
+    return make_replay("numba", 2500, Field((2, 100)), **options)
+
+
+def steps_of_many_envs(count):
+    random = np.random.default_rng(0)
+    obs = random.random((700, 2, 100), np.float32)
+    for t in range(count):
+        next_obs = np.stack([obs[:, 1], random.random((700, 100), np.float32)], axis=1)
+        terminated, truncated, reset, unshifted, unknown = random.random((5, 700)) < [0.02, 0.5][t == 5]
+        next_obs[unshifted, 0] += 1
+        options = {"priority": random.random(700), "has_next": ~unknown if t % 3 == 0 else None}
+        yield (obs, np.arange(700) + t, random.random(700), next_obs, terminated, truncated), options
+        obs = next_obs + reset[:, None, None].astype(np.float32)
+
+
+@pytest.mark.parametrize("frames", [None, 2])
+@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
+def test_threads_that_share_an_add_store_the_same(monkeypatch, frames):
+    alone, together = many_envs(monkeypatch, 1, frames), many_envs(monkeypatch, 4, frames)
+    offers, offer = [], helpers.offer
+    for step, options in steps_of_many_envs(25):
+        with monkeypatch.context() as patch:
+            patch.setattr(helpers, "offer", lambda *task: (offers.append(1), offer(*task)))
+            assert_same(together.add(*step, **options), alone.add(*step, **options))
+        with pytest.raises(ValueError, match="priority"):
+            together.add(*step, priority=np.nan)
+        assert_same(together.get(together.ids()), alone.get(alone.ids()))
+        assert_same(together.sample(64), alone.sample(64))
+        assert together.stats() == alone.stats()
+    assert len(offers) >= 25
+
+
+@pytest.mark.filterwarnings("ignore::fastbuf.BufferWarning")
+def test_a_helper_that_wakes_after_an_add_touches_nothing(monkeypatch):
+    late = []
+    monkeypatch.setattr(helpers, "offer", lambda task, count: late.append(task))
+    alone, together = many_envs(monkeypatch, 1, None), many_envs(monkeypatch, 2, None)
+    for step, options in steps_of_many_envs(7):
+        together.add(*step, **options), alone.add(*step, **options)
+    assert len(late) > 7  # some found the pool too small
+    for task in late[:]:
+        task()
+    assert_same(together.get(together.ids()), alone.get(alone.ids()))
+
+
 def large_frames(monkeypatch, threads):
     monkeypatch.setenv("FASTBUF_THREADS", str(threads))
     buffer = make_replay("numba", 50, Field((2, 10_000), "uint8"), frame_stack=2, n_step=2)

@@ -86,6 +86,16 @@ BUGS = {
     ),
     "envs count as in step too soon": ("tracks", "index.stray <= s.oldest", "index.stray <= s.oldest + 1"),
     "a run goes on past a time limit": ("writing", " | limits[(first + count) * limit_stride]", ""),
+    "helpers take the wrong last chunk": (
+        "jobs",
+        "(entries - 1) // chunk",
+        "max(entries - 1 - chunk, 0) // chunk",
+    ),
+    "a shared add counts too few pool entries": (
+        "sharing",
+        "make_room(s, words[_ENTRIES],",
+        "make_room(s, 1,",
+    ),
     "streamed rows repeat a reward": ("writing", "(first + done + j) *", "(first + j) *"),
     "a window skips the pool": ("uneven", "if not s.stacked:", "if leaf.frame == leaf.size:"),
     "history runs into the episode before": ("placing", "header_of(s, row).step > 0", "True"),

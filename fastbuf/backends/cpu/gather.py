@@ -87,10 +87,10 @@ def fill(
         open_job(job, len(ids), size)
 
     token = release_gil(True)
-    first, stop = claim(job, 0)
+    first, stop = claim(job, 0, task == HELP)
     while first < stop:
         _gather(s, out, copied_ids(out), first, stop, n_step, gamma)
-        first, stop = claim(job, stop - first)
+        first, stop = claim(job, stop - first, task == HELP)
     if task != HELP:
         wait_for(job)
     restore_gil(token)

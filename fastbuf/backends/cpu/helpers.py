@@ -1,4 +1,4 @@
-"""Threads that share the copying of a large batch.
+"""Threads that share the copying of a large batch, or of a large add.
 
 They are plain Python threads that sleep between batches and end when idle, so they neither break `fork` nor
 spin against torch's thread pool. The caller never waits for one to start.
@@ -29,9 +29,9 @@ def helper_count() -> int:
 
 
 class Trials:
-    """Finds out by the clock whether to share batches that are barely large enough.
+    """Finds out by the clock whether to share work where that may gain or lose.
 
-    That gains a fifth on an idle machine, and loses as much on a busy one or between distant cores.
+    It tends to lose on a busy machine, or between distant cores.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Trials:
         return self._pays != (self._calls < _TRIAL_CALLS)
 
     def note(self, seconds: float) -> None:
-        """The time for each draw of the call that `shares` was asked about."""
+        """How long the call took that `shares` was asked about, for equal work."""
         trial, call = divmod(self._calls, _TRIAL_CALLS)
         if trial < 2 and call >= _SETTLING_CALLS:
             self._seconds[trial] += seconds

@@ -68,10 +68,9 @@ def add(
         return DECLINED
     token = release_gil(added * s.row_size > LONG_CALL_BYTES)
     oldest = max(s.oldest, s.count + added - s.capacity)
-    fits = len(s.obs) == 0 or _plan(s, sources, plans, oldest, env != EACH_ENV)
+    entries = plan_rows(s, sources, plans, 0, oldest, env != EACH_ENV) if len(s.obs) else 0
+    fits = make_room(s, entries, oldest)
     if fits:
-        s.oldest = oldest
-        s.origin = oldest - oldest % s.capacity
         if s.prioritized:
             write_priorities(s, sources[PRIORITY], plans)
         write_rows(s, sources, plans, ids, env != EACH_ENV, intake_at(intake).staging)
@@ -126,9 +125,11 @@ def not_shifted(leaf: Leaf, obs: HostInput, after: HostInput, i: int, count: int
 
 
 @kernel
-def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int, one_env: bool) -> bool:
-    """Decide what goes to the pool, given the `oldest` id after this call. False if it needs more pages."""
-    id_, end, heads, i = s.count, s.pool.end, s.heads, 0
+def plan_rows(
+    s: State, sources: Span[HostInput], plans: Span[RowPlan], i: int, oldest: int, one_env: bool
+) -> int:
+    """Decide and count the pool entries of input rows from i on, given the `oldest` id after this call."""
+    id_, entries, heads = s.count + i, 0, s.heads
     while i < len(plans):
         env, chained = plans[i].env, one_env and i > 0
         if env == SKIPPED:
@@ -158,14 +159,20 @@ def _plan(s: State, sources: Span[HostInput], plans: Span[RowPlan], oldest: int,
             matches, shifts = started and not differ >> j & 1, not unshifted >> j & 1
             broke = started and not matches and (id_ + j - 1 if chained else head.newest) >= oldest
             plan.matches, plan.broke, plan.unshifted = matches, broke, not shifts
-            end += broke + (not shifts and id_ + j >= oldest)
+            entries += broke + (not shifts and id_ + j >= oldest)
         id_ += count
         i += count
+    return entries
 
-    start = header_of(s, row_of(s, oldest)).pool if oldest < s.count else s.pool.end
-    if end > s.pool.end:
-        s.pool.pages_needed = (end - 1) // s.pool.page_entries - start // s.pool.page_entries + 1
+
+@kernel
+def make_room(s: State, entries: int, oldest: int) -> bool:
+    """Evict the rows before `oldest`. False, and evict none, if the pool needs more pages for its entries."""
+    start = header_of(s, row_of(s, oldest)).pool if len(s.obs) and oldest < s.count else s.pool.end
+    if entries:
+        last = s.pool.end + entries - 1
+        s.pool.pages_needed = last // s.pool.page_entries - start // s.pool.page_entries + 1
         if s.pool.pages_needed > len(s.pool.pages):
             return False
-    s.pool.start = start
+    s.pool.start, s.oldest, s.origin = start, oldest, oldest - oldest % s.capacity
     return True

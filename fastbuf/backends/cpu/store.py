@@ -7,6 +7,7 @@ it declines and changes nothing. Only then does Python convert them, or find the
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,14 @@ from numpy import empty
 
 from fastbuf._storage import inputs, pool
 from fastbuf._storage.batches import BatchLayout
-from fastbuf._storage.layout import IDS, Layout
-from fastbuf._storage.protocol import Columns, Counters, Generator
+from fastbuf._storage.layout import ENV_IDS, IDS, WHERE, Layout
+from fastbuf._storage.protocol import EACH_ENV, Columns, Counters, Generator
 from fastbuf._storage.state import counters_of, new_state, table
 from fastbuf._storage.structs import Head, Span, State
 from fastbuf._util.host_memory import check_fits, check_growth
 from fastbuf._util.untraced import refuse_recording
 from fastbuf.arrays import Array, Shape, is_tensor
-from fastbuf.backends.cpu import ring, update
+from fastbuf.backends.cpu import helpers, ring, sharing, update
 from fastbuf.backends.cpu.allocation import HostMemory
 from fastbuf.backends.cpu.intake import new_intake
 from fastbuf.backends.cpu.lowering.jit import compiled
@@ -61,6 +62,11 @@ class CpuStore:
         )
         self._describe: Callable[[Columns], bool] | None = None
         self._add = self._adder()
+        self._helpers, self._trials = helpers.helper_count(), helpers.Trials()
+        shares = self._helpers and not layout.paged and layout.envs <= layout.capacity
+        self._shared_rows = (
+            layout.envs if shares and layout.envs * layout.obs_size >= ring.LONG_CALL_BYTES else -1
+        )
 
     def _reader_class(self, layout: Layout) -> Callable[..., CpuReader]:
         return CpuReader
@@ -94,16 +100,34 @@ class CpuStore:
 
     def add_one(self, values: Columns) -> int:
         id_ = self._add(self._state, self._intake, values, self._one_id, 1, 0, False)
-        return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0)
+        return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0, self._add)
 
     def add(self, values: Columns, rows: int, env: int) -> Array:
         ids = empty(rows, _INT64)
-        result = self._add(self._state, self._intake, values, ids, rows, env, False)
-        if result < -1:
-            self._add_again(result, values, ids, (rows,), env)
+        run, start = self._add, 0.0
+        if rows == self._shared_rows and env == EACH_ENV and values[ENV_IDS] is values[WHERE] is None:
+            run, start = self._add_together if self._trials.shares() else run, perf_counter()
+        if (result := run(self._state, self._intake, values, ids, rows, env, False)) < -1:
+            self._add_again(result, values, ids, (rows,), env, run)
+        if start:
+            self._trials.note(perf_counter() - start)
         return ids
 
-    def _add_again(self, result: int, given: Columns, ids: Array, shape: Shape, env: int) -> int:
+    def _add_together(
+        self, state: int, intake: int, values: Columns, ids: Array, rows: int, env: int, described: bool
+    ) -> int:
+        """As `_add`, with the help of other threads."""
+        run, words, reader = compiled(sharing.add), (ctypes.c_int64 * sharing.WORDS)(), self.reader
+
+        def assist() -> None:  # keeps the words and the memory alive, however late it runs
+            run(ctypes.addressof(words), reader.state, reader.intake, None, None, rows, False)
+
+        helpers.offer(assist, self._helpers)
+        return run(ctypes.addressof(words), state, intake, values, ids, rows, described)
+
+    def _add_again(
+        self, result: int, given: Columns, ids: Array, shape: Shape, env: int, run: Callable[..., int]
+    ) -> int:
         """Remove whatever kept the kernel from adding, by the quickest remedy that works."""
         refuse_recording()  # every tensor comes this way
         values, described, declines = given, False, 0
@@ -118,7 +142,7 @@ class CpuStore:
             else:
                 raise RuntimeError(_CHANGED)
             args = (self._state, self._intake, values, ids, len(ids), env, described)
-            result = self._rounding(len(ids), self._add, args) if declines > 1 else self._add(*args)
+            result = self._rounding(len(ids), run, args) if declines > 1 else run(*args)
         return result
 
     def _rounding(self, rows: int, run: Callable[..., int], args: tuple[Any, ...]) -> int:

@@ -70,14 +70,14 @@ def fill(
                 job[word] = 0
         open_job(job, draws, size)
     token = release_gil(size >= LONG_CALL_BYTES)
-    first, stop = claim(job, 0)
+    first, stop = claim(job, 0, task == HELP)
     while first < stop:
         for window in range(first, stop):
             later = first_entry(out, min(window + 2, stop - 1), out.grid.width)
             for t in range(min(out.grid.width, _PREFETCHED_STEPS)):
                 prefetch_row(s, row_of(s, copied_ids(out)[later + t * out.inner]), s.row_size)
             _copy_window(s, out, window, min(window + 1, stop - 1), n_step, gamma)
-        first, stop = claim(job, stop - first)
+        first, stop = claim(job, stop - first, task == HELP)
     if task != HELP:
         wait_for(job)
     restore_gil(token)

@@ -48,7 +48,7 @@ _LINK = offset_of(Header, "next")
 # So many bytes for so large a ring go past the cache, which spares reading the lines that they replace.
 _STREAMED_BYTES, _UNCACHED_BYTES = 1 << 13, 1 << 24
 # How far ahead to prefetch: in rows, and in bytes.
-_LINKS_AHEAD, _INPUTS_AHEAD = 16, 2560
+_LINKS_AHEAD, INPUTS_AHEAD = 16, 2560
 # Few enough to stay in the first-level cache, and for the reads of several leaves to overlap.
 RUN_ROWS, _RUN_BYTES = 32, 1536
 
@@ -143,18 +143,14 @@ def write_rows(
             count = _go_on(s, sources, part(plans, i, min(room, len(plans) - i)), i, id_, staging)
         if count == 0:
             count = run_length(sources, plans, i, 1 if quick and one_env else min(most, room), one_env)
-            j = 0 if len(s.obs) else count
-            while j < count:
-                if quick:
-                    j += _link_envs(s, sources, part(plans, i + j, count - j), i + j, id_ + j, row + j)
-                if j < count:
-                    _link_step(s, sources, plans[i + j], i + j, id_ + j, row + j if row >= 0 else -1, one_env)
-                    j += 1
+            if len(s.obs):
+                link_run(s, sources, part(plans, i, count), i, id_, row, one_env)
             if row >= 0:
-                _copy_fields(s, sources, bytes_from(s.rows, row * size), i, count, _INPUTS_AHEAD)
+                copy_fields(s, sources, bytes_from(s.rows, row * size), i, count, INPUTS_AHEAD)
         id_ += count
         i += count
-    _renew_heads(s, sources, plans, one_env)
+    # Of one env's steps, only the last is left in its head.
+    renew_heads(s, sources, plans, max(len(plans) - 1, 0) if one_env else 0, one_env)
     id_, s.count = s.count, id_
     every = s.count - id_ == len(ids)
     for i in range(len(ids) if every else 0):
@@ -165,8 +161,22 @@ def write_rows(
 
 
 @inlined
-def _renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], one_env: bool) -> None:
-    i = max(len(plans) - 1, 0) if one_env else 0  # of one env's steps, only the last is left in its head
+def link_run(
+    s: State, sources: Span[HostInput], run: Span[RowPlan], first: int, id_: int, row: int, one_env: bool
+) -> None:
+    """`_link_step` for a run from `row` on. Where it can be `quick`, that of one env is a single step."""
+    j, quick = 0, row >= 0 and not sources[s.has_next].given
+    while j < len(run):
+        if quick:
+            j += _link_envs(s, sources, part(run, j, len(run) - j), first + j, id_ + j, row + j)
+        if j < len(run):
+            _link_step(s, sources, run[j], first + j, id_ + j, row + j if row >= 0 else -1, one_env)
+            j += 1
+
+
+@inlined
+def renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], i: int, one_env: bool) -> None:
+    """Put the next_obs of the input rows from i on in their envs' heads."""
     while i < len(plans):
         env = plans[i].env
         count = 1 if env == SKIPPED else run_length(sources, plans, i, len(plans), one_env)
@@ -189,7 +199,7 @@ def _renew_heads(s: State, sources: Span[HostInput], plans: Span[RowPlan], one_e
 
 
 @inlined
-def _copy_fields(s: State, sources: Span[HostInput], rows: Bytes, first: int, count: int, later: int) -> None:
+def copy_fields(s: State, sources: Span[HostInput], rows: Bytes, first: int, count: int, later: int) -> None:
     """Put so many input rows behind the headers at the start of `rows`. For `later`, see `copy_rows`."""
     stay_scalar()
     for k in range(len(s.obs) + len(s.plain)):
@@ -213,7 +223,7 @@ def _copy_oldest_readings(leaf: Leaf, rows: Bytes, size: int, values: Bytes, str
             stride,
             term.width,
             count,
-            _INPUTS_AHEAD,
+            INPUTS_AHEAD,
         )
 
 
@@ -247,7 +257,7 @@ def _go_on(
             header, at = header_at(rows, j * size), (first + done + j) * reward_stride
             header.step, header.reward = step + done + j, as_float32s(part(rewards, at, 4))[0]
         header_at(rows, (some - 1) * size).next = done + some < count
-        _copy_fields(s, sources, rows, first + done, some, 0 if streams else _INPUTS_AHEAD)
+        copy_fields(s, sources, rows, first + done, some, 0 if streams else INPUTS_AHEAD)
         if streams:
             stream(place, rows)
     if streams:
@@ -276,6 +286,7 @@ def _link_envs(s: State, sources: Span[HostInput], run: Span[RowPlan], first: in
         before = at - distance * size + len(ring) * (distance > row + j)
         header_at(ring, before).next = distance
         prefetch_to_write(ring, before + _LINKS_AHEAD * size + _LINK)
+        prefetch_to_write(ring, at + _LINKS_AHEAD * size + _LINK)
         reward = as_float32s(part(rewards, i * reward_stride, 4))[0]
         _new_header(ring, at, position, head.steps, env + j, reward)
         head.newest, head.steps = id_ + j, head.steps + 1

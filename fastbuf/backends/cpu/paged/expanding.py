@@ -78,7 +78,7 @@ def expand(
     if not helps:
         open_job(job, draws * width, total // _LONGER if width > 1 else total)
     token, age = release_gil(helps or total >= LONG_CALL_BYTES), 0
-    first, stop = claim(job, 0)
+    first, stop = claim(job, 0, helps)
     while first < stop:
         for entry in range(first, stop):
             draw, t = entry // width, entry % width
@@ -90,7 +90,7 @@ def expand(
                     stack = as_refs(part(refs, at * leaf.place.size, leaf.place.size))
                     target = bytes_at(array_address(arrays[column + 1]) + at * size, size)
                     _fill(p, leaf, stack, target, planes, recent, age)
-        first, stop = claim(job, stop - first)
+        first, stop = claim(job, stop - first, helps)
     if not helps:
         wait_for(job)
     restore_gil(token)
