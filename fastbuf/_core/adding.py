@@ -26,7 +26,7 @@ def add_watched(core: Core[Schema], values: Columns, rows: int | None) -> Any:
     core.refuse_tracing()
     shape, env = ((), 0) if rows is None else ((rows,), EACH_ENV)
     with core.lock:
-        shared = core.layout.has_next and aliasing.shared_leaves(core.layout, values)
+        shared = aliasing.shared_leaves(core.layout, values)
         aliased = checked(core, shared, [values], shape, env) if shared else None
         ids = core.store.add_one(values) if rows is None else core.store.add(values, rows, env)
         core.aliased = aliased
@@ -42,7 +42,7 @@ def extend_block(core: Core[Schema], values: Columns) -> Any:
     cut = functools.partial(blocks.as_adds, core.layout, values, core.schema.first_given, core.num_envs)
     (count, envs), calls = cut(core.place.backend == "cupy")
     with core.lock:
-        shared = core.layout.has_next and aliasing.shared_leaves(core.layout, values)
+        shared = aliasing.shared_leaves(core.layout, values)
         aliased = checked(core, shared, cut()[1], (envs,), EACH_ENV) if shared else None
         ids = core.store.empty((count * envs,), np.dtype(np.int64))
         for t, call in enumerate(calls):

@@ -89,7 +89,7 @@ class Core(Source[S]):
         layout = self.layout
         env = options.whole("env_id", env_id, 0, (layout.envs or 1) - 1)
         rows = inputs.leading_length(layout, values, self.schema.first_given)
-        shared = layout.has_next and aliasing.shared_leaves(layout, values)
+        shared = aliasing.shared_leaves(layout, values)
         with self.lock:
             aliased = adding.checked(self, shared, [values], (rows,), env) if shared else None
             ids, self.aliased = self.store.add(values, rows, env), aliased
