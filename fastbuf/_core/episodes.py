@@ -51,10 +51,11 @@ class EpisodeTable:
     """Every method needs the core's lock. Get one from `table_of`."""
 
     def __init__(self, envs: int, start: int) -> None:
-        from fastbuf.backends.cpu import episodes  # which needs Numba
+        from fastbuf.backends.cpu import episodes, picking  # which need Numba
         from fastbuf.backends.cpu.lowering.jit import compiled
 
         self._take_in, self._draw = compiled(episodes.take_in), compiled(episodes.draw)
+        self._shuffle_table = picking.shuffle_table
         self.oldest = self.count = start  # the ids below `count` are taken in
         self._rows, self._size = np.empty((16, len(EpisodeRow.members)), np.int64), 0  # by their first ids
         self._latest = np.full(envs, -1)  # each env's row in the table
@@ -116,7 +117,7 @@ class EpisodeTable:
             nbytes = 32 * size + (0 if replace else 64 * group)
             check_fits("A draw of so many episodes", nbytes, "Ask for fewer at a time.")
         ids = np.empty(shape, np.int64)
-        moved = None if replace else np.empty(4 << (group - 1).bit_length(), np.int64)
+        moved = None if replace else self._shuffle_table(group)
         if size <= MANY_DRAWS:
             return ids, self._draw(self._rows, start, count, unfit, ids, group, moved, key, number)
         longest, step = 0, MANY_DRAWS if replace else max(MANY_DRAWS // group, 1) * group

@@ -35,6 +35,7 @@ from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
     PREFETCHED_BYTES,
+    bytes_from,
     has_next,
     head_obs,
     header_at,
@@ -286,7 +287,7 @@ def _copy_readings(s: State, leaf: Leaf, target: Bytes, first: int, starts: Span
         term = leaf.terms[k]
         history, ring = (
             part(target, term.start, term.steps * term.width),
-            part(s.rows, term.offset, len(s.rows) - term.offset),
+            bytes_from(s.rows, term.offset),
         )
         copy_each(
             history, entries, ring, part(starts, 0, max(min(len(starts), term.steps - first), 0)), term.width

@@ -7,6 +7,7 @@ import numpy as np
 from fastbuf._storage.layout import FAN_BITS, FAN_OUT
 from fastbuf._storage.protocol import OWN_SEED, PICK_ATTEMPTS
 from fastbuf._storage.structs import Index, Span, State, Tree
+from fastbuf.arrays import Array
 from fastbuf.backends.cpu.indexes import index_at
 from fastbuf.backends.cpu.intake import Intake, array_bytes, intake_at
 from fastbuf.backends.cpu.lowering.intrinsics import as_ints, multiply_high, part, prefetch
@@ -183,6 +184,11 @@ def pick_ranks(
         for i in range(len(ids)):
             ids[i] += s.oldest
     return PICKED
+
+
+def shuffle_table(group: int) -> Array:
+    """The hash table that `shuffle_in` needs for so many ranks."""
+    return np.empty(4 << (group - 1).bit_length(), np.int64)
 
 
 @kernel

@@ -302,7 +302,7 @@ class CpuReader:
         if half_life:
             failed = compiled(decay.pick_decayed)(self.state, ids, starts, half_life, seed)
         elif distinct or (starts and not newest and not tracks):
-            table = np.empty(4 << (shape[-1] - 1).bit_length(), np.int64) if distinct else None
+            table = picking.shuffle_table(shape[-1]) if distinct else None
             failed = compiled(picking.pick_ranks)(
                 self.state, self.intake, ids, starts, shape[-1], table, seed
             )

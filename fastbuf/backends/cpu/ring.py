@@ -29,6 +29,7 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.rows import (
+    bytes_from,
     header_of,
     history_of,
     row_of,
@@ -40,7 +41,6 @@ from fastbuf.backends.cpu.writing import (
     USUAL,
     RowPlan,
     as_plans,
-    bytes_from,
     run_length,
     write_priorities,
     write_rows,

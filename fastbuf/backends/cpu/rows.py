@@ -36,6 +36,11 @@ def row_after(s: State, row: int, distance: int) -> int:
 
 
 @kernel
+def bytes_from(data: Bytes, offset: int) -> Bytes:
+    return part(data, offset, len(data) - offset)
+
+
+@kernel
 def row_bytes(s: State, row: int) -> Bytes:
     return part(s.rows, row * s.row_size, s.row_size)
 

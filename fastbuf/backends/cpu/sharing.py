@@ -20,12 +20,11 @@ from fastbuf.backends.cpu.lowering.intrinsics import (
 )
 from fastbuf.backends.cpu.lowering.jit import Object, kernel
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES, check_rows, make_room, plan_rows
-from fastbuf.backends.cpu.rows import row_of, state_at
+from fastbuf.backends.cpu.rows import bytes_from, row_of, state_at
 from fastbuf.backends.cpu.writing import (
     INPUTS_AHEAD,
     RUN_ROWS,
     as_plans,
-    bytes_from,
     copy_fields,
     link_run,
     renew_heads,

@@ -34,7 +34,15 @@ from fastbuf.backends.cpu.outputs import (
     slot_of,
 )
 from fastbuf.backends.cpu.ring import LONG_CALL_BYTES
-from fastbuf.backends.cpu.rows import has_next, header_of, is_truncated, prefetch_row, row_of, state_at
+from fastbuf.backends.cpu.rows import (
+    bytes_from,
+    has_next,
+    header_of,
+    is_truncated,
+    prefetch_row,
+    row_of,
+    state_at,
+)
 from fastbuf.backends.cpu.sampling import count_draws
 
 _REWARD, _TERMINATED, _MARKS = (offset_of(Header, name) for name in ("reward", "terminated", "marks"))
@@ -91,7 +99,7 @@ def _slots(out: Outputs, column: int, window: int, size: int, t: int, count: int
     if t < 0:
         return part(data, 0, 0), 0
     at = (first_entry(out, window, positions) + t * out.inner) * size
-    return part(data, at, len(data) - at), min(count, positions - t)
+    return bytes_from(data, at), min(count, positions - t)
 
 
 @kernel
@@ -153,8 +161,7 @@ def _copy_run(s: State, out: Outputs, column: int, offset: int, size: int, run: 
     """Copy the bytes at `offset` in its rows."""
     window, t, count, row, distance, gap = run
     target, count = _slots(out, column, window, size, t, count)
-    start = row * s.row_size + offset
-    values = part(s.rows, start, len(s.rows) - start)
+    values = bytes_from(s.rows, row * s.row_size + offset)
     copy_rows(target, out.inner * size, values, distance * s.row_size, size, count, gap)
 
 

@@ -35,6 +35,7 @@ from fastbuf.backends.cpu.lowering.jit import inlined, kernel
 from fastbuf.backends.cpu.lowering.pointers import viewer
 from fastbuf.backends.cpu.rows import (
     HEADER_SIZE,
+    bytes_from,
     head_obs,
     header_at,
     header_of,
@@ -88,11 +89,6 @@ def run_length(sources: Span[HostInput], plans: Span[RowPlan], first: int, most:
     while count < most and plans[first + count].env == env + count * step:
         count += 1
     return count
-
-
-@kernel
-def bytes_from(data: Bytes, offset: int) -> Bytes:
-    return part(data, offset, len(data) - offset)
 
 
 @kernel
