@@ -26,13 +26,8 @@ class Epoch:
         drop_last: bool,
         n_step: int | None,
     ) -> None:
-        self._core, self._plan, self._shape, self._drop_last, self._n_step = (
-            core,
-            plan,
-            shape,
-            drop_last,
-            n_step,
-        )
+        self._core, self._plan, self._shape = core, plan, shape
+        self._drop_last, self._n_step = drop_last, n_step
         refuse_redrawing()
         with core.lock:
             held = core.held()

@@ -8,12 +8,16 @@ import numpy as np
 from fastbuf._delivery.gpus import cupy_viewer, device_index, import_cupy
 from fastbuf._delivery.handoff import Handoff, Wrap, import_output, is_host
 from fastbuf._delivery.host import InPlace, RawHostArrays
-from fastbuf._delivery.leases import Block, KeptMemory, Lease
+from fastbuf._delivery.leases import Block, KeptMemory
 from fastbuf._storage.batches import BatchLayout
+from fastbuf._storage.protocol import Columns
 from fastbuf.arrays import Array, Shape
 from fastbuf.batch import Batch
 from fastbuf.fields import dtype_name
 from fastbuf.nesting import leaves_of
+
+# The arrays to gather into, their bytes, and any kept block with its lease.
+Staged: TypeAlias = tuple[Columns, Any, Any]
 
 
 class Upload(Handoff):
@@ -23,7 +27,7 @@ class Upload(Handoff):
         self._kept = kept
         super().__init__(layout, output, device)
 
-    def take(self, shape: Shape, out: Batch | None) -> Lease:
+    def take(self, shape: Shape, out: Batch | None) -> Staged:
         """Arrays to gather a batch into, all within one block on the host, and that block's bytes."""
         if self._capturing():
             raise RuntimeError(
@@ -43,7 +47,7 @@ class Upload(Handoff):
         staged = np.empty(offsets[-1], np.uint8)
         return tuple([layout.view(staged, shape, c) for c in range(len(layout.fields))]), staged, (None, None)
 
-    def deliver(self, memory: Lease, shape: Shape, out: Batch | None) -> Batch:
+    def deliver(self, memory: Staged, shape: Shape, out: Batch | None) -> Batch:
         _, staged, (block, _) = memory
         data = self._send(staged, block, None if out is None else self.data_of(out, shape))
         return self.batch(data, shape) if out is None else self.refilled(out)

@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy import empty
 
 from fastbuf._storage import inputs, pool
 from fastbuf._storage.batches import BatchLayout
@@ -31,7 +30,6 @@ from fastbuf.backends.cpu.reader import CpuReader
 from fastbuf.backends.cpu.ring import DECLINED, NEEDS_PAGES
 from fastbuf.backends.cpu.tensors import tensor_describer
 
-_INT64 = np.dtype(np.int64)
 _CHANGED = "An input changed while it was being read. Do not write to it from another thread."
 
 
@@ -103,7 +101,7 @@ class CpuStore:
         return id_ if id_ >= -1 else self._add_again(id_, values, self._one_id, (), 0, self._add)
 
     def add(self, values: Columns, rows: int, env: int) -> Array:
-        ids = empty(rows, _INT64)
+        ids = np.empty(rows, np.int64)
         run, start = self._add, 0.0
         if rows == self._shared_rows and env == EACH_ENV and values[ENV_IDS] is values[WHERE] is None:
             run, start = self._add_together if self._trials.shares() else run, perf_counter()

@@ -41,7 +41,7 @@ def _unbox_word(kind: _Word, value: Value, c: Any) -> NativeValue:
     if kind.name == "address":
         is_none = builder.icmp_unsigned("==", value, c.pyapi.borrow_none())
         return NativeValue(builder.select(is_none, word(0), builder.ptrtoint(value, word)))
-    # Numba's own way takes three times as long, and most kernels have many such arguments.
+    # This takes fewer calls than Numba's own way, and most kernels have many such arguments.
     number = c.pyapi.number_as_ssize_t(value)
     failed = cgutils.alloca_once_value(builder, cgutils.false_bit)
     with cgutils.if_unlikely(builder, builder.icmp_signed("==", number, word(-1))):
