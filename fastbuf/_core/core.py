@@ -217,10 +217,6 @@ class Core(Source[S]):
             self.settle_seed()
         return self.store.generator()
 
-    def stored_key(self) -> int:
-        """Even if this process has yet to choose its own."""
-        return self.store.generator().key
-
     def random_words(self) -> tuple[int, int]:
         """Use up one number, and return words that identify it, to seed a generator on the host."""
         with self.lock:
